@@ -1,0 +1,1 @@
+"""Checks of compiled programs and of the IR against references."""

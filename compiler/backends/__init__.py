@@ -1,0 +1,1 @@
+"""Back ends: they spell fully scheduled IR as programs, and decide nothing."""

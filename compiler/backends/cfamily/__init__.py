@@ -1,0 +1,1 @@
+"""The printer that all C-like kernel languages share."""

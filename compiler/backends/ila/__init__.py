@@ -1,0 +1,1 @@
+"""Instruction streams for accelerators that an ILA describes."""

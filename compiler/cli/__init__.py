@@ -1,0 +1,1 @@
+"""The accc and accc-opt commands."""

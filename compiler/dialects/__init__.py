@@ -1,0 +1,1 @@
+"""The nn, looptree and accel dialects."""

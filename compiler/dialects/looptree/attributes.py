@@ -1,0 +1,127 @@
+"""The types and attributes of `looptree`."""
+
+from dataclasses import dataclass
+
+from xdsl.ir import Attribute, ParametrizedAttribute, TypeAttribute
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+
+from accc.dialects.attributes import Compact, IntsAttr
+from accc.dialects.index import Division, Index
+
+
+@irdl_attr_definition
+class TileType(ParametrizedAttribute, TypeAttribute):
+    """Elements that are addressed by the dimensions of a nest."""
+
+    name = "looptree.tile"
+    element_type: Attribute
+
+
+@irdl_attr_definition
+class ChannelType(ParametrizedAttribute, TypeAttribute):
+    """A first-in, first-out queue of tiles."""
+
+    name = "looptree.fifo"
+    element_type: Attribute
+
+
+@irdl_attr_definition
+class DimsAttr(Compact[tuple[tuple[str, int], ...]]):
+    """A number for each of some dimensions: `[k = 64, p = 56]`."""
+
+    name = "looptree.dims"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> tuple[tuple[str, int], ...]:
+        def entry() -> tuple[str, int]:
+            name = parser.parse_identifier()
+            parser.parse_punctuation("=")
+            return name, parser.parse_integer(allow_boolean=False)
+
+        return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, entry))
+
+    def bare(self) -> str:
+        return f"[{', '.join(f'{name} = {number}' for name, number in self.data)}]"
+
+
+def _parse_sum(parser: AttrParser) -> Index:
+    total = _parse_product(parser)
+    while sign := parser.parse_optional_punctuation("+") or parser.parse_optional_punctuation("-"):
+        total += _parse_product(parser) * (1 if sign == "+" else -1)
+    return total
+
+
+def _parse_product(parser: AttrParser) -> Index:
+    if parser.parse_optional_punctuation("("):
+        value = _parse_sum(parser)
+        parser.parse_punctuation(")")
+    elif (number := parser.parse_optional_integer(allow_boolean=False)) is not None:
+        value = Index.of(number)
+    else:
+        value = Index.of(parser.parse_identifier())
+    while True:
+        if parser.parse_optional_punctuation("*"):
+            value *= parser.parse_integer(allow_boolean=False)
+        elif kind := parser.parse_optional_keyword_in({"floordiv", "mod"}):
+            divisor = parser.parse_integer(allow_boolean=False)
+            if divisor < 1:
+                parser.raise_error("a divisor must be positive")
+            value = Index.of(Division(kind, value, divisor))
+        else:
+            return value
+
+
+@irdl_attr_definition
+class AccessAttr(Compact[tuple[Index, ...]]):
+    """The element of a tensor at each point of a nest: `[c, p * 2 + r - 1]`."""
+
+    name = "looptree.access"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> tuple[Index, ...]:
+        square = parser.Delimiter.SQUARE
+        return tuple(parser.parse_comma_separated_list(square, lambda: _parse_sum(parser)))
+
+    def bare(self) -> str:
+        return f"[{', '.join(map(str, self.data))}]"
+
+
+@dataclass(frozen=True)
+class Offer:
+    """With the `resident` tensors on chip, `space` bytes of buffers cost `traffic` bytes.
+
+    Tensors are numbered as `NestOp.tensors` lists them.
+    """
+
+    resident: tuple[int, ...]
+    space: tuple[int, ...]
+    traffic: tuple[int, ...]
+
+
+@irdl_attr_definition
+class MenuAttr(Compact[tuple[Offer, ...]]):
+    """Shoehorn's Pareto fronts for a nest, one for each choice of resident tensors."""
+
+    name = "looptree.menu"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> tuple[Offer, ...]:
+        def column(keyword: str) -> tuple[int, ...]:
+            parser.parse_keyword(keyword)
+            return IntsAttr.parse_bare(parser)
+
+        def offer() -> Offer:
+            result = Offer(column("resident"), column("space"), column("traffic"))
+            if len(result.space) != len(result.traffic):
+                parser.raise_error("an offer needs a traffic for each space")
+            return result
+
+        return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, offer))
+
+    def bare(self) -> str:
+        offers = (
+            f"resident {list(o.resident)} space {list(o.space)} traffic {list(o.traffic)}"
+            for o in self.data
+        )
+        return f"[{', '.join(offers)}]"

@@ -1,0 +1,252 @@
+"""An untiled nest as plain data, and a builder of nests. Tiling passes read one and build anew."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+
+from accc.dialects import looptree as lt
+from accc.dialects.attributes import element_type, format_of
+from accc.dialects.index import Extents, Index
+from accc.dialects.nn.scalar import to_body, to_region
+from accc.runtime.formats import identity
+from accc.runtime.scalar import Body, Step
+
+Op = TypeVar("Op", bound=Operation)
+
+MAC = "mac"
+# The memory level of an untiled nest's accumulator.
+UNPLACED = "unplaced"
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a nest sees a tensor. `source` is None for its output."""
+
+    source: SSAValue | None
+    shape: tuple[int, ...]
+    indices: tuple[Index, ...]
+    fill: str | None = None
+    lookups: tuple[tuple[str, "Access"], ...] = ()
+
+    @property
+    def format(self) -> str:
+        assert self.source is not None
+        return format_of(self.source)
+
+    @property
+    def dims(self) -> frozenset[str]:
+        direct = frozenset().union(*(index.variables for index in self.indices))
+        return (direct - dict(self.lookups).keys()).union(*(a.dims for _, a in self.lookups))
+
+    def substitute(self, values: Mapping[str, Index], extents: Extents) -> "Access":
+        return replace(
+            self,
+            indices=tuple(index.substitute(values, extents) for index in self.indices),
+            lookups=tuple((name, a.substitute(values, extents)) for name, a in self.lookups),
+        )
+
+    def permuted(self, axes: Sequence[int]) -> "Access":
+        shape, indices = (self.shape[i] for i in axes), (self.indices[i] for i in axes)
+        return replace(self, shape=tuple(shape), indices=tuple(indices))
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`output = body(reduction of inputs, *extras)`; without a `function`, `body(*extras)`.
+
+    `function` is `MAC` for the sum of products of two inputs, or else folds a single input.
+    """
+
+    dims: Mapping[str, int]
+    reductions: Mapping[str, int]
+    function: str | None
+    inputs: tuple[Access, ...]
+    extras: tuple[Access, ...]
+    body: Body
+    output: Access
+    result_type: Attribute
+    location: LocationAttr
+    attributes: Mapping[str, Attribute]
+    ordered: bool = False
+
+    @property
+    def extents(self) -> dict[str, int]:
+        return {**self.dims, **self.reductions}
+
+    @property
+    def accumulator(self) -> str:
+        return self.body.arguments[0]
+
+    def map_accesses(self, change: Callable[[Access], Access]) -> "Operator":
+        inputs, extras = tuple(map(change, self.inputs)), tuple(map(change, self.extras))
+        return replace(self, inputs=inputs, extras=extras, output=change(self.output))
+
+    def reindexed(
+        self, dims: Mapping[str, int], reductions: Mapping[str, int], old: Mapping[str, Index]
+    ) -> "Operator":
+        """The same operator over new dimensions, in terms of which `old` gives the present ones."""
+        changed = self.map_accesses(lambda access: access.substitute(old, {**dims, **reductions}))
+        return replace(changed, dims=dims, reductions=reductions)
+
+    def without_unit_dims(self) -> "Operator":
+        dims, reductions = (
+            {dim: extent for dim, extent in group.items() if extent > 1}
+            for group in (self.dims, self.reductions)
+        )
+        return self.reindexed(dims, reductions, {d: Index() for d, n in self.extents.items() if n == 1})
+
+
+def access_of(tile: SSAValue) -> Access:
+    op = tile.owner
+    assert isinstance(op, lt.WindowOp)
+    if not isinstance(op, lt.ViewOp):
+        return Access(None, op.shape.data, op.indices)
+    lookups = tuple((name, access_of(value)) for name, value in op.lookup_tiles.items())
+    return Access(op.source, op.shape.data, op.indices, op.fill.data if op.fill else None, lookups)
+
+
+def read_operator(nest: Operation) -> Operator | None:
+    """The operator of a nest that is as `build_untiled` makes it, or else None."""
+    if not isinstance(nest, lt.NestOp) or len(nest.outputs) != 1:
+        return None
+    function: str | None = None
+    inputs: Sequence[SSAValue] = ()
+    match [op for op in nest.body.ops if not isinstance(op, lt.WindowOp)]:
+        case [lt.MapOp() as last] if nest.threads is None:
+            extras = list(last.inputs)
+        case [lt.BufferOp() as buffer, lt.AccumulateOp() as outer] if buffer.level.data == UNPLACED:
+            match list(outer.body.ops), list(outer.finish.ops):
+                case [lt.ContractOp() | lt.ReduceOp() as leaf], [lt.MapOp() as last]:
+                    function = leaf.function.data if isinstance(leaf, lt.ReduceOp) else MAC
+                    inputs, extras = leaf.inputs, list(last.inputs[1:])
+                    if buffer.result not in last.inputs[:1] or outer.initial.data != _initial(
+                        function, format_of(buffer.result)
+                    ):
+                        return None
+                case _:
+                    return None
+        case _:
+            return None
+    if not all(isinstance(x.owner, lt.ViewOp) for x in (*inputs, *extras)):
+        return None
+    return Operator(
+        dict(nest.dims.data),
+        nest.reduced,
+        function,
+        tuple(map(access_of, inputs)),
+        tuple(map(access_of, extras)),
+        to_body(last.body),
+        access_of(last.target),
+        nest.outputs[0].type,
+        nest.location,
+        dict(nest.attributes),
+        nest.ordered is not None,
+    )
+
+
+def _initial(function: str, format: str) -> str:
+    return Step.constant(identity("add" if function == MAC else function, format), format).literal
+
+
+class NestBuilder:
+    """Builds the nest of an operator, whose views exist from the start, op by op."""
+
+    def __init__(self, operator: Operator, threads: int | None = None) -> None:
+        self.operator = operator
+        self._block = Block()
+        self.nest = lt.NestOp.make(
+            [operator.result_type],
+            [Region(self._block)],
+            dims=list(operator.dims.items()),
+            reductions=list(operator.reductions.items()) or None,
+            ordered=operator.ordered,
+            threads=threads,
+        )
+        self.nest.location = operator.location
+        self.nest.attributes.update(operator.attributes)
+        self.inputs = [self._view(a, "ab"[i]) for i, a in enumerate(operator.inputs)]
+        self.extras = [self._view(access, "x") for access in operator.extras]
+        shape, access = operator.output.shape, operator.output.indices
+        format = format_of(operator.result_type)
+        self.output = self._tile(lt.OutputOp, format, "out", index=0, shape=shape, access=access)
+
+    def add(self, op: Op) -> Op:
+        self._block.add_op(op)
+        return op
+
+    def _tile(self, kind: type[lt.TileOp], format: str, hint: str, **fields: Any) -> SSAValue:
+        tile = self.add(kind.make([lt.TileType(element_type(format))], **fields)).result
+        tile.name_hint = hint
+        return tile
+
+    def _view(self, access: Access, hint: str) -> SSAValue:
+        return self._tile(
+            lt.ViewOp,
+            access.format,
+            hint,
+            lookups=[self._view(lookup, name) for name, lookup in access.lookups],
+            indirect=[name for name, _ in access.lookups] or None,
+            source=access.source,
+            shape=access.shape,
+            access=access.indices,
+            fill=access.fill,
+        )
+
+    @contextmanager
+    def inside(self, region: Region) -> Iterator[None]:
+        outer, self._block = self._block, region.block
+        yield
+        self._block = outer
+
+    def loop(self, dim: str, step: int, kind: str | None = None, stages: int | None = None) -> Any:
+        """A context in which ops go into a new loop."""
+        op = lt.ForOp.make((), [Region(Block())], dim=dim, step=step, kind=kind, stages=stages)
+        return self.inside(self.add(op).body)
+
+    def buffer(self, over: Sequence[str], level: str, format: str, hint: str) -> SSAValue:
+        return self._tile(lt.BufferOp, format, hint, over=list(over), level=level)
+
+    def buffer_like(
+        self, tile: SSAValue, level: str, circular: bool = False, format: str = "", hint: str = ""
+    ) -> SSAValue:
+        format, hint = format or format_of(tile), hint or f"{tile.name_hint}_tile"
+        return self._tile(lt.BufferOp, format, hint, like=tile, level=level, circular=circular)
+
+    def copy(self, source: SSAValue, target: SSAValue, asynchronous: bool = False) -> SSAValue:
+        self.add(lt.CopyOp.make(source=source, target=target, asynchronous=asynchronous))
+        return target
+
+    def accumulate(self, accumulator: SSAValue) -> lt.AccumulateOp:
+        assert self.operator.function is not None
+        initial = _initial(self.operator.function, format_of(accumulator))
+        regions = [Region(Block()), Region(Block())]
+        return self.add(lt.AccumulateOp.make((), regions, accumulator=accumulator, initial=initial))
+
+    def leaf(self, inputs: Sequence[SSAValue], target: SSAValue, unit: str | None = None) -> None:
+        function = self.operator.function
+        if function == MAC:
+            self.add(lt.ContractOp.make(inputs=inputs, target=target, unit=unit))
+        else:
+            self.add(lt.ReduceOp.make(function=function, inputs=inputs, target=target))
+
+    def map(self, inputs: Sequence[SSAValue], target: SSAValue) -> None:
+        self.add(lt.MapOp.make((), [to_region(self.operator.body)], inputs=inputs, target=target))
+
+
+def build_untiled(operator: Operator) -> lt.NestOp:
+    """A nest without loops, in which one leaf covers the whole of every dimension."""
+    b = NestBuilder(operator)
+    if operator.function is None:
+        b.map(b.extras, b.output)
+        return b.nest
+    accumulator = b.buffer(list(operator.dims), UNPLACED, operator.accumulator, "acc")
+    reduction = b.accumulate(accumulator)
+    with b.inside(reduction.body):
+        b.leaf(b.inputs, accumulator)
+    with b.inside(reduction.finish):
+        b.map([accumulator, *b.extras], b.output)
+    return b.nest

@@ -1,0 +1,521 @@
+"""The operations of `looptree`.
+
+A nest declares named dimensions. At any point inside it, each has a current range: all of it at
+first, and then the tile of each enclosing loop over it. Buffers, copies and leaves act on the
+current ranges, so a loop's step is the only place where a tile size is written.
+"""
+
+import re
+from abc import ABC
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import ClassVar
+
+from xdsl import irdl
+from xdsl.dialects.builtin import TensorType, UnitAttr
+from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.traits import HasParent, IsTerminator, NoTerminator
+
+from accc.dialects.attributes import (
+    IntAttr,
+    IntsAttr,
+    NumberAttr,
+    WordAttr,
+    WordsAttr,
+    format_of,
+    shape_of,
+)
+from accc.dialects.index import Index
+from accc.dialects.looptree.attributes import AccessAttr, ChannelType, DimsAttr, MenuAttr, TileType
+from accc.dialects.nn.scalar import verify_body, verify_number
+from accc.dialects.syntax import ClauseOp, require
+from accc.runtime.formats import INTEGERS
+from accc.runtime.scalar import REDUCTIONS
+
+LOOP_KINDS = ("sequential", "pipelined", "unrolled", "grid", "thread", "unit")
+
+
+@irdl.irdl_op_definition
+class NestOp(ClauseOp):
+    """A loop nest that computes tensors.
+
+    `ordered` forbids reordering the reduction. `threads` is the size of a GPU block. `menu` holds
+    Shoehorn's offers, and `space` the bytes that COSMA left for the nest's buffers.
+    """
+
+    name = "looptree.nest"
+    dims = irdl.prop_def(DimsAttr)
+    reductions = irdl.opt_prop_def(DimsAttr)
+    ordered = irdl.opt_prop_def(UnitAttr)
+    threads = irdl.opt_prop_def(IntAttr)
+    menu = irdl.opt_prop_def(MenuAttr)
+    space = irdl.opt_prop_def(IntAttr)
+    outputs = irdl.var_result_def(TensorType)
+    body = irdl.region_def("single_block")
+    traits = irdl.traits_def(NoTerminator())
+    SYNTAX: ClassVar[str] = (
+        "$dims | reduce $reductions | ordered $ordered | threads $threads | menu $menu"
+        "| space $space"
+    )
+
+    @property
+    def reduced(self) -> dict[str, int]:
+        return dict(self.reductions.data) if self.reductions else {}
+
+    @property
+    def extents(self) -> dict[str, int]:
+        return dict(self.dims.data) | self.reduced
+
+    @property
+    def views(self) -> list["ViewOp"]:
+        return [op for op in self.body.ops if isinstance(op, ViewOp)]
+
+    @property
+    def sources(self) -> list[SSAValue]:
+        """The tensors that the nest reads, each once."""
+        return list(dict.fromkeys(view.source for view in self.views))
+
+    @property
+    def tensors(self) -> list[SSAValue]:
+        return [*self.sources, *self.outputs]
+
+    def verify_(self) -> None:
+        declared = [*self.dims.data, *(self.reductions.data if self.reductions else ())]
+        require(len(declared) == len(self.extents), "a dimension is declared twice")
+        for name, extent in declared:
+            require(re.fullmatch("[a-z][a-z0-9]*", name), f"{name} is not a name for a dimension")
+            require(extent > 0, f"the extent of {name} must be positive, not {extent}")
+        written = sorted(op.index.data for op in self.body.ops if isinstance(op, OutputOp))
+        require(written == list(range(len(self.outputs))), "each result needs one looptree.output")
+        for op in self.walk():
+            if isinstance(op, NestedOp):
+                op.verify_in(self)
+
+
+class NestedOp(ClauseOp, ABC):
+    """An op that has a meaning inside a nest only. The nest checks it, once all are well formed."""
+
+    def ancestors(self) -> Iterator[Operation]:
+        op = self.parent_op()
+        while op is not None:
+            yield op
+            op = op.parent_op()
+
+    @property
+    def nest(self) -> NestOp:
+        return next(op for op in self.ancestors() if isinstance(op, NestOp))
+
+    @property
+    def loops(self) -> list["ForOp"]:
+        """The enclosing loops, outermost first."""
+        return [op for op in self.ancestors() if isinstance(op, ForOp)][::-1]
+
+    @property
+    def tile_sizes(self) -> dict[str, int]:
+        """The length of each dimension's range here, at its largest."""
+        sizes = self.nest.extents
+        for loop in self.loops:
+            sizes[loop.dim.data] = min(sizes[loop.dim.data], loop.step.data)
+        return sizes
+
+    def verify_(self) -> None:
+        inside = any(isinstance(op, NestOp) for op in self.ancestors())
+        require(inside, f"{self.name} must be inside a looptree.nest")
+
+    def verify_in(self, nest: NestOp) -> None:
+        pass
+
+
+class TileOp(NestedOp, ABC):
+    """An op that defines a tile: an element for each point of the nest."""
+
+    result = irdl.result_def(TileType)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        raise NotImplementedError
+
+    @property
+    def used_dims(self) -> frozenset[str]:
+        return frozenset().union(*(index.variables for index in self.indices))
+
+    def verify_in(self, nest: NestOp) -> None:
+        for dim in sorted(self.used_dims - set(nest.extents)):
+            require(False, f"{dim} is not a dimension of this nest")
+
+
+def tile_op(value: SSAValue) -> TileOp:
+    """The op that defines a tile; for a carried tile, the one that it starts as."""
+    while not isinstance(value.owner, TileOp):
+        loop = value.owner.parent_op() if isinstance(value, BlockArgument) else value.owner
+        require(isinstance(loop, ForOp), "expected a view, an output or a buffer")
+        assert isinstance(loop, ForOp)
+        value = loop.carried[value.index]  # type: ignore[attr-defined]
+    return value.owner
+
+
+class WindowOp(TileOp, ABC):
+    """A tile of a tensor, which is read as a row-major array of `shape`."""
+
+    shape = irdl.prop_def(IntsAttr)
+    access = irdl.prop_def(AccessAttr)
+    traits = irdl.traits_def(HasParent(NestOp))
+
+    @property
+    def tensor(self) -> SSAValue:
+        raise NotImplementedError
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.access.data
+
+    def leaves_tensor(self, nest: NestOp) -> bool:
+        for index, size in zip(self.indices, self.shape.data, strict=True):
+            if index.variables <= set(nest.extents):
+                low, high = index.range(nest.extents)
+                if low < 0 or high >= size:
+                    return True
+        return False
+
+    def verify_in(self, nest: NestOp) -> None:
+        shape, tensor = self.shape.data, self.tensor
+        require(len(shape) == len(self.indices), f"{list(shape)} needs {len(shape)} indices")
+        require(
+            prod(shape) == prod(shape_of(tensor)) and min(shape, default=1) > 0,
+            f"{tensor.type} cannot be seen as {list(shape)}",
+        )
+        require(format_of(tensor) == format_of(self.result), "a tile has its tensor's format")
+        super().verify_in(nest)
+
+
+@irdl.irdl_op_definition
+class ViewOp(WindowOp):
+    """Reads a tensor. Outside it, elements are `fill`.
+
+    `where [i] is %t` lets the access use the elements of the integer tile `%t` as the index `i`.
+    """
+
+    name = "looptree.view"
+    source = irdl.operand_def(TensorType)
+    fill = irdl.opt_prop_def(NumberAttr)
+    indirect = irdl.opt_prop_def(WordsAttr)
+    lookups = irdl.var_operand_def(TileType)
+    SYNTAX: ClassVar[str] = "$source | as $shape | at $access | fill $fill | where $indirect | is $lookups"
+
+    @property
+    def tensor(self) -> SSAValue:
+        return self.source
+
+    @property
+    def lookup_tiles(self) -> dict[str, SSAValue]:
+        return dict(zip(self.indirect.data if self.indirect else (), self.lookups, strict=False))
+
+    @property
+    def used_dims(self) -> frozenset[str]:
+        direct = super().used_dims - set(self.lookup_tiles)
+        return direct.union(*(tile_op(tile).used_dims for tile in self.lookups))
+
+    def verify_in(self, nest: NestOp) -> None:
+        names = self.indirect.data if self.indirect else ()
+        require(
+            len(set(names) - set(nest.extents)) == len(self.lookups) == len(names)
+            and all(format_of(tile) in INTEGERS for tile in self.lookups),
+            "each indirect index needs a name of its own and an integer tile",
+        )
+        super().verify_in(nest)
+        if self.fill is None:
+            require(not self.leaves_tensor(nest), "the view leaves its tensor, so it needs a fill")
+        else:
+            verify_number(self.fill, format_of(self.result))
+
+
+@irdl.irdl_op_definition
+class OutputOp(WindowOp):
+    """Writes the nest's result number `index`."""
+
+    name = "looptree.output"
+    index = irdl.prop_def(IntAttr)
+    SYNTAX: ClassVar[str] = "$index | as $shape | at $access"
+
+    @property
+    def tensor(self) -> SSAValue:
+        return self.nest.outputs[self.index.data]
+
+    def verify_in(self, nest: NestOp) -> None:
+        super().verify_in(nest)
+        require(not self.leaves_tensor(nest), "the output leaves its tensor")
+        require(not self.used_dims & set(nest.reduced), "an output cannot use a reduced dimension")
+
+
+class StorageOp(TileOp, ABC):
+    """Room for the current ranges: dense `over` dimensions, or for the elements of a view.
+
+    A `circular` buffer keeps what the previous iteration of its loop brought, so a copy into it
+    moves only what is new.
+    """
+
+    like = irdl.opt_operand_def(TileType)
+    over = irdl.opt_prop_def(WordsAttr)
+    circular = irdl.opt_prop_def(UnitAttr)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        if self.like is not None:
+            return tile_op(self.like).indices
+        return tuple(map(Index.of, self.over.data if self.over else ()))
+
+    def verify_in(self, nest: NestOp) -> None:
+        require((self.like is None) != (self.over is None), "a buffer is `like` or `over`")
+        if self.like is not None:
+            model = self.like.owner
+            require(
+                isinstance(model, WindowOp) and not model.operands[1:],
+                "a buffer can only be `like` an output, or a view without indirect indices",
+            )
+        require(len(set(self.indices)) == len(self.indices) or self.like, "a dimension is repeated")
+        super().verify_in(nest)
+
+
+@irdl.irdl_op_definition
+class BufferOp(StorageOp):
+    """A buffer at the memory `level`. Its content starts undefined."""
+
+    name = "looptree.buffer"
+    level = irdl.prop_def(WordAttr)
+    SYNTAX: ClassVar[str] = "like $like | over $over | in $level | circular $circular"
+
+
+@irdl.irdl_op_definition
+class ForOp(NestedOp):
+    """Cuts the current range of `dim` into tiles of `step`. The last may be shorter.
+
+    `from` and `to` narrow the range to bounds that are read from tiles. `carry` passes tiles from
+    one iteration to the next. A `pipelined` loop has `stages` iterations in flight.
+    """
+
+    name = "looptree.for"
+    dim = irdl.prop_def(WordAttr)
+    step = irdl.prop_def(IntAttr)
+    kind = irdl.opt_prop_def(WordAttr)
+    stages = irdl.opt_prop_def(IntAttr)
+    lower = irdl.opt_operand_def(TileType)
+    upper = irdl.opt_operand_def(TileType)
+    carried = irdl.var_operand_def(TileType)
+    finals = irdl.var_result_def(TileType)
+    body = irdl.region_def("single_block")
+    traits = irdl.traits_def(NoTerminator())
+    irdl_options = (irdl.AttrSizedOperandSegments(as_property=True),)
+    SYNTAX: ClassVar[str] = (
+        "$dim | from $lower | to $upper | step $step | as $kind | stages $stages | carry $carried"
+    )
+
+    @property
+    def kind_name(self) -> str:
+        return self.kind.data if self.kind else "sequential"
+
+    @property
+    def trips(self) -> int:
+        """How often the body runs, at most."""
+        return -(-self.tile_sizes[self.dim.data] // self.step.data)
+
+    def verify_in(self, nest: NestOp) -> None:
+        dim, kind = self.dim.data, self.kind_name
+        require(dim in nest.extents, f"{dim} is not a dimension of this nest")
+        require(self.step.data > 0, f"the step must be positive, not {self.step.data}")
+        require(kind in LOOP_KINDS, f"a loop is {', '.join(LOOP_KINDS)}; not {kind}")
+        require(
+            self.stages is None or (kind == "pipelined" and self.stages.data > 0),
+            "only a pipelined loop has stages, and it has at least one",
+        )
+        require(
+            not (nest.ordered and dim in nest.reduced and kind in ("grid", "thread", "unit")),
+            f"the reduction over {dim} is ordered, so it cannot run in parallel",
+        )
+        for bound in filter(None, (self.lower, self.upper)):
+            require(
+                format_of(bound) in INTEGERS
+                and all(self.tile_sizes[d] == 1 for d in tile_op(bound).used_dims),
+                "a loop bound must be a single integer here",
+            )
+        last = self.body.block.last_op
+        passed = last.operand_types if isinstance(last, YieldOp) else ()
+        types = (self.carried.types, self.body.block.arg_types, passed, self.result_types)
+        require(len(set(map(tuple, types))) == 1, "carried tiles must be passed on, and returned")
+        require(not self.carried or kind not in ("grid", "thread"), "a parallel loop cannot carry")
+
+
+@irdl.irdl_op_definition
+class YieldOp(NestedOp):
+    """The tiles that a loop carries into its next iteration."""
+
+    name = "looptree.yield"
+    tiles = irdl.var_operand_def(TileType)
+    traits = irdl.traits_def(IsTerminator(), HasParent(ForOp))
+    SYNTAX: ClassVar[str] = "$tiles"
+
+
+def verify_write(target: SSAValue, sources: Sequence[SSAValue], reduces: bool, nest: NestOp) -> None:
+    """Check that an op writes a writable tile, and one value to each element unless it reduces."""
+    written = tile_op(target)
+    require(not isinstance(written, ViewOp), "a view cannot be written")
+    dropped = frozenset().union(*(tile_op(x).used_dims for x in sources)) - written.used_dims
+    for dim in sorted(dropped - (set(nest.reduced) if reduces else set())):
+        require(False, f"the target does not use {dim}, which a source uses")
+
+
+class TransferOp(NestedOp, ABC):
+    """Moves the elements of the current ranges."""
+
+    source = irdl.operand_def(TileType)
+    target = irdl.operand_def(TileType)
+
+    def verify_in(self, nest: NestOp) -> None:
+        require(self.source.type == self.target.type, "a copy keeps the format; map converts")
+        verify_write(self.target, [self.source], False, nest)
+
+
+@irdl.irdl_op_definition
+class CopyOp(TransferOp):
+    """A copy. An `async` one may be started ahead by its pipelined loop."""
+
+    name = "looptree.copy"
+    asynchronous = irdl.opt_prop_def(UnitAttr)
+    SYNTAX: ClassVar[str] = "$source | to $target | async $asynchronous"
+
+
+@irdl.irdl_op_definition
+class AccumulateOp(NestedOp):
+    """A reduction into `accumulator`, which starts as `initial`.
+
+    The second region runs once the reduction is complete. If loops over reduced dimensions enclose
+    this op, partial results survive from one visit to the next: spilled off chip, or combined
+    between the blocks of a grid.
+    """
+
+    name = "looptree.accumulate"
+    accumulator = irdl.operand_def(TileType)
+    initial = irdl.prop_def(NumberAttr)
+    body = irdl.region_def("single_block")
+    finish = irdl.region_def("single_block")
+    traits = irdl.traits_def(NoTerminator())
+    SYNTAX: ClassVar[str] = "$accumulator | from $initial"
+    REGION_SEPARATOR: ClassVar[str] = "then"
+
+    def verify_in(self, nest: NestOp) -> None:
+        verify_number(self.initial, format_of(self.accumulator))
+        verify_write(self.accumulator, [], False, nest)
+        for op in self.finish.walk():
+            if isinstance(op, ForOp):
+                dim = op.dim.data
+                require(dim not in nest.reduced, f"the reduction over {dim} is already complete")
+
+
+class LeafOp(NestedOp, ABC):
+    """Computes on the current ranges."""
+
+    inputs = irdl.var_operand_def(TileType)
+    target = irdl.operand_def(TileType)
+
+
+@irdl.irdl_op_definition
+class ContractOp(LeafOp):
+    """Adds the product of two tiles to `target`. `unit` names the hardware that does it."""
+
+    name = "looptree.contract"
+    unit = irdl.opt_prop_def(WordAttr)
+    SYNTAX: ClassVar[str] = "$inputs | into $target | on $unit"
+
+    def verify_in(self, nest: NestOp) -> None:
+        require(len(self.inputs) == 2, "a contraction has two inputs")
+        verify_write(self.target, self.inputs, True, nest)
+
+
+@irdl.irdl_op_definition
+class ReduceOp(LeafOp):
+    """Folds a tile into `target`."""
+
+    name = "looptree.reduce"
+    function = irdl.prop_def(WordAttr)
+    SYNTAX: ClassVar[str] = "$function | $inputs | into $target"
+
+    def verify_in(self, nest: NestOp) -> None:
+        require(len(self.inputs) == 1, "a reduction has one input")
+        require(self.function.data in REDUCTIONS, f"cannot reduce by {self.function.data}")
+        verify_write(self.target, self.inputs, True, nest)
+
+
+@irdl.irdl_op_definition
+class MapOp(LeafOp):
+    """Sets each element of `target` by a scalar body."""
+
+    name = "looptree.map"
+    body = irdl.region_def("single_block")
+    SYNTAX: ClassVar[str] = "$inputs | into $target"
+
+    def verify_in(self, nest: NestOp) -> None:
+        verify_body(self.body, [format_of(x) for x in self.inputs], format_of(self.target))
+        verify_write(self.target, self.inputs, False, nest)
+
+
+@irdl.irdl_op_definition
+class BarrierOp(NestedOp):
+    """All threads of a block finish what comes before this, copies included."""
+
+    name = "looptree.barrier"
+
+    def verify_in(self, nest: NestOp) -> None:
+        divergent = any(loop.kind_name == "thread" for loop in self.loops)
+        require(not divergent, "a barrier cannot be inside a thread loop")
+
+
+@irdl.irdl_op_definition
+class ConcurrentOp(NestedOp):
+    """Runs its regions as tasks side by side, and waits for all of them."""
+
+    name = "looptree.concurrent"
+    tasks = irdl.var_region_def("single_block")
+    traits = irdl.traits_def(NoTerminator())
+
+    def verify_in(self, nest: NestOp) -> None:
+        require(len(self.tasks) > 1, "concurrency needs at least two tasks")
+
+
+@irdl.irdl_op_definition
+class ChannelOp(NestedOp):
+    """A queue between tasks that holds `depth` tiles."""
+
+    name = "looptree.channel"
+    depth = irdl.prop_def(IntAttr)
+    result = irdl.result_def(ChannelType)
+    SYNTAX: ClassVar[str] = "depth $depth"
+
+    def verify_in(self, nest: NestOp) -> None:
+        require(self.depth.data > 0, "a channel holds at least one tile")
+
+
+class PortOp(NestedOp, ABC):
+    tile = irdl.operand_def(TileType)
+    channel = irdl.operand_def(ChannelType)
+
+    def verify_in(self, nest: NestOp) -> None:
+        require(format_of(self.tile) == format_of(self.channel), "the channel has another format")
+
+
+@irdl.irdl_op_definition
+class SendOp(PortOp):
+    """Queues the current ranges of a tile, waiting while the channel is full."""
+
+    name = "looptree.send"
+    SYNTAX: ClassVar[str] = "$tile | to $channel"
+
+
+@irdl.irdl_op_definition
+class ReceiveOp(PortOp):
+    """Fills the current ranges of a tile, waiting while the channel is empty."""
+
+    name = "looptree.receive"
+    SYNTAX: ClassVar[str] = "$tile | from $channel"
+
+    def verify_in(self, nest: NestOp) -> None:
+        super().verify_in(nest)
+        verify_write(self.tile, [], False, nest)

@@ -1,0 +1,38 @@
+"""The `nn` dialect: a small, closed set of operations on whole tensors."""
+
+from xdsl.ir import Dialect
+
+from accc.dialects.attributes import IntAttr, IntsAttr, NumberAttr, WordAttr, WordsAttr
+from accc.dialects.nn.ops import (
+    AccumulatingOp,
+    ConcatOp,
+    ConvOp,
+    ElementwiseOp,
+    GatherOp,
+    MatmulOp,
+    PadOp,
+    PoolOp,
+    ReduceOp,
+    ReshapeOp,
+    SliceOp,
+    SoftmaxOp,
+    TensorOp,
+    TransposeOp,
+    WeightOp,
+)
+from accc.dialects.nn.scalar import LiteralOp, ScalarOp, YieldOp
+
+__all__ = [
+    "NN", "AccumulatingOp", "ConcatOp", "ConvOp", "ElementwiseOp", "GatherOp", "MatmulOp", "PadOp", "PoolOp",
+    "ReduceOp", "ReshapeOp", "SliceOp", "SoftmaxOp", "TensorOp", "TransposeOp", "WeightOp",
+]
+
+NN = Dialect(
+    "nn",
+    [
+        *(WeightOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ElementwiseOp, SoftmaxOp),
+        *(ReshapeOp, TransposeOp, SliceOp, PadOp, ConcatOp, GatherOp),
+        *(LiteralOp, ScalarOp, YieldOp),
+    ],
+    [IntAttr, IntsAttr, NumberAttr, WordAttr, WordsAttr],
+)

@@ -1,0 +1,113 @@
+"""What surrounds the ops of a program: its function, names, target and locations."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DictionaryAttr,
+    FusedLoc,
+    IntegerAttr,
+    LocationAttr,
+    ModuleOp,
+    NameLoc,
+    NoneAttr,
+    StringAttr,
+    UnknownLoc,
+    i1,
+    i64,
+)
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.utils.exceptions import PassFailedException
+
+# Attributes of the module.
+TARGET = "accc.target"
+WEIGHTS = "accc.weights"
+STAGE = "accc.stage"
+SCHEDULE = "accc.schedule"
+# Attributes of the function.
+INPUTS = "accc.inputs"
+OUTPUTS = "accc.outputs"
+BATCHED = "accc.batched_inputs"
+# On an `nn` op: why it runs on the host.
+HOST = "accc.host"
+# On a nest, for the report: the `nn` op that it computes, and that op's multiply-accumulates.
+KIND = "accc.op"
+MACS = "accc.macs"
+
+
+def main_function(module: ModuleOp) -> FuncOp:
+    for op in module.ops:
+        if isinstance(op, FuncOp) and op.sym_name.data == "main" and len(op.body.blocks) == 1:
+            return op
+    raise PassFailedException("expected a func.func @main with a single block")
+
+
+def main_block(module: ModuleOp) -> Block:
+    return main_function(module).body.block
+
+
+def returned(block: Block) -> Sequence[SSAValue]:
+    return block.last_op.operands if isinstance(block.last_op, ReturnOp) else ()
+
+
+def to_attribute(data: Any) -> Attribute:
+    """Plain data (text, integers, flags, lists and dictionaries) as builtin attributes."""
+    if isinstance(data, Mapping):
+        return DictionaryAttr({key: to_attribute(value) for key, value in data.items()})
+    if isinstance(data, str):
+        return StringAttr(data)
+    if isinstance(data, int):
+        return IntegerAttr(int(data), i1 if isinstance(data, bool) else i64)
+    return ArrayAttr([to_attribute(item) for item in data])
+
+
+def from_attribute(attribute: Attribute | None) -> Any:
+    match attribute:
+        case None:
+            return None
+        case DictionaryAttr():
+            return {key: from_attribute(value) for key, value in attribute.data.items()}
+        case StringAttr():
+            return attribute.data
+        case IntegerAttr():
+            return bool(attribute.value.data) if attribute.type == i1 else attribute.value.data
+        case ArrayAttr():
+            return [from_attribute(item) for item in attribute.data]
+    raise PassFailedException(f"expected text, an integer, a list or a dictionary, not {attribute}")
+
+
+def location(names: Iterable[str]) -> LocationAttr:
+    """Where an op comes from: the names of its ONNX nodes."""
+    parts = [NameLoc(StringAttr(name), NoneAttr()) for name in dict.fromkeys(names)]
+    if len(parts) > 1:
+        return FusedLoc(ArrayAttr(parts), NoneAttr())
+    return parts[0] if parts else UnknownLoc()
+
+
+def node_names(*ops: Operation) -> list[str]:
+    def names(where: Attribute) -> list[str]:
+        if isinstance(where, FusedLoc) and isinstance(where.locations, ArrayAttr):
+            return [name for part in where.locations.data for name in names(part)]
+        return [where.desc.data] if isinstance(where, NameLoc) else []
+
+    return list(dict.fromkeys(name for op in ops for name in names(op.location)))
+
+
+def describe(op: Operation) -> str:
+    """How an error names an op: by the model's node where there is one."""
+    owner: Operation | None = op
+    while owner is not None:
+        if names := node_names(owner):
+            return repr(names[0])
+        owner = owner.parent_op()
+    return op.name
+
+
+def erase_unused(block: Block) -> None:
+    """Remove the ops of accc's dialects whose results nothing reads."""
+    for op in reversed(list(block.ops)):
+        ours = op.dialect_name() in ("nn", "looptree", "accel")
+        if ours and op.results and not any(result.uses for result in op.results):
+            block.erase_op(op)

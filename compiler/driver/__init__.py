@@ -1,0 +1,1 @@
+"""Pipelines, and the way from a model to a compiled folder."""

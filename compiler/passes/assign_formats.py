@@ -1,0 +1,101 @@
+"""nn-assign-formats"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.utils.exceptions import PassFailedException
+
+from accc.dialects import nn, program
+from accc.dialects.attributes import element_type, format_of, shape_of, tensor_type
+from accc.dialects.nn.scalar import to_region
+from accc.dialects.weights import weights_of
+from accc.runtime.formats import FLOATS, numpy_type
+from accc.runtime.scalar import Body, BodyBuilder
+
+
+@dataclass(frozen=True)
+class AssignFormatsPass(ModulePass):
+    """Store float32 tensors in `format`, and accumulate their sums in `accumulator`.
+
+    Scalar bodies go on computing in float32, and the function keeps its signature. With
+    `convert_on_host`, the conversions at its boundary are left to the host.
+    """
+
+    name = "nn-assign-formats"
+    format: str
+    accumulator: str = "float32"
+    convert_on_host: bool = False
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for format in (self.format, self.accumulator):
+            if format not in FLOATS:
+                raise PassFailedException(f"expected one of {', '.join(FLOATS)}, not {format}")
+        if self.format == self.accumulator == "float32":
+            return
+        block, weights = program.main_block(op), weights_of(ctx, op)
+        stored: dict[SSAValue, SSAValue] = {}
+        rewritten: set[SSAValue] = set()
+
+        def operand(x: SSAValue, user: Operation) -> SSAValue:
+            if x not in stored:
+                new = x
+                if self._narrow(x) != format_of(x) and (array := weights.constant(x)) is not None:
+                    with np.errstate(over="ignore"):
+                        weight = weights.add(array.astype(numpy_type(self.format)))
+                    Rewriter.insert_op(weight, InsertPoint.before(user))
+                    new = weight.result
+                elif self._narrow(x) != format_of(x):
+                    new = self._convert(x, self.format, user)
+                stored[x] = new
+            return stored[x]
+
+        for each in list(block.ops):
+            if isinstance(each, nn.TensorOp):
+                new = self._narrowed(each, [operand(x, each) for x in each.operands])
+                Rewriter.insert_op(new, InsertPoint.before(each))
+                stored[each.result] = new.result
+                rewritten.add(each.result)
+                continue
+            for user in each.walk():  # the return, and other people's ops
+                for i, x in enumerate(user.operands):
+                    if x in rewritten:
+                        user.operands[i] = self._convert(stored[x], format_of(x), each)
+        program.erase_unused(block)
+
+    def _narrow(self, x: SSAValue) -> str:
+        return self.format if format_of(x) == "float32" else format_of(x)
+
+    def _convert(self, x: SSAValue, format: str, before: Operation) -> SSAValue:
+        if format_of(x) == format:
+            return x
+        body = to_region(Body((format_of(x),)).cast_to(format))
+        cast = nn.ElementwiseOp.make([tensor_type(shape_of(x), format)], [body], inputs=[x])
+        if self.convert_on_host:
+            cast.attributes[program.HOST] = StringAttr(f"data crosses in {self.format}")
+        Rewriter.insert_op(cast, InsertPoint.before(before))
+        return cast.result
+
+    def _narrowed(self, op: nn.TensorOp, operands: list[SSAValue]) -> nn.TensorOp:
+        result = self._narrow(op.result)
+        if isinstance(op, nn.AccumulatingOp):
+            accumulator = format_of(op.accumulator)
+            if accumulator == "float32" and op.plain_attributes.get("function") in ("max", "min"):
+                accumulator = format_of(operands[0])
+            elif accumulator == "float32":
+                accumulator = self.accumulator
+            arguments = [accumulator, *map(format_of, operands[op.MAIN_OPERANDS :])]
+            body = op.scalar_body and _adapted(op.full_epilogue, arguments, result)
+            return op.rebuilt(operands, result, body, accumulator=element_type(accumulator))
+        body = op.scalar_body
+        return op.rebuilt(operands, result, body and _adapted(body, [*map(format_of, operands)], result))
+
+
+def _adapted(body: Body, arguments: list[str], result: str) -> Body:
+    builder = BodyBuilder(arguments)
+    inner = builder.inline(body, [builder.cast(i, f) for i, f in enumerate(body.arguments)])
+    return builder.finish(builder.cast(inner, result))

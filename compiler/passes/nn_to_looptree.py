@@ -1,0 +1,205 @@
+"""convert-nn-to-looptree"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import singledispatch
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+from xdsl.utils.exceptions import PassFailedException
+
+from accc.dialects import nn, program
+from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.index import Index
+from accc.dialects.looptree.operator import MAC, Access, Operator, build_untiled
+from accc.runtime.formats import FLOATS, identity
+from accc.runtime.scalar import Body, BodyBuilder, Step
+
+
+@dataclass(frozen=True)
+class NnToLooptreePass(ModulePass):
+    """Turn each `nn` op that is not the host's into an untiled nest. Views absorb reshapes."""
+
+    name = "convert-nn-to-looptree"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        block = program.main_block(op)
+        for each in list(block.ops):
+            lowered = isinstance(each, nn.TensorOp) and not isinstance(each, nn.ReshapeOp)
+            if lowered and program.HOST not in each.attributes:
+                Rewriter.replace_op(each, build_untiled(_operator(each).without_unit_dims()))
+        program.erase_unused(block)
+
+
+def _read(
+    x: SSAValue,
+    indices: Sequence[Index | str],
+    fill: str | None = None,
+    shape: Sequence[int] | None = None,
+    lookups: Mapping[str, Access] | None = None,
+) -> Access:
+    shape = shape_of(x) if shape is None else shape
+    while isinstance(x.owner, nn.ReshapeOp):
+        x = x.owner.input
+    return Access(x, tuple(shape), tuple(map(Index.of, indices)), fill, tuple((lookups or {}).items()))
+
+
+def _broadcast(x: SSAValue, dims: Sequence[str], shape: Sequence[int] | None = None) -> Access:
+    shape = shape_of(x) if shape is None else shape
+    indices = [Index.of(dim if size > 1 else 0) for dim, size in zip(dims, shape, strict=True)]
+    return _read(x, indices, shape=shape)
+
+
+def _result_dims(op: nn.TensorOp) -> dict[str, int]:
+    return {f"d{axis}": size for axis, size in enumerate(shape_of(op.result))}
+
+
+def _nest(
+    op: nn.TensorOp,
+    dims: Mapping[str, int],
+    extras: Sequence[Access],
+    body: Body | None = None,
+    function: str | None = None,
+    reductions: Mapping[str, int] | None = None,
+    inputs: Sequence[Access] = (),
+) -> Operator:
+    notes = {program.KIND: op.kind, **({program.MACS: op.macs} if op.macs else {})}
+    return Operator(
+        dims,
+        reductions or {},
+        function,
+        tuple(inputs),
+        tuple(extras),
+        op.full_epilogue if isinstance(op, nn.AccumulatingOp) else body or Body((extras[0].format,)),
+        Access(None, tuple(dims.values()), tuple(map(Index.of, dims))),
+        op.result.type,
+        op.location,
+        {**op.attributes, **{key: program.to_attribute(note) for key, note in notes.items()}},
+    )
+
+
+def _spatial(
+    op: nn.ConvOp | nn.PoolOp, window: Sequence[int]
+) -> tuple[dict[str, int], dict[str, int], list[Index]]:
+    """The dimensions of the positions and of the window, and the input's indices."""
+    rank = len(window)
+    places = list("pq"[:rank]) if rank <= 2 else [f"p{axis}" for axis in range(rank)]
+    taps = list("rs"[:rank]) if rank <= 2 else [f"r{axis}" for axis in range(rank)]
+    indices = [
+        Index.of(places[i]) * op.strides.data[i]
+        + Index.of(taps[i]) * op.dilations.data[i]
+        - op.pads.data[i]
+        for i in range(rank)
+    ]
+    positions = dict(zip(places, shape_of(op.result)[2:], strict=True))
+    return positions, dict(zip(taps, window, strict=True)), indices
+
+
+def _fill(op: nn.ConvOp | nn.PoolOp, function: str) -> str | None:
+    format = format_of(op.input)
+    return Step.constant(identity(function, format), format).literal if any(op.pads.data) else None
+
+
+@singledispatch
+def _operator(op: nn.TensorOp) -> Operator:
+    raise PassFailedException(f"in {program.describe(op)}: run nn-decompose to expand {op.name}")
+
+
+@_operator.register
+def _conv(op: nn.ConvOp) -> Operator:
+    (n, _, *sizes), (k, c, *window) = shape_of(op.input), shape_of(op.filter)
+    positions, taps, indices = _spatial(op, window)
+    groups = op.groups.data
+    # With groups, every channel axis is seen as two: the group, and the channel within it.
+    g = {"g": groups} if groups > 1 else {}
+    dims = {"n": n, **g, "k": k // groups, **positions}
+    x = _read(op.input, ["n", *g, "c", *indices], _fill(op, "add"), [n, *g.values(), c, *sizes])
+    w = _read(op.filter, [*g, "k", "c", *taps], shape=[*g.values(), k // groups, c, *window])
+    extras = []
+    for extra in op.extras:
+        batch, channels, *rest = shape_of(extra)
+        split = [*g.values(), k // groups] if channels > 1 else [1] * (len(g) + 1)
+        extras.append(_broadcast(extra, list(dims), [batch, *split, *rest]))
+    return _nest(op, dims, extras, None, MAC, {"c": c, **taps}, [x, w])
+
+
+@_operator.register
+def _matmul(op: nn.MatmulOp) -> Operator:
+    *batch, m, n = shape_of(op.result)
+    outer = {f"b{axis}": size for axis, size in enumerate(batch)}
+    dims = {**outer, "m": m, "n": n}
+    inputs = [_broadcast(op.left, [*outer, "m", "k"]), _broadcast(op.right, [*outer, "k", "n"])]
+    extras = [_broadcast(extra, list(dims)) for extra in op.extras]
+    return _nest(op, dims, extras, None, MAC, {"k": shape_of(op.left)[-1]}, inputs)
+
+
+@_operator.register
+def _pool(op: nn.PoolOp) -> Operator:
+    positions, taps, indices = _spatial(op, op.window.data)
+    dims = dict(zip("nc", shape_of(op.input), strict=False)) | positions
+    x = _read(op.input, ["n", "c", *indices], _fill(op, op.function.data))
+    extras = [_broadcast(extra, list(dims)) for extra in op.extras]
+    return _nest(op, dims, extras, None, op.function.data, taps, [x])
+
+
+@_operator.register
+def _reduce(op: nn.ReduceOp) -> Operator:
+    dims, sizes = _result_dims(op), shape_of(op.input)
+    x = _read(op.input, [f"r{i}" if i in op.axes.data else dim for i, dim in enumerate(dims)])
+    extras = [_broadcast(extra, list(dims)) for extra in op.extras]
+    reductions = {f"r{axis}": sizes[axis] for axis in op.axes.data}
+    return _nest(op, dims, extras, None, op.function.data, reductions, [x])
+
+
+@_operator.register
+def _elementwise(op: nn.ElementwiseOp) -> Operator:
+    dims = _result_dims(op)
+    return _nest(op, dims, [_broadcast(x, list(dims)) for x in op.inputs], op.full_body)
+
+
+@_operator.register
+def _transpose(op: nn.TransposeOp) -> Operator:
+    order = op.permutation.data
+    indices = [f"d{order.index(axis)}" for axis in range(len(order))]
+    return _nest(op, _result_dims(op), [_read(op.input, indices)])
+
+
+@_operator.register
+def _slice(op: nn.SliceOp) -> Operator:
+    dims = _result_dims(op)
+    ranges = zip(dims, op.starts.data, op.steps.data, strict=True)
+    return _nest(op, dims, [_read(op.input, [Index.of(d) * step + at for d, at, step in ranges])])
+
+
+@_operator.register
+def _pad(op: nn.PadOp) -> Operator:
+    dims = _result_dims(op)
+    indices = [Index.of(dim) - pad for dim, pad in zip(dims, op.pads.data, strict=False)]
+    return _nest(op, dims, [_read(op.input, indices, op.fill.data)])
+
+
+@_operator.register
+def _concat(op: nn.ConcatOp) -> Operator:
+    """The sum of the parts, each padded to the whole. Adding -0.0 changes no float, not even 0."""
+    dims, format, axis = _result_dims(op), format_of(op.result), op.axis.data
+    parts, offset = [], 0
+    for x in op.inputs:
+        indices = [Index.of(dim) - (offset if i == axis else 0) for i, dim in enumerate(dims)]
+        parts.append(_read(x, indices, "-0.0" if format in FLOATS else "0"))
+        offset += shape_of(x)[axis]
+    builder, total = BodyBuilder([format] * len(parts)), 0
+    for part in range(1, len(parts)):
+        total = builder.apply("add" if format in FLOATS else "or", total, part)
+    return _nest(op, dims, parts, builder.finish(total))
+
+
+@_operator.register
+def _gather(op: nn.GatherOp) -> Operator:
+    names, axis, rank = list(_result_dims(op)), op.axis.data, len(shape_of(op.indices))
+    lookup = _read(op.indices, names[axis : axis + rank])
+    indices = [*names[:axis], "entry", *names[axis + rank :]]
+    fill = Step.constant(0, format_of(op.input)).literal
+    return _nest(op, _result_dims(op), [_read(op.input, indices, fill, lookups={"entry": lookup})])

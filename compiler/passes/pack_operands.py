@@ -1,0 +1,129 @@
+"""looptree-pack-operands"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from accc.dialects import program
+from accc.dialects.attributes import tensor_type
+from accc.dialects.index import Index
+from accc.dialects.looptree.operator import Access, Operator, build_untiled, read_operator
+from accc.dialects.weights import Weights, weights_of
+from accc.passes.contraction import (
+    Roles,
+    chunk_elements,
+    is_chunked,
+    matrix_roles,
+    own_axis,
+    storage_order,
+)
+from accc.runtime.scalar import Body, Step
+
+
+@dataclass(frozen=True)
+class PackOperandsPass(ModulePass):
+    """Lay out the inputs of each reduction as a GPU reads them.
+
+    For tensor cores, channels come last and are padded to whole 16-byte chunks. A weight is packed
+    now, under a new handle; any other tensor by a nest of its own.
+    """
+
+    name = "looptree-pack-operands"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        block, packer = program.main_block(op), _Packer(weights_of(ctx, op))
+        for nest in list(block.ops):
+            if (operator := read_operator(nest)) and operator.inputs:
+                roles = matrix_roles(operator)
+                new = packer.for_matrix(nest, operator, roles) if roles else packer.for_threads(nest, operator)
+                Rewriter.replace_op(nest, build_untiled(new))
+        program.erase_unused(block)
+
+
+class _Packer:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._packed: dict[object, SSAValue] = {}
+
+    def _is_weight(self, access: Access) -> bool:
+        return access.source is not None and self._weights.constant(access.source) is not None
+
+    def for_threads(self, nest: Operation, operator: Operator) -> Operator:
+        """Neighbouring threads read neighbouring weights."""
+        inputs = []
+        for access in operator.inputs:
+            axis = own_axis(access, next(reversed(storage_order(operator)), None))
+            if axis is not None and self._is_weight(access):
+                order = sorted(range(len(access.shape)), key=lambda i: i == axis)
+                access = self._pack(nest, access, order, access.shape[axis])
+            inputs.append(access)
+        return replace(operator, inputs=tuple(inputs))
+
+    def for_matrix(self, nest: Operation, operator: Operator, roles: Roles) -> Operator:
+        depth = roles.depth or next(f"c{i}" for i in range(99) if f"c{i}" not in operator.extents)
+        chunk = chunk_elements(operator)
+        padded = -(-operator.reductions.get(depth, 1) // chunk) * chunk
+        reductions = {d: n for d, n in operator.reductions.items() if d != depth} | {depth: padded}
+        inputs = []
+        for access in operator.inputs:
+            if roles.depth is None:
+                access = replace(access, shape=(*access.shape, 1), indices=(*access.indices, Index.of(depth)))
+            axis = own_axis(access, depth)
+            assert axis is not None
+            if self._is_weight(access) or not is_chunked(operator, access, depth):
+                order = [*(i for i in range(len(access.shape)) if i != axis), axis]
+                access = self._pack(nest, access, order, padded)
+            inputs.append(access)
+        return replace(operator, inputs=tuple(inputs), reductions=reductions)
+
+    def _pack(self, user: Operation, access: Access, order: Sequence[int], last: int) -> Access:
+        """`access` to a copy with its axes in `order`, the last one padded with zeros to `last`."""
+        permuted = access.permuted(order)
+        shape = (*permuted.shape[:-1], last)
+        moved = [axis for axis in order if access.shape[axis] > 1]
+        if shape == permuted.shape and moved == sorted(moved):
+            return permuted
+        assert access.source is not None
+        key = (access.source, access.shape, tuple(order), last)
+        if key not in self._packed:
+            new: Operation
+            if (array := self._weights.constant(access.source)) is not None:
+                packed = np.zeros(shape, array.dtype)
+                packed[..., : permuted.shape[-1]] = array.reshape(access.shape).transpose(order)
+                new = self._weights.add(packed)
+            else:
+                new = build_untiled(_copy(user, access, order, shape))
+            Rewriter.insert_op(new, InsertPoint.before(user))
+            self._packed[key] = new.results[0]
+        return replace(permuted, source=self._packed[key], shape=shape)
+
+
+def _copy(user: Operation, access: Access, order: Sequence[int], shape: tuple[int, ...]) -> Operator:
+    source, body = access.source, Body((access.format,))
+    assert source is not None
+    # A conversion of the format that comes just before is done in the same sweep.
+    before = read_operator(source.owner) if isinstance(source.owner, Operation) else None
+    if before and not before.inputs and len(before.extras) == 1:
+        casts = all(step.function == "cast" for step in before.body.steps)
+        if casts and replace(before.extras[0], source=None) == before.output:
+            source, body = before.extras[0].source, before.body
+    dims = {f"d{axis}": size for axis, size in enumerate(shape)}
+    indices = tuple(Index.of(f"d{order.index(axis)}") for axis in range(len(shape)))
+    return Operator(
+        dims,
+        {},
+        None,
+        (),
+        (Access(source, access.shape, indices, Step.constant(0, body.arguments[0]).literal),),
+        body,
+        Access(None, shape, tuple(map(Index.of, dims))),
+        tensor_type(shape, access.format),
+        program.location(program.node_names(user)[:1]),
+        {program.KIND: program.to_attribute("pack")},
+    ).without_unit_dims()

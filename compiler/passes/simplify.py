@@ -1,0 +1,62 @@
+"""nn-simplify"""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+
+from accc.dialects import nn, program
+from accc.dialects.attributes import IntsAttr, bytes_of, format_of, shape_of
+from accc.dialects.nn.builder import MAX_FOLDED_BYTES
+from accc.dialects.weights import Weights, weights_of
+from accc.runtime.formats import parse_number
+
+
+@dataclass(frozen=True)
+class SimplifyPass(ModulePass):
+    """Fold constants, join reshapes, move zero padding into convolutions, and drop dead ops."""
+
+    name = "nn-simplify"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        block, weights = program.main_block(op), weights_of(ctx, op)
+        for each in list(block.ops):
+            if not isinstance(each, nn.TensorOp) or _fold(each, weights):
+                continue
+            if isinstance(each, nn.ReshapeOp):
+                _join_reshapes(each)
+            elif isinstance(each, nn.ConvOp):
+                _absorb_padding(each)
+        program.erase_unused(block)
+
+
+def _fold(op: nn.TensorOp, weights: Weights) -> bool:
+    sources = [x.owner for x in op.operands if isinstance(x.owner, nn.WeightOp)]
+    if len(sources) < len(op.operands) or bytes_of(op.result) > MAX_FOLDED_BYTES:
+        return False
+    Rewriter.replace_op(op, weights.add(op.to_host()(*map(weights.of, sources))))
+    return True
+
+
+def _join_reshapes(op: nn.ReshapeOp) -> None:
+    if isinstance(inner := op.input.owner, nn.ReshapeOp):
+        op.operands[0] = inner.input
+        op.location = program.location(program.node_names(inner, op))
+    if op.input.type == op.result.type:
+        Rewriter.replace_op(op, [], [op.input])
+
+
+def _absorb_padding(conv: nn.ConvOp) -> None:
+    pad = conv.input.owner
+    if not isinstance(pad, nn.PadOp) or parse_number(pad.fill.data) != 0:
+        return
+    pads, rank = pad.pads.data, len(shape_of(pad.input))
+    if any(pads[:2] + pads[rank : rank + 2]):
+        return
+    total = map(sum, zip(conv.pads.data, pads[2:rank] + pads[rank + 2 :], strict=True))
+    operands, format = [pad.input, *conv.operands[1:]], format_of(conv.result)
+    new = conv.rebuilt(operands, format, conv.scalar_body, pads=IntsAttr(tuple(total)))
+    new.location = program.location(program.node_names(conv, pad))
+    Rewriter.replace_op(conv, new)

@@ -1,0 +1,43 @@
+"""Replays a plan against a scratchpad and a DRAM. It shares no code with the solvers."""
+
+from accc.scheduling.cosma.problem import Plan, Problem
+from accc.scheduling.errors import InvalidSolution
+
+
+def validate(problem: Problem, plan: Plan) -> int:
+    """The traffic of a plan in which every operator finds its data where it looks."""
+    sizes = problem.sizes
+    in_dram = set(range(len(sizes))) - {t for op in problem.operators for t in op.writes}
+    on_chip: dict[int, int] = {}
+    traffic = 0
+
+    def check(condition: bool, message: str) -> None:
+        if not condition:
+            raise InvalidSolution(message)
+
+    def overwrite(address: int, size: int) -> None:
+        check(0 <= address <= problem.capacity - size, f"{size} bytes at {address} do not fit")
+        for tensor, at in list(on_chip.items()):
+            if max(at, address) < min(at + sizes[tensor], address + size):
+                del on_chip[tensor]
+
+    order = sorted(step.operator for step in plan.steps)
+    check(order == list(range(len(problem.operators))), "each operator must run once")
+    for step in plan.steps:
+        op, who = problem.operators[step.operator], f"operator {step.operator}"
+        resident = step.option.resident
+        check(step.option in op.options, f"{who} uses an option that it does not have")
+        for tensor in step.fetched | (set(op.reads) - resident):
+            check(tensor in in_dram, f"{who} needs tensor {tensor}, which is not in DRAM")
+        for tensor in step.fetched | (set(op.writes) & resident):
+            overwrite(step.addresses[tensor], sizes[tensor])
+            on_chip[tensor] = step.addresses[tensor]
+        overwrite(step.workspace, step.option.space)
+        for tensor in resident:
+            intact = on_chip.get(tensor) == step.addresses[tensor]
+            check(intact, f"{who} does not find tensor {tensor} at {step.addresses[tensor]}")
+        spilled = set(op.writes) & resident & plan.spilled
+        in_dram |= spilled | (set(op.writes) - resident)
+        traffic += step.option.traffic + sum(sizes[t] for t in (*step.fetched, *spilled))
+    check(problem.results <= in_dram, f"tensors {sorted(problem.results - in_dram)} never leave")
+    return traffic

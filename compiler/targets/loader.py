@@ -1,0 +1,85 @@
+"""Reads target files. Built-in targets are such files, and hold their back end's defaults."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accc.runtime.errors import Error, suggestion
+from accc.targets.settings import SETTINGS
+
+_FOLDER = Path(__file__).parent
+_DEFAULTS = {"ila": "npu", "cuda": "cuda"}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    backend: str
+    settings: Mapping[str, Any]
+
+    def describe(self) -> dict[str, Any]:
+        """Everything about the target, as a target file would say it."""
+        return {"name": self.name, "backend": self.backend, **self.settings}
+
+    @staticmethod
+    def from_description(description: Mapping[str, Any], origin: str) -> "Target":
+        given = {key.lower(): value for key, value in description.items()}
+        if len(given) < len(description):
+            raise Error(f"{origin} gives a key twice, in different letter cases")
+        name, backend = str(given.pop("name", "custom")), str(given.pop("backend", "")).lower()
+        if backend not in SETTINGS:
+            raise Error(f"{origin} needs `backend = ...`; {suggestion(backend, SETTINGS)}")
+        defaults = _read(builtin_file(_DEFAULTS[backend]))
+        base = Target(name, backend, {}).changed({k: defaults[k] for k in SETTINGS[backend]}, origin)
+        return base.changed(given, origin)
+
+    def changed(self, settings: Mapping[str, Any], origin: str) -> "Target":
+        parsers, values = SETTINGS[self.backend], dict(self.settings)
+        for given, value in settings.items():
+            key = given.strip().lower()
+            if key not in parsers:
+                raise Error(
+                    f"{origin}: the target {self.name!r} has no setting {given!r}; "
+                    + suggestion(key, parsers)
+                )
+            try:
+                values[key] = parsers[key](value)
+            except ValueError as error:
+                raise Error(f"{origin}: {key} cannot be {value!r}: {error}") from None
+        return Target(self.name, self.backend, values)
+
+
+def builtin_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def builtin_file(name: str) -> Path:
+    if name.lower() not in builtin_names():
+        raise Error(
+            f"{name!r} is neither a built-in target nor a file; "
+            + suggestion(name.lower(), builtin_names())
+        )
+    return _FOLDER / f"{name.lower()}.toml"
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        return tomllib.loads(data.decode(encoding))
+    except (OSError, ValueError, RecursionError) as error:
+        raise Error(f"cannot read the target file {path}, as TOML in UTF-8: {error}") from error
+
+
+def load_target(target: str | os.PathLike[str], settings: Mapping[str, Any] | None = None) -> Target:
+    """A built-in target or a target file, with some of its settings changed."""
+    name = os.fspath(target)
+    is_file = name.lower() not in builtin_names() and os.path.isfile(name)
+    path = Path(name) if is_file else builtin_file(name)
+    description = _read(path)
+    if "name" not in map(str.lower, description):
+        description["name"] = path.stem
+    return Target.from_description(description, str(path)).changed(settings or {}, "--set")

@@ -1,0 +1,116 @@
+"""The format of a compiled folder: its manifest and its weights."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array, numpy_type, width
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+WEIGHTS = "weights.safetensors"
+PLAN = "plan.json"
+REPORT = "report.json"
+
+# Text that users may change by hand. Every other file must keep its recorded digest.
+EDITABLE_SUFFIXES = (".mlir", ".cu", ".cuh")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """The name, shape and number format of an input or output."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * width(self.dtype)
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "TensorSpec":
+        return TensorSpec(data["name"], tuple(data["shape"]), data["dtype"])
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def damaged(folder: Path, cause: object) -> Error:
+    return Error(f"the compiled folder {folder} is damaged ({cause}); compile the model again")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The manifest, checked to be of a known version and to name only files in the folder."""
+    if not (folder / MANIFEST).is_file():
+        raise Error(
+            f"{folder} is not a compiled folder: it has no {MANIFEST}. "
+            "Make one with `accc MODEL -o DIR`"
+        )
+    try:
+        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        version = manifest["format_version"]
+        if version > FORMAT_VERSION:
+            raise Error(
+                f"{folder} has format version {version}, and this accc reads up to "
+                f"{FORMAT_VERSION}; upgrade accc, or compile the model again"
+            )
+        for name, _ in manifest["files"].items():
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise ValueError(f"{name!r} lies outside it")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(folder, f"{MANIFEST}: {error}") from error
+    return manifest
+
+
+class Artifact:
+    """A compiled folder, opened for running."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = read_manifest(folder)
+
+    def path(self, name: str) -> Path:
+        """Where a file of the folder is, once it is known to be whole."""
+        path = self.folder / name
+        if name not in self.manifest["files"] or not path.is_file():
+            raise damaged(self.folder, f"{name} is missing")
+        if path.suffix not in EDITABLE_SUFFIXES and digest(path) != self.manifest["files"][name]:
+            raise damaged(self.folder, f"{name} has changed since it was compiled")
+        return path
+
+    def json(self, name: str) -> Any:
+        return json.loads(self.path(name).read_bytes())
+
+    def weights(self) -> dict[str, Array]:
+        return read_weights(self.path(WEIGHTS))
+
+
+def read_weights(path: Path) -> dict[str, Array]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                numpy_type("bfloat16")  # teaches NumPy the format
+            return {name: file.get_tensor(name) for name in names}
+    except (OSError, SafetensorError, TypeError) as error:
+        raise Error(f"cannot read the weights file {path}: {error}") from error
+
+
+def write_weights(path: Path, weights: Mapping[str, Array]) -> None:
+    try:
+        save_file({name: np.asarray(x, order="C") for name, x in weights.items()}, path)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors writes it for its owner alone

@@ -1,0 +1,1 @@
+"""Compiling and launching the kernels of a CUDA program."""

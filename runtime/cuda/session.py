@@ -1,0 +1,204 @@
+"""Runs a CUDA program: its kernels as one graph, over one planned arena."""
+
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from accc.runtime.artifact import PLAN, Artifact
+from accc.runtime.cuda.callers import caller_of, on_device
+from accc.runtime.cuda.nvrtc import compile_all
+from accc.runtime.errors import Error, UnavailableError
+from accc.runtime.formats import Array, numpy_type
+from accc.runtime.session import Session
+
+_VECTOR_BYTES = 16  # kernels assume that every tensor starts on a multiple of this
+
+
+def _import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise UnavailableError(
+            "running a CUDA program needs an NVIDIA GPU and CuPy: pip install cupy-cuda13x"
+        ) from error
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise UnavailableError(f"no GPU can be used: {error}") from error
+    return cupy
+
+
+def _compile_arch(arch: str, capability: int) -> str:
+    """What to compile for, on a device of this compute capability, a program made for `arch`."""
+    needed = int(re.sub(r"\D", "", arch))
+    if capability < needed or (arch.endswith("a") and capability != needed):
+        raise UnavailableError(
+            f"the program is for {arch}, and this GPU is sm_{capability}; "
+            f"compile it with --set arch=sm_{capability}"
+        )
+    return arch if capability == needed else f"sm_{capability}"
+
+
+class CudaSession(Session):
+    """Takes host arrays and returns NumPy's, or takes device tensors and returns such."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        super().__init__(artifact)
+        self._cupy = cupy = _import_cupy()
+        self._plan = plan = artifact.json(PLAN)
+        self._device = cupy.cuda.Device()
+        self._lock = threading.Lock()
+        arch = _compile_arch(plan["arch"], int(self._device.compute_capability))
+        headers = {name: artifact.path(name).read_text("utf-8") for name in plan["headers"]}
+        sources = [artifact.path(kernel["file"]).read_text("utf-8") for kernel in plan["kernels"]]
+        cubins = compile_all(sources, headers, arch)
+        with self._using_device():
+            self._kernels = list(map(self._load_kernel, plan["kernels"], cubins))
+            self._arena = cupy.cuda.Memory(max(plan["arena_bytes"], 1))
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+            for handle, weight in artifact.weights().items():
+                self._upload(plan["weights"][handle], weight)
+            with self._stream:
+                self._stream.begin_capture()
+                self._launch_kernels({})
+                self._graph = self._stream.end_capture()
+            self._idle = cupy.cuda.Event(disable_timing=True)
+            self._stream.synchronize()
+
+    @contextmanager
+    def _using_device(self) -> Iterator[None]:
+        runtime = self._cupy.cuda.runtime
+        previous = runtime.getDevice()
+        try:
+            with self._lock:
+                self._device.use()
+                yield
+        except (self._cupy.cuda.memory.OutOfMemoryError, runtime.CUDARuntimeError) as error:
+            if isinstance(error, runtime.CUDARuntimeError) and error.status != 2:
+                raise
+            raise UnavailableError(
+                f"the GPU is out of memory: the program needs {self._plan['arena_bytes']:,} bytes; "
+                "free some, or compile a smaller batch"
+            ) from error
+        finally:
+            runtime.setDevice(previous)
+
+    def _load_kernel(self, kernel: Mapping[str, Any], cubin: bytes) -> Any:
+        module = self._cupy.cuda.Module()
+        module.load(cubin)
+        function = module.get_function(kernel["entry"])
+        driver = self._cupy.cuda.driver
+        attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        try:
+            driver.funcSetAttribute(function.ptr, attribute, kernel["shared_bytes"])
+        except driver.CUDADriverError as error:
+            raise UnavailableError(
+                f"this GPU cannot give {kernel['file']} {kernel['shared_bytes']:,} bytes of "
+                f"shared memory; compile with --set arch=sm_{self._device.compute_capability}"
+            ) from error
+        return function
+
+    def _address(self, tensor: int) -> int:
+        return int(self._arena.ptr + self._plan["offsets"][tensor])
+
+    def _launch_kernels(self, elsewhere: Mapping[int, int]) -> None:
+        """Launch on the current stream. `elsewhere` gives addresses that replace the arena's."""
+        for launch in self._plan["launches"]:
+            kernel = self._plan["kernels"][launch["kernel"]]
+            addresses = (elsewhere.get(t) or self._address(t) for t in launch["tensors"])
+            self._kernels[launch["kernel"]](
+                (kernel["blocks"],),
+                (kernel["threads"],),
+                tuple(map(np.uint64, addresses)),
+                shared_mem=kernel["shared_bytes"],
+            )
+
+    def _copy(self, target: int, source: int, size: int, stream: Any) -> None:
+        runtime = self._cupy.cuda.runtime
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
+
+    def _upload(self, tensor: int, array: Array) -> None:
+        array = np.asarray(array, order="C")
+        self._copy(self._address(tensor), array.ctypes.data, array.nbytes, self._stream)
+        self._stream.synchronize()
+
+    def _count(self, runs: int) -> None:
+        self.counters = {"kernel_launches": runs * len(self._plan["launches"])}
+
+    def _run_stacks(self, inputs: Sequence[Array], runs: int) -> list[Array]:
+        outputs = [np.empty((runs, *spec.shape), numpy_type(spec.dtype)) for spec in self._outputs]
+        with self._using_device():
+            self._stream.wait_event(self._idle)
+            for run in range(runs):
+                for tensor, stack in zip(self._plan["inputs"], inputs, strict=True):
+                    self._upload(tensor, stack[run, ...])
+                self._graph.launch(self._stream)
+                for tensor, stack in zip(self._plan["outputs"], outputs, strict=True):
+                    part = stack[run, ...]
+                    self._copy(part.ctypes.data, self._address(tensor), part.nbytes, self._stream)
+            self._stream.synchronize()
+        self._count(runs)
+        return outputs
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        if not any(map(on_device, inputs)):
+            return super()._run(inputs)
+        for spec, value in zip(self._inputs, inputs, strict=True):
+            if not on_device(value) or value.__dlpack_device__()[1] != self._device.id:
+                raise Error(
+                    f"the input {spec.name!r} is not on GPU {self._device.id}; "
+                    "pass all inputs there, or all as host arrays"
+                )
+        caller = caller_of(self._cupy, inputs)
+        with self._using_device():
+            tensors = []
+            for spec, value in zip(self._inputs, inputs, strict=True):
+                tensor, format = caller.adopt(value, spec.dtype)
+                if format != spec.dtype:
+                    raise Error(f"the input {spec.name!r} takes {spec.dtype}, not {format}")
+                tensors.append(tensor)
+            runs = self._count_runs([tuple(tensor.shape) for tensor in tensors])
+            outputs = [caller.empty(self._output_shape(s, runs), s.dtype) for s in self._outputs]
+            stream = caller.stream()
+            for run in range(runs):
+                pointers = [
+                    caller.pointer(x) + (tuple(x.shape) != spec.shape) * run * spec.nbytes
+                    for spec, x in zip(self._inputs + self._outputs, tensors + outputs, strict=True)
+                ]
+                self._enqueue(pointers[: len(tensors)], pointers[len(tensors) :], stream)
+        self._count(runs)
+        return outputs
+
+    def _enqueue(self, inputs: Sequence[int], outputs: Sequence[int], stream: Any) -> None:
+        """One run between device addresses, on the caller's stream."""
+        # A graph cannot be launched into a graph that the caller is capturing. There the kernels
+        # are launched one by one, and work on the caller's tensors where those are aligned.
+        capturing = stream.ptr != 0 and stream.is_capturing()
+        elsewhere: dict[int, int] = {}
+        if capturing:
+            tensors = self._plan["inputs"] + self._plan["outputs"]
+            fixed = set(self._plan["weights"].values())
+            for tensor, address in zip(tensors, [*inputs, *outputs], strict=True):
+                if address % _VECTOR_BYTES == 0 and tensor not in fixed:
+                    elsewhere[tensor] = address
+                fixed.add(tensor)
+        else:
+            stream.wait_event(self._idle)  # the last run may be using the arena on another stream
+        for spec, tensor, address in zip(self._inputs, self._plan["inputs"], inputs, strict=True):
+            if tensor not in elsewhere:
+                self._copy(self._address(tensor), address, spec.nbytes, stream)
+        if capturing:
+            with stream:
+                self._launch_kernels(elsewhere)
+        else:
+            self._graph.launch(stream)
+        for spec, tensor, address in zip(self._outputs, self._plan["outputs"], outputs, strict=True):
+            source = elsewhere.get(tensor) or self._address(tensor)
+            if source != address:
+                self._copy(address, source, spec.nbytes, stream)
+        if not capturing:
+            self._idle.record(stream)

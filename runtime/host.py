@@ -1,0 +1,134 @@
+"""The host executor: every `nn` operation in NumPy.
+
+It runs what an accelerator lacks, folds constants, and gives `nn` its meaning in the interpreter.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array, Number, identity, numpy_type, parse_number, working_format
+from accc.runtime.scalar import Body, fold
+
+
+@dataclass(frozen=True)
+class HostOp:
+    """An `nn` operation as plain data. `body` is the scalar body or the epilogue."""
+
+    name: str
+    shape: tuple[int, ...]
+    format: str
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    body: Body | None = None
+
+    def __call__(self, *operands: Array) -> Array:
+        if self.name == "elementwise":
+            assert self.body is not None
+            value = self.body(*operands)
+        else:
+            arity, kernel = _KERNELS[self.name]
+            main = len(operands) if arity is None else arity
+            with np.errstate(all="ignore"):
+                value = kernel(self, *operands[:main])
+            if self.body is not None:
+                value = self.body(value, *operands[main:])
+        value = np.asarray(value).astype(numpy_type(self.format), copy=False)
+        return value if value.shape == self.shape else np.broadcast_to(value, self.shape)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "HostOp":
+        body = data["body"] and Body.from_json(data["body"])
+        return HostOp(data["name"], tuple(data["shape"]), data["format"], data["attributes"], body)
+
+
+def _padded(x: Array, pads: Sequence[int], value: Number) -> Array:
+    """Pad the trailing axes; `pads` lists all the beginnings, then all the ends."""
+    half = len(pads) // 2
+    widths = [(0, 0)] * (x.ndim - half) + list(zip(pads[:half], pads[half:], strict=True))
+    return np.pad(x, widths, constant_values=np.asarray(value, x.dtype)) if any(pads) else x
+
+
+def _windows(op: HostOp, x: Array, window: Sequence[int], fill: Number) -> Array:
+    """A view of shape [n, c, *positions, *window]."""
+    strides, dilations = op.attributes["strides"], op.attributes["dilations"]
+    spans = tuple((w - 1) * d + 1 for w, d in zip(window, dilations, strict=True))
+    axes: Any = tuple(range(2, x.ndim))
+    view = sliding_window_view(_padded(x, op.attributes["pads"], fill), spans, axes)
+    return view[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
+
+
+def _widened(op: HostOp, x: Array) -> Array:
+    return x.astype(working_format(op.attributes["accumulator"]), copy=False)
+
+
+def _accumulated(op: HostOp, x: Array) -> Array:
+    return x.astype(numpy_type(op.attributes["accumulator"]), copy=False)
+
+
+def _conv(op: HostOp, x: Array, w: Array) -> Array:
+    rank, groups = x.ndim - 2, op.attributes["groups"]
+    windows = _windows(op, _widened(op, x), w.shape[2:], 0)
+    columns = windows.transpose(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
+    filters = _widened(op, w).reshape(groups, w.shape[0] // groups, -1)
+    product = filters @ columns.reshape(x.shape[0], groups, filters.shape[2], -1)
+    return _accumulated(op, product.reshape(op.shape))
+
+
+def _matmul(op: HostOp, a: Array, b: Array) -> Array:
+    return _accumulated(op, _widened(op, a) @ _widened(op, b))
+
+
+def _pool(op: HostOp, x: Array) -> Array:
+    function = op.attributes["function"]
+    windows = _windows(op, x, op.attributes["window"], identity(function, x.dtype.name))
+    axes = tuple(range(x.ndim, windows.ndim))
+    return fold(function, windows, axes, op.attributes["accumulator"]).reshape(op.shape)
+
+
+def _reduce(op: HostOp, x: Array) -> Array:
+    axes = tuple(op.attributes["axes"])
+    return fold(op.attributes["function"], x, axes, op.attributes["accumulator"])
+
+
+def _softmax(op: HostOp, x: Array) -> Array:
+    axis = op.attributes["axis"]
+    x = x.astype(working_format(op.format))
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return np.asarray(powers / powers.sum(axis, keepdims=True))
+
+
+def _slice(op: HostOp, x: Array) -> Array:
+    ranges = zip(op.attributes["starts"], op.attributes["steps"], op.shape, strict=True)
+    from_start = x[tuple(slice(start, None, step) for start, step, _ in ranges)]
+    return np.asarray(from_start[tuple(slice(size) for size in op.shape)])
+
+
+def _gather(op: HostOp, x: Array, indices: Array) -> Array:
+    axis = op.attributes["axis"]
+    outside = (indices < 0) | (indices >= x.shape[axis])
+    if outside.any():
+        raise Error(f"a gather index is out of range for an axis of {x.shape[axis]} elements")
+    return np.asarray(np.take(x, indices, axis))
+
+
+# Name -> (operands that are not the epilogue's, or None for all of them; implementation).
+_KERNELS: dict[str, tuple[int | None, Callable[..., Array]]] = {
+    "conv": (2, _conv),
+    "matmul": (2, _matmul),
+    "pool": (1, _pool),
+    "reduce": (1, _reduce),
+    "softmax": (1, _softmax),
+    "reshape": (1, lambda op, x: x.reshape(op.shape)),
+    "transpose": (1, lambda op, x: x.transpose(op.attributes["permutation"])),
+    "slice": (1, _slice),
+    "pad": (1, lambda op, x: _padded(x, op.attributes["pads"], parse_number(op.attributes["fill"]))),
+    "concat": (None, lambda op, *parts: np.concatenate(parts, op.attributes["axis"])),
+    "gather": (2, _gather),
+}

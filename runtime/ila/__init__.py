@@ -1,0 +1,1 @@
+"""Instruction-level abstractions (ILAs): their language, evaluators and models."""

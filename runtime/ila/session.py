@@ -1,0 +1,65 @@
+"""Runs an ILA program: the accelerator's steps in the simulator, and the rest on the host."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from accc.runtime.artifact import PLAN, Artifact
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array
+from accc.runtime.host import HostOp
+from accc.runtime.ila import language, program
+from accc.runtime.ila.simulator import Simulator
+from accc.runtime.session import Session
+
+# Runs are simulated side by side, in lanes, as long as their memories total no more than this.
+_LANE_BUDGET_BYTES = 256 << 20
+
+
+class IlaSession(Session):
+    def __init__(self, artifact: Artifact) -> None:
+        super().__init__(artifact)
+        self._model: language.Ila = language.from_json(artifact.json(program.ILA))
+        self._descriptors = [program.Descriptor(**d) for d in artifact.json(program.DESCRIPTORS)]
+        self._stream = np.load(artifact.path(program.STREAM), allow_pickle=False)
+        self._plan = artifact.json(PLAN)
+        self._weights = artifact.weights()
+
+    def _run_stacks(self, inputs: Sequence[Array], runs: int) -> list[Array]:
+        lanes = max(1, _LANE_BUDGET_BYTES // sum(memory.size for memory in self._model.memories))
+        counters: Counter[str] = Counter()
+        parts = []
+        for start in range(0, runs, lanes):
+            simulator = Simulator(self._model, self._descriptors, min(lanes, runs - start))
+            parts.append(self._simulate(simulator, [x[start : start + lanes] for x in inputs]))
+            counters.update(simulator.take_counters())
+        self.counters = dict(counters)
+        return [np.concatenate(outputs) for outputs in zip(*parts, strict=True)]
+
+    def _simulate(self, simulator: Simulator, inputs: Sequence[Array]) -> list[Array]:
+        plan = self._plan
+        dram = simulator.memories[plan["memory"]]
+
+        def put(tensor: dict[str, Any], value: Array) -> None:
+            dram.dense(tensor["format"], tensor["shape"]).poke(tensor["address"], value)
+
+        def get(tensor: dict[str, Any]) -> Array:
+            return dram.dense(tensor["format"], tensor["shape"]).peek(tensor["address"])
+
+        for handle, tensor in plan["weights"].items():
+            put(tensor, self._weights[handle])
+        for tensor, value in zip(plan["inputs"], inputs, strict=True):
+            put(tensor, value)
+        for step in plan["steps"]:
+            try:
+                if "host" in step:
+                    op, operands = HostOp.from_json(step["host"]), [get(t) for t in step["operands"]]
+                    results = [op(*(x[i, ...] for x in operands)) for i in range(simulator.lanes)]
+                    put(step["result"], np.stack(results))
+                else:
+                    simulator.execute(self._stream[step["start"] : step["end"]])
+            except Error as error:
+                raise type(error)(f"in {step['name']!r}: {error}") from None
+        return [get(tensor).copy() for tensor in plan["outputs"]]

@@ -1,0 +1,112 @@
+"""What every back end's session shares: names, input checks and batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from accc.runtime.artifact import Artifact, TensorSpec
+from accc.runtime.errors import Error, suggestion
+from accc.runtime.formats import FLOATS, Array, numpy_type
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+class Session(ABC):
+    """A loaded program. `counters` describes the last run."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._inputs = [TensorSpec.from_json(spec) for spec in artifact.manifest["inputs"]]
+        self._outputs = [TensorSpec.from_json(spec) for spec in artifact.manifest["outputs"]]
+        self._batched: list[str] = artifact.manifest["batched_inputs"]
+        self.counters: dict[str, int] = {}
+
+    def get_inputs(self) -> list[TensorSpec]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[TensorSpec]:
+        return list(self._outputs)
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """Compute the named outputs, or all of them, as onnxruntime's `InferenceSession.run`.
+
+        Inputs may hold any multiple of the compiled batch along their first axis.
+        """
+        known = [spec.name for spec in self._outputs]
+        for name in output_names or ():
+            if name not in known:
+                raise Error(f"the program has no output {name!r}; {suggestion(name, known)}")
+        expected = [spec.name for spec in self._inputs]
+        for name in input_feed:
+            if name not in expected:
+                raise Error(f"the program has no input {name!r}; {suggestion(name, expected)}")
+        for spec in self._inputs:
+            if spec.name not in input_feed:
+                raise Error(
+                    f"the input {spec.name!r} ({shape_text(spec.shape)}, {spec.dtype}) is missing"
+                )
+        results = self._run([input_feed[name] for name in expected])
+        return [results[known.index(name)] for name in output_names] if output_names else results
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        arrays = [_converted(spec, x) for spec, x in zip(self._inputs, inputs, strict=True)]
+        runs = self._count_runs([x.shape for x in arrays])
+        stacks = [
+            np.broadcast_to(x, (runs, *spec.shape))
+            if x.shape == spec.shape
+            else x.reshape(runs, *spec.shape)
+            for spec, x in zip(self._inputs, arrays, strict=True)
+        ]
+        return [
+            stack.reshape(self._output_shape(spec, runs))
+            for spec, stack in zip(self._outputs, self._run_stacks(stacks, runs), strict=True)
+        ]
+
+    @abstractmethod
+    def _run_stacks(self, inputs: Sequence[Array], runs: int) -> list[Array]:
+        """Run the program `runs` times. Inputs and outputs have one leading entry for each."""
+
+    def _count_runs(self, shapes: Sequence[tuple[int, ...]]) -> int:
+        """How many compiled batches the inputs hold."""
+        multiples: dict[str, int] = {}
+        for spec, shape in zip(self._inputs, shapes, strict=True):
+            batched = spec.name in self._batched
+            alike = batched and len(shape) == len(spec.shape) and shape[1:] == spec.shape[1:]
+            if alike and shape[0] > 0 and shape[0] % spec.shape[0] == 0:
+                multiples[spec.name] = shape[0] // spec.shape[0]
+            elif shape != spec.shape:
+                raise Error(
+                    f"the input {spec.name!r} has shape {shape_text(shape)}, but the program takes "
+                    f"{shape_text(spec.shape)}"
+                    + (" or a multiple of it along the first axis" if batched else "")
+                    + "; compile with --shape for another"
+                )
+        if len(set(multiples.values())) > 1:
+            counts = ", ".join(f"{name!r} holds {count}" for name, count in multiples.items())
+            raise Error(f"the inputs hold different numbers of batches: {counts}")
+        return max(multiples.values(), default=1)
+
+    @staticmethod
+    def _output_shape(spec: TensorSpec, runs: int) -> tuple[int, ...]:
+        return spec.shape if runs == 1 else (runs * spec.shape[0], *spec.shape[1:])
+
+
+def _converted(spec: TensorSpec, value: Any) -> Array:
+    """`value` in the input's format. Floats may be rounded; integers must survive exactly."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise Error(f"the input {spec.name!r} is not an array in host memory: {error}") from error
+    if array.dtype.kind not in "biuf" and array.dtype.name not in FLOATS:
+        raise Error(f"the input {spec.name!r} holds {array.dtype}, not numbers")
+    with np.errstate(all="ignore"):
+        converted = array.astype(numpy_type(spec.dtype), copy=False)
+    if spec.dtype not in FLOATS and not np.array_equal(converted, array):
+        raise Error(
+            f"the input {spec.name!r} takes {spec.dtype}, which cannot hold these "
+            f"{array.dtype} values; convert them first"
+        )
+    return converted
