@@ -128,7 +128,10 @@ _KERNELS: dict[str, tuple[int | None, Callable[..., Array]]] = {
     "reshape": (1, lambda op, x: x.reshape(op.shape)),
     "transpose": (1, lambda op, x: x.transpose(op.attributes["permutation"])),
     "slice": (1, _slice),
-    "pad": (1, lambda op, x: _padded(x, op.attributes["pads"], parse_number(op.attributes["fill"]))),
+    "pad": (
+        1,
+        lambda op, x: _padded(x, op.attributes["pads"], parse_number(op.attributes["fill"])),
+    ),
     "concat": (None, lambda op, *parts: np.concatenate(parts, op.attributes["axis"])),
     "gather": (2, _gather),
 }

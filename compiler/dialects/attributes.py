@@ -137,7 +137,9 @@ class NumberAttr(Compact[str]):
     @classmethod
     def parse_bare(cls, parser: AttrParser) -> str:
         sign = "-" if parser.parse_optional_punctuation("-") else ""
-        return sign + (parser.parse_optional_keyword_in({"inf", "nan"}) or str(parser.parse_number()))
+        return sign + (
+            parser.parse_optional_keyword_in({"inf", "nan"}) or str(parser.parse_number())
+        )
 
     def bare(self) -> str:
         # MLIR reads an exponent only after a point.

@@ -40,7 +40,9 @@ def format_name(data_type: int) -> str:
     except KeyError:
         raise Error(f"{data_type} is not an ONNX element type") from None
     if name not in FORMATS:
-        raise Error(f"the element type {onnx.TensorProto.DataType.Name(data_type)} is not supported")
+        raise Error(
+            f"the element type {onnx.TensorProto.DataType.Name(data_type)} is not supported"
+        )
     return str(name)
 
 

@@ -202,7 +202,9 @@ def _input_shapes(
         sizes = [d.dim_value if d.dim_value > 0 else bound.get(d.dim_param) for d in dims]
         if None in sizes[1:]:
             axis = sizes.index(None, 1)
-            example = "x".join(str(size or d.dim_param or "?") for size, d in zip(sizes, dims, strict=True))
+            example = "x".join(
+                str(size or d.dim_param or "?") for size, d in zip(sizes, dims, strict=True)
+            )
             raise Error(
                 f"dimension {axis} ({dims[axis].dim_param!r}) of the input {name!r} is symbolic; "
                 f"fix it with --shape {name}={example}"

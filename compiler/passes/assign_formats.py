@@ -92,7 +92,9 @@ class AssignFormatsPass(ModulePass):
             body = op.scalar_body and _adapted(op.full_epilogue, arguments, result)
             return op.rebuilt(operands, result, body, accumulator=element_type(accumulator))
         body = op.scalar_body
-        return op.rebuilt(operands, result, body and _adapted(body, [*map(format_of, operands)], result))
+        return op.rebuilt(
+            operands, result, body and _adapted(body, [*map(format_of, operands)], result)
+        )
 
 
 def _adapted(body: Body, arguments: list[str], result: str) -> Body:

@@ -1,5 +1,6 @@
 """looptree-assign-layouts"""
 
+from bisect import bisect
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import prod
@@ -39,7 +40,7 @@ class Rotation:
         prefixes = list(accumulate(shape, mul, initial=1))
         if self.outer not in prefixes or self.outer * self.channels not in prefixes:
             return None
-        first, last = prefixes.index(self.outer), prefixes.index(self.outer * self.channels)
+        first, last = bisect(prefixes, self.outer) - 1, prefixes.index(self.outer * self.channels)
         return [*range(first), *range(last, len(shape)), *range(first, last)]
 
     def apply(self, access: Access, extents: Extents) -> Access:
@@ -66,7 +67,11 @@ class AssignLayoutsPass(ModulePass):
         asked: dict[SSAValue, Rotation | None] = {}
         for operator in operators.values():
             roles = matrix_roles(operator)
-            if roles and roles.depth and operator.extents[roles.depth] % chunk_elements(operator) == 0:
+            if (
+                roles
+                and roles.depth
+                and operator.extents[roles.depth] % chunk_elements(operator) == 0
+            ):
                 for access in operator.inputs:
                     assert access.source is not None
                     asked.setdefault(access.source, _rotation(access.source, access, roles.depth))
@@ -111,7 +116,9 @@ def _rotation(tensor: SSAValue, access: Access, dim: str | None) -> Rotation | N
 def _fastest_dim(operator: Operator) -> str | None:
     """The parallel dimension along which a nest would best write."""
     if operator.function == MAC:  # along the columns, or the channels of a depthwise convolution
-        return next((d for d in reversed(list(operator.dims)) if d in operator.inputs[1].dims), None)
+        return next(
+            (d for d in reversed(list(operator.dims)) if d in operator.inputs[1].dims), None
+        )
     largest = max(operator.inputs + operator.extras, key=lambda a: prod(a.shape), default=None)
     moving = [index.variables for index in largest.indices if index.terms] if largest else []
     return min(moving[-1] & operator.dims.keys(), default=None) if moving else None

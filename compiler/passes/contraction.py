@@ -63,7 +63,9 @@ def matrix_roles(operator: Operator) -> Roles | None:
         shared=[dim for dim in dims if dim in a.dims & b.dims],
         rows=[dim for dim in dims if dim not in b.dims],
         columns=columns,
-        depth=max(filter(spans_an_axis, operator.reductions), key=extents.__getitem__, default=None),
+        depth=max(
+            filter(spans_an_axis, operator.reductions), key=extents.__getitem__, default=None
+        ),
     )
 
 

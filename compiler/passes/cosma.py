@@ -47,7 +47,9 @@ class CosmaPass(ModulePass):
         op.attributes[program.SCHEDULE] = program.to_attribute(summary)
 
     def _operator(self, op: Operation, number: dict[SSAValue, int]) -> cosma.Operator:
-        reads, writes = (tuple(number[x] for x in xs) for xs in (accel.tensors_read(op), op.results))
+        reads, writes = (
+            tuple(number[x] for x in xs) for xs in (accel.tensors_read(op), op.results)
+        )
         if isinstance(op, nn.TensorOp):
             return cosma.Operator(reads, writes, (cosma.Option(frozenset(), 0, 0),))
         if not isinstance(op, lt.NestOp) or op.menu is None:
@@ -60,7 +62,9 @@ class CosmaPass(ModulePass):
             if not set(offer.resident) <= set(range(len(tensors))):
                 raise PassFailedException(f"in {program.describe(op)}: the menu names no tensor")
             resident = frozenset(tensors[i] for i in offer.resident)
-            options += [cosma.Option(resident, *x) for x in zip(offer.space, offer.traffic, strict=True)]
+            options += [
+                cosma.Option(resident, *x) for x in zip(offer.space, offer.traffic, strict=True)
+            ]
         if not any(not o.resident and o.space <= self.capacity for o in options):
             raise PassFailedException(
                 f"in {program.describe(op)}: nothing on the menu fits {self.capacity} bytes"

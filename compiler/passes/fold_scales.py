@@ -33,14 +33,18 @@ class FoldScalesPass(ModulePass):
         program.erase_unused(block)
 
 
-def _affine_step(x: SSAValue, axis: int, weights: Weights) -> tuple[nn.ElementwiseOp, str, Array] | None:
+def _affine_step(
+    x: SSAValue, axis: int, weights: Weights
+) -> tuple[nn.ElementwiseOp, str, Array] | None:
     """The only use of `x`, if that is `x op constant` with a constant for each channel."""
     user = x.get_user_of_unique_use()
     if not isinstance(user, nn.ElementwiseOp) or user.result.type != x.type:
         return None
     body = user.full_body
     constants = [weights.constant(operand) for operand in user.inputs]
-    constants += [np.asarray(parse_number(s.literal)) if s.literal else None for s in body.steps[:-1]]
+    constants += [
+        np.asarray(parse_number(s.literal)) if s.literal else None for s in body.steps[:-1]
+    ]
     if len(constants) != 2 or not body.steps:
         return None
     step, position = body.steps[-1], list(user.inputs).index(x)
@@ -88,4 +92,6 @@ def _fold(op: nn.ConvOp | nn.MatmulOp, weights: Weights) -> None:
     b = NnBuilder(InsertPoint.after(op), weights)
     b.location = op.location
     shifted = "add" in functions or "sub" in functions
-    last.replace_all_uses_with(b.materialise(b.apply("add", op.result, bias) if shifted else op.result))
+    last.replace_all_uses_with(
+        b.materialise(b.apply("add", op.result, bias) if shifted else op.result)
+    )

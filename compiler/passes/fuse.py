@@ -63,7 +63,9 @@ def _fuse(
     else:
         own, first = list(producer.inputs), producer.full_body
     second = consumer.full_body
-    operands = list(dict.fromkeys([*own, *(x for x in consumer.inputs if x is not producer.result)]))
+    operands = list(
+        dict.fromkeys([*own, *(x for x in consumer.inputs if x is not producer.result)])
+    )
     lead = first.arguments[: len(first.arguments) - len(own)]  # the accumulator, if there is one
     if len(lead) + len(operands) > MAX_OPERANDS or len(first.steps + second.steps) > _MAX_STEPS:
         return None

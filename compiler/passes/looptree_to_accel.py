@@ -38,7 +38,9 @@ def _convert(op: lt.NestedOp) -> None:
         case lt.AccumulateOp():
             return _expand_accumulate(op)
         case lt.BufferOp() if op.level.data == SCRATCHPAD:
-            new = accel.BufferOp.make(op.result_types, like=op.like, over=op.over, circular=op.circular)
+            new = accel.BufferOp.make(
+                op.result_types, like=op.like, over=op.over, circular=op.circular
+            )
         case lt.CopyOp():
             new = accel.DmaOp.make(source=op.source, target=op.target)
         case lt.ContractOp():
@@ -49,7 +51,9 @@ def _convert(op: lt.NestedOp) -> None:
             )
         case lt.MapOp():
             body = [op.detach_region(0)]
-            new = accel.InvokeOp.make((), body, instruction="vector", inputs=op.inputs, target=op.target)
+            new = accel.InvokeOp.make(
+                (), body, instruction="vector", inputs=op.inputs, target=op.target
+            )
         case _:
             raise PassFailedException(
                 f"in {program.describe(op)}: the accelerator cannot run this {op.name}; it has "
@@ -69,7 +73,9 @@ def _expand_accumulate(op: lt.AccumulateOp) -> None:
 
     guarded, storage = revisited(op), lt.tile_op(accumulator)
     body, finish = ([region.block.detach_op(x) for x in list(region.ops)] for region in op.regions)
-    start: list[Operation] = [accel.InvokeOp.make(instruction="fill", value=op.initial, target=accumulator)]
+    start: list[Operation] = [
+        accel.InvokeOp.make(instruction="fill", value=op.initial, target=accumulator)
+    ]
     if guarded:
         start, finish = when("first", start), when("last", finish)
     if isinstance(storage, lt.StorageOp) and revisited(storage):

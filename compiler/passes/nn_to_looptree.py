@@ -44,7 +44,9 @@ def _read(
     shape = shape_of(x) if shape is None else shape
     while isinstance(x.owner, nn.ReshapeOp):
         x = x.owner.input
-    return Access(x, tuple(shape), tuple(map(Index.of, indices)), fill, tuple((lookups or {}).items()))
+    return Access(
+        x, tuple(shape), tuple(map(Index.of, indices)), fill, tuple((lookups or {}).items())
+    )
 
 
 def _broadcast(x: SSAValue, dims: Sequence[str], shape: Sequence[int] | None = None) -> Access:
@@ -73,7 +75,9 @@ def _nest(
         function,
         tuple(inputs),
         tuple(extras),
-        op.full_epilogue if isinstance(op, nn.AccumulatingOp) else body or Body((extras[0].format,)),
+        op.full_epilogue
+        if isinstance(op, nn.AccumulatingOp)
+        else body or Body((extras[0].format,)),
         Access(None, tuple(dims.values()), tuple(map(Index.of, dims))),
         op.result.type,
         op.location,

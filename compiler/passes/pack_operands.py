@@ -41,7 +41,11 @@ class PackOperandsPass(ModulePass):
         for nest in list(block.ops):
             if (operator := read_operator(nest)) and operator.inputs:
                 roles = matrix_roles(operator)
-                new = packer.for_matrix(nest, operator, roles) if roles else packer.for_threads(nest, operator)
+                new = (
+                    packer.for_matrix(nest, operator, roles)
+                    if roles
+                    else packer.for_threads(nest, operator)
+                )
                 Rewriter.replace_op(nest, build_untiled(new))
         program.erase_unused(block)
 
@@ -73,7 +77,9 @@ class _Packer:
         inputs = []
         for access in operator.inputs:
             if roles.depth is None:
-                access = replace(access, shape=(*access.shape, 1), indices=(*access.indices, Index.of(depth)))
+                access = replace(
+                    access, shape=(*access.shape, 1), indices=(*access.indices, Index.of(depth))
+                )
             axis = own_axis(access, depth)
             assert axis is not None
             if self._is_weight(access) or not is_chunked(operator, access, depth):
@@ -104,7 +110,9 @@ class _Packer:
         return replace(permuted, source=self._packed[key], shape=shape)
 
 
-def _copy(user: Operation, access: Access, order: Sequence[int], shape: tuple[int, ...]) -> Operator:
+def _copy(
+    user: Operation, access: Access, order: Sequence[int], shape: tuple[int, ...]
+) -> Operator:
     source, body = access.source, Body((access.format,))
     assert source is not None
     # A conversion of the format that comes just before is done in the same sweep.

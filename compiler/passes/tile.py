@@ -84,7 +84,9 @@ class _Tiler:
     def _accumulator(self) -> SSAValue:
         if not self.problem.accumulator_width:
             return self.b.output
-        return self.b.buffer_like(self.b.output, SCRATCHPAD, False, self.b.operator.accumulator, "acc")
+        return self.b.buffer_like(
+            self.b.output, SCRATCHPAD, False, self.b.operator.accumulator, "acc"
+        )
 
     def _finish(self, accumulator: SSAValue | None) -> None:
         """Apply the epilogue to a complete tile, and send it out."""

@@ -66,7 +66,9 @@ class TileGpuPass(ModulePass):
         operator = _fused(operator, {**batch, "m": roles.rows, "n": roles.columns}, {"k": reduced})
         extents, format = operator.extents, operator.inputs[0].format
         unit, sizes = self._unit(format), [extents.get(dim, 1) for dim in "gmnk"]
-        config = gpu_config.choose(*sizes, width(format), unit, Gpu(self.arch), self.multiprocessors)
+        config = gpu_config.choose(
+            *sizes, width(format), unit, Gpu(self.arch), self.multiprocessors
+        )
 
         b = NestBuilder(operator, config.threads)
         grid = {**dict.fromkeys(batch, 1), "m": config.rows, "n": config.columns}
@@ -106,7 +108,9 @@ class TileGpuPass(ModulePass):
             reduction = b.accumulate(accumulator)
             with b.inside(reduction.body), ExitStack() as loops:
                 for dim in operator.reductions:
-                    loops.enter_context(b.loop(dim, 1, "unrolled" if work <= _MAX_UNROLLED else None))
+                    loops.enter_context(
+                        b.loop(dim, 1, "unrolled" if work <= _MAX_UNROLLED else None)
+                    )
                 b.leaf([_in_registers(b, view) for view in b.inputs], accumulator)
             with b.inside(reduction.finish):
                 _finish(b, [accumulator])

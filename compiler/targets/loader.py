@@ -33,7 +33,9 @@ class Target:
         if backend not in SETTINGS:
             raise Error(f"{origin} needs `backend = ...`; {suggestion(backend, SETTINGS)}")
         defaults = _read(builtin_file(_DEFAULTS[backend]))
-        base = Target(name, backend, {}).changed({k: defaults[k] for k in SETTINGS[backend]}, origin)
+        base = Target(name, backend, {}).changed(
+            {k: defaults[k] for k in SETTINGS[backend]}, origin
+        )
         return base.changed(given, origin)
 
     def changed(self, settings: Mapping[str, Any], origin: str) -> "Target":
@@ -74,7 +76,9 @@ def _read(path: Path) -> dict[str, Any]:
         raise Error(f"cannot read the target file {path}, as TOML in UTF-8: {error}") from error
 
 
-def load_target(target: str | os.PathLike[str], settings: Mapping[str, Any] | None = None) -> Target:
+def load_target(
+    target: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
+) -> Target:
     """A built-in target or a target file, with some of its settings changed."""
     name = os.fspath(target)
     is_file = name.lower() not in builtin_names() and os.path.isfile(name)

@@ -16,7 +16,9 @@ _ACCELERATOR_OPS = (
 
 def parse_size(value: object) -> int:
     """Bytes from 524288, 512k, 512KiB or 0.5 MB. Every prefix is a power of 1024."""
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,15})?)\s*(?:([kmg])i?)?b?", str(value).strip().lower())
+    match = re.fullmatch(
+        r"([0-9]{1,15}(?:\.[0-9]{1,15})?)\s*(?:([kmg])i?)?b?", str(value).strip().lower()
+    )
     size = Fraction(match[1]) * _UNITS[match[2] or ""] if match else Fraction(0)
     if not 0 < size <= 1 << 40 or size.denominator != 1:
         raise ValueError("expected a whole number of bytes up to 1024GiB, such as 524288 or 512KiB")

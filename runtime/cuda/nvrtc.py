@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -46,9 +46,11 @@ def _compile(nvrtc: Any, source: str, headers: Mapping[str, str], arch: str) -> 
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def compile_all(sources: Sequence[str], headers: Mapping[str, str], arch: str) -> list[bytes]:
-    """One cubin for each source, from the cache or compiled in parallel."""
+def compile_plan(plan: Mapping[str, Any], read: Callable[[str], str], arch: str) -> list[bytes]:
+    """One cubin for each kernel of a launch plan, from the cache or compiled in parallel."""
     nvrtc, version = _library()
+    headers = {name: read(file) for name, file in plan["headers"].items()}
+    sources = [read(kernel["file"]) for kernel in plan["kernels"]]
 
     def build(source: str) -> bytes:
         # The comments that open a kernel name its layers, and do not change its code.

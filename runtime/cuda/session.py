@@ -10,7 +10,7 @@ import numpy as np
 
 from accc.runtime.artifact import PLAN, Artifact
 from accc.runtime.cuda.callers import caller_of, on_device
-from accc.runtime.cuda.nvrtc import compile_all
+from accc.runtime.cuda.nvrtc import compile_plan
 from accc.runtime.errors import Error, UnavailableError
 from accc.runtime.formats import Array, numpy_type
 from accc.runtime.session import Session
@@ -53,9 +53,7 @@ class CudaSession(Session):
         self._device = cupy.cuda.Device()
         self._lock = threading.Lock()
         arch = _compile_arch(plan["arch"], int(self._device.compute_capability))
-        headers = {name: artifact.path(name).read_text("utf-8") for name in plan["headers"]}
-        sources = [artifact.path(kernel["file"]).read_text("utf-8") for kernel in plan["kernels"]]
-        cubins = compile_all(sources, headers, arch)
+        cubins = compile_plan(plan, lambda name: artifact.path(name).read_text("utf-8"), arch)
         with self._using_device():
             self._kernels = list(map(self._load_kernel, plan["kernels"], cubins))
             self._arena = cupy.cuda.Memory(max(plan["arena_bytes"], 1))
@@ -196,7 +194,9 @@ class CudaSession(Session):
                 self._launch_kernels(elsewhere)
         else:
             self._graph.launch(stream)
-        for spec, tensor, address in zip(self._outputs, self._plan["outputs"], outputs, strict=True):
+        for spec, tensor, address in zip(
+            self._outputs, self._plan["outputs"], outputs, strict=True
+        ):
             source = elsewhere.get(tensor) or self._address(tensor)
             if source != address:
                 self._copy(address, source, spec.nbytes, stream)

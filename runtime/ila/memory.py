@@ -24,7 +24,9 @@ class MemoryState:
 
     def dense(self, format: str, shape: Sequence[int]) -> "Pattern":
         size = numpy_type(format).itemsize
-        return Pattern(self, format, shape, [size * prod(shape[i + 1 :]) for i in range(len(shape))])
+        return Pattern(
+            self, format, shape, [size * prod(shape[i + 1 :]) for i in range(len(shape))]
+        )
 
 
 class Pattern:

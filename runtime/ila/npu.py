@@ -33,7 +33,9 @@ def _tile(memory: str, port: str) -> Tile:
 
 
 def _window(port: str) -> Vector:
-    padded = Pad(_tile(SCRATCHPAD, port), *(Field(f"{port}.{f}") for f in ("before", "after", "fill")))
+    padded = Pad(
+        _tile(SCRATCHPAD, port), *(Field(f"{port}.{f}") for f in ("before", "after", "fill"))
+    )
     return Slide(padded, *(Field(f"{port}.{f}") for f in ("extents", "origin", "steps")))
 
 

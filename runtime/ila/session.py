@@ -55,7 +55,10 @@ class IlaSession(Session):
         for step in plan["steps"]:
             try:
                 if "host" in step:
-                    op, operands = HostOp.from_json(step["host"]), [get(t) for t in step["operands"]]
+                    op, operands = (
+                        HostOp.from_json(step["host"]),
+                        [get(t) for t in step["operands"]],
+                    )
                     results = [op(*(x[i, ...] for x in operands)) for i in range(simulator.lanes)]
                     put(step["result"], np.stack(results))
                 else:

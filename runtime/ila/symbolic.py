@@ -125,7 +125,9 @@ class SymbolicState:
             for at in self._span(memory, address, size)
         ]
         whole = parts[0][0]
-        if whole.size() == 8 * size and all(v.eq(whole) and i == n for n, (v, i) in enumerate(parts)):
+        if whole.size() == 8 * size and all(
+            v.eq(whole) and i == n for n, (v, i) in enumerate(parts)
+        ):
             return whole
         pieces = [z3.Extract(8 * i + 7, 8 * i, value) for value, i in reversed(parts)]
         return z3.Concat(*pieces) if size > 1 else pieces[0]
@@ -197,6 +199,9 @@ class SymbolicState:
                 x = _cast(self.evaluate(node.tile, command), control(node.format))
                 return _fold(control(node.function), x, control(node.axes))
             case ila.Opaque():
-                x, format = self.evaluate(node.operand, command), self._model.function(node.name).format
+                x, format = (
+                    self.evaluate(node.operand, command),
+                    self._model.function(node.name).format,
+                )
                 sorts = z3.BitVecSort(_bits(x.format)), z3.BitVecSort(_bits(format))
                 return Symbolic(format, _each(z3.Function(node.name, *sorts), x.elements))

@@ -97,7 +97,9 @@ class Operator:
             {dim: extent for dim, extent in group.items() if extent > 1}
             for group in (self.dims, self.reductions)
         )
-        return self.reindexed(dims, reductions, {d: Index() for d, n in self.extents.items() if n == 1})
+        return self.reindexed(
+            dims, reductions, {d: Index() for d, n in self.extents.items() if n == 1}
+        )
 
 
 def access_of(tile: SSAValue) -> Access:

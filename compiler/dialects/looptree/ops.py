@@ -200,7 +200,9 @@ class ViewOp(WindowOp):
     fill = irdl.opt_prop_def(NumberAttr)
     indirect = irdl.opt_prop_def(WordsAttr)
     lookups = irdl.var_operand_def(TileType)
-    SYNTAX: ClassVar[str] = "$source | as $shape | at $access | fill $fill | where $indirect | is $lookups"
+    SYNTAX: ClassVar[str] = (
+        "$source | as $shape | at $access | fill $fill | where $indirect | is $lookups"
+    )
 
     @property
     def tensor(self) -> SSAValue:
@@ -354,13 +356,15 @@ class YieldOp(NestedOp):
     SYNTAX: ClassVar[str] = "$tiles"
 
 
-def verify_write(target: SSAValue, sources: Sequence[SSAValue], reduces: bool, nest: NestOp) -> None:
+def verify_write(
+    target: SSAValue, sources: Sequence[SSAValue], reduces: bool, nest: NestOp
+) -> None:
     """Check that an op writes a writable tile, and one value to each element unless it reduces."""
     written = tile_op(target)
     require(not isinstance(written, ViewOp), "a view cannot be written")
     dropped = frozenset().union(*(tile_op(x).used_dims for x in sources)) - written.used_dims
     for dim in sorted(dropped - (set(nest.reduced) if reduces else set())):
-        require(False, f"the target does not use {dim}, which a source uses")
+        require(nest.extents[dim] == 1, f"the target does not use {dim}, which a source uses")
 
 
 class TransferOp(NestedOp, ABC):

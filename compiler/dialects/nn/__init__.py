@@ -23,8 +23,22 @@ from accc.dialects.nn.ops import (
 from accc.dialects.nn.scalar import LiteralOp, ScalarOp, YieldOp
 
 __all__ = [
-    "NN", "AccumulatingOp", "ConcatOp", "ConvOp", "ElementwiseOp", "GatherOp", "MatmulOp", "PadOp", "PoolOp",
-    "ReduceOp", "ReshapeOp", "SliceOp", "SoftmaxOp", "TensorOp", "TransposeOp", "WeightOp",
+    "NN",
+    "AccumulatingOp",
+    "ConcatOp",
+    "ConvOp",
+    "ElementwiseOp",
+    "GatherOp",
+    "MatmulOp",
+    "PadOp",
+    "PoolOp",
+    "ReduceOp",
+    "ReshapeOp",
+    "SliceOp",
+    "SoftmaxOp",
+    "TensorOp",
+    "TransposeOp",
+    "WeightOp",
 ]
 
 NN = Dialect(

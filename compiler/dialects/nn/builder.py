@@ -82,7 +82,9 @@ class NnBuilder:
             attributes["accumulator"] = element_type(attributes["accumulator"])
         values = [self.materialise(x) for x in operands]
         names = [name for name, _ in kind.get_irdl_definition().operands]
-        fields = {"inputs": values} if names == ["inputs"] else dict(zip(names, values, strict=False))
+        fields = (
+            {"inputs": values} if names == ["inputs"] else dict(zip(names, values, strict=False))
+        )
         regions = [to_region(body)] if body else []
         new = kind.make([tensor_type(result_shape, result)], regions, **fields, **attributes)
         new.location = self.location

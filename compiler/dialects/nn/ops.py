@@ -389,7 +389,8 @@ class SliceOp(TensorOp):
         require(len(set(map(len, columns))) == 1, "a slice needs a start and a step for each axis")
         for size, start, step, count in zip(*columns, strict=True):
             require(
-                count == 0 or (step and 0 <= start < size and 0 <= start + (count - 1) * step < size),
+                count == 0
+                or (step and 0 <= start < size and 0 <= start + (count - 1) * step < size),
                 f"{count} elements from {start} in steps of {step} leave an axis of {size}",
             )
         return declared

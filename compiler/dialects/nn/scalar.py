@@ -88,7 +88,9 @@ def to_body(region: Region) -> Body:
         require(all(x in numbers for x in op.operands), "a scalar body uses only its own values")
         operands = tuple(numbers[x] for x in op.operands)
         if isinstance(op, LiteralOp):
-            numbers[op.result] = builder.add(Step("literal", format_of(op.result), (), op.value.data))
+            numbers[op.result] = builder.add(
+                Step("literal", format_of(op.result), (), op.value.data)
+            )
         elif isinstance(op, ScalarOp):
             numbers[op.result] = builder.add(Step(op.function.data, format_of(op.result), operands))
         else:

@@ -10,7 +10,7 @@ from accc.runtime.formats import FLOATS, working_format
 _UNARY = ("Abs", "Ceil", "Erf", "Exp", "Floor", "Log", "Neg", "Round", "Sqrt", "Tanh")
 _BINARY = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")},
-    **{"Equal": "eq", "Less": "lt", "LessOrEqual": "le"},
+    "Equal": "eq", "Less": "lt", "LessOrEqual": "le",
 }
 
 
@@ -62,7 +62,9 @@ def _relu(b: NnBuilder, node: Node) -> Value:
 @imports("LeakyRelu")
 def _leaky_relu(b: NnBuilder, node: Node) -> Value:
     x = node[0]
-    return b.apply("select", b.apply("lt", x, 0), b.apply("mul", x, node.attribute("alpha", 0.01)), x)
+    return b.apply(
+        "select", b.apply("lt", x, 0), b.apply("mul", x, node.attribute("alpha", 0.01)), x
+    )
 
 
 @imports("Clip")
@@ -85,7 +87,9 @@ def _sigmoid(b: NnBuilder, node: Node) -> Value:
 @imports("HardSigmoid", "HardSwish")
 def _hard_sigmoid(b: NnBuilder, node: Node) -> Value:
     swish = node.op_type == "HardSwish"
-    alpha, beta = (1 / 6, 0.5) if swish else (node.attribute("alpha", 0.2), node.attribute("beta", 0.5))
+    alpha, beta = (
+        (1 / 6, 0.5) if swish else (node.attribute("alpha", 0.2), node.attribute("beta", 0.5))
+    )
     line = b.apply("add", b.apply("mul", node[0], alpha), beta)
     gate = b.apply("min", b.apply("max", line, 0), 1)
     return b.apply("mul", node[0], gate) if swish else gate

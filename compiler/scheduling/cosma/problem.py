@@ -83,7 +83,9 @@ class Plan:
 
     def traffic(self, problem: Problem) -> int:
         moved = [*self.spilled, *(tensor for step in self.steps for tensor in step.fetched)]
-        return sum(step.option.traffic for step in self.steps) + sum(problem.sizes[t] for t in moved)
+        return sum(step.option.traffic for step in self.steps) + sum(
+            problem.sizes[t] for t in moved
+        )
 
     def occupied(self, problem: Problem) -> list[list[tuple[int, int]]]:
         """For each step, the (address, size) of every tensor that is on chip and still needed."""

@@ -74,7 +74,9 @@ class Program:
         start, end = (model.new_int_var(0, self._capacity, "") for _ in range(2))
         self.workspaces.append(start)
         place = model.new_interval_var(start, space, end, "") if self._addressed else None
-        self._rectangles.append((model.new_fixed_size_interval_var(self.times[i], 1, ""), place, space))
+        self._rectangles.append(
+            (model.new_fixed_size_interval_var(self.times[i], 1, ""), place, space)
+        )
 
         for tensor in sorted(frozenset().union(*(option.resident for option in options))):
             self.resident[i, tensor] = model.new_bool_var("")
@@ -161,9 +163,15 @@ class Program:
         steps = []
         for i in sorted(range(len(self.times)), key=lambda i: solver.value(self.times[i])):
             op = self.problem.operators[i]
-            option = next(o for o, p in zip(op.options, self.picks[i], strict=True) if solver.value(p))
-            addresses = {t: solver.value(self.addresses[i, t]) * self._unit for t in option.resident}
-            fetched = (t for t in option.resident & set(op.reads) if solver.value(self.fetches[i, t]))
+            option = next(
+                o for o, p in zip(op.options, self.picks[i], strict=True) if solver.value(p)
+            )
+            addresses = {
+                t: solver.value(self.addresses[i, t]) * self._unit for t in option.resident
+            }
+            fetched = (
+                t for t in option.resident & set(op.reads) if solver.value(self.fetches[i, t])
+            )
             workspace = solver.value(self.workspaces[i]) * self._unit
             steps.append(Step(i, option, addresses, frozenset(fetched), workspace))
         spilled = frozenset(t for t, spill in self.spills.items() if solver.value(spill))

@@ -36,7 +36,9 @@ def solve(problem: Problem, effort: float) -> Solution:
         if exhausted:
             reason = "no better plan exists with the shortened menus"
     traffic = validate(problem, plan)
-    return Solution(plan, traffic, bound, "the plan meets the bound" if traffic == bound else reason)
+    return Solution(
+        plan, traffic, bound, "the plan meets the bound" if traffic == bound else reason
+    )
 
 
 def _optimise(

@@ -112,16 +112,22 @@ class CostModel:
             elif node.operand == problem.output:
                 output_loops = list(loops)
             else:
-                room, loaded = self._operand(problem.inputs[node.operand], loops, grid, node.sliding)
+                room, loaded = self._operand(
+                    problem.inputs[node.operand], loops, grid, node.sliding
+                )
                 (outer if output_loops is None else inner).append(room)
                 traffic.append(loaded)
         assert output_loops is not None
 
         sizes = [self.steps[d][grid[d]] if d in output_loops else n for d, n in problem.dims]
         tile, elements = _product(sizes), prod(extent for _, extent in problem.dims)
-        visits = _product([self._trips(d, grid) for d, _ in problem.reductions if d in output_loops])
+        visits = _product(
+            [self._trips(d, grid) for d, _ in problem.reductions if d in output_loops]
+        )
         outer.append(tile * problem.accumulator_width)
-        traffic.append(elements * (problem.store_width + 2 * (visits - 1) * problem.accumulator_width))
+        traffic.append(
+            elements * (problem.store_width + 2 * (visits - 1) * problem.accumulator_width)
+        )
 
         parallel = [dim for dim in output_loops if dim in dict(problem.dims)]
         finishing: list[Any] = []

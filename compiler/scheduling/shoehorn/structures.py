@@ -58,7 +58,9 @@ def _slides(model: CostModel, stage: int) -> list[str | None]:
         dim
         for axis in model.problem.inputs[stage].axes
         for dim, coefficient in axis.terms
-        if dim in model.steps and coefficient > 0 and not np.array_equal(*model.table(axis, dim)[1:])
+        if dim in model.steps
+        and coefficient > 0
+        and not np.array_equal(*model.table(axis, dim)[1:])
     ]
 
 

@@ -1,0 +1,80 @@
+"""Compares a compiled program with onnxruntime."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from accc.frontend.onnx_file import Model, read_model
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array
+
+# The relative error that is allowed where the narrowest format in use is this one.
+_TOLERANCES = {"tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
+_DEFAULT_TOLERANCE = 1e-4
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """|actual - expected| / |expected| in the 2-norm. What is not finite must match exactly."""
+    if actual.shape != expected.shape:
+        return float("inf")
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return float("inf")
+    difference = np.linalg.norm(actual[finite] - expected[finite])
+    return float(difference / (np.linalg.norm(expected[finite]) or 1.0))
+
+
+def default_tolerance(manifest: Mapping[str, Any]) -> float:
+    settings = [manifest["target"].get(key) for key in ("format", "accumulator", "precision")]
+    formats = [spec["dtype"] for spec in manifest["inputs"] + manifest["outputs"]]
+    return max(_TOLERANCES.get(format, _DEFAULT_TOLERANCE) for format in settings + formats)
+
+
+def reference(model: Model, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+    """onnxruntime's values of any tensors of a model, with its optimisations off."""
+    original, folder = read_model(model)
+    proto = onnx.ModelProto()
+    proto.CopyFrom(original)
+    graph = proto.graph
+    # Declared shapes may be stale, or overridden by --shape or by a larger batch.
+    del graph.value_info[:], graph.output[:]
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(outputs))
+    for value in graph.input:
+        if value.name in inputs:
+            value.type.tensor_type.ClearField("shape")
+    _drop_unused(graph, outputs, inputs)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    if folder is not None:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, os.fspath(Path(folder).resolve()))
+    try:
+        session = onnxruntime.InferenceSession(
+            proto.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+        return list(session.run(list(outputs), dict(inputs)))
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise Error(f"onnxruntime cannot run the model; is it the compiled one? {error}") from error
+
+
+def _drop_unused(graph: onnx.GraphProto, outputs: Sequence[str], fed: Mapping[str, Array]) -> None:
+    """Remove what a cut with --outputs left behind: it may need inputs that the program lacks."""
+    writers = {name: node for node in graph.node for name in node.output if name}
+    needed, pending = set(), list(outputs)
+    while pending:
+        if (name := pending.pop()) not in needed:
+            needed.add(name)
+            pending += writers[name].input if name in writers else []
+    for i in reversed(range(len(graph.node))):
+        if needed.isdisjoint(filter(None, graph.node[i].output)):
+            del graph.node[i]
+    for i in reversed(range(len(graph.input))):
+        if graph.input[i].name not in needed and graph.input[i].name not in fed:
+            del graph.input[i]

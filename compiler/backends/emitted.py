@@ -1,0 +1,15 @@
+"""What a back end hands to the driver."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from xdsl.ir import Operation
+
+
+@dataclass
+class Emitted:
+    """The files of a program, and what the report should say of the whole and of each op."""
+
+    files: dict[str, str | bytes] = field(default_factory=dict)
+    totals: dict[str, Any] = field(default_factory=dict)
+    layers: dict[Operation, dict[str, Any]] = field(default_factory=dict)

@@ -1,0 +1,51 @@
+"""Lays the tensors of a function out in one arena of main memory."""
+
+from collections.abc import Mapping
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from accc.dialects import accel, nn
+from accc.dialects.attributes import bytes_of
+from accc.scheduling import arena
+
+
+def storage_of(tensor: SSAValue) -> SSAValue:
+    """The tensor whose bytes this one shares: a reshape moves nothing."""
+    while isinstance(tensor.owner, nn.ReshapeOp):
+        tensor = tensor.owner.input
+    return tensor
+
+
+class Arena:
+    """Weights and inputs keep their place. Other tensors share room when they never meet.
+
+    `scratch` gives the bytes that an op needs while it runs.
+    """
+
+    def __init__(
+        self, block: Block, alignment: int, scratch: Mapping[Operation, int] | None = None
+    ) -> None:
+        ops = list(block.ops)
+        spans = {argument: [0, len(ops)] for argument in list[SSAValue](block.args)}
+        for step, op in enumerate(ops):
+            for tensor in map(storage_of, accel.tensors_read(op)):
+                if tensor in spans:
+                    spans[tensor][1] = max(spans[tensor][1], step)
+            for result in op.results:
+                if storage_of(result) is result and accel.resident_address(result) is None:
+                    spans[result] = [0, len(ops)] if isinstance(op, nn.WeightOp) else [step, step]
+        blocks: dict[SSAValue | Operation, arena.Block] = {
+            tensor: arena.Block(bytes_of(tensor), *span) for tensor, span in spans.items()
+        }
+        for step, op in enumerate(ops):
+            if scratch and op in scratch:
+                blocks[op] = arena.Block(scratch[op], step, step)
+        offsets, self.size = arena.place(list(blocks.values()), alignment)
+        self._offsets = dict(zip(blocks, offsets, strict=True))
+        self.tensors = list(spans)
+
+    def address(self, tensor: SSAValue) -> int:
+        return self._offsets[storage_of(tensor)]
+
+    def scratch_address(self, op: Operation) -> int:
+        return self._offsets[op]

@@ -1,0 +1,168 @@
+"""From a model to a compiled folder."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.utils.exceptions import DiagnosticException, PassFailedException
+
+from accc.backends.emitted import Emitted
+from accc.dialects import program
+from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.text import new_context, to_text
+from accc.dialects.weights import Weights, attach_weights
+from accc.driver.output import check_destination, publish
+from accc.driver.pipelines import Pipeline, pipeline_for
+from accc.driver.source import Source, diagnostic, ir_path, open_source
+from accc.frontend.onnx_file import Model
+from accc.report.build import build_report
+from accc.report.render import to_html
+from accc.runtime import artifact
+from accc.runtime.cuda.nvrtc import compile_plan
+from accc.runtime.errors import Error, UnavailableError, suggestion
+
+_log = logging.getLogger("accc")
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled folder, and the content of its report.json."""
+
+    path: Path
+    report: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Observer:
+    """`step` hears of each long step as it starts; `after` sees the IR after import and each pass."""
+
+    step: Callable[[str], None] = lambda _: None
+    after: Callable[[str, ModuleOp, Weights], None] = lambda *_: None
+
+
+def compile(
+    model: Model,
+    output: str | os.PathLike[str],
+    target: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    outputs: Sequence[str] | None = None,
+    emit: str | None = None,
+) -> Program:
+    """Compile `model` (a path or a ModelProto) into the folder `output`.
+
+    `target` is a name or a target file; the default is `npu`, or the one that emitted IR names.
+    `settings` change its keys. `shapes` fix inputs, and `outputs` cut the graph at named tensors.
+    With `emit`, compilation stops after that stage and the folder holds its IR and weights.
+    """
+    return compile_observed(Observer(), model, output, target, settings, shapes, outputs, emit)
+
+
+def compile_observed(
+    observer: Observer,
+    model: Model,
+    output: str | os.PathLike[str],
+    target: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    emit: str | None = None,
+) -> Program:
+    folder, ctx, text = Path(output), new_context(), ir_path(model)
+    check_destination(folder)
+    if text and text.resolve().is_relative_to(folder.resolve()):
+        raise Error(f"{folder} holds {text.name} and its weights, which would be lost; change -o")
+    observer.step("import")
+    source = open_source(ctx, model, target, settings or {}, shapes, outputs)
+    module, pipeline = source.module, pipeline_for(source.target)
+    module.attributes[program.TARGET] = program.to_attribute(source.target.describe())
+    module.attributes[program.WEIGHTS] = program.to_attribute(artifact.WEIGHTS)
+    manifest = {"backend": source.target.backend, "target": source.target.describe()}
+    try:
+        _lower(ctx, source, _stages(pipeline, source.stage, emit), pipeline, observer)
+        manifest |= _signature(module)
+        observer.step("emit")
+        emitted = None if emit else pipeline.emit(module, source.target)
+    except DiagnosticException as error:
+        # Passes refuse what does not fit. Any other complaint is the user's only if they wrote IR.
+        if not (text or isinstance(error, PassFailedException)):
+            raise
+        raise Error(diagnostic(error)) from error
+
+    files: dict[str, str | bytes]
+    if emitted is None:
+        report = {"target": source.target.describe(), "stage": emit, "ir": f"{emit}.mlir"}
+        files, manifest["stage"] = {f"{emit}.mlir": to_text(module)}, str(emit)
+    else:
+        report = build_report(module, source.target, emitted.totals, emitted.layers)
+        files = {**emitted.files, "report.html": to_html(report)}
+        if source.target.backend == "cuda":
+            observer.step("compile kernels")
+            _build_kernels(emitted)
+    files[artifact.REPORT] = json.dumps(report, indent=1) + "\n"
+    observer.step("write")
+    publish(folder, manifest, files, source.weights.used_by(module))
+    return Program(folder, report)
+
+
+def _stages(pipeline: Pipeline, done: str | None, last: str | None) -> list[str]:
+    names = list(pipeline.stages)
+    for name in (done, last):
+        if name is not None and name not in names:
+            raise Error(f"this target has no stage {name!r}; {suggestion(str(name), names)}")
+    start = names.index(done) + 1 if done else 0
+    end = names.index(last) + 1 if last else len(names)
+    if end < start:
+        raise Error(f"the IR is at the stage {done!r}, which comes after {last!r}")
+    return names[start:end]
+
+
+def _lower(
+    ctx: Context, source: Source, stages: Sequence[str], pipeline: Pipeline, observer: Observer
+) -> None:
+    module = source.module
+    attach_weights(ctx, source.weights)
+    observer.after("import", module, source.weights)
+    for stage in stages:
+        for each in pipeline.stages[stage]:
+            observer.step(each.name)
+            each.apply(ctx, module)
+            source.weights.drop_unused(module)
+            if each is pipeline.stages[stage][-1]:
+                module.attributes[program.STAGE] = program.to_attribute(stage)
+            observer.after(each.name, module, source.weights)
+    module.verify()
+
+
+def _signature(module: ModuleOp) -> dict[str, Any]:
+    function = program.main_function(module)
+
+    def specs(key: str, values: Sequence[SSAValue]) -> list[dict[str, Any]]:
+        names = program.from_attribute(function.attributes[key])
+        return [
+            {"name": name, "shape": shape_of(value), "dtype": format_of(value)}
+            for name, value in zip(names, values, strict=True)
+        ]
+
+    return {
+        "inputs": specs(program.INPUTS, function.args),
+        "outputs": specs(program.OUTPUTS, program.returned(function.body.block)),
+        "batched_inputs": program.from_attribute(function.attributes[program.BATCHED]),
+    }
+
+
+def _build_kernels(emitted: Emitted) -> None:
+    """Compile now, into the cache, so that loading is quick and a bad kernel is found early."""
+    plan = json.loads(emitted.files[artifact.PLAN])
+    try:
+        compile_plan(plan, lambda name: str(emitted.files[name]), plan["arch"])
+    except UnavailableError:
+        _log.info("NVRTC is not installed, so the kernels will be compiled where they run")

@@ -1,0 +1,120 @@
+"""Writes a compiled folder beside its place, and swaps it in whole."""
+
+import ctypes
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from accc import __version__
+from accc.runtime import artifact
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def check_destination(folder: Path) -> Mapping[str, str]:
+    """The files that accc wrote in `folder`, with their digests. Refuses a folder not its own."""
+    try:
+        if Path.cwd().is_relative_to(folder.resolve()):
+            raise Error(f"{folder} holds the working folder, and is replaced whole; change -o")
+        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+            return {}
+    except OSError as error:
+        raise Error(f"cannot use {folder}: {error.strerror}") from error
+    try:
+        files: Mapping[str, str] = artifact.read_manifest(folder)["files"]
+    except Error:
+        raise Error(
+            f"{folder} exists, and is not a compiled folder that this accc can replace; "
+            "give -o a new or empty folder"
+        ) from None
+    return files
+
+
+def publish(
+    folder: Path,
+    manifest: Mapping[str, Any],
+    files: Mapping[str, str | bytes],
+    weights: Mapping[str, Array],
+) -> None:
+    """Until the last step nothing in `folder` changes. Files that are not accc's stay in it."""
+    folder = folder.resolve()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".accc-", dir=folder.parent) as scratch:
+            draft = Path(scratch, "new")
+            _write(draft, manifest, files, weights)
+            written = check_destination(folder)
+            if folder.exists():
+                _keep_others(folder, draft, written)
+                shutil.copymode(folder, draft)
+                _swap(draft, folder)
+            else:
+                draft.rename(folder)
+    except OSError as error:
+        raise Error(f"cannot write {folder}: {error.strerror or error}") from error
+
+
+def _write(
+    draft: Path,
+    manifest: Mapping[str, Any],
+    files: Mapping[str, str | bytes],
+    weights: Mapping[str, Array],
+) -> None:
+    draft.mkdir()
+    for name, content in files.items():
+        (draft / name).parent.mkdir(exist_ok=True)
+        (draft / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    artifact.write_weights(draft / artifact.WEIGHTS, weights)
+    digests = {name: artifact.digest(draft / name) for name in sorted([*files, artifact.WEIGHTS])}
+    versions = {"format_version": artifact.FORMAT_VERSION, "accc_version": __version__}
+    text = json.dumps({**versions, **manifest, "files": digests}, indent=1)
+    (draft / artifact.MANIFEST).write_text(text + "\n", "utf-8")
+
+
+def _keep_others(folder: Path, draft: Path, written: Mapping[str, str]) -> None:
+    """Link into the draft whatever accc did not write, or a user has edited since."""
+    own_folders = {parent for name in written for parent in Path(name).parents}
+    for path in sorted(folder.rglob("*")):
+        relative = path.relative_to(folder)
+        name, kept = relative.as_posix(), draft / relative
+        if path.is_dir() and not path.is_symlink():
+            if relative not in own_folders:
+                kept.mkdir(parents=True, exist_ok=True)
+                shutil.copymode(path, kept)
+            continue
+        if name in written and not path.is_symlink():
+            if (
+                path.suffix not in artifact.EDITABLE_SUFFIXES
+                or artifact.digest(path) == written[name]
+            ):
+                continue
+        elif name == artifact.MANIFEST:
+            continue
+        if kept.exists():
+            raise Error(f"{path} is not as accc wrote it, and would be lost; move it, or change -o")
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(path, kept, follow_symlinks=False)
+        except (OSError, NotImplementedError):  # a file system without links
+            shutil.copy2(path, kept, follow_symlinks=False)
+
+
+def _swap(draft: Path, folder: Path) -> None:
+    """One atomic exchange where the system has it, and otherwise two renames."""
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    paths = (_AT_FDCWD, os.fsencode(draft), _AT_FDCWD, os.fsencode(folder))
+    if exchange is None or exchange(*paths, _RENAME_EXCHANGE) != 0:
+        old = folder.rename(draft.with_name("old"))
+        try:
+            draft.rename(folder)
+        except BaseException:
+            old.rename(folder)
+            raise

@@ -1,0 +1,98 @@
+"""Assembles report.json from the final IR and from what the back end counted."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from accc.dialects import accel, nn, program
+from accc.dialects import looptree as lt
+from accc.dialects.attributes import shape_of
+from accc.report.floor import floor_bytes
+from accc.targets import Target
+
+_DEVICES = {"ila": "accelerator", "cuda": "gpu"}
+
+
+def build_report(
+    module: ModuleOp,
+    target: Target,
+    totals: Mapping[str, Any],
+    counted: Mapping[Operation, Mapping[str, Any]],
+) -> dict[str, Any]:
+    block = program.main_block(module)
+    ops = [op for op in block.ops if op in counted]
+    layers = [_layer(op, _DEVICES[target.backend]) | dict(counted[op]) for op in ops]
+    report = {
+        "target": target.describe(),
+        "macs": sum(layer["macs"] for layer in layers),
+        "offloaded_macs": sum(layer["macs"] for layer in layers if layer["device"] != "host"),
+        **totals,
+    }
+    if "dram_bytes" in totals:
+        shares = floor_bytes(block)
+        for op, layer in zip(ops, layers, strict=True):
+            layer["floor_bytes"] = shares[op]
+        report |= _bounds(module, totals["dram_bytes"], shares.total())
+    return report | {"layers": layers}
+
+
+def _bounds(module: ModuleOp, traffic: int, floor: int) -> dict[str, Any]:
+    schedule = program.from_attribute(module.attributes.get(program.SCHEDULE)) or {}
+    bound, reason = max(floor, schedule.get("lower_bound", 0)), schedule.get("stop_reason")
+    if traffic != schedule.get("traffic"):
+        reason = "the schedule was written or edited by hand"
+        bound = bound if bound <= traffic else floor  # an edit can leave the search space
+    return {
+        "floor_bytes": floor,
+        "lower_bound_bytes": bound,
+        "status": "optimal" if traffic == bound else "feasible",
+        "stop_reason": reason,
+    }
+
+
+def _layer(op: Operation, device: str) -> dict[str, Any]:
+    def note(key: str) -> Any:
+        return program.from_attribute(op.attributes.get(key))
+
+    nodes, kind = program.node_names(op), note(program.KIND) or op.name.partition(".")[2]
+    layer = {
+        "name": nodes[0] if nodes else kind,
+        "nodes": nodes,
+        "op": kind,
+        "shape": list(shape_of(op.results[0])) if op.results else [],
+    }
+    if isinstance(op, nn.TensorOp):
+        reason = note(program.HOST) or "it was left in the nn dialect"
+        return layer | {"device": "host", "reason": reason, "macs": op.macs, "schedule": ""}
+    units = [x.unit.data for x in op.walk() if isinstance(x, lt.ContractOp) and x.unit]
+    reason = f"the accelerator has {kind}"
+    if device == "gpu":
+        reason = f"a matrix product on tensor cores ({units[0]})" if units else "a generic kernel"
+    schedule = _schedule(op) if isinstance(op, lt.NestOp) else ""
+    macs = note(program.MACS) or 0
+    return layer | {"device": device, "reason": reason, "macs": macs, "schedule": schedule}
+
+
+def _schedule(nest: lt.NestOp) -> str:
+    """The loops around the main leaf, outermost first, and the tensors that stay on chip."""
+    leaves = [op for op in nest.walk() if isinstance(op, lt.LeafOp)]
+    main = max(leaves, key=lambda op: (_reduces(op), len(op.loops)), default=None)
+    loops = [
+        f"{loop.dim.data}:{loop.step.data}" + (f"@{loop.kind.data}" if loop.kind else "")
+        for loop in (main.loops if main else ())
+    ]
+    resident = [
+        role
+        for role, tensors in (("input", nest.sources), ("output", nest.outputs))
+        if any(accel.resident_address(x) is not None for x in tensors)
+    ]
+    return (" ".join(loops) or "one tile") + (
+        f"; {' and '.join(resident)} on chip" if resident else ""
+    )
+
+
+def _reduces(op: lt.LeafOp) -> bool:
+    reduced = op.nest.reduced.keys()
+    return any(lt.tile_op(tile).used_dims & reduced for tile in op.inputs)

@@ -1,0 +1,48 @@
+"""What the tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import accc
+from accc.analysis.check import reference, relative_error
+from accc.analysis.inputs import random_inputs
+from accc.runtime.artifact import TensorSpec, read_manifest
+
+ROOT = Path(__file__).parent.parent
+
+
+def data_file(name):
+    path = Path(os.environ.get("ACCC_DATA", ROOT.parent / "shared" / "data"), name)
+    if not path.exists():
+        pytest.skip(f"no data: set ACCC_DATA to a folder with {name}")
+    return path
+
+
+def inputs_for(folder, seed=0):
+    return random_inputs([TensorSpec.from_json(s) for s in read_manifest(folder)["inputs"]], seed)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    assert [(x.shape, x.dtype) for x in actual] == [(x.shape, x.dtype) for x in expected]
+    assert max(map(relative_error, actual, expected)) <= tolerance
+
+
+def assert_runs_right(program, model, tolerance=1e-4):
+    """The program agrees with onnxruntime, and moves exactly the bytes that its report says."""
+    session, inputs = accc.runtime.load(program.path), inputs_for(program.path)
+    names = [spec.name for spec in session.get_outputs()]
+    assert_close(session.run(None, inputs), reference(model, inputs, names), tolerance)
+    report = program.report
+    if "dram_bytes" in report:
+        assert session.counters["dram_bytes"] == report["dram_bytes"]
+        assert report["floor_bytes"] <= report["lower_bound_bytes"] <= report["dram_bytes"]
+    return session
+
+
+def command(*arguments, **options):
+    words = [sys.executable, "-m", "accc", *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, check=False, **options)
