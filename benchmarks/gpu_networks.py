@@ -97,8 +97,8 @@ def compare(model: Any, module: Any, batch: int, precision: str, layers: bool) -
     peer = eager_microseconds(module, x, precision)
     if layers:
         print_layers(graph, program.report)
-    figures = f"{ours:.0f} | {called:.0f} | {peer:.0f} | {peer / ours:.2f} | {error:.1e} | {compiling:.0f}"
-    return f"{batch} | {precision} | {figures}", error <= TOLERANCES[precision]
+    figures = f"{ours:.0f} | {called:.0f} | {peer:.0f} | {peer / ours:.2f} | {error:.1e}"
+    return f"{batch} | {precision} | {figures} | {compiling:.0f}", error <= TOLERANCES[precision]
 
 
 @torch.no_grad()

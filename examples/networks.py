@@ -151,8 +151,8 @@ def build(name: str) -> onnx.ModelProto:
         print(f"{name} has the pretrained weights of {PRETRAINED[name]}", file=sys.stderr)
     except Exception as error:  # being offline takes as many forms as there are HTTP clients
         print(
-            f"cannot fetch {PRETRAINED[name]} ({type(error).__name__}), so {name} has SEEDED RANDOM "
-            "weights: its outputs can be checked, but they classify nothing",
+            f"cannot fetch {PRETRAINED[name]} ({type(error).__name__}), so {name} has "
+            "SEEDED RANDOM weights: its outputs can be checked, but they classify nothing",
             file=sys.stderr,
         )
         state = None

@@ -25,7 +25,8 @@ def numpy_type(name: str) -> np.dtype[Any]:
             import ml_dtypes
         except ImportError as error:
             raise UnavailableError("bfloat16 needs ml_dtypes: pip install ml_dtypes") from error
-        return np.dtype(ml_dtypes.bfloat16)
+        brain: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return brain
     return np.dtype(name)
 
 

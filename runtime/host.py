@@ -61,7 +61,8 @@ def _windows(op: HostOp, x: Array, window: Sequence[int], fill: Number) -> Array
     spans = tuple((w - 1) * d + 1 for w, d in zip(window, dilations, strict=True))
     axes: Any = tuple(range(2, x.ndim))
     view = sliding_window_view(_padded(x, op.attributes["pads"], fill), spans, axes)
-    return view[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
+    steps = [slice(None, None, step) for step in (1, 1, *strides, *dilations)]
+    return view[tuple(steps)]
 
 
 def _widened(op: HostOp, x: Array) -> Array:

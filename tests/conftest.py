@@ -1,20 +1,11 @@
 import os
-from functools import cache
 
 import pytest
+from hypothesis import settings
+from support import has_gpu
 
 # Under CI, only the machine itself may be a reason to skip.
 ALLOWED_SKIPS = ("no GPU", "wrong processor")
-
-
-@cache
-def has_gpu():
-    try:
-        import cupy
-
-        return cupy.cuda.runtime.getDeviceCount() > 0
-    except (ImportError, RuntimeError):
-        return False
 
 
 def pytest_runtest_setup(item):
@@ -43,3 +34,7 @@ def pytest_make_collect_report():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["ACCC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")

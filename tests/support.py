@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,16 @@ from accc.analysis.inputs import random_inputs
 from accc.runtime.artifact import TensorSpec, read_manifest
 
 ROOT = Path(__file__).parent.parent
+
+
+@cache
+def has_gpu():
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except (ImportError, RuntimeError):
+        return False
 
 
 def data_file(name):

@@ -50,16 +50,11 @@ def run_nest(nest: lt.NestOp, tensors: Mapping[SSAValue, Array]) -> list[Array]:
         for _ in interpreter.block(nest.body.block, scope):
             if seen == (seen := interpreter.progress):
                 raise SimulationError("the tasks are deadlocked")
-        outputs = {
-            op.index.data: scope.values[op.result]
-            for op in nest.body.ops
-            if isinstance(op, lt.OutputOp)
-        }
-        if not all(storage.written.all() for storage in outputs.values()):
+        if not all(written.all() for _, written in interpreter.results):
             raise SimulationError("part of a result is never written")
     except SimulationError as error:
         raise SimulationError(f"in {program.describe(nest)}: {error}") from None
-    return [outputs[i].data.reshape(shape_of(x)) for i, x in enumerate(nest.outputs)]
+    return [data for data, _ in interpreter.results]
 
 
 class _Interpreter:
@@ -68,6 +63,10 @@ class _Interpreter:
         self._partials: dict[Operation, _Storage] = {}
         self._rank = len(nest.extents)
         self.progress = 0
+        self.results = [
+            (np.zeros(shape_of(x), numpy_type(format_of(x))), np.zeros(shape_of(x), bool))
+            for x in nest.outputs
+        ]
 
     def block(self, block: Block, scope: _Scope) -> Generator[None, None, list[Any]]:
         """Run a block, and give the tiles that it yields."""
@@ -113,9 +112,13 @@ class _Interpreter:
     def _allocate(self, op: lt.TileOp, scope: _Scope) -> _Storage:
         dtype = numpy_type(format_of(op.result))
         if isinstance(op, lt.WindowOp):
-            shape, is_view = op.shape.data, isinstance(op, lt.ViewOp)
-            data = self._tensors[op.tensor].reshape(shape) if is_view else np.zeros(shape, dtype)
-            return _Storage(op, data, np.full(shape, is_view), [0] * len(shape))
+            shape = op.shape.data
+            data, written = (
+                self.results[op.index.data]
+                if isinstance(op, lt.OutputOp)
+                else (self._tensors[op.tensor], np.ones(shape, bool))
+            )
+            return _Storage(op, data.reshape(shape), written.reshape(shape), [0] * len(shape))
         reached = [index.evaluate(scope.grid) for index in op.indices]
         shape = tuple(int(np.ptp(positions)) + 1 for positions in reached)
         origin = [int(np.min(positions)) for positions in reached]

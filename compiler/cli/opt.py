@@ -72,7 +72,7 @@ class _Opt(xDSLOptMain):
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        _Opt("Run passes of accc and xDSL on MLIR text.", argv).run()  # type: ignore[no-untyped-call]
+        _Opt("Run passes of accc and xDSL on MLIR text.", argv).run()
     except (DiagnosticException, ParseError, ValueError, OSError) as error:
         print(f"accc-opt: error: {diagnostic(error)}", file=sys.stderr)
         return 2

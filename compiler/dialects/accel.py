@@ -175,7 +175,7 @@ class InvokeOp(lt.LeafOp):
             verify_number(self.value, format_of(self.target))
         if self.program is not None:
             verify_body(self.program, [format_of(x) for x in self.inputs], format_of(self.target))
-        verify_write(self.target, self.inputs, kind != "vector", nest)
+        verify_write(self, self.target, self.inputs, kind != "vector")
 
 
 @irdl.irdl_op_definition

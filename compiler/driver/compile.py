@@ -41,7 +41,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Observer:
-    """`step` hears of each long step as it starts; `after` sees the IR after import and each pass."""
+    """`step` hears of each step as it starts. `after` sees the IR after import and each pass."""
 
     step: Callable[[str], None] = lambda _: None
     after: Callable[[str, ModuleOp, Weights], None] = lambda *_: None

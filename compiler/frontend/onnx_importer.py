@@ -100,9 +100,9 @@ def _import_nodes(
         try:
             operands = [value(name) if name else None for name in proto.input]
             node = Node(proto, operands, needed, opset, folder)
-            results = IMPORTERS[proto.op_type](builder, node)
+            given = IMPORTERS[proto.op_type](builder, node)
             node.refuse_unread_attributes()
-            results = list(results) if isinstance(results, list | tuple) else [results]
+            results = list(given) if isinstance(given, Sequence) else [given]
             for name, wanted in list(zip(proto.output, needed, strict=True))[len(results) :]:
                 if name and wanted:
                     raise Error(f"its output {name!r} is not supported")

@@ -78,16 +78,16 @@ class AssignLayoutsPass(ModulePass):
 
         rotations: dict[SSAValue, Rotation] = {}
         for nest in operators:
-            operator, result = read_operator(nest), nest.results[0]  # its sources are new by now
-            assert operator is not None
-            extents = operator.extents
+            current, result = read_operator(nest), nest.results[0]  # its sources are new by now
+            assert current is not None
+            extents = current.extents
 
             def rotated(access: Access, extents: Extents = extents) -> Access:
                 access = replace(access, lookups=tuple((n, rotated(a)) for n, a in access.lookups))
                 rotation = access.source and rotations.get(access.source)
                 return rotation.apply(access, extents) if rotation else access
 
-            operator = operator.map_accesses(rotated)
+            operator = current.map_accesses(rotated)
             rotation = asked.get(result, _rotation(result, operator.output, _fastest_dim(operator)))
             if rotation and not _may_rotate(result, rotation, operator.output):
                 rotation = None

@@ -95,7 +95,7 @@ def _rewrite(
     for step, taken in zip(plan.steps, plan.occupied(problem), strict=True):
         op = ops[step.operator]
         for x in accel.tensors_read(op):
-            if x.owner in pending:  # weights stand just before their first use
+            if isinstance(x.owner, nn.WeightOp) and x.owner in pending:  # before its first use
                 pending.remove(x.owner)
                 append(x.owner)
         for t in sorted(step.fetched):
@@ -118,5 +118,5 @@ def _rewrite(
                     append(spill := accel.SpillOp.make([result.type], source=result))
                     in_dram[t] = spill.result
     end.operands = [in_dram[number[x]] if x in number else x for x in end.operands]
-    for result, address in retyped:
-        Rewriter.replace_value_with_new_type(result, accel.resident_type(result, address))
+    for value, address in retyped:
+        Rewriter.replace_value_with_new_type(value, accel.resident_type(value, address))

@@ -1,5 +1,6 @@
 """Chooses the tile of a tensor-core product, by a rough model of its time in clock cycles."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -34,12 +35,13 @@ def _ceil(a: int, b: int) -> int:
 
 
 def choose(
-    batch: int, m: int, n: int, k: int, width: int, unit: str, gpu: Gpu, multiprocessors: int
+    sizes: Sequence[int], width: int, unit: str, gpu: Gpu, multiprocessors: int
 ) -> MatrixConfig:
+    batch, m, n, k = sizes
     depth = ROW_BYTES // width
     while depth * width > 32 and depth >= 2 * k:
         depth //= 2
-    ranked = []
+    ranked: list[tuple[float, int, MatrixConfig]] = []
     for (rows, columns), parts in product(_TILES, range(1, gpu.cluster_blocks + 1)):
         steps = _ceil(_ceil(k, depth), parts)
         if _ceil(k, steps * depth) != parts or (unit == "mma_3xtf32" and rows * columns > 8192):

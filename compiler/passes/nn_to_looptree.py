@@ -28,8 +28,8 @@ class NnToLooptreePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         block = program.main_block(op)
         for each in list(block.ops):
-            lowered = isinstance(each, nn.TensorOp) and not isinstance(each, nn.ReshapeOp)
-            if lowered and program.HOST not in each.attributes:
+            kept = isinstance(each, nn.ReshapeOp) or program.HOST in each.attributes
+            if isinstance(each, nn.TensorOp) and not kept:
                 Rewriter.replace_op(each, build_untiled(_operator(each).without_unit_dims()))
         program.erase_unused(block)
 

@@ -46,7 +46,7 @@ class PlaceBuffersPass(ModulePass):
 
 
 def _place(block: Block, base: int) -> int:
-    """Place the buffers of a block and of all within it as a stack, and give its greatest height."""
+    """Place the buffers of a block and of all within it as a stack, and give its peak."""
     position = {op: i for i, op in enumerate(block.ops)}
     stack: list[tuple[int, int]] = []  # the end of each buffer, and the position of its last use
     highest = base

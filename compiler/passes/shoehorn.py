@@ -37,7 +37,7 @@ class ShoehornPass(ModulePass):
             operator = read_operator(nest)
             if operator is None or not is_tileable(operator):
                 raise PassFailedException(
-                    f"in {program.describe(nest)}: Shoehorn needs an untiled nest with linear indices"
+                    f"in {program.describe(nest)}: Shoehorn needs an untiled, linear nest"
                 )
             if (least := solve(pose(operator, set(), False).problem).least_space) > self.capacity:
                 too_large.append((least, nest))

@@ -66,9 +66,7 @@ class TileGpuPass(ModulePass):
         operator = _fused(operator, {**batch, "m": roles.rows, "n": roles.columns}, {"k": reduced})
         extents, format = operator.extents, operator.inputs[0].format
         unit, sizes = self._unit(format), [extents.get(dim, 1) for dim in "gmnk"]
-        config = gpu_config.choose(
-            *sizes, width(format), unit, Gpu(self.arch), self.multiprocessors
-        )
+        config = gpu_config.choose(sizes, width(format), unit, Gpu(self.arch), self.multiprocessors)
 
         b = NestBuilder(operator, config.threads)
         grid = {**dict.fromkeys(batch, 1), "m": config.rows, "n": config.columns}

@@ -179,7 +179,7 @@ def _pad(x: _Value, before: Sequence[int], after: Sequence[int], value: str) -> 
     if not any(before) and not any(after):
         return x
     shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
-    inside = (..., *(slice(b, b + n) for b, n in zip(before, x.shape, strict=True)))
+    inside: Any = (..., *(slice(b, b + n) for b, n in zip(before, x.shape, strict=True)))
     number = parse_number(value)
 
     def get(words: Words) -> Array:
@@ -200,7 +200,7 @@ def _slide(
         high = origin[axis] + sum(max(reach, 0) for reach in reaches)
         if low < 0 or high >= size:
             raise SimulationError(f"a window reaches {low} to {high} on an axis of {size}")
-    corner = (..., *(slice(start, None) for start in origin))
+    corner: Any = (..., *(slice(start, None) for start in origin))
     strides_for: dict[tuple[int, ...], tuple[int, ...]] = {}
     bits = f"u{numpy_type(x.format).itemsize}"  # as_strided knows NumPy's own formats only
 

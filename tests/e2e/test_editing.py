@@ -48,6 +48,10 @@ def swap_loops(first, second):
     return edit
 
 
+def enlarge_buffer(text):
+    return text.replace("buffer = 16384", "buffer = 131072")
+
+
 def kernels(program):
     return [(program.path / layer["kernel"]).read_text() for layer in program.report["layers"]]
 
@@ -92,21 +96,20 @@ def test_a_tile_size_changes_the_traffic(tmp_path):
 
 
 def test_a_loop_order_changes_the_traffic(tmp_path):
-    """With the channels outermost, partial sums have to spill."""
     model = one_convolution()
     direct = accc.compile(model, tmp_path / "direct", settings=SMALL_BUFFER).report
-    outermost = direct["layers"][0]["schedule"].partition(":")[0]
-    swapped = swap_loops(outermost, "c")
-    edited = resume(
-        tmp_path,
-        model,
-        "looptree",
-        lambda text: set_step(outermost, 1)(swapped(text)),
-        settings=SMALL_BUFFER,
-    )
-    assert edited.report["layers"][0]["schedule"].startswith("c:")
+    edit = both(swap_loops("c", "p"), enlarge_buffer)
+    edited = resume(tmp_path, model, "looptree", edit, settings=SMALL_BUFFER)
+    assert edited.report["dram_bytes"] > direct["dram_bytes"]
+    assert_runs_right(edited, model)
+
+
+def test_partial_sums_spill_when_the_channels_go_outermost(tmp_path):
+    edit = both(both(swap_loops("k", "c"), set_step("c", 12)), enlarge_buffer)
+    model = one_convolution()
+    edited = resume(tmp_path, model, "looptree", edit, settings=SMALL_BUFFER)
     session = assert_runs_right(edited, model)
-    assert session.counters["dram_write_bytes"] > 48 * 18 * 18 * 4
+    assert session.counters["dram_write_bytes"] == 3 * 48 * 18 * 18 * 4  # two spills and the result
 
 
 def test_an_edit_that_does_not_fit_is_refused(tmp_path):

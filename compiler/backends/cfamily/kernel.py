@@ -1,4 +1,4 @@
-"""Prints a tiled nest as the body of a kernel. A subclass supplies what its language calls things."""
+"""Prints a tiled nest as the body of a kernel. A subclass supplies its language's words."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence

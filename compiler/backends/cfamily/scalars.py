@@ -8,8 +8,16 @@ from accc.runtime.formats import FLOATS, identity, parse_number, working_format
 from accc.runtime.scalar import Body
 
 _OPERATORS = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
-    "eq": "==", "lt": "<", "le": "<=",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "eq": "==",
+    "lt": "<",
+    "le": "<=",
 }
 _MATH = {"round": "rint", "abs": "fabs"}
 # Functions whose meaning in accc differs from C's, and which each language's prelude defines.

@@ -38,7 +38,11 @@ def emit(module: ModuleOp, target: Target) -> Emitted:
             "threads": kernel.threads,
             "shared_bytes": kernel.shared_bytes,
         }
-        entry = {"file": f"kernels/kernel_{len(kernels)}.cu", "entry": ENTRY, **launch}
+        entry: dict[str, Any] = {
+            "file": f"kernels/kernel_{len(kernels)}.cu",
+            "entry": ENTRY,
+            **launch,
+        }
         entry = kernels.setdefault((kernel.source, kernel.blocks, kernel.shared_bytes), entry)
         layers_of.setdefault(entry["file"], []).append(", ".join(program.node_names(op)))
         tensors = [number[storage_of(x)] for x in kernel.parameters]

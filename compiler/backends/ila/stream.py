@@ -13,7 +13,7 @@ from accc.runtime.ila.program import Descriptor
 
 @dataclass(frozen=True)
 class Commands:
-    """Rows of a descriptor's number and addresses, padded with -1, and the visit that issues each."""
+    """Rows of a descriptor's number and addresses, padded with -1, and the visit of each."""
 
     visits: Array
     rows: Array

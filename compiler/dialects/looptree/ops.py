@@ -85,8 +85,10 @@ class NestOp(ClauseOp):
         for name, extent in declared:
             require(re.fullmatch("[a-z][a-z0-9]*", name), f"{name} is not a name for a dimension")
             require(extent > 0, f"the extent of {name} must be positive, not {extent}")
-        written = sorted(op.index.data for op in self.body.ops if isinstance(op, OutputOp))
-        require(written == list(range(len(self.outputs))), "each result needs one looptree.output")
+        written = {op.index.data for op in self.body.ops if isinstance(op, OutputOp)}
+        require(
+            written == set(range(len(self.outputs))), "outputs must name each result, and no other"
+        )
         for op in self.walk():
             if isinstance(op, NestedOp):
                 op.verify_in(self)
@@ -357,14 +359,14 @@ class YieldOp(NestedOp):
 
 
 def verify_write(
-    target: SSAValue, sources: Sequence[SSAValue], reduces: bool, nest: NestOp
+    op: NestedOp, target: SSAValue, sources: Sequence[SSAValue], reduces: bool
 ) -> None:
     """Check that an op writes a writable tile, and one value to each element unless it reduces."""
     written = tile_op(target)
     require(not isinstance(written, ViewOp), "a view cannot be written")
     dropped = frozenset().union(*(tile_op(x).used_dims for x in sources)) - written.used_dims
-    for dim in sorted(dropped - (set(nest.reduced) if reduces else set())):
-        require(nest.extents[dim] == 1, f"the target does not use {dim}, which a source uses")
+    for dim in sorted(dropped - (set(op.nest.reduced) if reduces else set())):
+        require(op.tile_sizes[dim] == 1, f"the target does not use {dim}, which a source uses")
 
 
 class TransferOp(NestedOp, ABC):
@@ -375,7 +377,7 @@ class TransferOp(NestedOp, ABC):
 
     def verify_in(self, nest: NestOp) -> None:
         require(self.source.type == self.target.type, "a copy keeps the format; map converts")
-        verify_write(self.target, [self.source], False, nest)
+        verify_write(self, self.target, [self.source], False)
 
 
 @irdl.irdl_op_definition
@@ -407,7 +409,7 @@ class AccumulateOp(NestedOp):
 
     def verify_in(self, nest: NestOp) -> None:
         verify_number(self.initial, format_of(self.accumulator))
-        verify_write(self.accumulator, [], False, nest)
+        verify_write(self, self.accumulator, [], False)
         for op in self.finish.walk():
             if isinstance(op, ForOp):
                 dim = op.dim.data
@@ -431,7 +433,7 @@ class ContractOp(LeafOp):
 
     def verify_in(self, nest: NestOp) -> None:
         require(len(self.inputs) == 2, "a contraction has two inputs")
-        verify_write(self.target, self.inputs, True, nest)
+        verify_write(self, self.target, self.inputs, True)
 
 
 @irdl.irdl_op_definition
@@ -445,7 +447,7 @@ class ReduceOp(LeafOp):
     def verify_in(self, nest: NestOp) -> None:
         require(len(self.inputs) == 1, "a reduction has one input")
         require(self.function.data in REDUCTIONS, f"cannot reduce by {self.function.data}")
-        verify_write(self.target, self.inputs, True, nest)
+        verify_write(self, self.target, self.inputs, True)
 
 
 @irdl.irdl_op_definition
@@ -458,7 +460,7 @@ class MapOp(LeafOp):
 
     def verify_in(self, nest: NestOp) -> None:
         verify_body(self.body, [format_of(x) for x in self.inputs], format_of(self.target))
-        verify_write(self.target, self.inputs, False, nest)
+        verify_write(self, self.target, self.inputs, False)
 
 
 @irdl.irdl_op_definition
@@ -522,4 +524,4 @@ class ReceiveOp(PortOp):
 
     def verify_in(self, nest: NestOp) -> None:
         super().verify_in(nest)
-        verify_write(self.tile, [], False, nest)
+        verify_write(self, self.tile, [], False)

@@ -207,7 +207,7 @@ class AccumulatingOp(TensorOp, ABC):
         if self.epilogue is None:
             require(not self.epilogue_operands, "`with` operands need an epilogue")
         else:
-            arguments = [format_of(x) for x in (self.accumulator, *self.epilogue_operands)]
+            arguments = [format_of(self.accumulator), *map(format_of, self.epilogue_operands)]
             verify_body(self.epilogue, arguments, format_of(self.result))
 
 

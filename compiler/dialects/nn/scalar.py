@@ -101,9 +101,14 @@ def to_body(region: Region) -> Body:
 
 
 def verify_body(region: Region, arguments: Sequence[str], result: str) -> None:
+    def spelled(*formats: str) -> str:
+        return ", ".join(str(element_type(format)) for format in formats)
+
     body = to_body(region)
     require(
         body.arguments == tuple(arguments),
-        f"the body must take ({', '.join(arguments)}), not ({', '.join(body.arguments)})",
+        f"the body must take ({spelled(*arguments)}), not ({spelled(*body.arguments)})",
     )
-    require(body.result == result, f"the body must yield {result}, not {body.result}")
+    require(
+        body.result == result, f"the body must yield {spelled(result)}, not {spelled(body.result)}"
+    )

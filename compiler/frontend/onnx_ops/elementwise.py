@@ -10,7 +10,9 @@ from accc.runtime.formats import FLOATS, working_format
 _UNARY = ("Abs", "Ceil", "Erf", "Exp", "Floor", "Log", "Neg", "Round", "Sqrt", "Tanh")
 _BINARY = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")},
-    "Equal": "eq", "Less": "lt", "LessOrEqual": "le",
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
 }
 
 

@@ -119,7 +119,9 @@ class CostModel:
                 traffic.append(loaded)
         assert output_loops is not None
 
-        sizes = [self.steps[d][grid[d]] if d in output_loops else n for d, n in problem.dims]
+        sizes: list[Any] = [
+            self.steps[d][grid[d]] if d in output_loops else n for d, n in problem.dims
+        ]
         tile, elements = _product(sizes), prod(extent for _, extent in problem.dims)
         visits = _product(
             [self._trips(d, grid) for d, _ in problem.reductions if d in output_loops]
