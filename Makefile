@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint install-check clean
+.PHONY: demo test test-slow lint install-check clean
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -20,7 +21,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/lit --succinct --verbose --no-progress-bar tests/lit
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 # mypy and import-linter must see compiler/ and runtime/ as one package, as the wheel has them.
 lint: $(READY)

@@ -1,24 +1,19 @@
-"""The `accc` command: its arguments and exit codes. Commands import their work when they run."""
+"""The `accc` command: finds the subcommand, and turns errors into messages and exit codes."""
 
 import argparse
 import json
 import logging
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
-from typing import Any, NoReturn
-
-from accc import __version__
+from pathlib import Path
+from types import ModuleType
+from typing import NoReturn
 
 _INTERNAL_ERROR = 70
 
-_COMMANDS = {
-    "run": "run a compiled folder",
-    "check": "compare a compiled folder with onnxruntime",
-    "targets": "list the targets, or print one's file",
-    "ops": "list the supported ONNX ops",
-}
+_PACKAGE = "accc.cli.commands"
 
 
 class _UsageError(Exception):
@@ -29,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str, example: str, more: str = "") -> None:
         super().__init__(
             prog=f"accc {command}".strip(),
-            description=description,
+            description=f"{description[0].upper()}{description[1:]}.",
             epilog=f"{more}example:\n  {example}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
@@ -40,50 +35,19 @@ class _Parser(argparse.ArgumentParser):
         raise _UsageError(f"{message}; see `{self.prog} --help`")
 
 
-def _compile_parser() -> _Parser:
-    others = "".join(f"  accc {name:9}{summary}\n" for name, summary in _COMMANDS.items())
-    parser = _Parser(
-        "",
-        "Compile an ONNX model, or IR from --emit, into a folder that runs.",
-        "accc resnet18.onnx -o out --set buffer=64KiB",
-        f"other commands:\n{others}\n",
-    )
-    add = parser.add_argument
-    add("model", metavar="MODEL")
-    add("-o", "--output", metavar="DIR", required=True, help="the folder to write")
-    add("--target", metavar="NAME|FILE", help="npu (the default), cuda, or a target file")
-    add("--set", metavar="KEY=VALUE", action="append", default=[], help="change a target's setting")
-    add("--shape", metavar="INPUT=1x3x224x224", action="append", default=[], help="fix an input")
-    add("--outputs", metavar="TENSOR,...", help="cut the graph at these tensors")
-    add("--emit", metavar="STAGE", help="stop at nn, fused, untiled, looptree or accel; write IR")
-    add("--print-ir-after-all", action="store_true", help="print the IR after every pass")
-    add("--version", action="version", version=f"accc {__version__}")
-    return parser
+def _commands() -> dict[str, ModuleType]:
+    names = [path.stem for path in Path(__file__).with_name("commands").glob("[!_]*.py")]
+    return {name: import_module(f"{_PACKAGE}.{name}") for name in sorted(names)}
 
 
-def _parser(command: str) -> _Parser:
+def _parser(command: str, commands: Mapping[str, ModuleType]) -> _Parser:
+    module = commands[command]
     if command == "compile":
-        return _compile_parser()
-    examples = {
-        "run": "accc run out --input image=cat.npy -o logits.npz",
-        "check": "accc check out --model resnet18.onnx",
-        "targets": "accc targets npu > mine.toml",
-        "ops": "accc ops",
-    }
-    summary = _COMMANDS[command]
-    parser = _Parser(command, f"{summary[0].upper()}{summary[1:]}.", examples[command])
-    add = parser.add_argument
-    if command in ("run", "check"):
-        add("folder", metavar="DIR")
-        add("--input", metavar="NAME=FILE", action="append", default=[], help="default: random")
-        add("--seed", type=int, default=0, help="of the random inputs")
-    if command == "run":
-        add("-o", "--output", metavar="OUT.npz", help="save the outputs")
-    if command == "check":
-        add("--model", required=True, help="the ONNX model that was compiled")
-        add("--tolerance", type=float, help="of the relative error; default: by number format")
-    if command == "targets":
-        add("name", metavar="NAME", nargs="?")
+        lines = [f"  accc {n:9}{m.SUMMARY}\n" for n, m in commands.items() if m is not module]
+        parser = _Parser("", module.SUMMARY, module.EXAMPLE, f"other commands:\n{''.join(lines)}\n")
+    else:
+        parser = _Parser(command, module.SUMMARY, module.EXAMPLE)
+    module.configure(parser)
     return parser
 
 
@@ -98,21 +62,20 @@ def _fail(message: str, exit_code: int, as_json: bool) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    command = words.pop(0) if words and words[0] in _COMMANDS else "compile"
+    commands = _commands()
+    command = words.pop(0) if words and words[0] in commands else "compile"
     as_json = "--json" in words
     try:
-        arguments = _parser(command).parse_args(words)
+        arguments = _parser(command, commands).parse_args(words)
     except _UsageError as error:
         return _fail(str(error), error.exit_code, as_json)
 
     from accc.cli.console import notes_on_stderr
     from accc.runtime.errors import Error
 
-    module = "running" if command in ("run", "check") else "compiling"
     try:
         with notes_on_stderr(logging.getLogger("accc")):
-            run: Any = getattr(import_module(f"accc.cli.{module}"), f"{command}_command")
-            return int(run(arguments))
+            return int(commands[command].execute(arguments))
     except Error as error:
         return _fail(str(error), error.exit_code, as_json)
     except ModuleNotFoundError as error:

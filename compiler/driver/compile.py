@@ -1,7 +1,6 @@
 """From a model to a compiled folder."""
 
 import json
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,22 +12,18 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import DiagnosticException, PassFailedException
 
-from accc.backends.emitted import Emitted
 from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.text import new_context, to_text
 from accc.dialects.weights import Weights, attach_weights
 from accc.driver.output import check_destination, publish
-from accc.driver.pipelines import Pipeline, pipeline_for
+from accc.driver.pipelines import Options, Pipeline, pipeline_for
 from accc.driver.source import Source, diagnostic, ir_path, open_source
 from accc.frontend.onnx_file import Model
 from accc.report.build import build_report
 from accc.report.render import to_html
 from accc.runtime import artifact
-from accc.runtime.cuda.nvrtc import compile_plan
-from accc.runtime.errors import Error, UnavailableError, suggestion
-
-_log = logging.getLogger("accc")
+from accc.runtime.errors import Error, suggestion
 
 
 @dataclass(frozen=True)
@@ -56,14 +51,20 @@ def compile(
     *,
     outputs: Sequence[str] | None = None,
     emit: str | None = None,
+    calibrate: str | os.PathLike[str] | None = None,
+    tune: float | None = None,
 ) -> Program:
     """Compile `model` (a path or a ModelProto) into the folder `output`.
 
     `target` is a name or a target file; the default is `npu`, or the one that emitted IR names.
     `settings` change its keys. `shapes` fix inputs, and `outputs` cut the graph at named tensors.
     With `emit`, compilation stops after that stage and the folder holds its IR and weights.
+    `calibrate` is a data file that gives quantised formats their scales. `tune` is how many seconds
+    to spend measuring kernels on the device.
     """
-    return compile_observed(Observer(), model, output, target, settings, shapes, outputs, emit)
+    return compile_observed(
+        Observer(), model, output, target, settings, shapes, outputs, emit, calibrate, tune
+    )
 
 
 def compile_observed(
@@ -75,14 +76,18 @@ def compile_observed(
     shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
     emit: str | None = None,
+    calibrate: str | os.PathLike[str] | None = None,
+    tune: float | None = None,
 ) -> Program:
+    if tune is not None and not 0 < tune < float("inf"):
+        raise Error(f"--tune takes a positive number of seconds, not {tune}")
     folder, ctx, text = Path(output), new_context(), ir_path(model)
     check_destination(folder)
     if text and text.resolve().is_relative_to(folder.resolve()):
         raise Error(f"{folder} holds {text.name} and its weights, which would be lost; change -o")
     observer.step("import")
     source = open_source(ctx, model, target, settings or {}, shapes, outputs)
-    module, pipeline = source.module, pipeline_for(source.target)
+    module, pipeline = source.module, pipeline_for(source.target, Options(calibrate, tune))
     module.attributes[program.TARGET] = program.to_attribute(source.target.describe())
     module.attributes[program.WEIGHTS] = program.to_attribute(artifact.WEIGHTS)
     manifest = {"backend": source.target.backend, "target": source.target.describe()}
@@ -102,11 +107,13 @@ def compile_observed(
         report = {"target": source.target.describe(), "stage": emit, "ir": f"{emit}.mlir"}
         files, manifest["stage"] = {f"{emit}.mlir": to_text(module)}, str(emit)
     else:
-        report = build_report(module, source.target, emitted.totals, emitted.layers)
+        report = build_report(
+            module, source.target, pipeline.device, emitted.totals, emitted.layers
+        )
         files = {**emitted.files, "report.html": to_html(report)}
-        if source.target.backend == "cuda":
+        if pipeline.build:
             observer.step("compile kernels")
-            _build_kernels(emitted)
+            pipeline.build(emitted)
     files[artifact.REPORT] = json.dumps(report, indent=1) + "\n"
     observer.step("write")
     publish(folder, manifest, files, source.weights.used_by(module))
@@ -157,12 +164,3 @@ def _signature(module: ModuleOp) -> dict[str, Any]:
         "outputs": specs(program.OUTPUTS, program.returned(function.body.block)),
         "batched_inputs": program.from_attribute(function.attributes[program.BATCHED]),
     }
-
-
-def _build_kernels(emitted: Emitted) -> None:
-    """Compile now, into the cache, so that loading is quick and a bad kernel is found early."""
-    plan = json.loads(emitted.files[artifact.PLAN])
-    try:
-        compile_plan(plan, lambda name: str(emitted.files[name]), plan["arch"])
-    except UnavailableError:
-        _log.info("NVRTC is not installed, so the kernels will be compiled where they run")

@@ -1,34 +1,37 @@
 """accc's dialects and passes by name, for `accc-opt` and the `xdsl.universe` entry point."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
-from typing import Any
+from typing import TypeVar
 
+from xdsl.ir import Dialect
+from xdsl.passes import ModulePass
 from xdsl.universe import Universe
 
+from accc.dialects.accel import ACCEL
+from accc.dialects.looptree import LOOPTREE
+from accc.dialects.nn import NN
+from accc.runtime.discovery import modules_of
 
-def _lazy(module: str, name: str) -> Callable[[], Any]:
-    return lambda: getattr(import_module(f"accc.{module}"), name)
+T = TypeVar("T")
 
 
-DIALECTS = {name: _lazy(f"dialects.{name}", name.upper()) for name in ("nn", "looptree", "accel")}
+def _passes(package: str) -> Iterator[type[ModulePass]]:
+    """Every named pass that a module of the package, or of its subpackages, defines."""
+    for name in modules_of(package):
+        module = import_module(f"{package}.{name}")
+        if hasattr(module, "__path__"):
+            yield from _passes(module.__name__)
+        for value in vars(module).values():
+            own = isinstance(value, type) and value.__module__ == module.__name__
+            if own and issubclass(value, ModulePass) and "name" in vars(value):
+                yield value
 
-PASSES = {
-    "nn-decompose": _lazy("passes.decompose", "DecomposePass"),
-    "nn-simplify": _lazy("passes.simplify", "SimplifyPass"),
-    "nn-fold-scales": _lazy("passes.fold_scales", "FoldScalesPass"),
-    "nn-fuse": _lazy("passes.fuse", "FusePass"),
-    "nn-assign-host": _lazy("passes.assign_host", "AssignHostPass"),
-    "nn-assign-formats": _lazy("passes.assign_formats", "AssignFormatsPass"),
-    "convert-nn-to-looptree": _lazy("passes.nn_to_looptree", "NnToLooptreePass"),
-    "looptree-shoehorn": _lazy("passes.shoehorn", "ShoehornPass"),
-    "accel-cosma": _lazy("passes.cosma", "CosmaPass"),
-    "looptree-tile": _lazy("passes.tile", "TilePass"),
-    "convert-looptree-to-accel": _lazy("passes.looptree_to_accel", "LooptreeToAccelPass"),
-    "accel-place-buffers": _lazy("passes.place_buffers", "PlaceBuffersPass"),
-    "looptree-assign-layouts": _lazy("passes.assign_layouts", "AssignLayoutsPass"),
-    "looptree-pack-operands": _lazy("passes.pack_operands", "PackOperandsPass"),
-    "looptree-tile-gpu": _lazy("passes.tile_gpu", "TileGpuPass"),
-}
 
+def _factory(value: T) -> Callable[[], T]:
+    return lambda: value
+
+
+DIALECTS: dict[str, Callable[[], Dialect]] = {d.name: _factory(d) for d in (NN, LOOPTREE, ACCEL)}
+PASSES = {kind.name: _factory(kind) for kind in _passes("accc.passes")}
 UNIVERSE = Universe(all_dialects=DIALECTS, all_passes=PASSES)

@@ -20,8 +20,8 @@ from accc.dialects.looptree.operator import NestBuilder, Operator, read_operator
 from accc.passes import gpu_config
 from accc.passes.contraction import CHUNK_BYTES, Roles, is_chunked, matrix_roles, storage_order
 from accc.runtime.formats import width
+from accc.targets.backends.cuda import SETTINGS
 from accc.targets.gpu import Gpu
-from accc.targets.settings import SETTINGS
 
 _THREADS = 128
 _MAX_UNROLLED = 64
@@ -43,7 +43,7 @@ class TileGpuPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for key in ("arch", "multiprocessors"):
             try:
-                SETTINGS["cuda"][key](getattr(self, key))
+                SETTINGS[key](getattr(self, key))
             except ValueError as error:
                 raise PassFailedException(f"{key}: {error}") from error
         for nest in list(program.main_block(op).ops):

@@ -12,18 +12,17 @@ from accc.dialects.attributes import shape_of
 from accc.report.floor import floor_bytes
 from accc.targets import Target
 
-_DEVICES = {"ila": "accelerator", "cuda": "gpu"}
-
 
 def build_report(
     module: ModuleOp,
     target: Target,
+    device: str,
     totals: Mapping[str, Any],
     counted: Mapping[Operation, Mapping[str, Any]],
 ) -> dict[str, Any]:
     block = program.main_block(module)
     ops = [op for op in block.ops if op in counted]
-    layers = [_layer(op, _DEVICES[target.backend]) | dict(counted[op]) for op in ops]
+    layers = [_layer(op, device) | dict(counted[op]) for op in ops]
     report = {
         "target": target.describe(),
         "macs": sum(layer["macs"] for layer in layers),

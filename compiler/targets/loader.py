@@ -4,14 +4,15 @@ import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from accc.runtime.discovery import modules_of
 from accc.runtime.errors import Error, suggestion
-from accc.targets.settings import SETTINGS
 
 _FOLDER = Path(__file__).parent
-_DEFAULTS = {"ila": "npu", "cuda": "cuda"}
+_BACKENDS = "accc.targets.backends"
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,16 @@ class Target:
         if len(given) < len(description):
             raise Error(f"{origin} gives a key twice, in different letter cases")
         name, backend = str(given.pop("name", "custom")), str(given.pop("backend", "")).lower()
-        if backend not in SETTINGS:
-            raise Error(f"{origin} needs `backend = ...`; {suggestion(backend, SETTINGS)}")
-        defaults = _read(builtin_file(_DEFAULTS[backend]))
-        base = Target(name, backend, {}).changed(
-            {k: defaults[k] for k in SETTINGS[backend]}, origin
-        )
+        if backend not in (known := modules_of(_BACKENDS)):
+            raise Error(f"{origin} needs `backend = ...`; {suggestion(backend, known)}")
+        module = import_module(f"{_BACKENDS}.{backend}")
+        defaults = _read(builtin_file(module.DEFAULTS))
+        base = Target(name, backend, {}).changed({k: defaults[k] for k in module.SETTINGS}, origin)
         return base.changed(given, origin)
 
     def changed(self, settings: Mapping[str, Any], origin: str) -> "Target":
-        parsers, values = SETTINGS[self.backend], dict(self.settings)
+        parsers = import_module(f"{_BACKENDS}.{self.backend}").SETTINGS
+        values = dict(self.settings)
         for given, value in settings.items():
             key = given.strip().lower()
             if key not in parsers:

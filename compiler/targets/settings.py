@@ -1,17 +1,14 @@
-"""The settings of each back end, and how their values are read from text."""
+"""How the values of settings are read from text."""
 
 import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from accc.runtime.errors import suggestion
-
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
-_ACCELERATOR_OPS = (
-    *("conv", "matmul", "pool", "reduce", "elementwise"),
-    *("transpose", "slice", "pad", "concat"),
-)
+
+# Key -> a function that checks a value and gives it in its normal form, or raises ValueError.
+Parsers = Mapping[str, Callable[[Any], Any]]
 
 
 def parse_size(value: object) -> int:
@@ -25,7 +22,7 @@ def parse_size(value: object) -> int:
     return int(size)
 
 
-def _count(least: int) -> Callable[[object], int]:
+def count(least: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
         if not re.fullmatch("[0-9]{1,9}", text := str(value).strip()) or int(text) < least:
             raise ValueError(f"expected a whole number, {least} or more")
@@ -34,43 +31,10 @@ def _count(least: int) -> Callable[[object], int]:
     return parse
 
 
-def _one_of(*choices: str) -> Callable[[object], str]:
+def one_of(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if (word := str(value).strip().lower()) not in choices:
             raise ValueError(f"expected one of {', '.join(choices)}")
         return word
 
     return parse
-
-
-def _ops(value: object) -> list[str]:
-    items = value if isinstance(value, list | tuple) else str(value).split(",")
-    words = [word for item in items if (word := str(item).strip().lower())]
-    for word in words:
-        if word not in _ACCELERATOR_OPS:
-            raise ValueError(f"{word!r} is not an operation; {suggestion(word, _ACCELERATOR_OPS)}")
-    return words
-
-
-def _arch(value: object) -> str:
-    match = re.fullmatch("sm_([0-9]{2,3})a?", arch := str(value).strip().lower())
-    if not match or int(match[1]) < 80:
-        raise ValueError("expected sm_80 or later, such as sm_86 or sm_90a")
-    return arch
-
-
-# Back end -> key -> a function that checks a value and gives it in its normal form.
-SETTINGS: Mapping[str, Mapping[str, Callable[[Any], Any]]] = {
-    "ila": {
-        "buffer": parse_size,
-        "format": _one_of("float32", "float16", "bfloat16"),
-        "accumulator": _one_of("float32", "float16", "bfloat16"),
-        "ops": _ops,
-        "effort": _count(0),
-    },
-    "cuda": {
-        "arch": _arch,
-        "precision": _one_of("float32", "tf32", "float16", "bfloat16"),
-        "multiprocessors": _count(1),
-    },
-}

@@ -202,3 +202,6 @@ class CudaSession(Session):
                 self._copy(address, source, spec.nbytes, stream)
         if not capturing:
             self._idle.record(stream)
+
+
+SESSION = CudaSession

@@ -66,3 +66,6 @@ class IlaSession(Session):
             except Error as error:
                 raise type(error)(f"in {step['name']!r}: {error}") from None
         return [get(tensor).copy() for tensor in plan["outputs"]]
+
+
+SESSION = IlaSession

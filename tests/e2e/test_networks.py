@@ -1,4 +1,4 @@
-"""Real networks on `npu`."""
+"""Real networks."""
 
 import networks
 import numpy as np
@@ -18,6 +18,7 @@ def assert_all_on_the_accelerator(program, model):
     assert report["status"] == "optimal"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("buffer", ["64KiB", "512KiB"])
 @pytest.mark.parametrize(("depth", "macs"), [(18, 1_814_073_344), (50, 4_089_184_256)])
 def test_pretrained_resnet(depth, macs, buffer, tmp_path):
@@ -77,3 +78,12 @@ def test_the_floor_counts_each_needed_element_once(tmp_path):
     pixels = 9 + 4 - 1  # both read the corner
     expected = 4 * (2 * pixels + 6 + 3 * 9 + 3 * 4)
     assert accc.compile(model, tmp_path / "out").report["floor_bytes"] == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("float16", 1e-2)])
+@pytest.mark.parametrize("depth", [18, 50])
+def test_resnet_on_cuda(depth, precision, tolerance, tmp_path):
+    model = networks.resnet(depth)
+    program = accc.compile(model, tmp_path / "out", "cuda", {"precision": precision})
+    assert_runs_right(program, model, tolerance)

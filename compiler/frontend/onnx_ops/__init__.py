@@ -1,6 +1,11 @@
-"""One importer function for each ONNX op. Importing a module here adds its ops to the table."""
+"""One importer function for each ONNX op. Every module here adds its ops to the table."""
 
-from accc.frontend.onnx_ops import elementwise, linear, movement, normalisation, windows
+from importlib import import_module
+
 from accc.frontend.onnx_ops.node import IMPORTERS, Node
+from accc.runtime.discovery import modules_of
 
-__all__ = ["IMPORTERS", "Node", "elementwise", "linear", "movement", "normalisation", "windows"]
+for _name in modules_of(__name__):
+    import_module(f"{__name__}.{_name}")
+
+__all__ = ["IMPORTERS", "Node"]

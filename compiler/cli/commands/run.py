@@ -1,0 +1,33 @@
+"""`accc run`."""
+
+import argparse
+from pathlib import Path
+
+SUMMARY = "run a compiled folder"
+EXAMPLE = "accc run out --input image=cat.npy -o logits.npz"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", metavar="DIR")
+    add("--input", metavar="NAME=FILE", action="append", default=[], help="default: random")
+    add("--seed", type=int, default=0, help="of the random inputs")
+    add("-o", "--output", metavar="OUT.npz", help="save the outputs")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from accc.cli.console import show
+    from accc.cli.execution import check_replaceable, run_folder, save_outputs
+    from accc.runtime.session import shape_text
+
+    if arguments.output:
+        check_replaceable(Path(arguments.output))
+    session, _, outputs, seconds = run_folder(arguments)
+    if arguments.output:
+        save_outputs(Path(arguments.output), outputs)
+    described = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in outputs.items()}
+    lines = [f"{name!r}: {shape_text(x.shape)} {x.dtype}" for name, x in outputs.items()]
+    lines += [f"time: {seconds:.4g} s", *(f"{key}: {n:,}" for key, n in session.counters.items())]
+    result = {"seconds": seconds, "counters": session.counters, "outputs": described}
+    show(arguments.json, result, "\n".join(lines))
+    return 0
