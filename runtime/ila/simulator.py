@@ -209,8 +209,8 @@ def _slide(
         if tile.strides not in strides_for:
             moves = (int(np.dot(step, tile.strides[1:])) for step in steps)
             strides_for[tile.strides] = (tile.strides[0], *moves)
-        window: Array = as_strided(tile.view(bits), (len(tile), *shape), strides_for[tile.strides])
-        return window.view(tile.dtype)
+        window = as_strided(tile.view(bits), (len(tile), *shape), strides_for[tile.strides])
+        return np.asarray(window).view(tile.dtype)
 
     return _Value(shape, x.format, get)
 

@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
 
 from accc.backends.cfamily.scalars import comment
-from accc.backends.cuda.kernel import ENTRY, PRELUDE, CudaKernel
+from accc.backends.cuda.kernel import ENTRY, CudaKernel
 from accc.backends.emitted import Emitted
 from accc.backends.storage import Arena, storage_of
 from accc.dialects import looptree as lt
@@ -52,10 +52,11 @@ def emit(module: ModuleOp, target: Target) -> Emitted:
     for (source, _, _), entry in kernels.items():
         names = (comment(layer) + "\n" for layer in layers_of[entry["file"]] if layer)
         emitted.files[entry["file"]] = "".join(names) + source
-    emitted.files[f"kernels/{PRELUDE}"] = Path(__file__).with_name(PRELUDE).read_text("utf-8")
+    headers = sorted(Path(__file__).parent.glob("*.cuh"))
+    emitted.files |= {f"kernels/{path.name}": path.read_text("utf-8") for path in headers}
     plan = {
         "arch": gpu.arch,
-        "headers": {PRELUDE: f"kernels/{PRELUDE}"},
+        "headers": {path.name: f"kernels/{path.name}" for path in headers},
         "kernels": list(kernels.values()),
         "launches": launches,
         "arena_bytes": arena.size,

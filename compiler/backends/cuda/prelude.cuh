@@ -1,55 +1,8 @@
-// What accc's kernels share: number formats, vector moves, asynchronous copies and tensor-core
+// What accc's kernels share: vector moves, asynchronous copies and tensor-core
 // steps. It includes no header, so that it compiles quickly and needs no CUDA toolkit.
 #pragma once
 
-#define ACCC_INLINE __device__ __forceinline__
-#ifndef INFINITY
-#define INFINITY __int_as_float(0x7f800000)
-#define NAN __int_as_float(0x7fc00000)
-#endif
-
-using int8 = signed char;
-using int16 = short;
-using int32 = int;
-using int64 = long long;
-using uint8 = unsigned char;
-using uint16 = unsigned short;
-using uint32 = unsigned;
-using uint64 = unsigned long long;
-struct float16 { uint16 bits; };
-struct bfloat16 { uint16 bits; };
-
-ACCC_INLINE float to_float(float16 x) {
-  float y;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
-  return y;
-}
-ACCC_INLINE float to_float(bfloat16 x) { return __uint_as_float(uint32(x.bits) << 16); }
-ACCC_INLINE float16 to_float16(float x) {
-  float16 y;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
-  return y;
-}
-ACCC_INLINE bfloat16 to_bfloat16(float x) {
-  bfloat16 y;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
-  return y;
-}
-
-// Unlike fmax and fmin, these pass a NaN on.
-template <class T> ACCC_INLINE T maximum(T a, T b) { return a < b || b != b ? b : a; }
-template <class T> ACCC_INLINE T minimum(T a, T b) { return b < a || b != b ? b : a; }
-ACCC_INLINE float maximum(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-ACCC_INLINE float minimum(float a, float b) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-template <class T> ACCC_INLINE T divide(T a, T b) { return b == 0 ? 0 : a / b; }
-template <class T> ACCC_INLINE T magnitude(T a) { return a > 0 ? a : -a; }
-ACCC_INLINE int clamp_index(int64 i, int limit) { return i < 0 ? -1 : i > limit ? limit : int(i); }
+#include "scalars.cuh"
 
 template <int BYTES> struct Word;
 template <> struct Word<1> { using type = uint8; };

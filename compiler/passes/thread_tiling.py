@@ -1,0 +1,78 @@
+"""Tiles any operator over a grid of threads, and the pieces that other tilings share."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from math import gcd, prod
+
+from xdsl.ir import SSAValue
+
+from accc.dialects import looptree as lt
+from accc.dialects.attributes import format_of
+from accc.dialects.index import Index, unflatten
+from accc.dialects.looptree.operator import NestBuilder, Operator
+from accc.passes.contraction import CHUNK_BYTES, storage_order
+from accc.runtime.formats import width
+
+_THREADS = 128
+_MAX_UNROLLED = 64
+
+
+def on_threads(operator: Operator, multiprocessors: int) -> lt.NestOp:
+    """A nest in which each thread computes one vector of results."""
+    order = storage_order(operator)
+    lanes = gcd(store_lanes(operator), operator.dims[order[-1]]) if order else 1
+    total, work = prod(operator.dims.values()), prod(operator.reductions.values())
+    # A long reduction with few results needs threads more than it needs wide loads.
+    while lanes > 1 and work > 16 and total < lanes * _THREADS * multiprocessors:
+        lanes //= 2
+    name = next(dim for dim in ("i", "item", "item0") if dim not in operator.reductions)
+    operator = fused_dims(operator, {name: order}, {dim: [dim] for dim in operator.reductions})
+    b = NestBuilder(operator, _THREADS)
+    with b.loop(name, _THREADS * lanes, "grid"), b.loop(name, lanes, "thread"):
+        if operator.function is None:
+            finish(b, [])
+            return b.nest
+        accumulator = b.buffer([name], "registers", operator.accumulator, "acc")
+        reduction = b.accumulate(accumulator)
+        with b.inside(reduction.body), ExitStack() as loops:
+            for dim in operator.reductions:
+                loops.enter_context(b.loop(dim, 1, "unrolled" if work <= _MAX_UNROLLED else None))
+            b.leaf([in_registers(b, view) for view in b.inputs], accumulator)
+        with b.inside(reduction.finish):
+            finish(b, [accumulator])
+    return b.nest
+
+
+def store_lanes(operator: Operator) -> int:
+    """How many results make one widest store."""
+    return min(CHUNK_BYTES // width(format_of(operator.result_type)), 8)
+
+
+def fused_dims(
+    operator: Operator, dims: Mapping[str, Sequence[str]], reductions: Mapping[str, Sequence[str]]
+) -> Operator:
+    """The operator with each group of dimensions as one, the last of a group varying fastest."""
+    groups, old = {**dims, **reductions}, operator.extents
+    extents = {name: prod(old[dim] for dim in group) for name, group in groups.items()}
+    values: dict[str, Index] = {}
+    for name, group in groups.items():
+        digits = unflatten(Index.of(name), [old[dim] for dim in group], extents)
+        values.update(zip(group, digits, strict=True))
+    new_dims, new_reductions = ({name: extents[name] for name in x} for x in (dims, reductions))
+    return operator.reindexed(new_dims, new_reductions, values)
+
+
+def _registers(b: NestBuilder, tile: SSAValue) -> SSAValue:
+    over = [dim for dim in b.operator.extents if dim in lt.tile_op(tile).used_dims]
+    return b.buffer(over, "registers", format_of(tile), f"{tile.name_hint}_reg")
+
+
+def in_registers(b: NestBuilder, tile: SSAValue) -> SSAValue:
+    return b.copy(tile, _registers(b, tile))
+
+
+def finish(b: NestBuilder, accumulator: list[SSAValue]) -> None:
+    operands = [*accumulator, *(in_registers(b, view) for view in b.extras)]
+    result = _registers(b, b.output)
+    b.map(operands, result)
+    b.copy(result, b.output)
