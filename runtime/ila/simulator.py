@@ -210,7 +210,8 @@ def _slide(
             moves = (int(np.dot(step, tile.strides[1:])) for step in steps)
             strides_for[tile.strides] = (tile.strides[0], *moves)
         window = as_strided(tile.view(bits), (len(tile), *shape), strides_for[tile.strides])
-        return np.asarray(window).view(tile.dtype)
+        typed: Array = window.view(tile.dtype)
+        return typed
 
     return _Value(shape, x.format, get)
 
