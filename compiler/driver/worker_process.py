@@ -14,6 +14,7 @@ def serve(connection: Connection, threads: int) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             function, paths, task = connection.recv()
+            answer: tuple[object, Exception | None]
             try:
                 answer = function(paths, task), None
             except Exception as error:
