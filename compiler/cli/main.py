@@ -60,13 +60,18 @@ def _fail(message: str, exit_code: int, as_json: bool) -> int:
     return exit_code
 
 
+def parse(words: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
+    """The module of the command that the words name, and its arguments."""
+    commands = _commands()
+    command, rest = (words[0], words[1:]) if words and words[0] in commands else ("compile", words)
+    return commands[command], _parser(command, commands).parse_args(rest)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    commands = _commands()
-    command = words.pop(0) if words and words[0] in commands else "compile"
     as_json = "--json" in words
     try:
-        arguments = _parser(command, commands).parse_args(words)
+        command, arguments = parse(words)
     except _UsageError as error:
         return _fail(str(error), error.exit_code, as_json)
 
@@ -75,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with notes_on_stderr(logging.getLogger("accc")):
-            return int(commands[command].execute(arguments))
+            return int(command.execute(arguments))
     except Error as error:
         return _fail(str(error), error.exit_code, as_json)
     except ModuleNotFoundError as error:

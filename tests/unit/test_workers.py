@@ -1,0 +1,54 @@
+"""Local and remote workers keep the same promises."""
+
+import multiprocessing
+import socket
+
+import pytest
+from cluster import dask_cluster, task
+from support import ROOT
+
+from accc.driver.workers import open_workers
+from accc.runtime.errors import Error, UnavailableError
+
+
+def test_a_local_worker_that_dies_costs_only_its_task():
+    with open_workers() as workers:
+        results = dict(workers.map(task, [1, "die", 3, 4], {}, lost=str))
+    assert "died" in results.pop(1)
+    assert results == {0: 2, 2: 6, 3: 8}
+
+
+def test_a_local_error_reaches_the_caller_and_ends_the_workers():
+    with open_workers() as workers, pytest.raises(Error, match="as ordered"):
+        list(workers.map(task, [1, "raise", 3], {}))
+    assert not multiprocessing.active_children()
+
+
+def test_no_tasks():
+    with open_workers() as workers:
+        assert not list(workers.map(task, [], {}))
+
+
+@pytest.mark.slow
+def test_files_results_and_errors_cross_a_cluster(tmp_path):
+    model = ROOT / "tests/onnx_cases/external_data/model.onnx"
+    with dask_cluster(tmp_path, 1) as (address, _), open_workers(address) as workers:
+        assert workers.count == 1
+        results = dict(workers.map(task, [1, "list"], {"model": model}))
+        with pytest.raises(Error, match="as ordered"):
+            list(workers.map(task, ["raise"], {}))
+    path, names = results[1]["model"]
+    assert path.startswith(str(tmp_path / "worker0"))
+    assert (results[0], names) == (2, ["model.onnx", "model.onnx.data"])
+
+
+def test_a_cluster_that_is_not_there(monkeypatch):
+    monkeypatch.setattr("accc.driver.workers.cluster._CONNECT_SECONDS", 0.2)
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))  # bound, and never listening
+        address = f"tcp://127.0.0.1:{ours.getsockname()[1]}"
+        with pytest.raises(UnavailableError, match="no Dask scheduler"), open_workers(address):
+            pass
+    for address in ("", "nonsense://x"):
+        with pytest.raises(Error, match="such as tcp"), open_workers(address):
+            pass
