@@ -79,8 +79,17 @@ class KernelPrinter(ABC):
     @abstractmethod
     def declare_registers(self, format: str, name: str, count: int) -> str: ...
 
-    @abstractmethod
-    def copy_vector(self, target: str, source: str, format: str, lanes: int) -> str: ...
+    def copy_vector(self, target: str, source: str, format: str, lanes: int) -> str:
+        """A statement that moves `lanes` elements between two aligned addresses."""
+        return f"copy_vector<{lanes}>({target}, {source});"
+
+    def move_vector(self, target: Element, source: Element, lanes: int) -> str:
+        """`copy_vector`, for languages that need to know more than the addresses."""
+        places = f"&{self.place(target)}", f"&{self.place(source)}"
+        return self.copy_vector(*places, source.format, lanes)
+
+    def fill_vector(self, target: Element, value: str, lanes: int) -> str:
+        return f"fill_vector<{lanes}>(&{self.place(target)}, {value});"
 
     def refuse(self, problem: str) -> Error:
         return Error(f"in {program.describe(self.nest)}: {problem}")
@@ -309,15 +318,16 @@ class KernelPrinter(ABC):
             source, target = self.element(op.source, point), self.element(op.target, point)
             if lanes == 1 and not self.is_combined(op.source):
                 return self.out.line(f"{self.place(target)} = {self.load(source)};")
-            places = f"&{self.place(target)}", f"&{self.place(source)}"
-            move = self.copy_vector(*places, source.format, lanes)
             if self.is_combined(op.source):
+                places = f"&{self.place(target)}", f"&{self.place(source)}"
                 move = self.combine_vector(*places, lanes)
+            else:
+                move = self.move_vector(target, source, lanes)
             if not source.bounds:
                 return self.out.line(move)
             self.out.line(f"if ({condition(source.bounds, self.extents)}) {move}")
             fill = scalars.literal(source.fill, source.format)
-            self.out.line(f"else fill_vector<{lanes}>({places[0]}, {fill});")
+            self.out.line(f"else {self.fill_vector(target, fill, lanes)}")
 
     def is_combined(self, tile: SSAValue) -> bool:
         """Whether reading the tile means adding up the parts of several blocks."""

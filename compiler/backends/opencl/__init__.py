@@ -1,0 +1,1 @@
+"""Portable OpenCL C, for GPUs and CPUs."""

@@ -1,0 +1,81 @@
+"""Writes the OpenCL program of a function: a source file for each distinct kernel, and a plan."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp, f64
+from xdsl.dialects.func import ReturnOp
+
+from accc.backends.cfamily.scalars import comment
+from accc.backends.emitted import Emitted
+from accc.backends.opencl.buffers import assign_buffers
+from accc.backends.opencl.kernel import OpenclKernel
+from accc.backends.storage import storage_of
+from accc.dialects import looptree as lt
+from accc.dialects import nn, program
+from accc.runtime.artifact import PLAN
+from accc.runtime.errors import Error
+from accc.targets import Target
+
+PRELUDE = "kernels/prelude.cl"
+
+
+def prelude() -> str:
+    return Path(__file__).with_name("prelude.cl").read_text("utf-8")
+
+
+def emit(module: ModuleOp, target: Target, kind: str = "gpu") -> Emitted:
+    """`kind` is the kind of device that the kernels were shaped for."""
+    block, emitted = program.main_block(module), Emitted()
+    buffer_of, sizes = assign_buffers(block)
+    # Layers with the same source and launch share one kernel.
+    numbers: dict[tuple[str, int], int] = {}
+    kernels: list[dict[str, Any]] = []
+    sources: list[str] = []
+    comments: list[str] = []
+    launches = []
+    for op in block.ops:
+        if isinstance(op, nn.WeightOp | nn.ReshapeOp | ReturnOp):
+            continue
+        if not isinstance(op, lt.NestOp) or any(storage_of(x) not in buffer_of for x in op.tensors):
+            raise Error(f"in {program.describe(op)}: this {op.name} cannot run through OpenCL")
+        kernel = OpenclKernel(op)
+        launch = {
+            "blocks": kernel.blocks,
+            "threads": kernel.threads,
+            "shared_bytes": kernel.shared_bytes,
+        }
+        number = numbers.setdefault((kernel.source(""), kernel.blocks), len(numbers))
+        entry = f"kernel_{number}"
+        if number == len(kernels):
+            kernels.append({"file": f"kernels/{entry}.cl", "entry": entry, **launch})
+            sources.append(kernel.source(entry))
+            comments.append("")
+        if names := program.node_names(op):
+            comments[number] += comment(", ".join(names)) + "\n"
+        buffers = [buffer_of[storage_of(x)] for x in kernel.parameters]
+        launches.append({"kernel": number, "buffers": buffers})
+        emitted.layers[op] = {"kernel": kernels[number]["file"], **launch}
+
+    for each, heading, source in zip(kernels, comments, sources, strict=True):
+        emitted.files[each["file"]] = heading + source
+    emitted.files[PRELUDE] = prelude()
+    types = (x.type for op in module.walk() for x in op.results)
+    plan = {
+        "device": target.settings["device"],
+        "kind": kind,
+        "float64": any(getattr(type, "element_type", type) == f64 for type in types),
+        "prelude": PRELUDE,
+        "kernels": kernels,
+        "launches": launches,
+        "bytes": sizes,
+        "weights": {
+            x.handle.data: buffer_of[x.result] for x in block.ops if isinstance(x, nn.WeightOp)
+        },
+        "inputs": [buffer_of[x] for x in block.args],
+        "outputs": [buffer_of[storage_of(x)] for x in program.returned(block)],
+    }
+    emitted.files[PLAN] = json.dumps(plan)
+    emitted.totals = {"kernel_launches": len(launches), "arena_bytes": sum(sizes)}
+    return emitted

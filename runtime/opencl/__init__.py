@@ -1,0 +1,1 @@
+"""Finds OpenCL devices, and runs programs on them through pyopencl."""
