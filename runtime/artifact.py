@@ -22,7 +22,7 @@ PLAN = "plan.json"
 REPORT = "report.json"
 
 # Text that users may change by hand. Every other file must keep its recorded digest.
-EDITABLE_SUFFIXES = (".mlir", ".cu", ".cuh")
+EDITABLE_SUFFIXES = (".mlir", ".cu", ".cuh", ".cl")
 
 
 @dataclass(frozen=True)
