@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array, Number, identity, numpy_type, parse_number, working_format
 from accc.runtime.scalar import Body, fold
+from accc.runtime.tiles import multiply
 
 
 @dataclass(frozen=True)
@@ -65,25 +66,18 @@ def _windows(op: HostOp, x: Array, window: Sequence[int], fill: Number) -> Array
     return view[tuple(steps)]
 
 
-def _widened(op: HostOp, x: Array) -> Array:
-    return x.astype(working_format(op.attributes["accumulator"]), copy=False)
-
-
-def _accumulated(op: HostOp, x: Array) -> Array:
-    return x.astype(numpy_type(op.attributes["accumulator"]), copy=False)
-
-
 def _conv(op: HostOp, x: Array, w: Array) -> Array:
     rank, groups = x.ndim - 2, op.attributes["groups"]
-    windows = _windows(op, _widened(op, x), w.shape[2:], 0)
+    windows = _windows(op, x, w.shape[2:], 0)
     columns = windows.transpose(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
-    filters = _widened(op, w).reshape(groups, w.shape[0] // groups, -1)
-    product = filters @ columns.reshape(x.shape[0], groups, filters.shape[2], -1)
-    return _accumulated(op, product.reshape(op.shape))
+    filters = w.reshape(groups, w.shape[0] // groups, -1)
+    product = _matmul(op, filters, columns.reshape(x.shape[0], groups, filters.shape[2], -1))
+    return product.reshape(op.shape)
 
 
 def _matmul(op: HostOp, a: Array, b: Array) -> Array:
-    return _accumulated(op, _widened(op, a) @ _widened(op, b))
+    accumulator = op.attributes["accumulator"]
+    return multiply(a, b, accumulator).astype(numpy_type(accumulator), copy=False)
 
 
 def _pool(op: HostOp, x: Array) -> Array:
@@ -103,6 +97,27 @@ def _softmax(op: HostOp, x: Array) -> Array:
     x = x.astype(working_format(op.format))
     powers = np.exp(x - x.max(axis, keepdims=True))
     return np.asarray(powers / powers.sum(axis, keepdims=True))
+
+
+def _layer_norm(op: HostOp, *operands: Array) -> Array:
+    x, *extras = (each.astype(working_format(op.format)) for each in operands)
+    centred = x - x.mean(-1, keepdims=True)
+    variance = np.square(centred).mean(-1, keepdims=True)
+    y = centred / np.sqrt(variance + parse_number(op.attributes["epsilon"]))
+    for function, extra in zip((np.multiply, np.add), extras, strict=False):
+        y = function(y, extra)
+    return np.asarray(y)
+
+
+def _lstm(op: HostOp, *operands: Array) -> Array:
+    x, w, r, bias, hidden, cell = (each.astype(working_format(op.format)) for each in operands)
+    states = []
+    for projected in x @ w.T + bias:
+        *sums, candidate = np.split(projected + hidden @ r.T, 4, -1)
+        i, o, f = (1 / (1 + np.exp(-total)) for total in sums)
+        cell = f * cell + i * np.tanh(candidate)
+        states.append(hidden := o * np.tanh(cell))
+    return np.stack(states)
 
 
 def _slice(op: HostOp, x: Array) -> Array:
@@ -126,6 +141,8 @@ _KERNELS: dict[str, tuple[int | None, Callable[..., Array]]] = {
     "pool": (1, _pool),
     "reduce": (1, _reduce),
     "softmax": (1, _softmax),
+    "layer_norm": (None, _layer_norm),
+    "lstm": (6, _lstm),
     "reshape": (1, lambda op, x: x.reshape(op.shape)),
     "transpose": (1, lambda op, x: x.transpose(op.attributes["permutation"])),
     "slice": (1, _slice),

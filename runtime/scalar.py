@@ -38,6 +38,15 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _shift(a: Array, count: Array, left: bool) -> Any:
+    """A count that is negative or not below the width shifts every bit out."""
+    bits = 8 * a.itemsize
+    valid = (count >= 0) & (count < bits)
+    if left:
+        return np.where(valid, a << np.where(valid, count, 0), 0)
+    return np.where(valid, a >> np.where(valid, count, 0), (a >> (bits - 1)) * (a < 0))
+
+
 @cache
 def _erf_table() -> Array:
     return np.array([math.erf(i / 256) for i in range(6 * 256 + 1)])
@@ -56,6 +65,19 @@ def _erf(x: Array) -> Any:
 
 _NUMBERS = (*FLOATS, *INTEGERS)
 _BITS = (*INTEGERS, "bool")
+_TRIGONOMETRY = (
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+)
 
 FUNCTIONS: dict[str, Function] = {
     "add": Function(2, _NUMBERS, np.add),
@@ -72,12 +94,18 @@ FUNCTIONS: dict[str, Function] = {
     "sqrt": Function(1, FLOATS, np.sqrt),
     "tanh": Function(1, FLOATS, np.tanh),
     "erf": Function(1, FLOATS, _erf),
+    "log1p": Function(1, FLOATS, np.log1p),
+    "expm1": Function(1, FLOATS, np.expm1),
+    **{name: Function(1, FLOATS, getattr(np, name)) for name in _TRIGONOMETRY},
+    "fmod": Function(2, FLOATS, np.fmod),
     "floor": Function(1, FLOATS, np.floor),
     "ceil": Function(1, FLOATS, np.ceil),
     "round": Function(1, FLOATS, np.rint),
     "and": Function(2, _BITS, np.bitwise_and),
     "or": Function(2, _BITS, np.bitwise_or),
     "xor": Function(2, _BITS, np.bitwise_xor),
+    "shl": Function(2, INTEGERS, lambda a, count: _shift(a, count, True)),
+    "shr": Function(2, INTEGERS, lambda a, count: _shift(a, count, False)),
     "eq": Function(2, FORMATS, np.equal, predicate=True),
     "lt": Function(2, _NUMBERS, np.less, predicate=True),
     "le": Function(2, _NUMBERS, np.less_equal, predicate=True),

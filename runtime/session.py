@@ -1,7 +1,7 @@
 """What every back end's session shares: names, input checks and batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,14 @@ def shape_text(shape: Sequence[int]) -> str:
 
 
 class Session(ABC):
-    """A loaded program. `counters` describes the last run."""
+    """A loaded program. `counters` describes the last run.
+
+    If a session `WATCHES`, it calls `watch`, where that is set, with the number of each layer of
+    the report and its result, in its stored format and layout.
+    """
+
+    WATCHES = False
+    watch: Callable[[int, Array], None] | None = None
 
     def __init__(self, artifact: Artifact) -> None:
         self._inputs = [TensorSpec.from_json(spec) for spec in artifact.manifest["inputs"]]

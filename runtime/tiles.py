@@ -8,6 +8,18 @@ import numpy as np
 from accc.runtime.formats import Array, numpy_type, working_format
 
 
+def multiply(a: Array, b: Array, format: str) -> Array:
+    """`a @ b`, summed in `format`. Narrow integers go through BLAS, in floats that hold them."""
+    working = numpy_type(working_format(format))
+    narrow = all(x.dtype.kind in "iu" and x.itemsize <= 2 for x in (a, b))
+    if narrow and working.kind in "iu":
+        largest = a.shape[-1] * prod(int(np.iinfo(x.dtype).max) + 1 for x in (a, b))
+        if largest <= 1 << 53:
+            exact = np.float32 if largest <= 1 << 24 else np.float64
+            return np.asarray(a.astype(exact) @ b.astype(exact)).astype(np.int64).astype(working)
+    return np.asarray(a.astype(working, copy=False) @ b.astype(working, copy=False))
+
+
 def plan_dot(
     a: Sequence[int], b: Sequence[int], axes: Sequence[int], format: str
 ) -> Callable[[Array, Array], Array]:
@@ -31,7 +43,8 @@ def plan_dot(
         def arrange(x: Array) -> Array:
             if x.shape[1:] != tuple(shape):
                 x = np.broadcast_to(x, (len(x), *shape))
-            return np.ascontiguousarray(x.transpose(order), working).reshape(len(x), *sizes)
+            held = x.dtype if x.dtype.kind in "iu" else working
+            return np.ascontiguousarray(x.transpose(order), held).reshape(len(x), *sizes)
 
         return arrange
 
@@ -40,10 +53,14 @@ def plan_dot(
     sizes = [1 if i in axes else full[i] for i in order]
     back = [0, *(order.index(i) + 1 for i in range(len(full)))]
     # BLAS gains nothing on an outer product, and NumPy's matmul is slow at it.
-    multiply = np.multiply if all(full[i] == 1 for i in axes) else np.matmul
+    outer = all(full[i] == 1 for i in axes)
 
     def dot(x: Array, y: Array) -> Array:
-        product: Array = multiply(left(x), right(y))
+        x, y = left(x), right(y)
+        if outer:
+            product = x.astype(working, copy=False) * y.astype(working, copy=False)
+        else:
+            product = multiply(x, y, format)
         return product.reshape(-1, *sizes).transpose(back).astype(numpy_type(format), copy=False)
 
     return dot

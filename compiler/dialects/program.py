@@ -86,13 +86,14 @@ def location(names: Iterable[str]) -> LocationAttr:
     return parts[0] if parts else UnknownLoc()
 
 
-def node_names(*ops: Operation) -> list[str]:
-    def names(where: Attribute) -> list[str]:
-        if isinstance(where, FusedLoc) and isinstance(where.locations, ArrayAttr):
-            return [name for part in where.locations.data for name in names(part)]
-        return [where.desc.data] if isinstance(where, NameLoc) else []
+def names_in(where: Attribute) -> list[str]:
+    if isinstance(where, FusedLoc) and isinstance(where.locations, ArrayAttr):
+        return [name for part in where.locations.data for name in names_in(part)]
+    return [where.desc.data] if isinstance(where, NameLoc) else []
 
-    return list(dict.fromkeys(name for op in ops for name in names(op.location)))
+
+def node_names(*ops: Operation) -> list[str]:
+    return list(dict.fromkeys(name for op in ops for name in names_in(op.location)))
 
 
 def describe(op: Operation) -> str:

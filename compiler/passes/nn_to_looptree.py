@@ -1,7 +1,7 @@
 """convert-nn-to-looptree"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import singledispatch
 
 from xdsl.context import Context
@@ -13,7 +13,7 @@ from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
-from accc.dialects.index import Index
+from accc.dialects.index import Index, flatten, unflatten
 from accc.dialects.looptree.operator import MAC, Access, Operator, build_untiled
 from accc.runtime.formats import FLOATS, identity
 from accc.runtime.scalar import Body, BodyBuilder, Step
@@ -21,17 +21,46 @@ from accc.runtime.scalar import Body, BodyBuilder, Step
 
 @dataclass(frozen=True)
 class NnToLooptreePass(ModulePass):
-    """Turn each `nn` op that is not the host's into an untiled nest. Views absorb reshapes."""
+    """Turn each `nn` op that is not the host's into an untiled nest.
+
+    Views absorb reshapes, the slices that scalar bodies read, and the padding of a convolution.
+    """
 
     name = "convert-nn-to-looptree"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         block = program.main_block(op)
-        for each in list(block.ops):
+        for each in reversed(list(block.ops)):  # so that a nest's sources are still `nn` ops
             kept = isinstance(each, nn.ReshapeOp) or program.HOST in each.attributes
-            if isinstance(each, nn.TensorOp) and not kept:
-                Rewriter.replace_op(each, build_untiled(_operator(each).without_unit_dims()))
+            if isinstance(each, nn.TensorOp) and not each.result.uses:
+                block.erase_op(each)
+            elif isinstance(each, nn.TensorOp) and not kept:
+                operator = _through_slices(_operator(each).without_unit_dims())
+                Rewriter.replace_op(each, build_untiled(operator))
         program.erase_unused(block)
+
+
+def _through_slices(operator: Operator) -> Operator:
+    """The operator, with its body's operands read straight from the tensors they are cut from."""
+    extras, names = [], []
+    for access in operator.extras:
+        while access.fill is None and access.source is not None:
+            cut, indices = access.source.owner, list(access.indices)
+            if not isinstance(cut, nn.SliceOp) or program.HOST in cut.attributes:
+                break
+            if access.shape != shape_of(cut.result):
+                position = flatten(indices, access.shape, operator.extents)
+                indices = unflatten(position, shape_of(cut.result), operator.extents)
+            if not all(index.is_linear for index in indices):
+                break
+            ranges = zip(indices, cut.starts.data, cut.steps.data, strict=True)
+            access = _read(cut.input, [index * step + at for index, at, step in ranges])
+            names += program.node_names(cut)
+        extras.append(access)
+    location = program.location([*program.names_in(operator.location), *names])
+    return replace(
+        operator, extras=tuple(extras), location=location if names else operator.location
+    )
 
 
 def _read(
@@ -114,13 +143,24 @@ def _operator(op: nn.TensorOp) -> Operator:
 
 @_operator.register
 def _conv(op: nn.ConvOp) -> Operator:
-    (n, _, *sizes), (k, c, *window) = shape_of(op.input), shape_of(op.filter)
+    k, c, *window = shape_of(op.filter)
     positions, taps, indices = _spatial(op, window)
+    source, fill, pad = op.input, _fill(op, "add"), op.input.owner
+    # A quantised convolution is padded with its input's zero point.
+    if (
+        fill is None
+        and isinstance(pad, nn.PadOp)
+        and program.HOST not in pad.attributes
+        and shape_of(pad.input)[:2] == shape_of(source)[:2]
+    ):
+        source, fill = pad.input, pad.fill.data
+        indices = [i - before for i, before in zip(indices, pad.pads.data[2:], strict=False)]
+    n, _, *sizes = shape_of(source)
     groups = op.groups.data
     # With groups, every channel axis is seen as two: the group, and the channel within it.
     g = {"g": groups} if groups > 1 else {}
     dims = {"n": n, **g, "k": k // groups, **positions}
-    x = _read(op.input, ["n", *g, "c", *indices], _fill(op, "add"), [n, *g.values(), c, *sizes])
+    x = _read(source, ["n", *g, "c", *indices], fill, [n, *g.values(), c, *sizes])
     w = _read(op.filter, [*g, "k", "c", *taps], shape=[*g.values(), k // groups, c, *window])
     extras = []
     for extra in op.extras:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from accc.dialects.index import Division, Extents, Index
-from accc.runtime.formats import FLOATS, identity, parse_number, working_format
+from accc.runtime.formats import FLOATS, identity, parse_number, width, working_format
 from accc.runtime.scalar import Body
 
 _OPERATORS = {
@@ -68,12 +68,23 @@ def call(function: str, format: str, operands: Sequence[str], result: str) -> st
         text = f"{_HELPERS[function]}({', '.join(values)})"
     elif function in _OPERATORS:
         text = f" {_OPERATORS[function]} ".join(values)
+    elif function in ("shl", "shr"):
+        text = _shift(function, format, *values)
     elif function == "neg":
         text = f"-({values[0]})"
     else:
         suffix = "f" if working == "float32" else ""
         text = f"{_MATH.get(function, function)}{suffix}({', '.join(values)})"
     return text if result == "bool" else convert(text, working, result)
+
+
+def _shift(function: str, format: str, value: str, count: str) -> str:
+    """C leaves a count undefined that is negative or not below the width."""
+    valid = f"(uint64)({count}) < {8 * width(format)}"
+    if function == "shl":
+        return f"({type_name(format)})({valid} ? (uint64)({value}) << {count} : 0)"
+    spent = "0" if format.startswith("u") else f"-({value} < 0)"
+    return f"({type_name(format)})({valid} ? {value} >> {count} : {spent})"
 
 
 def statements(body: Body, arguments: Sequence[str]) -> tuple[list[str], str]:

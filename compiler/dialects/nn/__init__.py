@@ -3,6 +3,7 @@
 from xdsl.ir import Dialect
 
 from accc.dialects.attributes import IntAttr, IntsAttr, NumberAttr, WordAttr, WordsAttr
+from accc.dialects.nn.composites import CompositeOp, LayerNormOp, LstmOp, SoftmaxOp
 from accc.dialects.nn.ops import (
     AccumulatingOp,
     ConcatOp,
@@ -15,7 +16,6 @@ from accc.dialects.nn.ops import (
     ReduceOp,
     ReshapeOp,
     SliceOp,
-    SoftmaxOp,
     TensorOp,
     TransposeOp,
     WeightOp,
@@ -25,10 +25,13 @@ from accc.dialects.nn.scalar import LiteralOp, ScalarOp, YieldOp
 __all__ = [
     "NN",
     "AccumulatingOp",
+    "CompositeOp",
     "ConcatOp",
     "ConvOp",
     "ElementwiseOp",
     "GatherOp",
+    "LayerNormOp",
+    "LstmOp",
     "MatmulOp",
     "PadOp",
     "PoolOp",
@@ -44,7 +47,8 @@ __all__ = [
 NN = Dialect(
     "nn",
     [
-        *(WeightOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ElementwiseOp, SoftmaxOp),
+        *(WeightOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ElementwiseOp),
+        *(SoftmaxOp, LayerNormOp, LstmOp),
         *(ReshapeOp, TransposeOp, SliceOp, PadOp, ConcatOp, GatherOp),
         *(LiteralOp, ScalarOp, YieldOp),
     ],

@@ -8,10 +8,12 @@ import numpy as np
 from xdsl.builder import Builder
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
 from xdsl.ir import SSAValue
+from xdsl.irdl import VariadicDef
 from xdsl.rewriter import InsertPoint
 
 from accc.dialects import nn
 from accc.dialects.attributes import element_type, format_of, shape_of, tensor_type
+from accc.dialects.nn.expression import Expression, trace
 from accc.dialects.nn.ops import Shape, broadcast
 from accc.dialects.nn.scalar import to_region
 from accc.dialects.syntax import require
@@ -61,6 +63,11 @@ class NnBuilder:
             self._handles[id(value)] = self._builder.insert(self._weights.add(value)).result
         return self._handles[id(value)]
 
+    def known(self, value: SSAValue) -> Value:
+        """The array behind a weight, so that what is built from it folds."""
+        array = self._weights.constant(value)
+        return value if array is None else array
+
     def _emit(
         self,
         kind: type[nn.TensorOp],
@@ -81,10 +88,10 @@ class NnBuilder:
         if "accumulator" in attributes:
             attributes["accumulator"] = element_type(attributes["accumulator"])
         values = [self.materialise(x) for x in operands]
-        names = [name for name, _ in kind.get_irdl_definition().operands]
-        fields = (
-            {"inputs": values} if names == ["inputs"] else dict(zip(names, values, strict=False))
-        )
+        fields = {
+            name: values[i:] if isinstance(definition, VariadicDef) else values[i]
+            for i, (name, definition) in enumerate(kind.get_irdl_definition().operands)
+        }
         regions = [to_region(body)] if body else []
         new = kind.make([tensor_type(result_shape, result)], regions, **fields, **attributes)
         new.location = self.location
@@ -121,6 +128,10 @@ class NnBuilder:
         require(problem is None, str(problem))
         step = Step(function, result, tuple(range(len(tensors))))
         return self.elementwise(Body(formats, (step,)), tensors)
+
+    def compute(self, expression: Expression, *operands: Value, to: str | None = None) -> Value:
+        """One elementwise op for a whole expression, which is rounded once, at its end."""
+        return self.elementwise(trace(expression, [format(x) for x in operands], to), operands)
 
     def cast(self, x: Value, to: str) -> Value:
         return x if format(x) == to else self.elementwise(Body((format(x),)).cast_to(to), [x])
@@ -208,6 +219,15 @@ class NnBuilder:
     def softmax(self, x: Value, axis: int) -> Value:
         return self._emit(nn.SoftmaxOp, [x], axis=axis)
 
+    def layer_norm(self, x: Value, extras: Sequence[Value], epsilon: float) -> Value:
+        """Along the last axis. `extras` are a scale and then a shift, as far as there are any."""
+        ranked = [self.to_rank(extra, len(shape(x))) for extra in extras]
+        literal = Step.constant(epsilon, working_format(format(x))).literal
+        return self._emit(nn.LayerNormOp, [x, *ranked], epsilon=literal)
+
+    def lstm(self, x: Value, w: Value, r: Value, bias: Value, hidden: Value, cell: Value) -> Value:
+        return self._emit(nn.LstmOp, [x, w, r, bias, hidden, cell])
+
     def reshape(self, x: Value, to: Sequence[int]) -> Value:
         return x if shape(x) == tuple(to) else self._emit(nn.ReshapeOp, [x], declared=to)
 
@@ -228,9 +248,13 @@ class NnBuilder:
             return np.empty(counts, numpy_type(format(x)))
         starts = tuple(r.start for r in ranges)
         steps = tuple(r.step if len(r) > 1 else 1 for r in ranges)
-        if counts == shape(x) and not any(starts):
+        if counts == shape(x) and not any(starts) and set(steps) <= {1}:
             return x
         return self._emit(nn.SliceOp, [x], declared=counts, starts=starts, steps=steps)
+
+    def along(self, x: Value, axis: int, kept: range) -> Value:
+        """A slice of one axis."""
+        return self.slice(x, [kept if i == axis else range(n) for i, n in enumerate(shape(x))])
 
     def pad(self, x: Value, pads: Sequence[int], fill: Number) -> Value:
         literal = Step.constant(fill, format(x)).literal
@@ -252,7 +276,6 @@ class NnBuilder:
             require(flat.min() >= 0 and flat.max() < size, f"an index is outside an axis of {size}")
             step = int(flat[1] - flat[0]) if flat.size > 1 else 1
             if step and (np.diff(flat) == step).all():
-                ranges = [range(n) for n in shape(x)]
-                ranges[axis] = range(int(flat[0]), int(flat[-1]) + step, step)
-                return self.reshape(self.slice(x, ranges), result)
+                kept = range(int(flat[0]), int(flat[-1]) + step, step)
+                return self.reshape(self.along(x, axis, kept), result)
         return self._emit(nn.GatherOp, [x, indices], axis=axis)

@@ -24,7 +24,7 @@ from accc.dialects.attributes import (
 )
 from accc.dialects.nn.scalar import to_body, to_region, verify_body, verify_number
 from accc.dialects.syntax import ClauseOp, require
-from accc.runtime.formats import FLOATS, INTEGERS
+from accc.runtime.formats import INTEGERS
 from accc.runtime.host import HostOp
 from accc.runtime.scalar import REDUCTIONS, Body
 
@@ -64,7 +64,7 @@ def broadcast(*shapes: Sequence[int]) -> Shape:
         raise VerifyException(f"the shapes {listed} do not broadcast") from None
 
 
-def _verify_broadcasts(operands: Sequence[SSAValue], shape: Shape) -> None:
+def verify_broadcasts(operands: Sequence[SSAValue], shape: Shape) -> None:
     for own in map(shape_of, operands):
         require(
             len(own) == len(shape) and all(a in (1, b) for a, b in zip(own, shape, strict=True)),
@@ -72,7 +72,7 @@ def _verify_broadcasts(operands: Sequence[SSAValue], shape: Shape) -> None:
         )
 
 
-def _verify_axis(axis: int, shape: Shape) -> None:
+def verify_axis(axis: int, shape: Shape) -> None:
     require(0 <= axis < len(shape), f"axis {axis} is outside a tensor of rank {len(shape)}")
 
 
@@ -172,7 +172,7 @@ class ElementwiseOp(TensorOp):
         return to_body(self.body)
 
     def verify_formats(self) -> None:
-        _verify_broadcasts(self.inputs, shape_of(self.result))
+        verify_broadcasts(self.inputs, shape_of(self.result))
         verify_body(self.body, [format_of(x) for x in self.inputs], format_of(self.result))
 
 
@@ -180,7 +180,7 @@ class AccumulatingOp(TensorOp, ABC):
     """An op that reduces into an `accumulator` format.
 
     The optional epilogue maps the accumulated value, and the `with` operands, to the result.
-    Without one the value is cast.
+    Without one the value is cast. Integer operands may differ in width and sign.
     """
 
     MAIN_OPERANDS: ClassVar[int]
@@ -202,8 +202,11 @@ class AccumulatingOp(TensorOp, ABC):
 
     def verify_formats(self) -> None:
         formats = [format_of(x) for x in self.main_operands]
-        require(len(set(formats)) == 1, f"{self.name} cannot mix {' and '.join(formats)}")
-        _verify_broadcasts(self.epilogue_operands, shape_of(self.result))
+        require(
+            len(set(formats)) == 1 or set(formats) <= set(INTEGERS),
+            f"{self.name} cannot mix {' and '.join(formats)}",
+        )
+        verify_broadcasts(self.epilogue_operands, shape_of(self.result))
         if self.epilogue is None:
             require(not self.epilogue_operands, "`with` operands need an epilogue")
         else:
@@ -319,25 +322,6 @@ class ReduceOp(AccumulatingOp):
 
 
 @irdl.irdl_op_definition
-class SoftmaxOp(TensorOp):
-    """Softmax along one axis: a composite, which `nn-decompose` expands."""
-
-    name = "nn.softmax"
-    input = irdl.operand_def(TensorType)
-    axis = irdl.prop_def(IntAttr)
-    SYNTAX: ClassVar[str] = "$input | axis $axis"
-
-    @classmethod
-    def infer(cls, shapes: Sequence[Shape], attributes: dict[str, Any], declared: Shape) -> Shape:
-        _verify_axis(attributes["axis"], shapes[0])
-        return shapes[0]
-
-    def verify_formats(self) -> None:
-        super().verify_formats()
-        require(format_of(self.input) in FLOATS, "softmax needs a floating-point format")
-
-
-@irdl.irdl_op_definition
 class ReshapeOp(TensorOp):
     """The same elements, in row-major order, under another shape."""
 
@@ -434,7 +418,7 @@ class ConcatOp(TensorOp):
         axis = attributes["axis"]
         require(shapes, "there is nothing to join")
         for shape in shapes:
-            _verify_axis(axis, shape)
+            verify_axis(axis, shape)
         require(
             len({(*shape[:axis], *shape[axis + 1 :]) for shape in shapes}) == 1,
             f"cannot join {', '.join(str(list(shape)) for shape in shapes)} along axis {axis}",
@@ -455,7 +439,7 @@ class GatherOp(TensorOp):
     @classmethod
     def infer(cls, shapes: Sequence[Shape], attributes: dict[str, Any], declared: Shape) -> Shape:
         (table, indices), axis = shapes, attributes["axis"]
-        _verify_axis(axis, table)
+        verify_axis(axis, table)
         return (*table[:axis], *indices, *table[axis + 1 :])
 
     def verify_formats(self) -> None:

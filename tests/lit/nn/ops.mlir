@@ -33,6 +33,8 @@ func.func @main(%x: tensor<1x4x8x8xf32>, %ids: tensor<3xi64>) {
   // CHECK-NEXT: nn.elementwise %x, %total : tensor<1x4x8x8xi1> {
   %soft = nn.softmax %x axis 1 : tensor<1x4x8x8xf32>
   // CHECK: nn.softmax %x axis 1 : tensor<1x4x8x8xf32>
+  %normal = nn.layer_norm %x with %total, %total epsilon 1.0e-05 : tensor<1x4x8x8xf32>
+  // CHECK-NEXT: nn.layer_norm %x with %total, %total epsilon 1.0e-05 : tensor<1x4x8x8xf32>
   %flat = nn.reshape %x : tensor<4x64xf32>
   // CHECK-NEXT: nn.reshape %x : tensor<4x64xf32>
   %turned = nn.transpose %flat [1, 0] : tensor<64x4xf32>
