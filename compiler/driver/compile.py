@@ -95,7 +95,7 @@ def compile_observed(
         _lower(ctx, source, _stages(pipeline, source.stage, emit), pipeline, observer)
         manifest |= _signature(module)
         observer.step("emit")
-        emitted = None if emit else pipeline.emit(module, source.target)
+        emitted = None if emit else pipeline.emit(module, source.target, source.weights)
     except DiagnosticException as error:
         # Passes refuse what does not fit. Any other complaint is the user's only if they wrote IR.
         if not (text or isinstance(error, PassFailedException)):
@@ -116,7 +116,10 @@ def compile_observed(
             pipeline.build(emitted)
     files[artifact.REPORT] = json.dumps(report, indent=1) + "\n"
     observer.step("write")
-    publish(folder, manifest, files, source.weights.used_by(module))
+    repacked = emitted.weights if emitted else None
+    publish(
+        folder, manifest, files, source.weights.used_by(module) if repacked is None else repacked
+    )
     return Program(folder, report)
 
 

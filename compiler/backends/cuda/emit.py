@@ -13,13 +13,14 @@ from accc.backends.emitted import Emitted
 from accc.backends.storage import Arena, storage_of
 from accc.dialects import looptree as lt
 from accc.dialects import nn, program
+from accc.dialects.weights import Weights
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
 from accc.targets import Target
 from accc.targets.gpu import Gpu
 
 
-def emit(module: ModuleOp, target: Target) -> Emitted:
+def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     block, gpu, emitted = program.main_block(module), Gpu(target.settings["arch"]), Emitted()
     arena = Arena(block, 256)
     number = {tensor: i for i, tensor in enumerate(arena.tensors)}

@@ -16,6 +16,7 @@ from accc.backends.storage import Arena
 from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import bytes_of, format_of, shape_of
+from accc.dialects.weights import Weights
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
 from accc.runtime.ila import language, npu
@@ -23,7 +24,7 @@ from accc.runtime.ila.program import DESCRIPTORS, ILA, STREAM
 from accc.targets import Target
 
 
-def emit(module: ModuleOp, target: Target) -> Emitted:
+def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     block = program.main_block(module)
     scratch = {op: partials_bytes(op) for op in block.ops if isinstance(op, lt.NestOp)}
     arena, stream, emitted = Arena(block, 64, dict(scratch.items())), StreamBuilder(), Emitted()

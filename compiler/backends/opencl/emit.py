@@ -14,6 +14,7 @@ from accc.backends.opencl.kernel import OpenclKernel
 from accc.backends.storage import storage_of
 from accc.dialects import looptree as lt
 from accc.dialects import nn, program
+from accc.dialects.weights import Weights
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
 from accc.targets import Target
@@ -25,7 +26,7 @@ def prelude() -> str:
     return Path(__file__).with_name("prelude.cl").read_text("utf-8")
 
 
-def emit(module: ModuleOp, target: Target, kind: str = "gpu") -> Emitted:
+def emit(module: ModuleOp, target: Target, weights: Weights, kind: str = "gpu") -> Emitted:
     """`kind` is the kind of device that the kernels were shaped for."""
     block, emitted = program.main_block(module), Emitted()
     buffer_of, sizes = assign_buffers(block)

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from accc.backends.emitted import Emitted
+from accc.dialects.weights import Weights
 from accc.passes.fold_scales import FoldScalesPass
 from accc.passes.simplify import SimplifyPass
 from accc.runtime.errors import Error
@@ -36,7 +37,7 @@ class Pipeline:
     """
 
     stages: Mapping[str, list[ModulePass]]
-    emit: Callable[[ModuleOp, Target], Emitted]
+    emit: Callable[[ModuleOp, Target, Weights], Emitted]
     device: str
     takes: tuple[str, ...] = ()
     build: Callable[[Emitted], None] | None = None
