@@ -1,13 +1,18 @@
+"""Shoehorn against a brute force that walks every tile and counts sets of elements."""
+
+import random
+from collections import Counter
 from dataclasses import replace
+from functools import cache
 from itertools import combinations, permutations, product
+from math import prod
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
+import accc
 from accc.scheduling.errors import InvalidSolution
-from accc.scheduling.shoehorn import Axis, Operand, Problem, Shoehorn, Stage, Tiling
-from accc.scheduling.shoehorn.validate import measure, validate
+from accc.scheduling.shoehorn import Axis, Memory, Operand, Problem, Shoehorn, Stage, solve
+from accc.scheduling.shoehorn.validate import validate
 
 
 def whole(width=1, **extents):
@@ -24,66 +29,147 @@ def convolution(k, c, p, r, stride, pad, bias, residual, accumulator):
     return Problem(dims, reductions, inputs, tuple(extras), accumulator, int(accumulator > 1), 1)
 
 
-def every_tiling(problem):
-    """All orders of loops and stages, with no regard for dominance."""
-    extents = problem.extents
-    sizes = {d: {-(-extents[d] // n) for n in range(2, extents[d] + 1)} for d in "kpc"}
-    for count in range(4):
-        for dims in combinations("kpc", count):
-            for nodes in permutations([*dims, Stage(0), Stage(1), Stage(2)]):
-                if not isinstance(nodes[-1], Stage):
-                    continue
-                at = nodes.index(Stage(0))
-                slides = [nodes]
-                if at and nodes[at - 1] == "p":
-                    slides.append((*nodes[:at], Stage(0, True), *nodes[at + 1 :]))
-                outside = nodes[: nodes.index(Stage(2))]
-                for steps, order, hoisted in product(
-                    product(*map(sizes.get, dims)), slides, (0, 1)
-                ):
-                    steps = dict(zip(dims, steps, strict=True))
-                    longest = max(
-                        "kp", key=lambda d, s=steps, o=outside: s[d] if d in o else extents[d]
-                    )
-                    yield Tiling(order, steps, hoisted, (longest, 1), 0, 0)
+def random_case(seed):
+    """A small convolution on a machine with some of the features that Shoehorn knows."""
+    draw = random.Random(seed)
 
+    def flag():
+        return draw.random() < 0.3
 
-@settings(max_examples=12)
-@given(
-    st.builds(
-        convolution,
-        *(st.integers(2, 4), st.integers(2, 3), st.integers(3, 6), st.just(3)),
-        *(
-            st.integers(1, 2),
-            st.integers(0, 1),
-            st.booleans(),
-            st.booleans(),
-            st.sampled_from([1, 4]),
-        ),
+    r = draw.choice([2, 3, 5])
+    shape = draw.randint(2, 4), draw.randint(2, 3), draw.randint(4, 6), r, draw.randint(1, 3)
+    problem = convolution(*shape, draw.randint(0, r // 2), flag(), flag(), draw.choice([1, 4]))
+    x, w = problem.inputs
+    memories = [Memory(10_000, 4 if flag() else 1)]
+    if flag():
+        memories += [Memory(draw.randint(2 * r, 8 * r)), Memory(draw.randint(16, 48))]
+        problem, w = replace(problem, accumulator_memory=2), replace(w, memory=1)
+    problem = replace(
+        problem,
+        inputs=(replace(x, stores_padding=flag()), w),
+        multiples=(("k", 2), ("c", 2)) if flag() else (),
+        double_buffered=flag(),
+        spills=not flag(),
+        slides=not flag(),
     )
+    return problem, memories
+
+
+def brute_force(problem, memories):
+    """(space, traffic) of every order of loops and stages, with every tile size."""
+    extents, unit = problem.extents, dict.fromkeys("kpc", 1) | dict(problem.multiples)
+
+    @cache
+    def staged(operand, loops, sliding):
+        """The largest buffer, and all the loads, of an operand inside some loops."""
+        room, loads, before = [0] * len(operand.axes), 0, set()
+        for starts in product(*(range(0, extents[d], step) for d, step in loops)):
+            ranges = {d: range(n) for d, n in extents.items()}
+            for (d, step), start in zip(loops, starts, strict=True):
+                ranges[d] = ranges[d][start : start + step]
+            box = []
+            for i, axis in enumerate(operand.axes):
+                reached = [
+                    sum(x) for x in product(*([c * j for j in ranges[d]] for d, c in axis.terms))
+                ]
+                span, real = range(min(reached), max(reached) + 1), range(axis.low, axis.high + 1)
+                room[i] = max(room[i], len(span if operand.stores_padding else span[: len(real)]))
+                box.append(set(span) & set(real))
+            elements = set(product(*box))
+            loads += len(elements - before if sliding and starts[-1] else elements)
+            before = elements
+        return prod(room) * operand.width, loads * operand.width
+
+    def cost(nodes, steps, sliding, hoisted):
+        def around(stage):
+            return tuple((d, steps[d]) for d in nodes[: nodes.index(stage)] if d in steps)
+
+        out, buffers, traffic = around(2), [], 0
+        for i, x in enumerate(problem.inputs):
+            room, loads = staged(x, around(i), sliding and i == 0)
+            phase = "reduce" if nodes.index(i) > nodes.index(2) else "all"
+            buffers.append((x.memory, phase, room, around(i)))
+            traffic += loads
+        tile = {d: dict(out).get(d, extents[d]) for d in "kp"}
+        sliver = min(prod(tile.values()) // n * min(unit[d], n) for d, n in tile.items())
+        visits = len(range(0, extents["c"], dict(out).get("c", extents["c"])))
+        if visits > 1 and not problem.spills:
+            return None
+        traffic += extents["k"] * extents["p"] * (1 + 2 * (visits - 1) * problem.accumulator_width)
+        sums = prod(tile.values()) * problem.accumulator_width
+        buffers.append((problem.accumulator_memory, "all", sums, out))
+        buffers.append((0, "finish", sliver * problem.result_width, out))
+        for x in problem.extras:
+            once = hoisted and len(x.axes) == 1
+            room, loads = staged(x, () if once else tuple(s for s in out if s[0] != "c"), False)
+            room = room if len(x.axes) == 1 else sliver
+            buffers.append((0, "all", room, ()) if once else (0, "finish", room, out))
+            traffic += loads
+        used = Counter()
+        for memory, phase, room, loops in buffers:
+            room = len(range(0, room, memories[memory].bank)) * memories[memory].bank
+            for now in ("reduce", "finish"):
+                if problem.double_buffered:
+                    used[memory, now] += room * (2 if loops else 1)
+                elif phase in (now, "all"):
+                    used[memory, now] += room
+        if all(n <= memories[memory].size for (memory, _), n in used.items()):
+            return max(used[0, "reduce"], used[0, "finish"]), traffic
+
+    for dims in (dims for count in range(4) for dims in combinations("kpc", count)):
+        for nodes in permutations([*dims, 0, 1, 2]):
+            if nodes[-1] in dims:
+                continue
+            slides = problem.slides and nodes[: nodes.index(0)][-1:] == ("p",)
+            for sizes, sliding, hoisted in product(
+                product(*(range(unit[d], extents[d], unit[d]) for d in dims)),
+                {False, slides},
+                {False, bool(problem.extras)},
+            ):
+                yield cost(nodes, dict(zip(dims, sizes, strict=True)), sliding, hoisted)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 50))]
 )
-def test_the_front_is_that_of_brute_force(problem):
+def test_the_front_is_that_of_brute_force(seed):
+    problem, memories = random_case(seed)
     front, least = [], None
-    for space, traffic in sorted({measure(problem, tiling) for tiling in every_tiling(problem)}):
+    for space, traffic in sorted(set(filter(None, brute_force(problem, memories)))):
         if least is None or traffic < least:
             front.append((space, least := traffic))
-    solver = Shoehorn(problem, 10_000)
+    solver = Shoehorn(problem, memories)
     assert list(zip(solver.space.tolist(), solver.traffic.tolist(), strict=True)) == front
     assert [solver.best(space).traffic for space, _ in front] == [traffic for _, traffic in front]
-    assert solver.best(solver.least_space - 1) is None
+    assert solver.best(front[0][0] - 1 if front else 10_000) is None
 
 
 def test_ties_go_to_fewer_tiles():
-    problem = convolution(4, 3, 6, 3, 1, 1, True, False, 1)
-    assert Shoehorn(problem, 10_000).best(10_000).steps == {}
+    solution = solve(convolution(4, 3, 6, 3, 1, 1, True, False, 1), 10_000)
+    assert (solution.tiling.steps, solution.lower_bound) == ({}, 18 + 36 + 4 + 24)
+
+
+def test_a_memory_that_is_too_small_is_named():
+    problem = replace(convolution(4, 3, 6, 3, 1, 1, False, False, 4), accumulator_memory=1)
+    solution = solve(problem, [Memory(100), Memory(3)])
+    assert solution.tiling is None
+    assert "memory 1 needs 4 bytes or more, and has 3" in solution.reason
+
+
+def test_a_malformed_problem_is_refused():
+    problem = convolution(4, 3, 6, 3, 1, 1, False, False, 4)
+    with pytest.raises(accc.Error, match=r"\['z'\] are not dimensions"):
+        replace(problem, inputs=(whole(z=2),))
+    with pytest.raises(accc.Error, match="names more than 1 memories"):
+        solve(replace(problem, result_memory=1), 100)
 
 
 def test_the_validator_rejects_wrong_claims():
     problem = convolution(4, 3, 6, 3, 1, 1, True, True, 4)
-    tiling = Shoehorn(problem, 40).best(40)
+    tiling = solve(problem, 40).tiling
     with pytest.raises(InvalidSolution, match="claims"):
-        validate(problem, replace(tiling, traffic=tiling.traffic - 1), 40)
+        validate(problem, replace(tiling, traffic=tiling.traffic - 1), [Memory(40)])
     with pytest.raises(InvalidSolution, match="the buffers take"):
-        validate(problem, tiling, tiling.space - 1)
+        validate(problem, tiling, [Memory(tiling.space - 1)])
     with pytest.raises(InvalidSolution, match="one stage"):
-        validate(problem, replace(tiling, nodes=tiling.nodes[:-1]), 40)
+        validate(problem, replace(tiling, nodes=(Stage(0), Stage(1))), [Memory(40)])

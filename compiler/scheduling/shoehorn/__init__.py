@@ -1,6 +1,16 @@
-"""Shoehorn: tile sizes, loop order and the buffer's partition, chosen together."""
+"""Shoehorn: tile sizes, loop order and the memories' partition, chosen together."""
 
-from accc.scheduling.shoehorn.problem import Axis, Operand, Problem, Stage, Tiling
-from accc.scheduling.shoehorn.search import Shoehorn
+from accc.scheduling.shoehorn.problem import Axis, Memory, Operand, Problem, Solution, Stage, Tiling
+from accc.scheduling.shoehorn.search import Shoehorn, solve
 
-__all__ = ["Axis", "Operand", "Problem", "Shoehorn", "Stage", "Tiling"]
+__all__ = [
+    "Axis",
+    "Memory",
+    "Operand",
+    "Problem",
+    "Shoehorn",
+    "Solution",
+    "Stage",
+    "Tiling",
+    "solve",
+]

@@ -1,7 +1,7 @@
 """Space and traffic of one loop structure, for a whole grid of tile sizes at once."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from accc.runtime.formats import Array
-from accc.scheduling.shoehorn.problem import Axis, Operand, Problem, Stage
+from accc.scheduling.shoehorn.problem import Axis, Memory, Operand, Problem, Stage
 
 
 @dataclass(frozen=True)
@@ -27,25 +27,35 @@ class Structure:
 
 @dataclass(frozen=True)
 class Cost:
-    """Arrays over the grid. `space` assumes slices of one in the drain loop, of `slice` bytes."""
+    """Arrays over the grid. `spaces` has one for each memory."""
 
     traffic: Any
-    space: Any
-    tiles: Any
-    finishing_space: Any
-    slice: Any
+    spaces: Sequence[Any]
+    trips: Sequence[Any]
+
+    @property
+    def tiles(self) -> Any:
+        return _product(self.trips)
 
 
-def _product(factors: Sequence[Any]) -> Any:
+def _size(value: Any) -> int:
+    return getattr(value, "size", 0)
+
+
+def _product(factors: Iterable[Any]) -> Any:
     """Small factors first, so that few products span the whole grid."""
-    return reduce(np.multiply, sorted(factors, key=np.size), np.int64(1))
+    return reduce(np.multiply, sorted(factors, key=_size), np.int64(1))
+
+
+def _total(terms: Iterable[Any]) -> Any:
+    return sum(sorted(terms, key=_size), np.int64(0))
 
 
 class CostModel:
-    """Tile sizes are given as positions in `steps`: the least size for each number of tiles."""
+    """Tile sizes are given as positions in `steps`, which has all that no other size dominates."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, memories: Sequence[Memory]) -> None:
+        self.problem, self.memories = problem, memories
         self.extents = problem.extents
         fixed = set()
         for operand in problem.inputs + problem.extras:
@@ -55,30 +65,66 @@ class CostModel:
                 by_order = [dim for dim in self.extents if dim in dict(axis.terms)]
                 fixed |= set(by_order[1:])  # the window of a sliding axis
         self.steps = {
-            dim: np.unique(-(-extent // np.arange(1, extent + 1)))
+            dim: self._useful_steps(dim)
             for dim, extent in self.extents.items()
-            if dim not in fixed and extent > 1
+            if dim not in fixed and extent > problem.unit(dim)
         }
         self._tables: dict[tuple[Axis, str | None], tuple[Array, Array, Array]] = {}
 
+    def _useful_steps(self, dim: str) -> Array:
+        """The least size for each number of tiles, and larger ones that load less.
+
+        A larger one can where it puts a cut so near an edge that the halo is padding.
+        """
+        extent, unit = self.extents[dim], self.problem.unit(dim)
+        units = -(-extent // unit)
+        least = np.minimum(np.unique(-(-units // np.arange(1, units + 1))) * unit, extent)
+        useful = set(least.tolist())
+        for operand in self.problem.inputs + self.problem.extras:
+            for axis in operand.axes:
+                coefficient = abs(dict(axis.terms).get(dim, 0))
+                below, above = self._window(axis, dim)
+                if not coefficient or above - below + 1 == coefficient:
+                    continue
+                reach = dict(axis.terms)[dim] * (extent - 1)
+                if axis.low <= below + min(reach, 0) and above + max(reach, 0) <= axis.high:
+                    continue
+                sizes = np.arange(unit, extent, unit)
+                usual = least[np.searchsorted(least, sizes, "right") - 1]
+                loads = np.array([self._loads(axis, dim, int(size)) for size in sizes])
+                useful |= set(sizes[(loads < loads[usual // unit - 1]).any(1)].tolist())
+        return np.array(sorted(useful), np.int64)
+
+    def _window(self, axis: Axis, dim: str | None) -> tuple[int, int]:
+        """How far the other dimensions of an axis reach, down and up."""
+        reaches = [c * (self.extents[d] - 1) for d, c in axis.terms if d != dim]
+        return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
+
+    def _loads(self, axis: Axis, dim: str | None, step: int) -> tuple[int, int]:
+        """The positions that all tiles of an axis load, without and with keeping the halo."""
+        below, above = self._window(axis, dim)
+        coefficient, extent = (dict(axis.terms)[dim], self.extents[dim]) if dim else (0, 1)
+        if coefficient == 1 and below == above == 0:
+            whole = max(min(extent - 1, axis.high) - max(0, axis.low) + 1, 0)
+            return whole, whole
+        starts = np.arange(0, extent, step)
+        ends = starts * coefficient, (np.minimum(starts + step, extent) - 1) * coefficient
+        first = np.maximum(ends[coefficient < 0] + below, axis.low)
+        last = np.minimum(ends[coefficient > 0] + above, axis.high)
+        plain = int(np.maximum(last - first + 1, 0).sum())
+        if coefficient < 0:
+            return plain, plain
+        first[1:] = np.maximum(first[1:], last[:-1] + 1)
+        return plain, int(np.maximum(last - first + 1, 0).sum())
+
     def table(self, axis: Axis, dim: str | None) -> tuple[Array, Array, Array]:
-        """For each step of `dim`: an axis's room, and what its tiles load without and with halo."""
+        """For each step of `dim`: an axis's span, and what its tiles load without and with halo."""
         if (axis, dim) not in self._tables:
-            reaches = [c * (self.extents[d] - 1) for d, c in axis.terms if d != dim]
-            below, above = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
-            coefficient, extent = (dict(axis.terms)[dim], self.extents[dim]) if dim else (0, 1)
-            rows = []
-            for step in self.steps[dim] if dim else [1]:
-                starts = np.arange(0, extent, step)
-                ends = np.stack([starts, np.minimum(starts + step, extent) - 1]) * coefficient
-                first = np.maximum(ends.min(0) + below, axis.low)
-                last = np.minimum(ends.max(0) + above, axis.high)
-                fresh = np.maximum(first, np.concatenate([first[:1], last[:-1] + 1]))
-                span = abs(coefficient) * (step - 1) + above - below + 1
-                room = max(min(span, axis.high - axis.low + 1), 0)
-                rows.append([room, *(np.maximum(last - f + 1, 0).sum() for f in (first, fresh))])
-            room, plain, sliding = np.array(rows, np.int64).T
-            self._tables[axis, dim] = room, plain, sliding
+            below, above = self._window(axis, dim)
+            steps = self.steps[dim] if dim else np.ones(1, np.int64)
+            span = abs(dict(axis.terms).get(dim or "", 0)) * (steps - 1) + above - below + 1
+            plain, sliding = np.array([self._loads(axis, dim, n) for n in steps.tolist()]).T
+            self._tables[axis, dim] = span, plain, sliding
         return self._tables[axis, dim]
 
     def _operand(
@@ -89,70 +135,81 @@ class CostModel:
         loads: list[Any] = [operand.width]
         for axis in operand.axes:
             dim = next((d for d, _ in axis.terms if d in loops), None)
-            room, plain, kept = self.table(axis, dim)
-            at = grid[dim] if dim else 0
-            rooms.append(room[at])
+            span, plain, kept = self.table(axis, dim)
+            at, stored = grid[dim] if dim else 0, max(axis.high - axis.low + 1, 0)
+            rooms.append(span[at] if operand.stores_padding else np.minimum(span[at], stored))
             loads.append((kept if sliding and dim == loops[-1] else plain)[at])
-        loads += [self._trips(dim, grid) for dim in loops if dim not in operand.dims]
+        used = operand.dims
+        loads += [self._trips(dim, grid) for dim in loops if dim not in used]
         return _product(rooms), _product(loads)
 
     def _trips(self, dim: str, grid: Mapping[str, Array]) -> Any:
         return -(-self.extents[dim] // self.steps[dim][grid[dim]])
 
-    def evaluate(self, structure: Structure, grid: Mapping[str, Array]) -> Cost:
+    def _thinnest_slice(self, sizes: Mapping[str, Any], tile: Any) -> Any:
+        """The fewest elements in which a finished tile can leave: it is cut along one dimension."""
+        if not (self.problem.reductions and sizes):
+            return tile
+        if not self.problem.multiples:
+            return tile // reduce(np.maximum, sorted(sizes.values(), key=_size))
+        return reduce(np.minimum, (tile // n * self.problem.unit(d) for d, n in sizes.items()))
+
+    def evaluate(
+        self, structure: Structure, grid: Mapping[str, Array], slice: int | None = None
+    ) -> Cost:
+        """`slice` is the number of elements that leave at once; by default the fewest possible."""
         problem = self.problem
+        # For each memory, the buffers that are always in use, only while the reduction runs, and
+        # only while an output tile is finished.
+        held, reducing, finishing = ([list[Any]() for _ in self.memories] for _ in range(3))
+
+        def allot(phase: list[list[Any]], memory: int, room: Any, in_loop: object) -> None:
+            bank = self.memories[memory].bank
+            room = room if bank == 1 else -(-room // bank) * bank
+            if problem.double_buffered:
+                phase, room = held, room * 2 if in_loop else room
+            phase[memory].append(room)
+
         loops: list[str] = []
-        outer: list[Any] = []  # buffers that live while an output tile is finished
-        inner: list[Any] = []  # those that are dead by then
         traffic: list[Any] = []
-        output_loops = None
+        outside = None  # the loops around the accumulator
         for node in structure.nodes:
             if isinstance(node, str):
                 loops.append(node)
             elif node.operand == problem.output:
-                output_loops = list(loops)
+                outside = list(loops)
             else:
-                room, loaded = self._operand(
-                    problem.inputs[node.operand], loops, grid, node.sliding
-                )
-                (outer if output_loops is None else inner).append(room)
+                operand = problem.inputs[node.operand]
+                room, loaded = self._operand(operand, loops, grid, node.sliding)
+                allot(held if outside is None else reducing, operand.memory, room, loops)
                 traffic.append(loaded)
-        assert output_loops is not None
+        assert outside is not None
 
-        sizes: list[Any] = [
-            self.steps[d][grid[d]] if d in output_loops else n for d, n in problem.dims
-        ]
-        tile, elements = _product(sizes), prod(extent for _, extent in problem.dims)
-        visits = _product(
-            [self._trips(d, grid) for d, _ in problem.reductions if d in output_loops]
-        )
-        outer.append(tile * problem.accumulator_width)
+        sizes = {d: self.steps[d][grid[d]] if d in outside else n for d, n in problem.dims}
+        tile, elements = _product(sizes.values()), prod(extent for _, extent in problem.dims)
+        visits = _product([self._trips(d, grid) for d, _ in problem.reductions if d in outside])
+        allot(held, problem.accumulator_memory, tile * problem.accumulator_width, outside)
         traffic.append(
             elements * (problem.store_width + 2 * (visits - 1) * problem.accumulator_width)
         )
 
-        parallel = [dim for dim in output_loops if dim in dict(problem.dims)]
-        finishing: list[Any] = []
-        drained_width = problem.result_width
+        parallel = [dim for dim in outside if dim in sizes]
+        drained = [(problem.result_memory, problem.result_width)] if problem.result_width else []
         for extra in problem.extras:
             whole = structure.hoisted and problem.broadcasts(extra)
             room, loaded = self._operand(extra, [] if whole else parallel, grid, False)
             traffic.append(loaded)
             if problem.drains(extra):
-                drained_width += extra.width
+                drained.append((extra.memory, extra.width))
             else:
-                (outer if whole else finishing).append(room)
-        longest = reduce(np.maximum, sizes, np.int64(1)) if problem.reductions else 1
-        slice = tile // longest * drained_width
+                allot(held if whole else finishing, extra.memory, room, outside and not whole)
+        if drained:
+            leaving = slice or self._thinnest_slice(sizes, tile)
+            for memory, width in drained:
+                allot(finishing, memory, leaving * width, outside)
 
-        def total(terms: Sequence[Any]) -> Any:
-            return sum(sorted(terms, key=np.size), np.int64(0))
-
-        held, finishing_space = total(outer), total([*finishing, slice])
-        return Cost(
-            traffic=total(traffic),
-            space=held + np.maximum(total(inner), finishing_space),
-            tiles=_product([self._trips(dim, grid) for dim in loops]),
-            finishing_space=held + finishing_space,
-            slice=slice,
-        )
+        spaces = [
+            _total(always) + np.maximum(_total(first), _total(then))
+            for always, first, then in zip(held, reducing, finishing, strict=True)
+        ]
+        return Cost(_total(traffic), spaces, [self._trips(dim, grid) for dim in loops])

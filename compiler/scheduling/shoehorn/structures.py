@@ -41,13 +41,14 @@ def _effect(model: CostModel, stage: int, dim: str, hoisted: bool, sliding: bool
     return _Effect.FREE if free else _Effect.TRADE
 
 
-def _segments(effects: Sequence[_Effect]) -> list[int | None]:
-    """Where a loop may go: before the stage of that number, or None to leave it out."""
+def _segments(effects: Sequence[_Effect], first: int) -> list[int | None]:
+    """Where a loop may go: before a stage from number `first` on, or None to leave it out."""
     places: list[int | None] = [
         place
-        for place, effect in enumerate(effects)
+        for place, effect in enumerate(effects[first:], first)
         # It would be better inside a stage that it is useless to, and outside one it is free to.
-        if effect is not _Effect.USELESS and (place == 0 or effects[place - 1] is not _Effect.FREE)
+        if effect is not _Effect.USELESS
+        and (place == first or effects[place - 1] is not _Effect.FREE)
     ]
     return places or [None]
 
@@ -58,7 +59,8 @@ def _slides(model: CostModel, stage: int) -> list[str | None]:
         dim
         for axis in model.problem.inputs[stage].axes
         for dim, coefficient in axis.terms
-        if dim in model.steps
+        if model.problem.slides
+        and dim in model.steps
         and coefficient > 0
         and not np.array_equal(*model.table(axis, dim)[1:])
     ]
@@ -70,7 +72,11 @@ def structures(model: CostModel) -> Iterator[tuple[Structure, frozenset[str]]]:
     stages = range(problem.output + 1)
     hoistings = [False, True] if any(map(problem.broadcasts, problem.extras)) else [False]
     slidings = product(*(_slides(model, stage) for stage in stages[:-1]), [None])
-    for slides, hoisted, order in product(slidings, hoistings, permutations(stages)):
+    # Any loop doubles a double-buffered stage, so each number of stages may stay outside them all.
+    unlooped = range(len(stages) + 1 if problem.double_buffered else 1)
+    unspillable = dict(problem.reductions if problem.accumulator_width > 0 else ())
+    unspillable = {} if problem.spills else unspillable
+    for slides, hoisted, order, top in product(slidings, hoistings, permutations(stages), unlooped):
         sliding = [dim for dim in slides if dim]
         if len(set(sliding)) < len(sliding):
             continue
@@ -78,10 +84,14 @@ def structures(model: CostModel) -> Iterator[tuple[Structure, frozenset[str]]]:
             dim: [_effect(model, stage, dim, hoisted, slides[stage] == dim) for stage in order]
             for dim in model.steps
         }
-        choices = [
-            [order.index(slides.index(dim))] if dim in sliding else _segments(effects[dim])
-            for dim in model.steps
-        ]
+        choices: list[list[int | None]] = []
+        for dim in model.steps:
+            first = max(top, order.index(problem.output) + 1) if dim in unspillable else top
+            if dim in sliding:
+                own = order.index(slides.index(dim))
+                choices.append([own] if own >= first else [])
+            else:
+                choices.append(_segments(effects[dim], first))
         for choice in product(*choices):
             places = dict(zip(model.steps, choice, strict=True))
             nodes: list[str | Stage] = []

@@ -1,12 +1,13 @@
 """Recounts a tiling visit by visit. It shares no code with the cost model."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import prod
 
 import numpy as np
 
-from accc.scheduling.errors import InvalidSolution
-from accc.scheduling.shoehorn.problem import Operand, Problem, Tiling
+from accc.scheduling.errors import check
+from accc.scheduling.shoehorn.problem import Memory, Operand, Problem, Tiling
 
 
 def _count(
@@ -33,15 +34,24 @@ def _count(
 def _room(operand: Operand, sizes: Mapping[str, int]) -> int:
     spans = [1 + sum(abs(c) * (sizes[d] - 1) for d, c in axis.terms) for axis in operand.axes]
     limits = [max(axis.high - axis.low + 1, 0) for axis in operand.axes]
-    return operand.width * prod(map(min, spans, limits))
+    return operand.width * prod(spans if operand.stores_padding else map(min, spans, limits))
 
 
-def measure(problem: Problem, tiling: Tiling) -> tuple[int, int]:
-    """The space and the traffic of a tiling."""
+def measure(
+    problem: Problem, tiling: Tiling, memories: Sequence[Memory]
+) -> tuple[tuple[int, ...], int]:
+    """The space in each memory, and the traffic, of a tiling."""
     extents, dims = problem.extents, dict(problem.dims)
     loops: list[tuple[str, int]] = []
-    held = reducing = finishing = traffic = 0
-    in_output = False
+    taken: Counter[tuple[int, str]] = Counter()
+    traffic, phase = 0, "held"
+
+    def take(memory: int, size: int, phase: str, looped: bool = True) -> None:
+        size += -size % memories[memory].bank
+        if problem.double_buffered:
+            phase, size = "held", size * (2 if looped and loops else 1)
+        taken[memory, phase] += size
+
     for node in tiling.nodes:
         if isinstance(node, str):
             loops.append((node, tiling.steps[node]))
@@ -50,37 +60,48 @@ def measure(problem: Problem, tiling: Tiling) -> tuple[int, int]:
         if node.operand != problem.output:
             operand = problem.inputs[node.operand]
             traffic += _count(operand, extents, loops, node.sliding)
-            if in_output:
-                reducing += _room(operand, sizes)
-            else:
-                held += _room(operand, sizes)
+            take(operand.memory, _room(operand, sizes), phase)
             continue
-        in_output = True
+        phase = "reducing"
         sliced = sizes | dict([tiling.drain] if tiling.drain else [])
         visits = prod(len(range(0, extents[d], step)) for d, step in loops if d not in dims)
+        check(problem.spills or visits == 1 or not problem.accumulator_width, "partial sums spill")
         stored = problem.store_width + 2 * (visits - 1) * problem.accumulator_width
         traffic += prod(dims.values()) * stored
-        held += prod(sizes[dim] for dim in dims) * problem.accumulator_width
-        finishing += prod(sliced[dim] for dim in dims) * problem.result_width
+        sums, results = prod(sizes[dim] for dim in dims), prod(sliced[dim] for dim in dims)
+        take(problem.accumulator_memory, sums * problem.accumulator_width, "held")
+        take(problem.result_memory, results * problem.result_width, "finishing")
         for extra in problem.extras:
             if tiling.hoisted and problem.broadcasts(extra):
-                held += _room(extra, extents)
+                take(extra.memory, _room(extra, extents), "held", False)
                 traffic += _count(extra, extents, [])
             else:
-                finishing += _room(extra, sliced if problem.drains(extra) else sizes)
+                room = _room(extra, sliced if problem.drains(extra) else sizes)
+                take(extra.memory, room, "finishing")
                 traffic += _count(extra, extents, [loop for loop in loops if loop[0] in dims])
-    return held + max(reducing, finishing), traffic
+    spaces = (
+        taken[i, "held"] + max(taken[i, "reducing"], taken[i, "finishing"])
+        for i in range(len(memories))
+    )
+    return tuple(spaces), traffic
 
 
-def validate(problem: Problem, tiling: Tiling, capacity: int) -> None:
-    staged = sorted(node.operand for node in tiling.nodes if not isinstance(node, str))
-    if staged != list(range(problem.output + 1)):
-        raise InvalidSolution(f"each operand needs one stage, but these have one: {staged}")
-    space, traffic = measure(problem, tiling)
-    if space > capacity:
-        raise InvalidSolution(f"the buffers take {space} bytes of {capacity}")
-    if (space, traffic) != (tiling.space, tiling.traffic):
-        raise InvalidSolution(
-            f"the tiling claims {tiling.space} bytes of space and {tiling.traffic} of traffic, "
-            f"but takes {space} and {traffic}"
-        )
+def validate(problem: Problem, tiling: Tiling, memories: Sequence[Memory]) -> None:
+    stages = [node for node in tiling.nodes if not isinstance(node, str)]
+    staged = sorted(stage.operand for stage in stages)
+    check(
+        staged == list(range(problem.output + 1)),
+        f"each operand needs one stage, but these have one: {staged}",
+    )
+    check(problem.slides or not any(stage.sliding for stage in stages), "a window keeps its halo")
+    for dim, step in [*tiling.steps.items(), *([tiling.drain] if tiling.drain else [])]:
+        unit = dict(problem.multiples).get(dim, 1)
+        check(step % unit == 0, f"the tile of {dim} is {step}, which is no multiple of {unit}")
+    spaces, traffic = measure(problem, tiling, memories)
+    for space, memory in zip(spaces, memories, strict=True):
+        check(space <= memory.size, f"the buffers take {space} bytes of {memory.size}")
+    check(
+        (spaces, traffic) == (tiling.spaces, tiling.traffic),
+        f"the tiling claims {tiling.spaces} bytes of space and {tiling.traffic} of traffic, "
+        f"but takes {spaces} and {traffic}",
+    )
