@@ -1,4 +1,4 @@
-"""Floats of 16 bits or fewer, through ml_dtypes."""
+"""Floats from float32 down to four bits, through ml_dtypes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from accc.runtime.numbers.base import NumberFormat
 
 # Name -> bits.
 SMALL_FLOATS = {
+    "float32": 32,
     **dict.fromkeys(("float16", "bfloat16"), 16),
     **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "float8_e3m4"), 8),
     **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
@@ -48,7 +49,7 @@ class SmallFloat(NumberFormat):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = np.dtype(getattr(_library(), self.name, np.float16))
+        dtype: np.dtype[Any] = np.dtype(getattr(_library(), self.name, self.name))
         return dtype
 
     @property
