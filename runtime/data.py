@@ -54,6 +54,20 @@ def samples_per_run(specs: Sequence[TensorSpec], sample_shapes: Mapping[str, Seq
     return max(max(counts.values()), 1)
 
 
+def random_inputs(specs: Sequence[TensorSpec], seed: int = 0) -> dict[str, Array]:
+    """Normal floats and any bytes. Wider integers are 0 or 1, which suits indices and masks."""
+    generator, inputs = np.random.default_rng(seed), {}
+    for spec in specs:
+        low, high = {"uint8": (0, 256), "int8": (-128, 128)}.get(spec.dtype, (0, 2))
+        values = (
+            generator.standard_normal(spec.shape)
+            if spec.dtype in FLOATS
+            else generator.integers(low, high, spec.shape)
+        )
+        inputs[spec.name] = np.asarray(values).astype(numpy_type(spec.dtype))
+    return inputs
+
+
 def read_data(
     path: str | os.PathLike[str],
     inputs: Sequence[TensorSpec] | Collection[str],

@@ -42,6 +42,8 @@ def _shift(a: Array, count: Array, left: bool) -> Any:
     """A count that is negative or not below the width shifts every bit out."""
     bits = 8 * a.itemsize
     valid = (count >= 0) & (count < bits)
+    if valid.all():
+        return a << count if left else a >> count
     if left:
         return np.where(valid, a << np.where(valid, count, 0), 0)
     return np.where(valid, a >> np.where(valid, count, 0), (a >> (bits - 1)) * (a < 0))

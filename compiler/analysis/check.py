@@ -12,10 +12,14 @@ import onnxruntime
 from accc.frontend.onnx_file import Model, read_model
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
+from accc.runtime.numbers.spec import Spec
+from accc.targets.numerics import NodeFormats
 
 # The relative error that is allowed where the narrowest format in use is this one.
 _TOLERANCES = {"tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 _DEFAULT_TOLERANCE = 1e-4
+# With integer formats, this many steps of the narrowest one's range: 0.125 for eight bits.
+_STEPS = 32
 
 
 def relative_error(actual: Array, expected: Array) -> float:
@@ -33,7 +37,11 @@ def relative_error(actual: Array, expected: Array) -> float:
 def default_tolerance(manifest: Mapping[str, Any]) -> float:
     settings = [manifest["target"].get(key) for key in ("format", "accumulator", "precision")]
     formats = [spec["dtype"] for spec in manifest["inputs"] + manifest["outputs"]]
-    return max(_TOLERANCES.get(format, _DEFAULT_TOLERANCE) for format in settings + formats)
+    stored = [Spec.parse(settings[0] or "float32")]
+    stored += NodeFormats.from_entries(manifest["target"].get("formats", ())).stored()
+    rounded = [min(max(_STEPS / 2**spec.bits, 1e-2), 0.5) for spec in stored if spec.is_integer]
+    names = settings + formats + [spec.family for spec in stored if spec.is_float]
+    return max(rounded + [_TOLERANCES.get(name, _DEFAULT_TOLERANCE) for name in names])
 
 
 def reference(model: Model, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:

@@ -7,22 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from accc.runtime.artifact import TensorSpec
+from accc.runtime.data import random_inputs as random_inputs
 from accc.runtime.errors import Error, suggestion
-from accc.runtime.formats import FLOATS, Array, numpy_type
-
-
-def random_inputs(specs: Sequence[TensorSpec], seed: int = 0) -> dict[str, Array]:
-    """Normal floats and any bytes. Wider integers are 0 or 1, which suits indices and masks."""
-    generator, inputs = np.random.default_rng(seed), {}
-    for spec in specs:
-        low, high = {"uint8": (0, 256), "int8": (-128, 128)}.get(spec.dtype, (0, 2))
-        values = (
-            generator.standard_normal(spec.shape)
-            if spec.dtype in FLOATS
-            else generator.integers(low, high, spec.shape)
-        )
-        inputs[spec.name] = np.asarray(values).astype(numpy_type(spec.dtype))
-    return inputs
+from accc.runtime.formats import Array
 
 
 def read_inputs(arguments: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, Array]:

@@ -32,6 +32,8 @@ OUTPUTS = "accc.outputs"
 BATCHED = "accc.batched_inputs"
 # On an `nn` op: why it runs on the host.
 HOST = "accc.host"
+# On an op, for the report: the number formats of its weights, accumulator and output.
+FORMATS = "accc.formats"
 # On a nest, for the report: the `nn` op that it computes, and that op's multiply-accumulates.
 KIND = "accc.op"
 MACS = "accc.macs"

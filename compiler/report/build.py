@@ -62,6 +62,8 @@ def _layer(op: Operation, device: str) -> dict[str, Any]:
         "op": kind,
         "shape": list(shape_of(op.results[0])) if op.results else [],
     }
+    if formats := note(program.FORMATS):
+        layer["formats"] = formats
     if isinstance(op, nn.TensorOp):
         reason = note(program.HOST) or "it was left in the nn dialect"
         return layer | {"device": "host", "reason": reason, "macs": op.macs, "schedule": ""}

@@ -24,7 +24,7 @@ from accc.dialects.attributes import (
 )
 from accc.dialects.nn.scalar import to_body, to_region, verify_body, verify_number
 from accc.dialects.syntax import ClauseOp, require
-from accc.runtime.formats import INTEGERS
+from accc.runtime.formats import FLOATS, INTEGERS
 from accc.runtime.host import HostOp
 from accc.runtime.scalar import REDUCTIONS, Body
 
@@ -180,7 +180,7 @@ class AccumulatingOp(TensorOp, ABC):
     """An op that reduces into an `accumulator` format.
 
     The optional epilogue maps the accumulated value, and the `with` operands, to the result.
-    Without one the value is cast. Integer operands may differ in width and sign.
+    Without one the value is cast. Operands may differ, as integers or in a float accumulator.
     """
 
     MAIN_OPERANDS: ClassVar[int]
@@ -202,8 +202,9 @@ class AccumulatingOp(TensorOp, ABC):
 
     def verify_formats(self) -> None:
         formats = [format_of(x) for x in self.main_operands]
+        in_floats = format_of(self.accumulator) in FLOATS
         require(
-            len(set(formats)) == 1 or set(formats) <= set(INTEGERS),
+            len(set(formats)) == 1 or set(formats) <= set(INTEGERS) or in_floats,
             f"{self.name} cannot mix {' and '.join(formats)}",
         )
         verify_broadcasts(self.epilogue_operands, shape_of(self.result))

@@ -72,7 +72,7 @@ def _width(spec: Spec) -> int:
 def fitted(
     spec: Spec, group: Sequence[SSAValue], seen: Mapping[SSAValue, Distribution], unsigned: bool
 ) -> Spec:
-    """`spec` with the scale that suits a group. `int` spends no bit on a sign that never changes."""
+    """`spec` with the scale that suits a group. `int` spends no bit on a constant sign."""
     if spec.family == "int" and unsigned:
         spec = replace(spec, family="uint")
     sources = [x for x in group if not (isinstance(x.owner, nn.TensorOp) and _only_moves(x.owner))]

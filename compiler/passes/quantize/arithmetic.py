@@ -240,4 +240,6 @@ class _Integers:
             unit, shift = math.ldexp(step, -_SUM_BITS), _SUM_BITS
             if self._reach(value) > step:
                 raise _NotInteger
-        return _narrowed(_shifted(self._emit(value, unit), shift, self._result.rounding), self._result)
+        return _narrowed(
+            _shifted(self._emit(value, unit), shift, self._result.rounding), self._result
+        )

@@ -68,8 +68,8 @@ class QuantizePass(ModulePass):
         rewriter.run()
         if wrapping := rewriter.wrapping:
             _LOG.warning(
-                f"the sums of {len(wrapping)} layers, first {wrapping[0]}, can wrap around in their "
-                "accumulators, which spoils the results; `accc eval --diagnose` counts how many do"
+                f"the sums of {len(wrapping)} layers, first {wrapping[0]}, can wrap around in "
+                "their accumulators, which spoils the results; `accc eval --diagnose` counts them"
             )
         whole = [
             program.describe(each)
@@ -122,7 +122,9 @@ class _Rewriter:
                 self._plain[op.result] = self._insert(new)
                 continue
             new, notes = self._move(op) if moved_operands(op) else self._compute(op)
-            (self._codes if op.result in self._chosen else self._plain)[op.result] = self._insert(new)
+            (self._codes if op.result in self._chosen else self._plain)[op.result] = self._insert(
+                new
+            )
             self._note(new, op.result, notes)
         last = program.main_block(self._module).last_op
         assert last is not None
@@ -217,7 +219,9 @@ class _Rewriter:
                 stored, format = self._encoded(x), WeightFormat(self._chosen[x])
             else:
                 spec = Spec.parse(self._setting(op, "weights"))
-                stored, format = self._constant(x, spec, channel_axis(op, i) if by_channel else None)
+                stored, format = self._constant(
+                    x, spec, channel_axis(op, i) if by_channel else None
+                )
                 notes["weights"] = str(format.spec if format.multipliers is None else spec)
             main.append(stored)
             formats.append(format)
@@ -257,7 +261,11 @@ class _Rewriter:
                 "activations float32 in a formats file"
             )
         if asked in FLOATS or floats:
-            if self._formats.given(program.node_names(op), "accumulator") not in (*FLOATS, AUTO, None):
+            if self._formats.given(program.node_names(op), "accumulator") not in (
+                *FLOATS,
+                AUTO,
+                None,
+            ):
                 raise PassFailedException(f"in {name}: floats cannot be summed in {asked}")
             asked = asked if asked in FLOATS else "float32"
             return Port(asked, step), asked
