@@ -1,7 +1,8 @@
 """Compares a compiled program with onnxruntime."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,13 @@ def default_tolerance(manifest: Mapping[str, Any]) -> float:
 
 def reference(model: Model, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
     """onnxruntime's values of any tensors of a model, with its optimisations off."""
+    return reference_runner(model, inputs, outputs)(inputs)
+
+
+def reference_runner(
+    model: Model, inputs: Collection[str], outputs: Sequence[str]
+) -> Callable[[Mapping[str, Array]], list[Array]]:
+    """`reference`, for many sets of inputs."""
     original, folder = read_model(model)
     proto = onnx.ModelProto()
     proto.CopyFrom(original)
@@ -63,16 +71,29 @@ def reference(model: Model, inputs: Mapping[str, Array], outputs: Sequence[str])
     if folder is not None:
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, os.fspath(Path(folder).resolve()))
-    try:
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # a worker's share of cores
+        options.intra_op_num_threads = int(threads)
+    with _blaming_the_model():
         session = onnxruntime.InferenceSession(
             proto.SerializeToString(), options, ["CPUExecutionProvider"]
         )
-        return list(session.run(list(outputs), dict(inputs)))
+
+    def run(feed: Mapping[str, Array]) -> list[Array]:
+        with _blaming_the_model():
+            return list(session.run(list(outputs), dict(feed)))
+
+    return run
+
+
+@contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # onnxruntime's errors share no base class
         raise Error(f"onnxruntime cannot run the model; is it the compiled one? {error}") from error
 
 
-def _drop_unused(graph: onnx.GraphProto, outputs: Sequence[str], fed: Mapping[str, Array]) -> None:
+def _drop_unused(graph: onnx.GraphProto, outputs: Sequence[str], fed: Collection[str]) -> None:
     """Remove what a cut with --outputs left behind: it may need inputs that the program lacks."""
     writers = {name: node for node in graph.node for name in node.output if name}
     needed, pending = set(), list(outputs)

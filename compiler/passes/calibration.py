@@ -117,9 +117,9 @@ def calibrate(
             values[op.result] = host(*(values[x] for x in op.operands))
             if host.format in FLOATS:
                 seen[op.result].observe(values[op.result])
-            for x in set(op.operands):
-                if last_use[x] is op:
-                    del values[x]
+            for operand in set(op.operands):
+                if last_use[operand] is op:
+                    del values[operand]
     return dict(seen)
 
 

@@ -40,12 +40,11 @@ def shift_right(x: Array, amount: int | Array, rounding: str = "floor") -> Array
     below = (1 << amount) - 1
     if rounding == "zero":
         return np.asarray((x + np.where(x < 0, below, 0)) >> amount)
+    up: Array | bool = rounding == "half_up"
     if rounding == "half_even":
-        up: Array | bool = (x >> amount) & 1 == 1
-    else:
-        up = {"half_up": True, "half_down": False, "half_zero": x < 0, "half_away": x >= 0}[
-            rounding
-        ]
+        up = (x >> amount) & 1 == 1
+    elif rounding in ("half_zero", "half_away"):
+        up = (x < 0) == (rounding == "half_zero")
     return np.asarray((x + ((below + up) >> 1)) >> amount)
 
 
