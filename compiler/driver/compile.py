@@ -18,7 +18,7 @@ from accc.dialects.text import new_context, to_text
 from accc.dialects.weights import Weights, attach_weights
 from accc.driver.output import check_destination, publish
 from accc.driver.pipelines import Options, Pipeline, pipeline_for
-from accc.driver.source import Source, diagnostic, ir_path, open_source
+from accc.driver.source import Source, UpstreamModule, diagnostic, ir_path, open_source
 from accc.frontend.onnx_file import Model
 from accc.report.build import build_report
 from accc.report.render import to_html
@@ -43,7 +43,7 @@ class Observer:
 
 
 def compile(
-    model: Model,
+    model: Model | UpstreamModule,
     output: str | os.PathLike[str],
     target: str | os.PathLike[str] | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -54,7 +54,7 @@ def compile(
     calibrate: str | os.PathLike[str] | None = None,
     tune: float | None = None,
 ) -> Program:
-    """Compile `model` (a path or a ModelProto) into the folder `output`.
+    """Compile `model` (a path, a ModelProto or an MLIR module) into the folder `output`.
 
     `target` is a name or a target file; the default is `npu`, or the one that emitted IR names.
     `settings` change its keys. `shapes` fix inputs, and `outputs` cut the graph at named tensors.
@@ -69,7 +69,7 @@ def compile(
 
 def compile_observed(
     observer: Observer,
-    model: Model,
+    model: Model | UpstreamModule,
     output: str | os.PathLike[str],
     target: str | os.PathLike[str] | None = None,
     settings: Mapping[str, Any] | None = None,

@@ -1,11 +1,12 @@
-"""What a compilation starts from: an ONNX model, or IR that was emitted earlier."""
+"""What a compilation starts from: ONNX, upstream linalg, or IR that was emitted earlier."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -15,12 +16,25 @@ from accc.dialects import program
 from accc.dialects.text import from_text
 from accc.dialects.weights import Weights
 from accc.driver.pipelines import PORTABLE_STAGE
+from accc.frontend.linalg import import_linalg
 from accc.frontend.onnx_file import Model
 from accc.frontend.onnx_importer import import_onnx
 from accc.runtime.errors import Error
 from accc.targets import Target, load_target
 
 DEFAULT_TARGET = "npu"
+
+_BYTECODE = b"ML\xefR"
+# An op of accc's dialects, or an attribute that --emit writes.
+_OWN_IR = re.compile(r'= *"?(?:nn|looptree|accel)\.[a-z_]+"?[ (]|\baccc\.[a-z]+ *=')
+
+
+@runtime_checkable
+class UpstreamModule(Protocol):
+    """An `mlir.ir.Module`, or the same class in the copy of the bindings that a producer ships."""
+
+    @property
+    def operation(self) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -33,8 +47,8 @@ class Source:
     stage: str | None
 
 
-def ir_path(model: Model) -> Path | None:
-    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".mlir":
+def ir_path(model: Model | UpstreamModule) -> Path | None:
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in (".mlir", ".mlirbc"):
         return Path(model)
     return None
 
@@ -48,24 +62,53 @@ def diagnostic(error: Exception) -> str:
 
 def open_source(
     ctx: Context,
-    model: Model,
+    model: Model | UpstreamModule,
     target: str | os.PathLike[str] | None,
     settings: Mapping[str, Any],
     shapes: Mapping[str, Sequence[int]] | None,
     outputs: Sequence[str] | None,
 ) -> Source:
-    if (path := ir_path(model)) is None:
+    if isinstance(model, UpstreamModule):
+        text, origin = model.operation.get_asm(enable_debug_info=True), "the module"
+    elif (path := ir_path(model)) is None:
         chosen = load_target(target or DEFAULT_TARGET, settings)
         return Source(*import_onnx(model, shapes, outputs), chosen, None)
-    if shapes or outputs:
-        raise Error("--shape and --outputs apply to ONNX models; the IR has its own")
+    else:
+        text, origin = _read_text(path), str(path)
+        if _OWN_IR.search(text):
+            if shapes or outputs:
+                raise Error("--shape and --outputs apply to models; emitted IR has its own")
+            return _resume(ctx, path, text, target, settings)
+    if outputs:
+        raise Error("--outputs applies to ONNX models; change what the function returns")
+    chosen = load_target(target or DEFAULT_TARGET, settings)
+    return Source(*import_linalg(text, origin, shapes), chosen, None)
+
+
+def _read_text(path: Path) -> str:
     try:
-        module = from_text(ctx, path.read_text("utf-8-sig"), str(path))
+        data = path.read_bytes()
+        if data.startswith(_BYTECODE):
+            raise Error(f"{path} is MLIR bytecode; print it as text with mlir-opt")
+        return data.decode("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot read {path}: {error}") from error
+
+
+def _resume(
+    ctx: Context,
+    path: Path,
+    text: str,
+    target: str | os.PathLike[str] | None,
+    settings: Mapping[str, Any],
+) -> Source:
+    try:
+        module = from_text(ctx, text, str(path))
         module.verify()
         _check_signature(module)
         stage = program.from_attribute(module.attributes.get(program.STAGE))
         described = program.from_attribute(module.attributes.get(program.TARGET))
-    except (OSError, UnicodeError, RecursionError) as error:
+    except RecursionError as error:
         raise Error(f"cannot read {path}: {error}") from error
     except (ParseError, DiagnosticException) as error:
         raise Error(f"{path} is not valid IR: {diagnostic(error)}") from error

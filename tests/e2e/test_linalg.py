@@ -1,0 +1,166 @@
+"""Upstream linalg as input. Its oracles are onnxruntime, and upstream MLIR itself."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import run_with_mlir_tools as upstream
+from linalg.produce import cnn
+from support import ROOT, assert_close, inputs_for
+
+import accc
+from accc.analysis.check import reference
+from accc.analysis.interpreter import interpret
+from accc.dialects import program
+from accc.dialects.attributes import format_of, shape_of
+from accc.frontend.linalg import import_linalg
+from accc.runtime.artifact import TensorSpec
+
+FOLDER = ROOT / "tests/linalg"
+TO_LOOPS = (
+    "--one-shot-bufferize=bufferize-function-boundaries"
+    " function-boundary-type-conversion=identity-layout-map",
+    "--buffer-results-to-out-params=modify-public-functions",
+    "--convert-linalg-to-loops",
+)
+
+
+def opt(text, *options):
+    words = [upstream.tool("mlir-opt"), *options]
+    return subprocess.run(words, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("producer", ["torch_mlir", "dynamic", "iree", "iree_optimised"])
+def test_a_producers_cnn_runs_on_the_npu(producer, tmp_path):
+    shapes = {"input0": (2, 3, 12, 12)} if producer == "dynamic" else None
+    path, model = FOLDER / f"cnn_{producer}.mlir", cnn("batch")
+    compiled = accc.compile(path, tmp_path / "out", settings={"buffer": "4KiB"}, shapes=shapes)
+    session, inputs = accc.runtime.load(compiled.path), inputs_for(compiled.path)
+    expected = reference(model, {"image": inputs["input0"]}, [model.graph.output[0].name])
+    assert_close(session.run(None, inputs), expected, 1e-5)
+    assert session.counters["dram_bytes"] == compiled.report["dram_bytes"]
+    layers = compiled.report["layers"]
+    assert {layer["device"] for layer in layers} == {"accelerator"}
+    assert not {"pad", "transpose"} & {layer["op"] for layer in layers}
+    assert compiled.report["macs"] == len(inputs["input0"]) * (15552 + 1296 + 576 + 432 + 30)
+
+
+def structured(name, *shapes, attributes="", inputs="f32", result="f32"):
+    """A function of one named op. The last shape is its result's, which starts as an input."""
+    *ins, out = (
+        f"tensor<{shape}{'x' * bool(shape)}{result if i == len(shapes) - 1 else inputs}>"
+        for i, shape in enumerate(shapes)
+    )
+    names = ", ".join(f"%x{i}" for i in range(len(ins)))
+    parameters = "".join(f"%x{i}: {type}, " for i, type in enumerate(ins))
+    op = f"linalg.{name} {attributes} ins({names} : {', '.join(ins)}) outs(%y : {out}) -> {out}"
+    return f"func.func @model({parameters}%y: {out}) -> {out} {{ %0 = {op}\n return %0 : {out} }}"
+
+
+WINDOW = "{strides = dense<[2, 1]> : tensor<2xi64>, dilations = dense<[1, 2]> : tensor<2xi64>}"
+NAMED = {
+    name: structured(name, *shapes.split(" "), attributes=WINDOW if windowed else "")
+    for windowed, table in enumerate(
+        (
+            {
+                "dot": "5 5 ",
+                "matvec": "3x5 5 3",
+                "vecmat": "5 5x3 3",
+                "batch_matmul": "2x3x5 2x5x4 2x3x4",
+                "batch_reduce_matmul": "2x3x5 2x5x4 3x4",
+                "mmt4d": "2x3x4x2 3x3x5x2 2x3x4x5",
+                "conv_2d": "5x6 2x3 4x4",
+                "conv_1d_nwc_wcf": "2x7x3 3x3x4 2x5x4",
+                "conv_3d_ndhwc_dhwcf": "1x3x4x5x2 2x2x3x2x3 1x2x3x3x3",
+                "pooling_ncw_sum": "2x3x7 3 2x3x5",
+                "div": "3x4 3x4 3x4",
+                "square": "3x4 3x4",
+                "round": "3x4 3x4",
+            },
+            {
+                "conv_2d_nhwc_hwcf": "2x9x8x3 3x2x3x4 2x3x6x4",
+                "conv_2d_nhwc_fhwc": "1x7x8x3 4x3x2x3 1x3x6x4",
+                "conv_2d_ngchw_fgchw": "1x2x3x7x8 4x2x3x3x2 1x2x4x3x6",
+                "conv_2d_nhwgc_gfhwc": "1x7x8x2x3 2x4x3x2x3 1x3x6x2x4",
+                "depthwise_conv_2d_nhwc_hwc": "2x7x8x3 3x2x3 2x3x6x3",
+                "depthwise_conv_2d_nhwc_hwcm": "1x7x8x3 3x2x3x2 1x3x6x3x2",
+                "pooling_nhwc_max": "2x7x8x3 3x2 2x3x6x3",
+                "pooling_nhwc_min": "1x9x9x3 3x2 1x3x6x3",
+            },
+        )
+    )
+    for name, shapes in table.items()
+}
+NAMED["int8"] = structured("matmul", "3x5", "5x4", "3x4", inputs="i8", result="i32")
+NAMED["unsigned"] = structured(
+    "matmul", "3x5", "5x4", "3x4", inputs="i8", attributes="{cast = #linalg.type_fn<cast_unsigned>}"
+)
+CASES = NAMED | {
+    match[1]: match[2]
+    for match in re.finditer(
+        r"// CASE (\w+)\n(.*?)(?=// CASE|\Z)", (FOLDER / "cases.mlir").read_text(), re.S
+    )
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_the_meaning_is_upstreams(name):
+    text, random = CASES[name], np.random.default_rng(0)
+    block = program.main_block(import_linalg(text, name)[0])
+    inputs = [
+        (random.normal(size=shape_of(x)) * (1 if "float" in format_of(x) else 30)).astype(
+            format_of(x)
+        )
+        for x in block.args
+    ]
+    specs = [TensorSpec("", shape_of(x), format_of(x)) for x in program.returned(block)]
+    loops = re.sub(r"^(module \{|\})$", "", opt(text, *TO_LOOPS), flags=re.MULTILINE)
+    runner = Path(upstream.tool("mlir-runner")).resolve()
+    library = next(runner.parent.parent.glob("lib/libmlir_c_runner_utils.*"))
+    expected = upstream.execute(loops, inputs, specs, f"--shared-libs={library}")
+    for form in (text, opt(text, "--mlir-print-op-generic", "--mlir-print-debuginfo")):
+        module, weights = import_linalg(form, name)
+        module.verify()
+        assert_close(interpret(module, weights, inputs), expected, 1e-5)
+
+
+def test_channels_last_is_transposed_once_each_way_and_names_survive(tmp_path):
+    (path := tmp_path / "model.mlir").write_text(CASES["channels_last"])
+    layers = accc.compile(path, tmp_path / "out").report["layers"]
+    assert [layer["op"] for layer in layers] == ["transpose", "conv", "pool", "transpose"]
+    assert layers[1]["name"] == "première"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("linalg.matvec", "tosa.matmul", r"unsupported ops: tosa.matmul \(line 1\)"),
+        ("tensor<5xf32>", "tensor<6xf32>", r"line 1 \(linalg.matvec\): sizes 5 and 6 clash"),
+        ("3x5xf32", "3x?xf32", r"--shape input0=3x\?"),
+        ("f32", "f8E5M2", "the type tensor<3x5xf8E5M2> is not supported"),
+        ("ins(%x0", "ins(%z", "malformed"),
+        ("outs(", "outs((", "is not valid IR: line 2"),
+        ("func.func", "func.func private", "has 0 public functions"),
+        ("func.func", "ML\xefR", "bytecode"),
+    ],
+)
+def test_refusals(old, new, message, tmp_path):
+    (path := tmp_path / "model.mlir").write_bytes(
+        NAMED["matvec"].replace(old, new).encode("latin1")
+    )
+    with pytest.raises(accc.Error, match=message):
+        accc.compile(path, tmp_path / "out")
+
+
+def test_damaged_text_is_refused_or_read_but_never_crashes():
+    words = re.findall(r"[\w.%#]+|\s+|.", CASES["channels_last"])
+    refused = 0
+    for i in range(0, len(words), 7):
+        try:
+            import_linalg("".join(words[:i] + words[i + 1 :]), "damaged")
+        except accc.Error:
+            refused += 1
+    assert refused > 20
