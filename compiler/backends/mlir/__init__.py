@@ -1,0 +1,1 @@
+"""Prints looptree nests in upstream MLIR's dialects."""

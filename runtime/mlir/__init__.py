@@ -1,0 +1,1 @@
+"""Runs the `mlir` target's programs through upstream MLIR."""
