@@ -34,7 +34,8 @@ def _figures(report: Mapping[str, Any]) -> dict[str, str]:
     """The heading of each numeric column of the layers."""
     if "dram_bytes" in report:
         return {"dram_bytes": "DRAM bytes", "floor_bytes": "Floor"}
-    return {"macs": "MACs", "blocks": "Blocks"}
+    known = {"macs": "MACs", "blocks": "Blocks"}
+    return {key: x for key, x in known.items() if all(key in layer for layer in report["layers"])}
 
 
 def to_html(report: Mapping[str, Any]) -> str:
