@@ -1,0 +1,105 @@
+"""Splits a packing problem into independent parts, and tries first fit before the full search."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from math import gcd
+
+import numpy as np
+
+from accc.runtime.formats import Array
+from accc.scheduling.errors import expect
+from accc.scheduling.packing.problem import LARGEST, Buffer, Solution
+from accc.scheduling.packing.skyline import OutOfWork, Part, Skyline, Work
+from accc.scheduling.packing.validate import validate
+
+
+def solve(buffers: Sequence[Buffer], capacity: int, effort: float = 60) -> Solution:
+    """Offsets within `capacity` bytes. `effort` is a deterministic limit, roughly in seconds.
+
+    The answer depends neither on the order of the buffers nor on the direction of time.
+    """
+    expect(0 <= capacity <= LARGEST, f"the capacity must be from 0 to 2^60, not {capacity}")
+    real = [i for i, buffer in enumerate(buffers) if buffer.size and buffer.lower < buffer.upper]
+    peak, when = _peak([buffers[i] for i in real])
+    if peak > capacity:
+        return Solution(None, peak, True, f"{peak} bytes are alive at time {when}")
+    offsets, work = [0] * len(buffers), Work(effort)
+    for members in _independent(buffers, real):
+        order, unit, part = _normalised([buffers[i] for i in members], capacity)
+        try:
+            found = _first_fit(part)
+            found = Skyline(part, work).solve() if found is None else found
+        except OutOfWork:
+            return Solution(None, peak, False, "the work limit was reached")
+        if found is None:
+            start, end = buffers[members[0]].lower, max(buffers[i].upper for i in members)
+            reason = f"no arrangement fits the buffers between times {start} and {end}"
+            return Solution(None, peak, True, reason)
+        for position, offset in zip(order.tolist(), found.tolist(), strict=True):
+            offsets[members[position]] = offset * unit
+    validate(buffers, offsets, capacity)
+    return Solution(tuple(offsets), peak, True, "every buffer is placed")
+
+
+def _peak(buffers: Sequence[Buffer]) -> tuple[int, int]:
+    changes: Counter[int] = Counter()
+    for buffer in buffers:
+        changes[buffer.lower] += buffer.size
+        changes[buffer.upper] -= buffer.size
+    times = sorted(changes)
+    loads = zip(accumulate(changes[time] for time in times), times, strict=True)
+    return max(loads, key=lambda load: load[0], default=(0, 0))
+
+
+def _independent(buffers: Sequence[Buffer], which: Sequence[int]) -> Iterator[list[int]]:
+    """Groups of buffers such that none is alive together with one of another group."""
+    group: list[int] = []
+    end = 0
+    for i in sorted(which, key=lambda i: buffers[i].lower):
+        if group and buffers[i].lower >= end:
+            yield group
+            group = []
+        end = max(end, buffers[i].upper) if group else buffers[i].upper
+        group.append(i)
+    if group:
+        yield group
+
+
+def _normalised(buffers: Sequence[Buffer], capacity: int) -> tuple[Array, int, Part]:
+    """The buffers in a canonical order and direction of time, and in their largest common unit."""
+    unit = gcd(*(b.size for b in buffers), *(b.alignment for b in buffers if b.alignment > 1))
+    rows = [(b.lower, b.upper, b.size // unit, max(b.alignment // unit, 1)) for b in buffers]
+    lower, upper, size, alignment = np.array(rows, np.int64).T
+    # A section is a time at which a set of buffers is alive that no other time's set includes.
+    starts, ends = np.unique(lower), np.unique(upper)
+    sections = np.unique(starts[np.searchsorted(starts, ends) - 1])
+    first, end = np.searchsorted(sections, lower), np.searchsorted(sections, upper)
+    directions = []
+    for span in ((first, end), (len(sections) - end, len(sections) - first)):
+        columns = np.stack([*span, size, alignment, upper - lower])
+        order = np.lexsort(columns[::-1])
+        directions.append((columns[:, order].tolist(), order))
+    table, order = min(directions, key=lambda direction: direction[0])
+    first, end, size, alignment, duration = np.array(table, np.int64)
+    return order, unit, Part(first, end, size, alignment, duration, capacity // unit)
+
+
+def _first_fit(part: Part) -> Array | None:
+    """Each buffer in the lowest gap that holds it: the largest first, or else the longest."""
+    length = part.end - part.first
+    for keys in ((-length, -part.size), (-part.size, -length)):
+        offsets = np.full(len(length), -1)
+        for i in np.lexsort(keys).tolist():
+            met = (offsets >= 0) & (part.first < part.end[i]) & (part.end > part.first[i])
+            others = np.flatnonzero(met)
+            others = others[np.argsort(offsets[others])]
+            tops = np.maximum.accumulate(np.append(0, offsets[others] + part.size[others]))
+            tops += -tops % part.alignment[i]
+            gaps = np.flatnonzero(np.append(offsets[others], part.capacity) - tops >= part.size[i])
+            if not len(gaps):
+                break
+            offsets[i] = tops[gaps[0]]
+        else:
+            return offsets
+    return None
