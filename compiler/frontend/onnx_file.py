@@ -1,65 +1,150 @@
 """Reads ONNX files and their tensors, with an error for each way in which that can fail."""
 
 import os
+from math import prod
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from accc.dialects.nn.builder import check_folded_size
+from accc.frontend.element_types import ElementType
+from accc.frontend.limits import MAX_FILE_BYTES, MAX_NESTING
 from accc.runtime.errors import Error
-from accc.runtime.formats import FORMATS, Array
+from accc.runtime.formats import Array, numpy_type
 
 Model = str | os.PathLike[str] | onnx.ModelProto
+
+_LFS_POINTER = b"version https://git-lfs"
+# How files start that people mistake for ONNX.
+_LOOKALIKES = {
+    b"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint; export the model to ONNX",
+    b"\x89HDF": "an HDF5 file; export the model to ONNX",
+    b"\x1f\x8b": "compressed with gzip; unpack it",
+    b"<!doctype": "a web page; download the raw file",
+    b"<html": "a web page; download the raw file",
+}
 
 
 def read_model(model: Model) -> tuple[onnx.ModelProto, Path | None]:
     """The model without its side files' data, and the folder in which those are."""
     if isinstance(model, onnx.ModelProto):
         proto, path = model, None
+    elif isinstance(model, str | os.PathLike):
+        proto = _parse(path := Path(model))
     else:
-        path = Path(model)
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise Error(f"cannot read the model {path}: {error.strerror}") from error
-        if data.startswith(b"version https://git-lfs"):
-            raise Error(f"{path} is a Git LFS pointer, not a model; fetch it with `git lfs pull`")
-        try:
-            proto = onnx.ModelProto.FromString(data)
-        except DecodeError as error:
-            raise Error(f"{path} is not an ONNX model, or is cut short; export it again") from error
+        raise Error(f"a model is a path or an onnx.ModelProto, not {type(model).__name__}")
     if not proto.graph.output:
-        raise Error(f"{path or 'the model'} is empty or not an ONNX model: it has no outputs")
+        raise Error(
+            f"{path or 'the model'} is empty or not an ONNX model: it has no outputs; "
+            "export or download it again"
+        )
     return proto, path and path.parent
 
 
-def format_name(data_type: int) -> str:
+def _parse(path: Path) -> onnx.ModelProto:
     try:
-        name = onnx.helper.tensor_dtype_to_np_dtype(data_type).name
-    except KeyError:
-        raise Error(f"{data_type} is not an ONNX element type") from None
-    if name not in FORMATS:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise Error(f"{path} is over 2 GiB, which ONNX cannot be; save weights in side files")
+        with path.open("rb") as file:
+            data = file.read() if path.is_file() else file.read(MAX_FILE_BYTES)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Error(f"cannot read the model {path}: {cause}; give an .onnx file's path") from error
+    if data.startswith(_LFS_POINTER):
+        raise Error(f"{path} is a Git LFS pointer, not a model; fetch it with `git lfs pull`")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        start = data[:64].lstrip().lower()
+        for magic, kind in _LOOKALIKES.items():
+            if start.startswith(magic.lower()):
+                raise Error(f"{path} is not an ONNX model: it is {kind}") from error
         raise Error(
-            f"the element type {onnx.TensorProto.DataType.Name(data_type)} is not supported"
-        )
-    return str(name)
+            f"{path} is not an ONNX model, is cut short, or is nested far over the limit of "
+            f"{MAX_NESTING}; export or download it again"
+        ) from error
+
+
+def format_name(data_type: int) -> str:
+    return ElementType.of(data_type).format
 
 
 def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
-    format_name(tensor.data_type)
+    """The values, in the format that holds their type."""
+    format = format_name(tensor.data_type)
+    if min(tensor.dims, default=0) < 0:
+        raise _damaged(tensor.name, "a size is negative")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        name = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
-        if folder is None:
-            raise Error(f"{tensor.name!r} is in the side file {name!r}; pass the model's path")
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise Error(f"the side file {name!r} is outside the model's folder; move it there")
-        if not (folder / name).is_file():
-            raise Error(f"the side file {name!r} is missing; copy it beside the model")
-        copy = onnx.TensorProto()
-        copy.CopyFrom(tensor)  # loading would leave the data in the caller's model
-        tensor = copy
+        data = _side_data(tensor, folder)
+        tensor = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+        tensor.raw_data = data
+        del data
     try:
-        return numpy_helper.to_array(tensor, str(folder or ""))
-    except (ValueError, TypeError, OSError, onnx.checker.ValidationError) as error:
-        raise Error(f"the tensor {tensor.name!r} is damaged: {error}") from error
+        return numpy_helper.to_array(tensor).astype(numpy_type(format), copy=False)
+    except (ValueError, TypeError, OverflowError, onnx.checker.ValidationError) as error:
+        raise _damaged(tensor.name, error) from error
+
+
+def read_sparse_tensor(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:
+    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+    check_folded_size(tensor.dims, values.dtype.name)
+    try:
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        if indices.ndim == 2:
+            dense[tuple(indices.T)] = values
+        else:
+            dense.reshape(-1)[indices] = values
+    except (ValueError, IndexError) as error:
+        raise _damaged(tensor.values.name, error) from error
+    return dense
+
+
+def _damaged(name: str, cause: object) -> Error:
+    return Error(f"the tensor {name!r} is damaged ({cause}); export the model again")
+
+
+def _side_data(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    name = entries.get("location", "")
+    if folder is None:
+        raise Error(f"{tensor.name!r} is in the side file {name!r}; pass the model's path")
+    try:
+        path = _side_file(name, folder)
+        offset = int(entries.get("offset") or 0)
+        stored = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        most = prod(tensor.dims) * stored.itemsize
+        room = path.stat().st_size - offset
+        length = int(entries.get("length") or min(most, room))
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise Error(f"the side file {name!r} is a Git LFS pointer; run `git lfs pull`")
+            if length > room or room < 0:
+                raise Error(f"the side file {name!r} is cut short; copy or download it again")
+            if offset < 0 or not 0 <= length <= most:
+                raise ValueError("its place in the side file does not suit its shape")
+            file.seek(offset)
+            return file.read(length)
+    except OSError as error:
+        raise Error(f"cannot read the side file {name!r}: {error.strerror}") from error
+    except (ValueError, TypeError) as error:
+        raise _damaged(tensor.name, error) from error
+
+
+def _side_file(name: str, folder: Path) -> Path:
+    relative = Path(name.replace("\\", "/"))
+    outside = Error(f"the side file {name!r} is outside the model's folder; move it there")
+    if relative.is_absolute() or ".." in relative.parts:
+        raise outside
+    if not (path := folder / relative).is_file():
+        raise Error(f"the side file {name!r} is missing; copy it beside the model")
+    # Download caches link a model and its side files into one store; any other link is refused.
+    homes = [folder, *(x.resolve().parent for x in folder.glob("*.onnx") if x.is_symlink())]
+    target = path.resolve()
+    if not target.is_relative_to(folder.resolve()) and not any(
+        target.parent == home and home.name == "blobs" for home in homes
+    ):
+        raise outside
+    return path

@@ -1,28 +1,44 @@
-"""Turns an ONNX graph into `nn`. Shapes are inferred anew, and constants fold on the way."""
+"""Turns an ONNX model into `nn`. Shapes are inferred anew, and constants fold on the way."""
 
-import heapq
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Container, Mapping, Sequence
 
+import numpy as np
 import onnx
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, Region
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint
 from xdsl.utils.exceptions import VerifyException
 
 from accc.dialects import program
 from accc.dialects.attributes import shape_of, tensor_type
-from accc.dialects.nn.builder import NnBuilder, Value
+from accc.dialects.nn.builder import NnBuilder, check_size
 from accc.dialects.weights import Weights
-from accc.frontend.onnx_file import Model, format_name, read_model, read_tensor
-from accc.frontend.onnx_ops import IMPORTERS, Node
-from accc.runtime.errors import Error, suggestion
+from accc.frontend import onnx_graph
+from accc.frontend.element_types import ElementType
+from accc.frontend.onnx_file import Model, read_model
+from accc.frontend.onnx_graph import node_name
+from accc.frontend.onnx_ops.entries import depends_on_data, tensor_of, typed
+from accc.frontend.onnx_ops.node import NotConstantError, schema_of
+from accc.frontend.onnx_refusal import Refusal
+from accc.frontend.onnx_signature import batched_inputs, input_shapes
+from accc.frontend.onnx_walker import (
+    Scope,
+    Shared,
+    UnsupportedOpError,
+    Walker,
+    initializers,
+    opsets_of,
+)
+from accc.runtime.errors import Error
+from accc.runtime.formats import numpy_type
+
+__all__ = ["import_onnx", "node_name"]
 
 _log = logging.getLogger("accc")
-_OLDEST_OPSET = 7
-_STANDARD_DOMAINS = ("", "ai.onnx")
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
 
 
 def import_onnx(
@@ -32,195 +48,149 @@ def import_onnx(
 ) -> tuple[ModuleOp, Weights]:
     """The module that computes `outputs`, or else the model's own, and its weights."""
     proto, folder = read_model(model)
-    graph = proto.graph
-    opset = max((o.version for o in proto.opset_import if o.domain in _STANDARD_DOMAINS), default=0)
-    if opset < _OLDEST_OPSET:
-        raise Error(
-            f"the model has opset {opset}, and accc reads {_OLDEST_OPSET} and later; "
-            "convert it with onnx.version_converter"
-        )
-    output_names = list(outputs or (output.name for output in graph.output))
-    initializers = {tensor.name: tensor for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in initializers]
-    nodes = _needed_nodes(graph, output_names, [*initializers, *(value.name for value in inputs)])
-    _refuse_unsupported(nodes)
+    graph, opsets = proto.graph, opsets_of(proto.opset_import)
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    onnx_graph.check_size(graph, functions)
+    scope = initializers(graph)
+    inputs = [value for value in graph.input if value.name not in scope]
+    given = {*scope, *(value.name for value in inputs)}
+    names = _cut_names(outputs, graph) if outputs else [output.name for output in graph.output]
+    for name in (*names, *(value.name for value in inputs)):
+        if not isinstance(name, str) or not name:
+            raise Error(f"{name!r} is not a name in UTF-8; export the model again")
+    nodes = onnx_graph.needed_nodes(graph.node, names, given)
+    _check_opset(opsets.get(""), nodes)
     if outputs:  # a cut may leave inputs that nothing reads
-        read = {*output_names, *(name for node in nodes for name in node.input)}
+        read = {*names, *(name for node in nodes for name in onnx_graph.reads(node))}
+        unread = {value.name for value in inputs} - read
         inputs = [value for value in inputs if value.name in read]
+        shapes = {name: shape for name, shape in (shapes or {}).items() if name not in unread}
 
-    input_shapes, symbolic = _input_shapes(inputs, shapes or {})
-    formats = (format_name(value.type.tensor_type.elem_type) for value in inputs)
-    block = Block(arg_types=list(map(tensor_type, input_shapes, formats)))
-    weights = Weights()
-    builder = NnBuilder(InsertPoint.at_end(block), weights)
-    values: dict[str, Value] = {v.name: arg for v, arg in zip(inputs, block.args, strict=True)}
-    _import_nodes(nodes, values, initializers, set(output_names), builder, opset, folder)
+    block, weights = Block(), Weights()
+    walker = Walker(
+        Shared(NnBuilder(InsertPoint.at_end(block), weights), functions, folder), opsets
+    )
     try:
-        results = [builder.materialise(values[name]) for name in output_names]
-    except VerifyException as error:
-        raise Error(f"an output cannot be compiled: {error}") from error
+        sizes, symbolic = input_shapes(inputs, shapes or {})
+        arguments = _add_arguments(block, inputs, sizes, scope)
+    except Error as error:
+        raise _with_unsupported(error, nodes, Refusal(functions)) from error
+    with np.errstate(all="ignore"):
+        _import_nodes(walker, nodes, names, scope, arguments)
+        results = [_result(walker, scope, name) for name in names]
     block.add_op(ReturnOp(*results))
+    program.erase_unused(block)
 
     function = FuncOp("main", (block.arg_types, [x.type for x in results]), Region(block))
-    leading = {v.name: shape[0] for v, shape in zip(inputs, input_shapes, strict=True) if shape}
-    batched = _batched_inputs(leading, symbolic, [shape_of(x) for x in results])
-    for key, names in (
-        (program.INPUTS, [value.name for value in inputs]),
-        (program.OUTPUTS, output_names),
-        (program.BATCHED, batched),
-    ):
-        function.attributes[key] = program.to_attribute(names)
-    return ModuleOp([function]), weights
+    fed = {name: sizes[name] for name in arguments.values()}
+    batched = batched_inputs(fed, symbolic, [shape_of(x) for x in results])
+    for key, value in ((program.INPUTS, fed), (program.OUTPUTS, names), (program.BATCHED, batched)):
+        function.attributes[key] = program.to_attribute(list(value))
+    weights.drop_unused(module := ModuleOp([function]))
+    return module, weights
 
 
-def node_name(node: onnx.NodeProto) -> str:
-    """Exporters may leave a node unnamed; then its first output names it."""
-    return str(node.name or next(filter(None, node.output), node.op_type))
+def _cut_names(pieces: Sequence[str], graph: onnx.GraphProto) -> list[str]:
+    """The command splits --outputs at commas, which a name may hold too."""
+    known: Container[str] = {name for node in graph.node for name in node.output} | {
+        value.name for value in (*graph.input, *graph.initializer)
+    }
+    names, rest = [], [pieces] if isinstance(pieces, str) else list(pieces)
+    while rest:
+        count = next((n for n in range(1, len(rest) + 1) if ",".join(rest[:n]) in known), 1)
+        name, rest = ",".join(rest[:count]), rest[count:]
+        names.append(name if name in known else name.strip())
+    return list(dict.fromkeys(filter(None, names))) or [""]
+
+
+def _check_opset(opset: int | None, nodes: Sequence[onnx.NodeProto]) -> None:
+    standard = {onnx_graph.kind_of(node) for node in nodes if not onnx_graph.domain_of(node)}
+    if opset is None:
+        if standard:
+            raise Error("the model names no opset, so it may be cut short; export it again")
+        return
+
+    def unchanged(kind: str) -> bool:
+        old, new = schema_of(kind, max(opset, 1)), schema_of(kind, OLDEST_OPSET)
+        return old is None or new is None or old.since_version == new.since_version
+
+    if opset > NEWEST_OPSET or (opset < OLDEST_OPSET and not all(map(unchanged, standard))):
+        raise Error(
+            f"the model has opset {opset}, and accc reads {OLDEST_OPSET} to {NEWEST_OPSET}; "
+            "convert it with onnx.version_converter"
+        )
+
+
+def _add_arguments(
+    block: Block,
+    inputs: Sequence[onnx.ValueInfoProto],
+    sizes: Mapping[str, tuple[int, ...]],
+    scope: Scope,
+) -> dict[SSAValue, str]:
+    arguments: dict[SSAValue, str] = {}
+    for value in inputs:
+        name, shape = value.name, sizes[value.name]
+        try:
+            element = ElementType.of(value.type.tensor_type.elem_type)
+            check_size(shape)
+        except Error as error:
+            raise Error(f"the input {name!r}: {error}") from error
+        if 0 in shape:
+            _log.info("the input %r is empty, so the program does not take it", name)
+            scope[name] = typed(np.empty(shape, numpy_type(element.format)), element)
+        else:
+            argument = block.insert_arg(tensor_type(shape, element.format), len(block.args))
+            scope[name], arguments[argument] = typed(argument, element), name
+    return arguments
+
+
+def _with_unsupported(error: Error, nodes: Sequence[onnx.NodeProto], refusal: Refusal) -> Error:
+    """Nobody should have to fix shapes only to learn that ops are missing."""
+    for node in nodes:
+        refusal.scan(node)
+    return Error("\n".join([str(error), *refusal.lines()]))
 
 
 def _import_nodes(
+    walker: Walker,
     nodes: Sequence[onnx.NodeProto],
-    values: dict[str, Value],
-    initializers: Mapping[str, onnx.TensorProto],
-    outputs: set[str],
-    builder: NnBuilder,
-    opset: int,
-    folder: Path | None,
+    outputs: Sequence[str],
+    scope: Scope,
+    arguments: Mapping[SSAValue, str],
 ) -> None:
-    last_use = {name: i for i, node in enumerate(nodes) for name in node.input}
+    """Goes on past a node that fails, to find all such nodes and the last tensors before them."""
+    refusal, cut, inputs = Refusal(walker.shared.functions), list[str](), set(arguments.values())
 
-    def value(name: str) -> Value:
-        if name not in values:
-            values[name] = read_tensor(initializers[name], folder)
-        return values[name]
+    def computed(name: str) -> bool:
+        return name not in inputs and isinstance(name, str) and depends_on_data(scope.get(name))
 
-    for i, proto in enumerate(nodes):
-        builder.location = program.location([node_name(proto)])
-        needed = [name in last_use or name in outputs for name in proto.output]
-        try:
-            operands = [value(name) if name else None for name in proto.input]
-            node = Node(proto, operands, needed, opset, folder)
-            given = IMPORTERS[proto.op_type](builder, node)
-            node.refuse_unread_attributes()
-            results = list(given) if isinstance(given, Sequence) else [given]
-            for name, wanted in list(zip(proto.output, needed, strict=True))[len(results) :]:
-                if name and wanted:
-                    raise Error(f"its output {name!r} is not supported")
-        except (Error, VerifyException) as error:
-            raise Error(f"node {node_name(proto)!r} ({proto.op_type}): {error}") from error
-        values.update(zip(proto.output, results, strict=False))
-        for name in proto.input:  # lets go of constants that have been folded
-            if last_use[name] == i and name not in outputs:
-                values.pop(name, None)
-    for name in outputs:
-        value(name)
+    def on_failure(node: onnx.NodeProto, error: Error | None) -> None:
+        refusal.scan(node)
+        cut.extend(filter(computed, onnx_graph.reads(node)))
+        if error is not None and not isinstance(error, UnsupportedOpError):
+            refusal.problems.append(str(error))
+        if isinstance(error, NotConstantError) and len(refusal.problems) < 100:
+            refusal.deciding_inputs.update(arguments[x] for x in _arguments_behind(error.value))
+
+    walker.run(nodes, outputs, scope, on_failure)
+    if refusal:
+        raise refusal.error(list(dict.fromkeys([*filter(computed, outputs), *cut])))
 
 
-def _needed_nodes(
-    graph: onnx.GraphProto, outputs: Sequence[str], given: Iterable[str]
-) -> list[onnx.NodeProto]:
-    """The nodes that `outputs` depend on, sorted, and otherwise in the file's order."""
-    nodes, known = list(graph.node), {"", *given}
-    writers: dict[str, int] = {}
-    for i, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if name in known or writers.setdefault(name, i) != i:
-                raise Error(f"the tensor {name!r} is defined twice; the model is damaged")
-    for name in outputs:
-        if not name or (name not in writers and name not in known):
-            raise Error(f"the model has no tensor {name!r}; {suggestion(name, writers)}")
-    waiting: dict[int, set[int]] = {}
-    followers: dict[int, list[int]] = {}
-    pending = [writers[name] for name in outputs if name in writers]
+def _arguments_behind(value: SSAValue) -> list[SSAValue]:
+    seen, pending = set(), [value]
     while pending:
-        if (i := pending.pop()) in waiting:
-            continue
-        for name in nodes[i].input:
-            if name not in writers and name not in known:
-                raise Error(f"node {node_name(nodes[i])!r} reads {name!r}, which nothing defines")
-        waiting[i] = {writers[name] for name in nodes[i].input if name in writers}
-        pending += waiting[i]
-        for writer in waiting[i]:
-            followers.setdefault(writer, []).append(i)
-    ready = sorted(i for i in waiting if not waiting[i])
-    order = []
-    while ready:
-        order.append(nodes[i := heapq.heappop(ready)])
-        for follower in followers.get(i, ()):
-            waiting[follower].remove(i)
-            if not waiting[follower]:
-                heapq.heappush(ready, follower)
-    if stuck := [i for i in sorted(waiting) if waiting[i]]:
-        raise Error(f"the graph has a cycle that node {node_name(nodes[stuck[0]])!r} depends on")
-    return order
+        if (x := pending.pop()) not in seen:
+            seen.add(x)
+            pending += x.owner.operands if isinstance(x.owner, Operation) else ()
+    return [x for x in seen if isinstance(x.owner, Block)]
 
 
-def _refuse_unsupported(nodes: Sequence[onnx.NodeProto]) -> None:
-    missing: dict[str, list[str]] = {}
-    for node in nodes:
-        standard = node.domain in _STANDARD_DOMAINS
-        if not standard or node.op_type not in IMPORTERS:
-            kind = node.op_type if standard else f"{node.domain}.{node.op_type}"
-            missing.setdefault(kind, []).append(node_name(node))
-    if missing:
-        listed = "; ".join(
-            f"{kind!r} in {', '.join(map(repr, names[:3]))}"
-            + (f" and {len(names) - 3} more" if names[3:] else "")
-            for kind, names in missing.items()
-        )
-        raise Error(
-            f"unsupported ops: {listed}. `accc ops` lists the supported ones, "
-            "and --outputs cuts the graph before a node"
-        )
-
-
-def _input_shapes(
-    inputs: Sequence[onnx.ValueInfoProto], given: Mapping[str, Sequence[int]]
-) -> tuple[list[tuple[int, ...]], list[str]]:
-    """A static shape for each input, and the inputs whose first dimension was symbolic."""
-    declared = {value.name: value.type.tensor_type for value in inputs}
-    bound: dict[str, int] = {}  # a symbol that one --shape fixes holds for all inputs
-    for name, shape in given.items():
-        if name not in declared:
-            raise Error(f"--shape: the model has no input {name!r}; {suggestion(name, declared)}")
-        if not all(hasattr(size, "__index__") and size > 0 for size in shape):
-            raise Error(f"--shape: the sizes of {name!r} must be positive integers, not {shape}")
-        dims = declared[name].shape.dim
-        if declared[name].HasField("shape") and len(dims) != len(shape):
-            raise Error(f"--shape: {name!r} has {len(dims)} dimensions, not {len(shape)}")
-        bound |= {d.dim_param: int(n) for d, n in zip(dims, shape, strict=False) if d.dim_param}
-    shapes, symbolic = [], []
-    for name, tensor in declared.items():
-        dims = tensor.shape.dim
-        if dims and dims[0].dim_value <= 0:
-            symbolic.append(name)
-        if name in given:
-            shapes.append(tuple(map(int, given[name])))
-            continue
-        if not tensor.HasField("shape"):
-            raise Error(f"the input {name!r} has no tensor shape; give it with --shape")
-        sizes = [d.dim_value if d.dim_value > 0 else bound.get(d.dim_param) for d in dims]
-        if None in sizes[1:]:
-            axis = sizes.index(None, 1)
-            example = "x".join(
-                str(size or d.dim_param or "?") for size, d in zip(sizes, dims, strict=True)
-            )
-            raise Error(
-                f"dimension {axis} ({dims[axis].dim_param!r}) of the input {name!r} is symbolic; "
-                f"fix it with --shape {name}={example}"
-            )
-        if sizes and sizes[0] is None:
-            _log.info("the first dimension of %r is symbolic; it is 1 unless --shape says so", name)
-        shapes.append(tuple(size or 1 for size in sizes))
-    return shapes, symbolic
-
-
-def _batched_inputs(
-    leading: Mapping[str, int], symbolic: Sequence[str], outputs: Sequence[tuple[int, ...]]
-) -> list[str]:
-    """The inputs whose first axis holds samples, as that of every output must."""
-    names = list(symbolic or leading)
-    batch = leading[names[0]] if names else None
-    if all(shape[:1] == (batch,) for shape in outputs):
-        return [name for name in names if leading[name] == batch]
-    return []
+def _result(walker: Walker, scope: Scope, name: str) -> SSAValue:
+    b = walker.shared.builder
+    try:
+        entry = walker.look_up(scope, name)
+        assert entry is not None
+        return b.materialise(tensor_of(b, entry))
+    except (Error, VerifyException) as error:
+        raise Error(f"the output {name!r} cannot be compiled: {error}") from error

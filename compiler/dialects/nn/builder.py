@@ -18,7 +18,8 @@ from accc.dialects.nn.ops import Shape, broadcast
 from accc.dialects.nn.scalar import to_region
 from accc.dialects.syntax import require
 from accc.dialects.weights import Weights
-from accc.runtime.formats import Array, Number, numpy_type, width, working_format
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array, Number, identity, numpy_type, width, working_format
 from accc.runtime.host import HostOp
 from accc.runtime.scalar import FUNCTIONS, Body, BodyBuilder, Step, type_error
 
@@ -26,8 +27,18 @@ from accc.runtime.scalar import FUNCTIONS, Body, BodyBuilder, Step, type_error
 Value: TypeAlias = SSAValue | Array
 
 MAX_FOLDED_BYTES = 2 << 30
+# All that folding makes may exceed that by this many times the constants that it was given.
+_FOLDING_GROWTH = 64
+MAX_ELEMENTS = 1 << 34
+MAX_RANK = 16
+# Of the comparisons through which a sort, or a scatter at computed indices, goes.
+MAX_WORKING_ELEMENTS = 1 << 28
 # No op gets more operands than an accelerator's vector unit has ports.
 MAX_OPERANDS = 8
+
+
+class LimitError(Error):
+    """A model asks for more than accc is prepared to hold."""
 
 
 def shape(value: Value) -> Shape:
@@ -40,10 +51,32 @@ def format(value: Value) -> str:
 
 def check_folded_size(result_shape: Sequence[int], result_format: str) -> None:
     size = prod(result_shape) * width(result_format)
-    require(
-        size <= MAX_FOLDED_BYTES,
-        f"a constant of {size:,} bytes exceeds the limit of {MAX_FOLDED_BYTES:,}",
-    )
+    if size > MAX_FOLDED_BYTES:
+        raise LimitError(
+            f"a constant of {size:,} bytes exceeds the limit of {MAX_FOLDED_BYTES:,}; "
+            "use smaller shapes, or make it an input"
+        )
+
+
+def check_size(sizes: Sequence[int]) -> None:
+    if len(sizes) > MAX_RANK or prod(size or 1 for size in sizes) > MAX_ELEMENTS:
+        raise LimitError(
+            f"a tensor of shape {list(sizes[: MAX_RANK + 1])} exceeds the limits of {MAX_RANK} "
+            f"axes and {MAX_ELEMENTS:,} elements; use smaller shapes"
+        )
+
+
+def check_working_size(sizes: Sequence[int]) -> None:
+    if prod(sizes) > MAX_WORKING_ELEMENTS:
+        raise Error(
+            f"it needs {prod(sizes):,} comparisons, over the limit of {MAX_WORKING_ELEMENTS:,}; "
+            "use smaller shapes, or cut the model with --outputs"
+        )
+
+
+def _compact(x: Array) -> Array:
+    """Without the repeats along the axes over which it is only broadcast."""
+    return np.asarray(x[tuple(slice(None if stride else 1) for stride in x.strides)])
 
 
 class NnBuilder:
@@ -54,12 +87,30 @@ class NnBuilder:
         self._builder = Builder(point)
         self._weights = weights
         self._handles: dict[int, SSAValue] = {}
+        self._budget: int | None = None
+
+    def allow(self, given: Value) -> None:
+        """From now on, folding may make only so much, in proportion to the constants `given`."""
+        size = given.nbytes if isinstance(given, np.ndarray) else 0
+        self._budget = (
+            2 * MAX_FOLDED_BYTES if self._budget is None else self._budget
+        ) + size * _FOLDING_GROWTH
+
+    def _spend(self, size: int) -> None:
+        if self._budget is not None:
+            self._budget -= size
+            if self._budget < 0:
+                raise LimitError(
+                    f"its folded constants together exceed the limit of {2 * MAX_FOLDED_BYTES:,} "
+                    f"bytes plus {_FOLDING_GROWTH} times its weights; use smaller shapes"
+                )
 
     def materialise(self, value: Value) -> SSAValue:
         if isinstance(value, SSAValue):
             return value
-        require(value.size, "an empty tensor reaches a computation; that is not supported")
+        require(value.size, "empty tensors are not supported here; leave it out with --outputs")
         if id(value) not in self._handles:  # the weights keep the array, and so its id, alive
+            self._spend(value.nbytes)
             self._handles[id(value)] = self._builder.insert(self._weights.add(value)).result
         return self._handles[id(value)]
 
@@ -81,10 +132,13 @@ class NnBuilder:
         result_shape = kind.infer([shape(x) for x in operands], attributes, tuple(declared))
         result = result or format(operands[0])
         constants = [x for x in operands if isinstance(x, np.ndarray)]
+        check_size(result_shape)
+        if 0 in result_shape:
+            return np.empty(result_shape, numpy_type(result))
         if len(constants) == len(operands):
-            check_folded_size(result_shape, result)
-            op = HostOp(kind.name.removeprefix("nn."), result_shape, result, attributes, body)
-            return op(*constants)
+            return self._fold(
+                kind, constants, HostOp(kind.name[3:], result_shape, result, attributes, body)
+            )
         if "accumulator" in attributes:
             attributes["accumulator"] = element_type(attributes["accumulator"])
         values = [self.materialise(x) for x in operands]
@@ -98,12 +152,28 @@ class NnBuilder:
         new.verify_()
         return self._builder.insert(new).result
 
+    def _fold(self, kind: type[nn.TensorOp], operands: Sequence[Array], op: HostOp) -> Array:
+        if kind in (nn.TransposeOp, nn.SliceOp):  # these are views
+            return op(*operands)
+        made = op.shape
+        if kind is nn.ElementwiseOp:  # what is only broadcast stays so
+            operands = list(map(_compact, operands))
+            made = broadcast(*(x.shape for x in operands))
+        elif kind is nn.ReshapeOp and operands[0].flags.c_contiguous:
+            return op(*operands)
+        elif kind is nn.ReshapeOp and _compact(operands[0]).size == 1:
+            return np.broadcast_to(_compact(operands[0]).reshape(()), op.shape)
+        check_folded_size(op.shape, op.format)
+        self._spend(prod(made) * width(op.format))
+        return op(*operands)
+
     def elementwise(
         self, body: Body, operands: Sequence[Value], result_shape: Sequence[int] = ()
     ) -> Value:
         """`body` over broadcast operands. Constants of one element become literals in it."""
         full = broadcast(result_shape, *map(shape, operands))
-        if any(isinstance(x, SSAValue) for x in operands):
+        if any(isinstance(x, SSAValue) for x in operands) and 0 not in full:
+            operands = [x if isinstance(x, SSAValue) else self._smallest(x) for x in operands]
             kept = [x for x in operands if isinstance(x, SSAValue) or x.size != 1]
             builder, position = BodyBuilder([format(x) for x in kept]), iter(range(len(kept)))
             arguments = [
@@ -115,6 +185,12 @@ class NnBuilder:
             body, operands = builder.finish(builder.inline(body, arguments)), kept
         ranked = [self.to_rank(x, len(full)) for x in operands]
         return self._emit(nn.ElementwiseOp, ranked, declared=full, result=body.result, body=body)
+
+    @staticmethod
+    def _smallest(x: Array) -> Array:
+        """The same array where it has no repeats, so that its uses share one weight."""
+        compact = _compact(x)
+        return x if compact.shape == x.shape else compact
 
     def apply(self, function: str, *operands: Value | Number) -> Value:
         """A scalar function. Python numbers take the format of the last tensor among operands."""
@@ -200,6 +276,14 @@ class NnBuilder:
         self, function: str, x: Value, axes: Sequence[int], accumulator: str | None = None
     ) -> Value:
         """Reduced axes keep size 1."""
+        result = accumulator or format(x)
+        if 0 in shape(x):
+            sizes = [1 if axis in axes else size for axis, size in enumerate(shape(x))]
+            return np.broadcast_to(
+                np.asarray(identity(function, result), numpy_type(result)), sizes
+            )
+        if not axes:
+            return self.cast(x, result)
         return self._accumulate(
             nn.ReduceOp, [x], accumulator, function=function, axes=tuple(sorted(axes))
         )
@@ -257,11 +341,16 @@ class NnBuilder:
         return self.slice(x, [kept if i == axis else range(n) for i, n in enumerate(shape(x))])
 
     def pad(self, x: Value, pads: Sequence[int], fill: Number) -> Value:
+        if 0 in shape(x):
+            sizes = nn.PadOp.infer([shape(x)], {"pads": pads}, ())
+            check_folded_size(sizes, format(x))
+            return np.broadcast_to(np.asarray(fill).astype(numpy_type(format(x))), sizes)
         literal = Step.constant(fill, format(x)).literal
         return self._emit(nn.PadOp, [x], pads=tuple(pads), fill=literal) if any(pads) else x
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         nn.ConcatOp.infer([shape(x) for x in parts], {"axis": axis}, ())
+        require(len(set(map(format, parts))) == 1, "cannot join tensors of different formats")
         parts = [x for x in parts if shape(x)[axis]] or parts[:1]
         while len(parts) > MAX_OPERANDS:
             starts = range(0, len(parts), MAX_OPERANDS)

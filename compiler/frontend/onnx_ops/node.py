@@ -1,28 +1,105 @@
 """An ONNX node as its importer sees it, and the table of importers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
+from onnx import AttributeProto
+from xdsl.ir import SSAValue
 
 from accc.dialects.nn.builder import NnBuilder, Value, shape
-from accc.frontend.onnx_file import read_tensor
+from accc.dialects.nn.ops import Shape
+from accc.frontend.onnx_graph import text
+from accc.frontend.onnx_ops.entries import (
+    Dequantised,
+    Entry,
+    Narrow,
+    carrier,
+    stored,
+    tensor_of,
+)
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 
-Importer: TypeAlias = Callable[[NnBuilder, "Node"], Value | Sequence[Value]]
+# An output that is not needed may be None, or be left off the end.
+Results: TypeAlias = Sequence[Entry | None]
+Importer: TypeAlias = Callable[[NnBuilder, "Node"], Entry | Results]
+F = TypeVar("F", bound=Importer)
+
+# By the op's name, which follows its domain unless that is the standard one.
 IMPORTERS: dict[str, Importer] = {}
 _REQUIRED = object()
 
 
-def imports(*op_types: str) -> Callable[[Importer], Importer]:
-    def register(importer: Importer) -> Importer:
+class NotConstantError(Error):
+    """A tensor that decides a shape, or what runs, depends on the data."""
+
+    value: SSAValue
+
+
+class Place(Protocol):
+    """Where in the model a node stands. It imports what the node holds."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def folder(self) -> Path | None: ...
+
+    def reserve(self, nodes: int) -> None:
+        """Refuse now if this many more nodes would pass the limit."""
+
+    def charge(self, nodes: int) -> None:
+        """Count nodes towards the limit."""
+
+    def subgraph(self, graph: onnx.GraphProto, operands: Sequence[Entry]) -> list[Entry]: ...
+
+    def call(
+        self,
+        function: onnx.FunctionProto,
+        operands: Sequence[Entry | None],
+        attributes: Mapping[str, AttributeProto],
+        needed: Sequence[bool],
+        anonymous: bool = False,
+    ) -> list[Entry | None]: ...
+
+
+def imports(*op_types: str) -> Callable[[F], F]:
+    def register(importer: F) -> F:
         IMPORTERS.update(dict.fromkeys(op_types, importer))
         return importer
 
     return register
+
+
+def moves(importer: Callable[[NnBuilder, "Node"], Value | Sequence[Value]]) -> Importer:
+    """For an op that only picks elements of its first input, which may then stay quantised."""
+
+    def lifted(b: NnBuilder, node: Node) -> Entry | Results:
+        first = node.entry(0)
+        if isinstance(first, Dequantised) and first.is_per_tensor:
+            first = replace(first, names=(*first.names, node.place.name))
+        elif not isinstance(first, Narrow):
+            return importer(b, node)
+        node.operands[0] = first.value
+        moved = importer(b, node)
+        return [
+            replace(first, value=x) for x in (moved if isinstance(moved, Sequence) else [moved])
+        ]
+
+    return lifted
+
+
+@cache
+def schema_of(kind: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(kind, opset)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
 
 
 class Node:
@@ -30,50 +107,107 @@ class Node:
 
     def __init__(
         self,
-        proto: onnx.NodeProto,
-        operands: Sequence[Value | None],
-        needed: Sequence[bool],
+        builder: NnBuilder,
+        place: Place,
+        op_type: str,
         opset: int,
-        folder: Path | None,
+        operands: Sequence[Entry | None],
+        attributes: Mapping[str, AttributeProto],
+        needed: Sequence[bool],
     ) -> None:
-        self.op_type: str = proto.op_type
-        self.operands = operands
+        self.place, self.op_type, self.opset = place, op_type, opset
+        self.operands = list(operands)
+        self.attributes = attributes
         self.needed = needed
-        self.opset = opset
-        self._folder = folder
-        self._attributes = {attribute.name: attribute for attribute in proto.attribute}
-        self._unread = set(self._attributes)
+        self.schema = schema_of(op_type, opset)
+        self._builder = builder
+        self._tensors: dict[Dequantised, Value] = {}
+        self._unread = set(attributes)
+
+    def imported(self, importer: Importer) -> Results:
+        if self.schema is not None:
+            self._check(self.schema)
+        given = importer(self._builder, self)
+        if self._unread:
+            name = min(map(text, self._unread))
+            raise Error(f"the attribute {name!r} is not supported; export the model without it")
+        results = given if isinstance(given, Sequence) else [given]
+        for position, wanted in enumerate(self.needed):
+            if wanted and (position >= len(results) or results[position] is None):
+                raise Error(f"its output {position} is not supported; export the model without it")
+        return results
+
+    def _check(self, schema: onnx.defs.OpSchema) -> None:
+        if len(self.operands) > schema.max_input:
+            raise Error(f"it takes {schema.max_input} inputs, not {len(self.operands)}")
+        declared = schema.attributes
+        for name, attribute in self.attributes.items():
+            if name not in declared:
+                raise Error(
+                    f"opset {self.opset} gives it no attribute {name!r}; export the model again"
+                )
+            if attribute.type != int(declared[name].type):
+                expected = AttributeProto.AttributeType.Name(int(declared[name].type))
+                raise Error(f"the attribute {name!r} must be {expected}; export the model again")
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.needed) and self.needed[output]
+
+    def has(self, position: int) -> bool:
+        return position < len(self.operands) and self.operands[position] is not None
+
+    def entry(self, position: int) -> Entry:
+        entry = self.operands[position] if self.has(position) else None
+        if entry is None:
+            raise Error(f"input {position} is missing; export the model again")
+        return entry
+
+    def shape(self, position: int) -> Shape:
+        return shape(carrier(self.entry(position)))
 
     def __getitem__(self, position: int) -> Value:
-        if (value := self.optional(position)) is None:
-            raise Error(f"input {position} is missing")
-        return value
+        entry = self.entry(position)
+        if not isinstance(entry, Dequantised):
+            return carrier(entry)
+        if entry not in self._tensors:
+            self._tensors[entry] = tensor_of(self._builder, entry)
+        return self._tensors[entry]
 
     def optional(self, position: int) -> Value | None:
-        return self.operands[position] if position < len(self.operands) else None
+        return self[position] if self.has(position) else None
 
     def all(self) -> list[Value]:
         return [self[position] for position in range(max(len(self.operands), 1))]
 
     def constant(self, position: int) -> Array:
-        value = self[position]
-        if not isinstance(value, np.ndarray):
-            raise Error(
-                f"input {position} depends on the data, and must be known when compiling; "
-                "export the model with static shapes, or cut it with --outputs"
-            )
-        return value
+        return known(self[position], f"input {position} makes a data-dependent shape or setting")
+
+    def scalar(self, position: int) -> Any:
+        """A constant input of one element, as a Python number."""
+        if (value := self.constant(position)).size != 1:
+            raise Error(f"input {position} must hold one value, not {value.size}")
+        return value.item()
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         self._unread.discard(name)
-        if name not in self._attributes:
+        if name not in self.attributes:
             if default is _REQUIRED:
-                raise Error(f"the attribute {name!r} is missing")
+                raise Error(f"the attribute {name!r} is missing; export the model again")
             return default
-        value = onnx.helper.get_attribute_value(self._attributes[name])
-        if isinstance(value, onnx.TensorProto):
-            return read_tensor(value, self._folder)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+        value = onnx.helper.get_attribute_value(self.attributes[name])
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            value = stored(value, self.place.folder)
+            self._builder.allow(carrier(value))
+        elif isinstance(value, list):
+            value = [text(x) if isinstance(x, bytes) else x for x in value]
+        value = text(value) if isinstance(value, bytes) else value
+        if type(default) in (int, float, str) and not isinstance(value, type(default) | int):
+            raise Error(f"the attribute {name!r} has the wrong type; export the model again")
+        return value
+
+    def ignore(self, *names: str) -> None:
+        """For attributes that cannot change the result."""
+        self._unread.difference_update(names)
 
     def choice(self, name: str, *supported: Any) -> Any:
         """An attribute that must have one of the `supported` values; the first is its default."""
@@ -82,22 +216,39 @@ class Node:
             raise Error(f"{name}={value!r} is not supported; these are: {list(supported)}")
         return value
 
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.choice(name, int(default), int(not default)))
+
     def integers(self, name: str, position: int) -> list[int] | None:
         """A list that old opsets give as the attribute `name`, and new ones as an input."""
-        if self.optional(position) is not None:
+        if self.has(position):
             return [int(x) for x in self.constant(position).ravel()]
         value = self.attribute(name, None)
         return None if value is None else list(value)
 
-    def refuse_unread_attributes(self) -> None:
-        if self._unread:
-            raise Error(f"the attribute {min(self._unread)!r} is not supported")
+
+def known(value: Value, problem: str) -> Array:
+    """The constant that `value` must be."""
+    if isinstance(value, np.ndarray):
+        return value
+    error = NotConstantError(
+        f"{problem}, which does not fold and must be known when compiling; "
+        "export the model with it constant, or cut the model with --outputs"
+    )
+    error.value = value
+    raise error
 
 
 def axis_of(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise Error(f"axis {axis} is outside a tensor of rank {rank}")
     return axis % rank
+
+
+def on_axis(b: NnBuilder, vector: Value, axis: int, rank: int) -> Value:
+    """`vector` shaped to broadcast along one axis."""
+    (size,) = shape(vector) or (1,)
+    return b.reshape(vector, [size if i == axis else 1 for i in range(rank)])
 
 
 def per_channel(b: NnBuilder, vector: Value, like: Value) -> Value:
