@@ -30,6 +30,17 @@ class Data:
         labels = None if self.labels is None else self.labels[which]
         return Data({name: x[which] for name, x in self.inputs.items()}, labels)
 
+    def drawn(self, count: int) -> "Data":
+        """At most `count` samples, drawn with a seed, since a file may be sorted by class."""
+        return self[np.sort(np.random.default_rng(0).permutation(len(self))[:count])]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """The inputs, as `numpy.savez` would write them if it took every name."""
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, x in self.inputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.save(file, x.astype(np.float32) if x.dtype.name == "bfloat16" else x)
+
     def batches(self, size: int) -> Iterator["Data"]:
         """Runs of `size` samples; the last may be shorter."""
         return (self[start : start + size] for start in range(0, len(self), size))

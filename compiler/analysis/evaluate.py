@@ -77,7 +77,7 @@ def evaluate(
     if workers is None or not _worth_sharing(artifact, len(data), workers):
         step(f"run {len(data):,} samples")
         return figures_of(_run(files, (data, keep)), data.labels, function)
-    run = _run_size(artifact.manifest, data)
+    run = run_size(artifact.manifest, data)
     rounds = -(-len(data) // (workers.count * _TASK_SAMPLES))
     size = -(-len(data) // (workers.count * rounds * run)) * run
     tasks = [(part, keep) for part in data.batches(size)]
@@ -121,7 +121,7 @@ def by_sample(runs: Array, size: int, count: int) -> Array:
     return np.repeat(runs, size, 0)[:count]
 
 
-def _run_size(manifest: Mapping[str, Any], data: Data) -> int:
+def run_size(manifest: Mapping[str, Any], data: Data) -> int:
     shapes = {name: x.shape[1:] for name, x in data.inputs.items()}
     return samples_per_run(specs_of(manifest, "inputs"), shapes)
 
@@ -138,7 +138,7 @@ def _run(files: Paths, task: tuple[Data, bool]) -> Scored:
     session, manifest = load(files["folder"]), read_manifest(files["folder"])
     inputs, outputs = session.get_inputs(), session.get_outputs()
     reference = reference_runner(files["model"], list(data.inputs), [s.name for s in outputs])
-    size = _run_size(manifest, data)
+    size = run_size(manifest, data)
     runs = max(_BATCH_BYTES // sum(spec.nbytes for spec in inputs + outputs), 1)
     stacks = len(manifest["batched_inputs"]) == len(inputs)
     parts = []

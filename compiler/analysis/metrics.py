@@ -93,7 +93,7 @@ def _is_one_hot(labels: Array) -> bool:
 def _scores(x: Array, axis: int, places: tuple[int, ...]) -> Array:
     x = np.asarray(x, np.float32 if x.itemsize < 4 else np.promote_types(x.dtype, np.float32))
     if axis == -1:
-        return x.reshape((*places, -1))
+        return np.asarray(x.reshape(*places, -1))
     return np.asarray(x.reshape(len(x), -1, places[1]).swapaxes(1, 2))
 
 
@@ -128,20 +128,22 @@ def summarise(tallies: Tallies) -> Figures:
     for name in (f"{side}{n}" for n in ("accuracy", "top5_accuracy") for side in _SIDES):
         put(name, *_proportion(tallies[name], counts))
     put("agreement", *_proportion(tallies["agreement"], counts))
-    put("accuracy_change", *_ratio(tallies["accuracy"] - tallies["reference_accuracy"], counts))
+    # Half an unseen gain and half a loss keep the interval open when nothing has changed.
+    changes = tallies["accuracy"] - tallies["reference_accuracy"]
+    put("accuracy_change", *_ratio(changes, counts, prior=1))
     for name in (f"{side}perplexity" for side in _SIDES if "perplexity" in tallies):
         with np.errstate(over="ignore"):
             put(name, *np.exp(_ratio(tallies[name], counts)))
     return figures
 
 
-def _ratio(parts: Array, wholes: Array) -> Array:
-    """The ratio of two sums over the samples, and its normal interval."""
+def _ratio(parts: Array, wholes: Array, prior: float = 0) -> Array:
+    """The ratio of two sums over the samples, and its normal interval. `prior` adds variance."""
     count = len(parts)
     with np.errstate(all="ignore"):
         value = parts.sum() / wholes.sum()
         variance = np.square(parts - value * wholes).sum() * count / np.float64(count - 1)
-        margin = _Z * np.sqrt(variance) / wholes.sum()
+        margin = _Z * np.sqrt(variance + prior) / wholes.sum()
         return np.array([value, value - margin, value + margin])
 
 

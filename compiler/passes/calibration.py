@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
@@ -17,7 +17,7 @@ from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.weights import Weights
 from accc.runtime.artifact import TensorSpec
-from accc.runtime.data import random_inputs, read_data
+from accc.runtime.data import Data, random_inputs, read_data
 from accc.runtime.formats import FLOATS, Array
 
 _LOG = logging.getLogger(__name__)
@@ -70,6 +70,13 @@ class Distribution:
         """A margin for the values to come: the fewer were seen, the wider."""
         return 1 + min(4 / max(float(self.counts[1:].sum()), 1) ** 0.5, 0.5)
 
+    def sample(self, per_bin: int = 16) -> tuple[Array, Array]:
+        """Magnitudes that stand for all, rare ones included, and how many each stands for."""
+        used = np.flatnonzero(self.counts[1:]) + 1
+        spread = np.random.default_rng(0).random((len(used), per_bin))
+        sizes = ((used[:, None] + spread) * (1 << _SHIFT)).astype(np.uint32).view(np.float32)
+        return np.minimum(sizes, np.float32(self.largest)), self.counts[used, None] / per_bin
+
     def clip(self, levels: int) -> float:
         """The range at which `levels` equal steps have the least squared error."""
         used = np.flatnonzero(self.counts)
@@ -102,14 +109,23 @@ def calibrate(
     module: ModuleOp, weights: Weights, path: str | os.PathLike[str] | None
 ) -> dict[SSAValue, Distribution]:
     """The values of each float tensor but the weights, on a data file or else on seeded inputs."""
+    specs = input_specs(module)
+    if path is None:
+        return observe(module, weights, _seeded(specs, work_of(module)))
+    return observe(module, weights, read_calibration(path, specs).feeds(specs))
+
+
+def observe(
+    module: ModuleOp, weights: Weights, feeds: Iterable[Mapping[str, Array]]
+) -> dict[SSAValue, Distribution]:
+    """`calibrate`, on given inputs, which are in the function's order."""
     block, ops = program.main_block(module), tensor_ops(module)
     hosts = [op.to_host() for op in ops]
     last_use = {x: op for op in ops for x in op.operands}
     constants = {x: c for x in last_use if (c := weights.constant(x)) is not None}
     seen: dict[SSAValue, Distribution] = defaultdict(Distribution)
-    work = sum(op.macs + 50 * prod(shape_of(op.result)) for op in ops)
-    for feed in _feeds(input_specs(module), path, work):
-        values = constants | dict(zip(block.args, feed, strict=True))
+    for feed in feeds:
+        values = constants | dict(zip(block.args, feed.values(), strict=True))
         for x in block.args:
             if format_of(x) in FLOATS:
                 seen[x].observe(values[x])
@@ -123,19 +139,22 @@ def calibrate(
     return dict(seen)
 
 
-def _feeds(
-    specs: Sequence[TensorSpec], path: str | os.PathLike[str] | None, work: int
-) -> Iterator[list[Array]]:
-    if path is None:
-        _LOG.warning(
-            "the scales come from seeded random inputs, and may not suit real ones; "
-            "give --calibrate DATA.npz"
-        )
-        runs = min(max(_SEEDED_WORK // max(work, 1), _SEEDED_RUNS.start), _SEEDED_RUNS[-1])
-        feeds = (random_inputs(specs, _FIRST_SEED + i) for i in range(runs))
-        return (list(feed.values()) for feed in feeds)
+def _seeded(specs: Sequence[TensorSpec], work: int) -> Iterator[dict[str, Array]]:
+    _LOG.warning(
+        "the scales come from seeded random inputs, and may not suit real ones; "
+        "give --calibrate DATA.npz"
+    )
+    runs = min(max(_SEEDED_WORK // max(work, 1), _SEEDED_RUNS.start), _SEEDED_RUNS[-1])
+    return (random_inputs(specs, _FIRST_SEED + i) for i in range(runs))
+
+
+def read_calibration(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> Data:
     data = read_data(path, specs)
     if len(data) > MOST_SAMPLES:
         _LOG.info(f"calibrating on {MOST_SAMPLES} of the {len(data):,} samples, drawn with a seed")
-        data = data[np.sort(np.random.default_rng(0).permutation(len(data))[:MOST_SAMPLES])]
-    return (list(feed.values()) for feed in data.feeds(specs))
+    return data.drawn(MOST_SAMPLES)
+
+
+def work_of(module: ModuleOp) -> int:
+    """What one run costs the host, in about multiply-accumulates."""
+    return sum(op.macs + 50 * prod(shape_of(op.result)) for op in tensor_ops(module))

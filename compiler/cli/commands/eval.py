@@ -2,15 +2,18 @@
 
 import argparse
 import math
+import shlex
 import sys
 import time
 from collections.abc import Mapping
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 SUMMARY = "measure a compiled folder's accuracy beside the float model's"
 EXAMPLE = "accc eval out --model resnet20.onnx --data cifar10.npz"
 
+_SHOWN = 10
 _ROWS = {
     "accuracy": "top-1",
     "top5_accuracy": "top-5",
@@ -30,28 +33,56 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--limit", metavar="N", type=int, help="use the first N samples")
     add("--metric", metavar="FILE.py:FUNCTION", help="also score with FUNCTION(outputs, labels)")
     add("--cluster", metavar="ADDRESS", help="run on the workers of this Dask scheduler")
+    add("--diagnose", action="store_true", help="rank what loses accuracy, and search for formats")
+    add("--calibrate", metavar="DATA.npz", help="with --diagnose: inputs that give new scales")
+    add("-o", "--output", metavar="FILE", type=Path, help="default: DIR/formats.toml")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from accc.analysis.evaluate import evaluate
+    from accc.analysis.metrics import load_metric
     from accc.cli.console import progress, show
     from accc.driver.workers import open_workers
 
-    start = time.perf_counter()
+    start, file = time.perf_counter(), _formats_file(arguments)
+    files = arguments.folder, arguments.model, arguments.data
     # A user's metric may print, and standard output is for the result alone.
     with progress() as step, redirect_stdout(sys.stderr), open_workers(arguments.cluster) as pool:
-        figures = evaluate(
-            arguments.folder,
-            arguments.model,
-            arguments.data,
-            limit=arguments.limit,
-            metric=arguments.metric,
-            workers=pool,
-            step=step,
-        )
-    result = {**figures, "seconds": round(time.perf_counter() - start, 3)}
-    show(arguments.json, _finite(result), "\n".join(_table(figures)))
+        metric = None if arguments.metric is None else load_metric(arguments.metric)
+        options = {"limit": arguments.limit, "metric": metric, "workers": pool, "step": step}
+        result: dict[str, Any] = dict(evaluate(*files, **options))
+        lines = _table(result)
+        if arguments.diagnose:
+            from accc.analysis.diagnosis.diagnose import diagnose
+            from accc.analysis.diagnosis.saving import save
+
+            diagnosis = diagnose(*files, calibrate=arguments.calibrate, **options)
+            if diagnosis.file and file:
+                save(diagnosis.file, file)
+                diagnosis.result["proposal"]["settings"] = {"formats": str(file)}
+            result["diagnosis"] = diagnosis.result
+            lines += [*_ranking(diagnosis.result), *_proposal(diagnosis.result["proposal"])]
+    result["seconds"] = round(time.perf_counter() - start, 3)
+    show(arguments.json, _finite(result), "\n".join(lines))
     return 0
+
+
+def _formats_file(arguments: argparse.Namespace) -> Path | None:
+    """Where --diagnose is to write. Bad usage is refused here, before the long runs."""
+    from accc.runtime.errors import Error
+
+    if not arguments.diagnose:
+        if arguments.calibrate or arguments.output:
+            raise Error("--calibrate and -o go with --diagnose; a compiled folder has its scales")
+        return None
+    from accc.analysis.diagnosis.diagnose import takes_formats_file
+    from accc.analysis.diagnosis.saving import destination
+
+    if takes_formats_file(folder := Path(arguments.folder)):
+        return destination(arguments.output, folder)
+    if arguments.output:
+        raise Error("this target has no formats file; --diagnose prints its proposal as settings")
+    return None
 
 
 def _finite(data: Any) -> Any:
@@ -75,3 +106,47 @@ def _table(figures: Mapping[str, float]) -> list[str]:
     rows = [(f"{figures['samples']:,} samples", "compiled (95% interval)", "float reference")]
     rows += [(n, cell(key), cell(f"reference_{key}")) for key, n in _ROWS.items() if key in figures]
     return [f"{name:16}{ours:34}{theirs}".rstrip() for name, ours, theirs in rows]
+
+
+def _ranking(diagnosis: Mapping[str, Any]) -> list[str]:
+    from accc.runtime.errors import printable
+
+    tensors = diagnosis["tensors"]
+    if not tensors:
+        return ["", "No tensor is rounded."]
+
+    def share(tensor: Mapping[str, Any], key: str) -> str:
+        return f"{tensor[key]:,} ({tensor[key] / tensor['count']:.1%})"
+
+    rows = [["layer", "tensor", "format", "output error", "own error", "saturated", "underflowed"]]
+    rows += [
+        [printable(x["layer"]), x["tensor"], x["format"]]
+        + [f"{x[key]:.2%}" for key in ("output_error", "own_error")]
+        + [share(x, key) for key in ("saturated", "underflowed")]
+        for x in tensors[:_SHOWN]
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    layers = (f"{printable(x['name'])} ({x['output_error']:.2%})" for x in diagnosis["layers"][:5])
+    return [
+        "",
+        f"The worst of {len(tensors)} tensors, each alone, on {diagnosis['ranked_on']} samples:",
+        *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+        f"The worst layers: {', '.join(layers)}",
+    ]
+
+
+def _proposal(proposal: Mapping[str, Any]) -> list[str]:
+    verdict = "The narrowest formats found that keep the float model's result"
+    if not proposal["restored"]:
+        verdict = (
+            "No formats were found that keep the float model's result. The last that were tried"
+        )
+    bits = ", ".join(f"{name} {width:.1f}" for name, width in proposal["bits"].items())
+    if proposal["simulated"]:
+        pairs = (f"{key}={value}" for key, value in proposal["settings"].items())
+        how = " ".join(f"--set {shlex.quote(pair)}" for pair in pairs)
+        basis = "Compiled with them, and simulated:"
+    else:
+        how = ", ".join(f"{name} {format}" for name, format in proposal["formats"].items())
+        basis = "The hardware's widths are fixed, so this is an estimate, from the float model:"
+    return ["", f"{verdict} (mean bits: {bits}):", f"  {how}", basis, *_table(proposal)]

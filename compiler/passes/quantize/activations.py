@@ -1,6 +1,6 @@
 """Chooses the format and the scale of each tensor that a function computes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -51,16 +51,22 @@ def scale_groups(module: ModuleOp) -> list[list[SSAValue]]:
 
 
 def choose_formats(
-    module: ModuleOp, weights: Weights, formats: NodeFormats, seen: Mapping[SSAValue, Distribution]
+    module: ModuleOp,
+    weights: Weights,
+    formats: NodeFormats,
+    seen: Callable[[], Mapping[SSAValue, Distribution]],
 ) -> dict[SSAValue, Spec]:
-    """Where tensors that share a format ask for different ones, they get the widest."""
+    """Where tensors that share a format ask for different ones, they get the widest.
+
+    `seen` is called only if some scale is open.
+    """
     names, unsigned = names_of(module), never_negative(module, weights)
     chosen: dict[SSAValue, Spec] = {}
     for group in scale_groups(module):
         asked = [text for x in group if (text := formats.given(names[x], "activations"))]
         spec = max(map(Spec.parse, asked or [formats.default["activations"]]), key=_width)
         if spec.is_open:
-            spec = fitted(spec, group, seen, unsigned.issuperset(group))
+            spec = fitted(spec, group, seen(), unsigned.issuperset(group))
         chosen.update(dict.fromkeys(group, spec))
     return chosen
 
@@ -78,14 +84,18 @@ def fitted(
     sources = [x for x in group if not (isinstance(x.owner, nn.TensorOp) and _only_moves(x.owner))]
     if spec.family != "fixed" and spec.bits >= 8 and sources and all(map(_holds_bytes, sources)):
         return replace(spec, parameter=1.0)
-    values = sum((seen[x] for x in sources or group), Distribution())
-    least = 0.0
-    if values.largest > _MASK and any(map(_feeds_softmax, group)):
-        values, least = values.below(_MASK), _MASKED_RANGE
+    everything = sum((seen[x] for x in sources or group), Distribution())
+    values = without_mask(everything, group)
+    least = 0.0 if values is everything else _MASKED_RANGE
     # Clipping the outputs would tie the very classes that score highest.
     returned = any(use.operation.name == "func.return" for x in group for use in x.uses)
     largest = values.largest if returned else values.clip(limits(spec.bits, spec.signed)[1])
     return spec.covering(max(min(largest * values.headroom, 3e38), least))
+
+
+def without_mask(values: Distribution, group: Sequence[SSAValue]) -> Distribution:
+    masked = values.largest > _MASK and any(map(_feeds_softmax, group))
+    return values.below(_MASK) if masked else values
 
 
 def _only_moves(op: nn.TensorOp) -> bool:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -63,7 +64,7 @@ class QuantizePass(ModulePass):
                 f"the formats name {name!r}, which is no input or node that the program computes; "
                 + suggestion(name, known)
             )
-        seen = calibrate(op, weights, self.calibrate) if needs_calibration(formats) else {}
+        seen = cache(lambda: calibrate(op, weights, self.calibrate))
         rewriter = _Rewriter(op, weights, formats, choose_formats(op, weights, formats, seen))
         rewriter.run()
         if wrapping := rewriter.wrapping:
@@ -279,7 +280,8 @@ class _Rewriter:
         spec = Spec.parse(asked)
         if bound < 2 ** (spec.bits - 1):
             return Port(spec.holder, step, max(bound, 1)), asked
-        self.wrapping.append(name)
+        if not self._formats.given(program.node_names(op), "accumulator"):  # else it is meant
+            self.wrapping.append(name)
         odd = None if asked == spec.holder else spec.bits
         return Port(spec.holder, step, 2.0 ** (spec.bits - 1), odd), asked
 

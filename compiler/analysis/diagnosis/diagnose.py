@@ -1,0 +1,260 @@
+"""Ranks a compiled program's tensors, searches for formats, and confirms them by compiling."""
+
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accc.analysis.diagnosis.design import Choice, Design, Proposal
+from accc.analysis.diagnosis.emulation import Formats, Graph, Trial
+from accc.analysis.diagnosis.npu import NpuDesign
+from accc.analysis.diagnosis.offload import OffloadDesign
+from accc.analysis.diagnosis.ranking import rank
+from accc.analysis.diagnosis.search import candidates, cheaper_roundings, first_that_passes
+from accc.analysis.evaluate import by_sample, evaluate, figures_of, run_size, score, specs_of
+from accc.analysis.metrics import Figures, Metric
+from accc.dialects.attributes import shape_of
+from accc.dialects.text import new_context
+from accc.dialects.weights import attach_weights
+from accc.driver.compile import compile
+from accc.driver.numerics import float_passes
+from accc.driver.pipelines import PORTABLE_STAGE, Options, pipeline_for
+from accc.driver.workers import Workers
+from accc.frontend.onnx_file import read_model
+from accc.frontend.onnx_importer import import_onnx
+from accc.passes.calibration import observe, read_calibration
+from accc.runtime.artifact import REPORT, Artifact
+from accc.runtime.data import Data, read_data
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array
+from accc.targets import Target
+from accc.targets.numerics import NodeFormats
+
+_LOG = logging.getLogger(__name__)
+
+# Accuracy counts as restored within a point, a perplexity or a user's metric within a percent,
+# and outputs without labels within this relative error.
+_TOLERANCE, _UNLABELLED_ERROR = 0.01, 0.05
+# The search sees few samples, on which a lucky accuracy says little; so it asks for these too.
+_SEARCH_AGREEMENT, _SEARCH_ERROR = 0.98, 0.15
+_CONFIRMATIONS = 4
+_HELD_OUT = 128
+# The least and most samples of a phase, and the work (about multiply-accumulates) that it may take.
+_RANKING, _SEARCH = (2, 16, 1e9), (16, 200, 1.2e10)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`result` is plain data. `file` holds the proposed formats, where a compile reads a file."""
+
+    result: dict[str, Any]
+    file: NodeFormats | None
+
+
+def takes_formats_file(folder: Path) -> bool:
+    """Refuses a folder that cannot be diagnosed."""
+    manifest = Artifact(folder).manifest
+    if manifest["backend"] not in ("ila", "offload"):
+        raise Error(
+            f"--diagnose is for simulated accelerators, such as npu, vta, flexasr and hlscnn; "
+            f"{folder} was compiled for {manifest['target']['name']!r}"
+        )
+    return bool(manifest["backend"] == "ila")
+
+
+def restored(figures: Figures) -> bool:
+    if "metric" in figures:
+        wanted = figures["reference_metric"]
+        return abs(figures["metric"] - wanted) <= _TOLERANCE * abs(wanted)
+    if "perplexity" in figures:
+        return figures["perplexity"] <= figures["reference_perplexity"] * (1 + _TOLERANCE)
+    if "accuracy" in figures:
+        return figures["accuracy_change"] >= -_TOLERANCE
+    return figures["relative_error"] <= _UNLABELLED_ERROR
+
+
+def diagnose(
+    folder: str | os.PathLike[str],
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    *,
+    calibrate: str | os.PathLike[str] | None = None,
+    limit: int | None = None,
+    metric: Metric | None = None,
+    workers: Workers | None = None,
+    step: Callable[[str], None] = lambda _: None,
+) -> Diagnosis:
+    by_node, artifact = takes_formats_file(Path(folder)), Artifact(Path(folder))
+    step("import")
+    program = _Program(artifact.manifest, Path(model))
+    graph, layers = program.graph(by_node), artifact.json(REPORT)["layers"]
+    if any(not _describes(layer, graph) for layer in layers if by_node and "formats" in layer):
+        raise Error(f"{folder} was not compiled from {model} by this accc; compile it again")
+    scored, calibration = _split(artifact.manifest, data, calibrate, limit)
+    step("calibrate")
+    seen = observe(graph.module, graph.weights, calibration.feeds(list(graph.inputs.values())))
+    design = (NpuDesign if by_node else OffloadDesign)(graph, seen, layers, program.target.settings)
+    if not design.knobs():
+        raise Error("the accelerator rounds no float tensor of this model: nothing to diagnose")
+
+    step("rank the tensors")
+    few = _Samples(graph, artifact.manifest, scored, _RANKING)
+    result = {"ranked_on": len(few.data), **rank(graph, design.current, few.feeds)}
+    step("measure how sensitive each tensor is")
+    chain = candidates(design, few.feeds)
+    many = _Samples(graph, artifact.manifest, scored, _SEARCH)
+
+    def passes(choice: Choice) -> bool:
+        step("try formats")
+        formats = design.formats(choice)
+        if few.figures(formats, None, labelled=False)["relative_error"] > 2 * _SEARCH_ERROR:
+            return False
+        figures = many.figures(formats, metric)
+        agrees = "perplexity" in figures or figures.get("agreement", 1) >= _SEARCH_AGREEMENT
+        return restored(figures) and agrees and figures["relative_error"] <= _SEARCH_ERROR
+
+    index = first_that_passes(len(chain), lambda i: passes(chain[i].choice))
+    choice = chain[index].choice
+    for knob, spec in cheaper_roundings(choice):
+        if passes(cheaper := {**choice, knob: spec}):
+            choice = cheaper
+    for attempt in range(_CONFIRMATIONS):
+        proposal = design.propose(choice, many.feeds[: 4 * len(few.feeds)])
+        if not proposal.settings:
+            figures = many.figures(design.formats(choice), metric)
+            break
+        step("compile and run the proposal")
+        figures = program.evaluate(proposal, scored, calibration, metric, workers)
+        if restored(figures) or choice is chain[-1].choice or attempt == _CONFIRMATIONS - 1:
+            break
+        wanted = chain[index].loss / 2 ** (attempt + 1)
+        index = next(
+            (i for i in range(index, len(chain)) if chain[i].loss < wanted), len(chain) - 1
+        )
+        choice = chain[index].choice
+    result["proposal"] = {
+        "formats": dict(proposal.formats),
+        "settings": {} if proposal.file else dict(proposal.settings),
+        "bits": _mean_bits(design, choice),
+        "simulated": bool(proposal.settings),
+        "restored": restored(figures),
+        **figures,
+    }
+    return Diagnosis(result, proposal.file)
+
+
+def _describes(layer: Mapping[str, Any], graph: Graph) -> bool:
+    """Whether the tensor that a layer of the report names is one of the graph's."""
+    tensors = [*graph.inputs, *(op.result for op in graph.ops)]
+    number = layer["formats"]["tensor"]
+    return bool(number < len(tensors) and prod(layer["shape"]) <= prod(shape_of(tensors[number])))
+
+
+def _mean_bits(design: Design, choice: Choice) -> dict[str, float]:
+    """The width of the average weight, and of the average activation."""
+    sizes = {knob: sum(prod(shape_of(site.tensor)) for site in knob.sites) for knob in choice}
+    return {
+        name: sum(sizes[k] * choice[k].bits for k in choice if k.name == name)
+        / sum(sizes[k] for k in choice if k.name == name)
+        for name in dict.fromkeys(knob.name for knob in choice)
+    }
+
+
+def _split(
+    manifest: Mapping[str, Any],
+    path: str | os.PathLike[str],
+    calibrate: str | os.PathLike[str] | None,
+    limit: int | None,
+) -> tuple[Data, Data]:
+    """The samples to score, and those that give scales. None is ever both."""
+    specs = specs_of(manifest, "inputs")
+    if calibrate is not None:
+        return read_data(path, specs, limit), read_calibration(calibrate, specs)
+    data = read_data(path, specs)
+    if len(data) < 2:
+        raise Error("--diagnose needs a second sample to take scales from, or --calibrate")
+    kept = len(data) - min(max(len(data) // 4, 1), _HELD_OUT)
+    _LOG.info(
+        f"the proposal takes its scales from the last {len(data) - kept} samples, and is not "
+        "scored on them; --calibrate gives others"
+    )
+    return data[:kept][:limit], data[kept:]
+
+
+class _Samples:
+    """As many samples as a phase can afford, drawn with a seed, and the float model's outputs."""
+
+    def __init__(
+        self, graph: Graph, manifest: Mapping[str, Any], data: Data, budget: tuple[int, int, float]
+    ) -> None:
+        self._graph, self._size = graph, run_size(manifest, data)
+        least, most, work = budget
+        count = min(max(int(work * self._size / max(graph.work, 1)), least), most)
+        self.data = data.drawn(count)
+        self.feeds = list(self.data.feeds(list(graph.inputs.values())))
+        self._expected = self._outputs({})
+
+    def _outputs(self, formats: Formats) -> list[Array]:
+        trial, outputs = Trial(self._graph, formats), self._graph.outputs
+        runs = [[values[x] for x in outputs] for values in map(trial.run, self.feeds)]
+        return [by_sample(np.stack(x), self._size, len(self.data)) for x in zip(*runs, strict=True)]
+
+    def figures(self, formats: Formats, metric: Metric | None, labelled: bool = True) -> Figures:
+        labels = self.data.labels if labelled else None
+        scored = score(self._outputs(formats), self._expected, labels, metric is not None)
+        return figures_of(scored, labels, metric)
+
+
+class _Program:
+    """How a folder was compiled, so that it can be done again."""
+
+    def __init__(self, manifest: Mapping[str, Any], model: Path) -> None:
+        self._model = model
+        self.target = Target.from_description(manifest["target"], "the manifest")
+        self._shapes = {s.name: s.shape for s in specs_of(manifest, "inputs") if s.shape}
+        names = [spec.name for spec in specs_of(manifest, "outputs")]
+        whole = names == [output.name for output in read_model(model)[0].graph.output]
+        self._outputs = None if whole else names
+
+    def graph(self, fused: bool) -> Graph:
+        module, weights = import_onnx(self._model, self._shapes, self._outputs)
+        attach_weights(ctx := new_context(), weights)
+        passes = pipeline_for(self.target, Options()).stages[PORTABLE_STAGE]
+        for each in [*passes, *(float_passes(self.target) if fused else ())]:
+            each.apply(ctx, module)
+        return Graph(module, weights)
+
+    def evaluate(
+        self,
+        proposal: Proposal,
+        data: Data,
+        calibration: Data,
+        metric: Metric | None,
+        workers: Workers | None,
+    ) -> Figures:
+        # Neither a better schedule nor a sample trace changes any result.
+        quick = {key: 0 for key in ("effort", "trace_limit") if key in self.target.settings}
+        target = self.target.changed({**quick, **proposal.settings}, "the proposal")
+        with tempfile.TemporaryDirectory(prefix="accc-") as scratch:
+            described, scales, folder = (Path(scratch, x) for x in ("target.toml", "x.npz", "out"))
+            head = {"name": target.name, "backend": target.backend}
+            described.write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in head.items()))
+            calibration.save(scales)
+            calibrated = "calibrate" in pipeline_for(target, Options()).takes
+            compile(
+                self._model,
+                folder,
+                described,
+                target.settings,
+                self._shapes,
+                outputs=self._outputs,
+                calibrate=scales if calibrated else None,
+            )
+            return evaluate(folder, self._model, data, metric=metric, workers=workers)
