@@ -5,18 +5,23 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from accc.dialects import nn, program
 from accc.dialects.attributes import IntsAttr, bytes_of, format_of, shape_of
-from accc.dialects.nn.builder import MAX_FOLDED_BYTES
+from accc.dialects.nn.builder import MAX_FOLDED_BYTES, NnBuilder
 from accc.dialects.weights import Weights, weights_of
-from accc.runtime.formats import parse_number
+from accc.passes import layer_norms
+from accc.runtime.formats import identity, parse_number
+from accc.runtime.scalar import Step
 
 
 @dataclass(frozen=True)
 class SimplifyPass(ModulePass):
-    """Fold constants, join reshapes, move zero padding into convolutions, and drop dead ops."""
+    """Fold constants, join reshapes and transposes, and drop dead ops and those that do nothing.
+
+    Zero padding moves into convolutions, and a layer norm that is spelt out becomes one op.
+    """
 
     name = "nn-simplify"
 
@@ -29,6 +34,10 @@ class SimplifyPass(ModulePass):
                 _join_reshapes(each)
             elif isinstance(each, nn.ConvOp):
                 _absorb_padding(each)
+            elif isinstance(each, nn.TransposeOp):
+                _join_transposes(each, weights)
+            elif isinstance(each, nn.ElementwiseOp) and not _drop_identity(each):
+                layer_norms.recognise(each, weights)
         program.erase_unused(block)
 
 
@@ -46,6 +55,29 @@ def _join_reshapes(op: nn.ReshapeOp) -> None:
         op.location = program.location(program.node_names(inner, op))
     if op.input.type == op.result.type:
         Rewriter.replace_op(op, [], [op.input])
+
+
+def _join_transposes(op: nn.TransposeOp, weights: Weights) -> None:
+    if isinstance(inner := op.input.owner, nn.TransposeOp):
+        b = NnBuilder(InsertPoint.before(op), weights)
+        b.location = program.location(program.node_names(inner, op))
+        order = [inner.permutation.data[axis] for axis in op.permutation.data]
+        Rewriter.replace_op(op, [], [b.materialise(b.transpose(inner.input, order))])
+
+
+def _drop_identity(op: nn.ElementwiseOp) -> bool:
+    """Exporters add masks of zeros, and multiply by 1."""
+    if len(op.inputs) != 1 or op.inputs[0].type != op.result.type:
+        return False
+    match op.full_body.steps:
+        case [
+            Step("literal", literal=text),
+            Step("add" | "mul" as function, operands=(0, 1) | (1, 0)),
+        ]:
+            if parse_number(text) == identity(function, format_of(op.result)):
+                Rewriter.replace_op(op, [], [op.inputs[0]])
+                return True
+    return False
 
 
 def _absorb_padding(conv: nn.ConvOp) -> None:
