@@ -21,7 +21,7 @@ from accc.driver.pipelines import Options, Pipeline, pipeline_for
 from accc.driver.source import Source, UpstreamModule, diagnostic, ir_path, open_source
 from accc.frontend.onnx_file import Model
 from accc.report.build import build_report
-from accc.report.render import to_html
+from accc.report.page import to_html
 from accc.runtime import artifact
 from accc.runtime.errors import Error, suggestion
 

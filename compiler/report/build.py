@@ -10,6 +10,7 @@ from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import shape_of
 from accc.report.floor import floor_bytes
+from accc.report.nests import outline
 from accc.targets import Target
 
 
@@ -34,6 +35,9 @@ def build_report(
         for op, layer in zip(ops, layers, strict=True):
             layer["floor_bytes"] = shares[op]
         report |= _bounds(module, totals["dram_bytes"], shares.total())
+    for op, layer in zip(ops, layers, strict=True):
+        if isinstance(op, lt.NestOp):
+            layer["nest"] = outline(op)
     return report | {"layers": layers}
 
 

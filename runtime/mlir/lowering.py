@@ -7,10 +7,10 @@ from accc.runtime.formats import width
 MODEL = "model.mlir"
 ENTRY = "model"
 
-# The same in LLVM 19 to 22.
+# For LLVM 19 to 22. bfloat16 is expanded first, or folding would make calls to a support library.
 _PASSES = (
-    *("expand-strided-metadata", "lower-affine", "canonicalize", "convert-scf-to-cf"),
-    *("convert-math-to-llvm", "convert-math-to-libm", "arith-expand{include-bf16=true}"),
+    *("arith-expand{include-bf16=true}", "expand-strided-metadata", "lower-affine", "canonicalize"),
+    *("convert-scf-to-cf", "convert-math-to-llvm", "convert-math-to-libm"),
     *("finalize-memref-to-llvm", "convert-arith-to-llvm", "convert-func-to-llvm"),
     *("convert-cf-to-llvm", "reconcile-unrealized-casts"),
 )

@@ -1,0 +1,111 @@
+"""The totals of a report, each beside its limit."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+from accc.report.units import label, metric, quantity, size
+
+Report: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Total:
+    """`share` is how much of its bar is filled; beyond it, the bar shows the `excess`."""
+
+    title: str
+    value: str
+    notes: Sequence[str] = ()
+    share: float | None = None
+    excess: bool = False
+
+
+def seconds_of(entry: Report) -> float | None:
+    """The time of a layer or of the whole, as the back end models it."""
+    return entry.get("seconds", entry.get("latency_seconds"))
+
+
+def traffic_of(layer: Report) -> int | None:
+    return layer.get("dram_bytes", layer.get("traffic_bytes"))
+
+
+def totals(report: Report) -> Iterator[Total]:
+    if "dram_bytes" in report:
+        yield _traffic(report)
+    yield from other_totals(report)
+    share = report["offloaded_macs"] / report["macs"] if report["macs"] else 1
+    hosted = sum(layer["device"] == "host" for layer in report["layers"])
+    notes = [f"{share:.1%} of {metric(report['macs'], 'MAC')}"]
+    notes.append(f"{hosted:,} of {len(report['layers']):,} layers on the host")
+    title = f"Work on {report['target']['name']}"
+    yield Total(title, metric(report["offloaded_macs"], "MAC"), notes, share)
+
+
+def other_totals(report: Report) -> Iterator[Total]:
+    """Those that only some targets have."""
+    if scratchpad := report.get("scratchpad"):
+        used, capacity = _peak(scratchpad, len(report["layers"])), scratchpad["capacity"]
+        notes = [f"{used / capacity:.0%} of {size(capacity)}"]
+        if spills := sum(bool(block.get("spilled")) for block in scratchpad["blocks"]):
+            notes.append(f"{spills:,} spilled to DRAM")
+        yield Total("Scratchpad, at its fullest", size(used), notes, used / capacity)
+    if seconds := seconds_of(report):
+        yield _time(report, seconds)
+    for name, entry in report.get("resources", {}).items():
+        used, limit = entry["used"], entry["limit"]
+        share = used / limit if limit else 0
+        notes = [f"{share:.0%} of {quantity(name, limit)}"]
+        yield Total(label(name), quantity(name, used), notes, min(share, 1))
+    accuracy = report.get("accuracy", {})
+    for entry in accuracy.get("metrics", ()):
+        name, reference = entry["name"], entry.get("reference")
+        notes = [] if reference is None else [f"float model: {quantity(name, reference)}"]
+        notes.append(f"on {accuracy['samples']:,} samples")
+        yield Total(label(name), quantity(name, entry["value"]), notes)
+
+
+def _traffic(report: Report) -> Total:
+    traffic, floor, notes = report["dram_bytes"], report.get("floor_bytes"), []
+    if bound := report.get("lower_bound_bytes"):
+        gap = "optimal" if report.get("status") == "optimal" else f"gap {traffic / bound - 1:.2%}"
+        notes.append(f"lower bound {size(bound)}: {gap}")
+    if floor:
+        notes.append(f"{traffic / floor:.3f} times the floor of {size(floor)}")
+    return Total(
+        "DRAM traffic", size(traffic), notes, floor and min(floor / (traffic or 1), 1), True
+    )
+
+
+def _peak(scratchpad: Report, steps: int) -> int:
+    """Blocks may share bytes, as a result does with the input that it overwrites."""
+    live: list[list[tuple[int, int]]] = [[] for _ in range(steps)]
+    for block in scratchpad["blocks"]:
+        for step in live[block["first"] : block["last"] + 1]:
+            step.append((block["address"], block["address"] + block_size(block)))
+
+    def covered(spans: list[tuple[int, int]]) -> int:
+        spans.sort()
+        reached = accumulate((end for _, end in spans), max, initial=0)
+        return sum(max(end - max(at, to), 0) for (at, end), to in zip(spans, reached, strict=False))
+
+    return max(map(covered, live), default=0)
+
+
+def block_size(block: Report) -> int:
+    return int(block.get("bytes", block.get("size")))
+
+
+def _time(report: Report, seconds: float) -> Total:
+    roof = report.get("roofline")
+    if not roof:
+        return Total("Time, modelled", metric(seconds, "s"))
+    least = sum(
+        max(x["macs"] / roof["macs_per_second"], (traffic_of(x) or 0) / roof["bytes_per_second"])
+        for x in report["layers"]
+        if x["device"] != "host"
+    )
+    notes = [f"the roofline allows {metric(least, 's')}"]
+    return Total(
+        f"Time, {roof['basis']}", metric(seconds, "s"), notes, min(least / seconds, 1), True
+    )
