@@ -1,0 +1,103 @@
+"""A Gaussian process that predicts badness, with history as its prior.
+
+    badness(x) = offset + sum of weight[t] * history[t](x) + f(history(x)) + g(parameters(x))
+
+The weights are random variables too, so a task that the measurements contradict loses its weight.
+`f` says that configurations which behaved alike elsewhere behave alike here, and `g` learns what no
+history knows. How much of the variance each part gets is chosen by marginal likelihood.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import cho_solve, solve_triangular
+from scipy.special import ndtr
+
+from accc.runtime.formats import Array
+from accc.tuning.prior import Prior
+from accc.tuning.space import Space, squared_distances
+
+P = dict(w=0.5, f=0.05, g=0.05, noise=0.01, fl=0.3, gl=0.25, g0=1.0, nu=4, add=0.0, xi=0.0, pen=1.0)
+_OFFSET_VARIANCE = 4.0
+
+
+@dataclass(frozen=True)
+class _Belief:
+    """The standard deviations of the three parts, and how far `g` reaches."""
+
+    weights: float
+    alike: float
+    own: float
+    reach: float
+
+
+class Surrogate:
+    def __init__(self, space: Space, prior: Prior) -> None:
+        self._space, self._prior, self._mean = space, prior, prior.mean
+        sources = len(prior.names)
+        self._scaled = (prior.columns * np.sqrt(prior.weights)).astype(np.float32)
+        reach = P["g0"] + P["gl"] * len(space.parameters)
+        if sources:
+            self._beliefs = [
+                _Belief(P["w"], P["f"] * a, P["g"] * b, reach) for a, b in ((1, 1), (1, 0.3), (1, 3), (3, 1), (3,3))
+            ]
+        else:
+            self._beliefs = [_Belief(0, 0, 0.2, reach * r) for r in (1, 0.5, 2)]
+        self._belief = self._beliefs[0]
+        self.weights = prior.weights
+
+    def _parts(self, rows: Array, columns: Array) -> tuple[Array, Array, Array]:
+        a, b, points = self._scaled[rows], self._scaled[columns], self._space.points
+        alike = np.exp(np.sqrt(squared_distances(a, b)) / np.float32(-P["fl"]))
+        return a @ b.T, alike, squared_distances(points[rows], points[columns])
+
+    @staticmethod
+    def _kernel(belief: _Belief, parts: tuple[Array, Array, Array]) -> Array:
+        linear, alike, distances = parts
+        r = np.sqrt(distances * np.float32(3 / belief.reach))
+        own = (1 + r) * np.exp(-r)
+        kernel: Array = belief.weights**2 * linear + belief.alike**2 * alike + belief.own**2 * own
+        return kernel
+
+    def fit(self, numbers: Array, values: Array) -> None:
+        count, parts = len(numbers), self._parts(numbers, numbers)
+        residuals = values - self._mean[numbers]
+        self._offset = residuals.mean()
+        residuals = residuals - self._offset
+        # The choice among beliefs changes slowly, and costs a factorisation for each.
+        beliefs = self._beliefs if count < 16 or count % 8 == 0 else [self._belief]
+        best = -np.inf
+        for belief in beliefs:
+            kernel = self._kernel(belief, parts).astype(np.float64) + _OFFSET_VARIANCE
+            kernel[np.diag_indices(count)] += P["noise"] ** 2
+            factor = np.linalg.cholesky(kernel)
+            solved = cho_solve((factor, True), residuals, check_finite=False)
+            # The scale of the whole is unknown too, which makes this a Student-t process.
+            scale = (P["nu"] + residuals @ solved) / (P["nu"] + count - 1)
+            evidence = -np.log(factor.diagonal()).sum() - (P["nu"] + count - 1) / 2 * np.log(scale)
+            evidence -= P["pen"] * (belief is not self._beliefs[0])
+            if evidence > best:
+                best, self._belief = evidence, belief
+                self._factor, self._solved, self._scale = factor, solved, scale
+        self._numbers = numbers
+        shift = self._prior.columns[numbers].T @ self._solved
+        self.weights = self._prior.weights * (1 + self._belief.weights**2 * shift)
+
+    def predict(self, numbers: Array) -> tuple[Array, Array]:
+        """The mean and the standard deviation of these configurations' badness."""
+        belief = self._belief
+        cross = self._kernel(belief, self._parts(self._numbers, numbers)).astype(np.float64)
+        cross += _OFFSET_VARIANCE
+        explained = solve_triangular(self._factor, cross, lower=True, check_finite=False)
+        variance = belief.weights**2 * np.square(self._scaled[numbers], dtype=np.float64).sum(1)
+        variance += belief.alike**2 + belief.own**2 + _OFFSET_VARIANCE
+        variance = np.maximum(variance - np.square(explained).sum(0), 1e-8)
+        mean = self._mean[numbers] + self._offset + self._solved @ cross
+        return mean, np.sqrt(variance * self._scale)
+
+    def promise(self, numbers: Array) -> Array:
+        """The expected improvement on the best measurement, whose badness is 0."""
+        mean, deviation = self.predict(numbers)
+        z = np.maximum((-P["xi"] - mean) / deviation, -30)
+        gain: Array = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+        return gain
