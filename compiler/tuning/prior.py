@@ -9,10 +9,11 @@ import numpy as np
 from accc.runtime.formats import Array
 from accc.tuning.space import Config, Space, squared_distances
 
+Pairs: TypeAlias = Sequence[tuple[Config, float | None]]
 History: TypeAlias = Mapping[str, Iterable[tuple[Config, float | None]]]
 
 # Slowdowns well beyond exp(_KNEE) count ever less: how bad a bad kernel is tells little.
-_KNEE = 0.5
+_KNEE = 0.25
 # The most measurements of one task from which its unmeasured configurations are predicted.
 _SUPPORT = 192
 
@@ -47,66 +48,90 @@ class Prior:
         return mean
 
 
-def build_prior(
-    space: Space,
-    history: History,
-    estimates: Array | None = None,
-    similarity: Mapping[str, float] | None = None,
-) -> Prior:
-    """`similarity` scales the first weight of each task; the model's estimates have 1."""
-    model = None if estimates is None else badness(estimates)
-    names, columns, weights = [], [], []
+@dataclass(frozen=True)
+class Source:
+    """One opinion: the badness of every configuration, and how much it counts."""
+
+    name: str
+    column: Array | None
+    weight: float
+
+
+def combine(space: Space, sources: Sequence[Source], estimates: Array | None) -> Prior:
+    """The prior of those sources that tell configurations apart, and of the analytical model."""
+
+    def useful(some: Iterable[Source]) -> list[Source]:
+        return [x for x in some if x.column is not None and np.ptp(x.column) > 0 and x.weight > 0]
+
+    kept = useful(sources)
+    if estimates is not None:
+        kept += useful([Source("the analytical model", badness(estimates), 0.25)])
+    table = np.array([x.column for x in kept]).reshape(len(kept), len(space)).T
+    weights = np.array([x.weight for x in kept])
+    return Prior([x.name for x in kept], np.ascontiguousarray(table), weights / (weights.sum() or 1))
+
+
+def build_prior(space: Space, history: History, estimates: Array | None = None) -> Prior:
+    sources = []
     for name, trials in history.items():
         pairs = list(trials)
-        column = _column(space, pairs, model)
-        if column is not None:
-            names.append(name)
-            columns.append(column)
-            # A handful of measurements says less than a whole search.
-            weights.append((similarity or {}).get(name, 1.0) * len(pairs) / (len(pairs) + 8))
-    if model is not None and model.any():
-        names.append("analytical model")
-        columns.append(model)
-        weights.append(0.25 if weights else 1.0)
-    table = np.array(columns).reshape(len(columns), len(space)).T
-    return Prior(names, np.ascontiguousarray(table), np.array(weights) / (sum(weights) or 1))
+        sources.append(Source(name, as_measured(space, pairs), evidence(len(pairs))))
+    return combine(space, sources, estimates)
 
 
-def _column(
-    space: Space, pairs: Sequence[tuple[Config, float | None]], model: Array | None
-) -> Array | None:
-    """One task's badness: as measured where it was, and by kernel regression elsewhere."""
-    levels = space.levels([config for config, _ in pairs])
-    times = np.array([time for _, time in pairs], np.float64)
-    related = (levels >= 0).any(1)
-    levels, values = levels[related], badness(times[related])
-    if not np.isfinite(times[related]).any():
+def evidence(trials: int) -> float:
+    """A handful of measurements says less than a whole search."""
+    return trials / (trials + 8)
+
+
+def as_measured(space: Space, pairs: Pairs) -> Array | None:
+    """Another task's badness: as measured where it was, and by kernel regression elsewhere."""
+    levels, times = _related(space, pairs)
+    if not np.isfinite(times).any():
         return None
-    numbers = space.find(levels)
-    legal = numbers >= 0
+    values, numbers = badness(times), space.find(levels)
+    values[np.isnan(times)] = max(values.max(), 0.15)
     column = np.full(len(space), np.inf)
-    np.minimum.at(column, numbers[legal], values[legal])
+    np.minimum.at(column, numbers[numbers >= 0], values[numbers >= 0])
     if (missing := np.flatnonzero(np.isinf(column))).size:
-        # The model gives the trend, and the measurements correct it.
-        trend = np.zeros(len(space)) if model is None else model
-        residuals = values - np.where(legal, trend[numbers], trend.mean())
-        chosen = _support(values)
-        support = space.embed(levels[chosen])
-        reach = 1 + len(space.parameters) / 4
-        kernel = np.exp(-squared_distances(support, support) / reach) + 0.05 * np.eye(len(chosen))
         # Searches measure what is promising, so what they left out is worse than their average.
-        level = residuals.mean() + 0.5 * residuals.std() + 0.05
-        factors = np.linalg.solve(kernel, residuals[chosen] - level).astype(np.float32)
-        near = np.exp(-squared_distances(space.points[missing], support) / np.float32(reach))
-        column[missing] = np.maximum(trend[missing] + level + near @ factors, 0.02)
-    return column - column.min() if np.ptp(column) > 0 else None
+        level = values.mean() + 0.5 * values.std() + 0.05
+        column[missing] = np.maximum(_regress(space, levels, values, level, missing), 0.01)
+    shifted: Array = column - column.min()
+    return shifted
 
 
-def _support(values: Array) -> Array:
-    """The best measurements, and an even sample of the others."""
+def as_corrected(space: Space, ratios: Pairs, estimates: Array) -> Array | None:
+    """The badness of the estimates, once they are wrong in the way that they were on another task.
+
+    `ratios` are that task's times over its own estimates. So the model accounts for how the shapes
+    differ, and the measurements for what the model lacks.
+    """
+    levels, values = _related(space, ratios)
+    if not (passed := values > 0).any():
+        return None
+    logs = np.log(np.where(passed, values, values[passed].max()))
+    level = logs.mean() + 0.5 * logs.std()
+    return badness(estimates * np.exp(_regress(space, levels, logs, level, np.arange(len(space)))))
+
+
+def _related(space: Space, pairs: Pairs) -> tuple[Array, Array]:
+    """The genes and times of the configurations that share a parameter with the space."""
+    levels = space.levels([config for config, _ in pairs])
+    related = (levels >= 0).any(1)
+    return levels[related], np.array([time for _, time in pairs], np.float64)[related]
+
+
+def _regress(space: Space, levels: Array, values: Array, level: float, wanted: Array) -> Array:
+    """Values for the `wanted` configurations, which tend to `level` far from all that are known."""
     order = np.argsort(values, kind="stable")
-    if len(order) <= _SUPPORT:
-        return order
-    best = _SUPPORT // 3
-    others = np.linspace(best, len(order) - 1, _SUPPORT - best).astype(int)
-    return np.concatenate([order[:best], order[others]])
+    if len(order) > _SUPPORT:  # the best, and an even sample of the others
+        best = _SUPPORT // 3
+        others = np.linspace(best, len(order) - 1, _SUPPORT - best).astype(int)
+        order = np.concatenate([order[:best], order[others]])
+    support, reach = space.embed(levels[order]), np.float32(1 + len(space.parameters) / 4)
+    kernel = np.exp(-squared_distances(support, support) / reach) + 0.03 * np.eye(len(order))
+    factors = np.linalg.solve(kernel, values[order] - level).astype(np.float32)
+    near = np.exp(-squared_distances(space.points[wanted], support) / reach)
+    predicted: Array = level + (near @ factors).astype(np.float64)
+    return predicted

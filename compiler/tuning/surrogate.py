@@ -17,8 +17,12 @@ from accc.runtime.formats import Array
 from accc.tuning.prior import Prior
 from accc.tuning.space import Space, squared_distances
 
-P = dict(w=0.5, f=0.05, g=0.05, noise=0.01, fl=0.3, gl=0.25, g0=1.0, nu=4, add=0.0, xi=0.0, pen=1.0)
 _OFFSET_VARIANCE = 4.0
+_NOISE = 0.01
+# How far apart in history two configurations can be, and still behave alike.
+_ALIKE_REACH = 0.25
+# How many measurements the first guess at the overall variance is worth.
+_CONFIDENCE = 4
 
 
 @dataclass(frozen=True)
@@ -34,21 +38,21 @@ class _Belief:
 class Surrogate:
     def __init__(self, space: Space, prior: Prior) -> None:
         self._space, self._prior, self._mean = space, prior, prior.mean
-        sources = len(prior.names)
         self._scaled = (prior.columns * np.sqrt(prior.weights)).astype(np.float32)
-        reach = P["g0"] + P["gl"] * len(space.parameters)
-        if sources:
+        reach = 1 + len(space.parameters) / 4
+        if prior.names:
             self._beliefs = [
-                _Belief(P["w"], P["f"] * a, P["g"] * b, reach) for a, b in ((1, 1), (1, 0.3), (1, 3), (3, 1), (3,3))
+                _Belief(0.4, 0.04 * alike, 0.04 * own, reach)
+ for alike, own in ((1, 1), (1, 0.3), (1, 3), (3, 1), (3, 3))
             ]
         else:
-            self._beliefs = [_Belief(0, 0, 0.2, reach * r) for r in (1, 0.5, 2)]
+            self._beliefs = [_Belief(0, 0, 0.15, reach * r) for r in (1, 0.5, 2)]
         self._belief = self._beliefs[0]
         self.weights = prior.weights
 
     def _parts(self, rows: Array, columns: Array) -> tuple[Array, Array, Array]:
         a, b, points = self._scaled[rows], self._scaled[columns], self._space.points
-        alike = np.exp(np.sqrt(squared_distances(a, b)) / np.float32(-P["fl"]))
+        alike = np.exp(np.sqrt(squared_distances(a, b)) / np.float32(-_ALIKE_REACH))
         return a @ b.T, alike, squared_distances(points[rows], points[columns])
 
     @staticmethod
@@ -60,6 +64,7 @@ class Surrogate:
         return kernel
 
     def fit(self, numbers: Array, values: Array) -> None:
+        """Learn the badness of these configurations, and with it the sources' `weights`."""
         count, parts = len(numbers), self._parts(numbers, numbers)
         residuals = values - self._mean[numbers]
         self._offset = residuals.mean()
@@ -69,13 +74,13 @@ class Surrogate:
         best = -np.inf
         for belief in beliefs:
             kernel = self._kernel(belief, parts).astype(np.float64) + _OFFSET_VARIANCE
-            kernel[np.diag_indices(count)] += P["noise"] ** 2
+            kernel[np.diag_indices(count)] += _NOISE**2
             factor = np.linalg.cholesky(kernel)
             solved = cho_solve((factor, True), residuals, check_finite=False)
             # The scale of the whole is unknown too, which makes this a Student-t process.
-            scale = (P["nu"] + residuals @ solved) / (P["nu"] + count - 1)
-            evidence = -np.log(factor.diagonal()).sum() - (P["nu"] + count - 1) / 2 * np.log(scale)
-            evidence -= P["pen"] * (belief is not self._beliefs[0])
+            scale = (_CONFIDENCE + residuals @ solved) / (_CONFIDENCE + count - 1)
+            evidence = -np.log(factor.diagonal()).sum() - (_CONFIDENCE + count - 1) / 2 * np.log(scale)
+            evidence -= belief is not self._beliefs[0]  # the first stands until it is refuted
             if evidence > best:
                 best, self._belief = evidence, belief
                 self._factor, self._solved, self._scale = factor, solved, scale
@@ -98,6 +103,6 @@ class Surrogate:
     def promise(self, numbers: Array) -> Array:
         """The expected improvement on the best measurement, whose badness is 0."""
         mean, deviation = self.predict(numbers)
-        z = np.maximum((-P["xi"] - mean) / deviation, -30)
+        z = np.maximum(-mean / deviation, -30)
         gain: Array = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
         return gain

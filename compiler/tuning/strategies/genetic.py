@@ -4,7 +4,11 @@ import numpy as np
 
 from accc.tuning.run import Run
 
-P = dict(first=16, pop=8, mut=0.3, patience=100)
+_FOUNDERS = 16
+_POPULATION = 8
+_MUTATION_RATE = 0.3
+# Children in a row that may fail to improve on the best.
+_PATIENCE = 100
 
 
 def genetic(run: Run) -> None:
@@ -12,16 +16,16 @@ def genetic(run: Run) -> None:
     space, rng = run.space, run.rng
     while True:
         population = []
-        for _ in range(P["first"]):
+        for _ in range(_FOUNDERS):
             number = run.any_unmeasured()
             population.append((run.cost(number), number))
         stale = 0
-        while stale < P["patience"]:
-            population = sorted(population)[: P["pop"]]
+        while stale < _PATIENCE:
+            population = sorted(population)[: _POPULATION]
             # Each parent is the better of two.
-            mother, father = (population[i][1] for i in rng.integers(P["pop"], size=(2, 2)).min(0))
+            mother, father = (population[i][1] for i in rng.integers(_POPULATION, size=(2, 2)).min(0))
             genes = space.cross(np.array([mother]), np.array([father]), rng)[0]
-            if rng.random() < P["mut"]:
+            if rng.random() < _MUTATION_RATE:
                 which = rng.integers(len(genes))
                 genes[which] = rng.integers(space.sizes[which])
             # A child that is illegal, or already known, mutates as little as makes it new.

@@ -13,7 +13,18 @@ from accc.tuning.run import Run
 from accc.tuning.space import Space
 from accc.tuning.surrogate import Surrogate
 
-P = dict(elite=8, surv=24, seeds=64, own=16, kids=256, imm=64, first=6, local=0, cap=192, fail=1.0)
+# The parents: the best measured configurations, and the most promising children so far.
+_ELITE = 8
+_SURVIVORS = 24
+# A generation: seeds from all tasks together and from each, children, and random immigrants.
+_SEEDS = 64
+_SEEDS_OF_EACH = 16
+_CHILDREN = 256
+_IMMIGRANTS = 64
+# Random configurations that start a search which has neither history nor a model.
+_FOUNDERS = 6
+# The most measurements that the surrogate is fitted to, which bounds the cost of a step.
+_REMEMBERED = 192
 # A child is culled if it would lose even when it ran this much better, for its estimate, than any
 # measured configuration did.
 _BOUND_MARGIN = 1.5
@@ -40,40 +51,40 @@ class Guided:
         if number in self._pending:
             self._pending.remove(number)
 
-    def ask(self) -> int | None:
-        """The configuration to measure next, or None if none is left."""
+    def ask(self, first: int | None = None) -> int | None:
+        """The configuration to measure next, or None if none is left. `first` goes before all."""
         if not self._open.any():
             return None
-        number = self._choose()
+        number = first if first is not None and self._open[first] else self._choose()
         self._open[number] = False
         self._pending.append(number)
         return number
 
     def _choose(self) -> int:
-        passed = sum(not np.isnan(time) for time in self.times.values())
-        if self._prior.names and not self.times and not self._pending:
+        passed, informed = np.isfinite(list(self.times.values())).sum(), bool(self._prior.names)
+        if informed and not self.times and not self._pending:
             return int(np.argmin(self._prior.mean))
-        if not self._prior.names and passed < P["first"] or (not passed and len(self.times) > 2):
+        lost = not passed and len(self.times) > 2
+        if lost or (not informed and passed < _FOUNDERS):
             return int(self._rng.choice(np.flatnonzero(self._open)))
         self._learn(self.times)
         children = self._bounded(self._breed())
         order = np.argsort(-self.surrogate.promise(children), kind="stable")
-        self._survivors = children[order[1 : P["surv"] + 1]]
+        self._survivors = children[order[1 : _SURVIVORS + 1]]
         return int(children[order[0]])
 
     def _learn(self, times: Mapping[int, float]) -> None:
         numbers = np.array(list(times), np.int64)
         seconds = np.array(list(times.values()))
         values = badness(seconds)
-        failed = np.isnan(seconds)
-        if failed.any() and not failed.all():
-            values[failed] = max(np.quantile(values[~failed], P["fail"]), 0.1)
-        if len(numbers) > P["cap"]:  # the best, and the latest
+        if (failed := np.isnan(seconds)).any():
+            values[failed] = max(np.median(values), 0.15)
+        if len(numbers) > _REMEMBERED:  # the best, and the latest
             rank = np.argsort(np.argsort(values, kind="stable"))
-            rank[-P["cap"] // 2 :] = -1
-            kept = np.argsort(rank, kind="stable")[: P["cap"]]
+            rank[-_REMEMBERED // 2 :] = -1
+            kept = np.argsort(rank, kind="stable")[: _REMEMBERED]
             numbers, values = numbers[kept], values[kept]
-        self._elite = numbers[np.argsort(values, kind="stable")[: P["elite"]]]
+        self._elite = numbers[np.argsort(values, kind="stable")[: _ELITE]]
         if self._pending:  # taken to come out as predicted, which steers the rest of a batch away
             pending = np.array(self._pending)
             expected = self._prior.mean[pending] - self._prior.mean[pending].min()
@@ -88,19 +99,23 @@ class Guided:
         if not self._prior.names:
             return []
         blend = np.where(self._open, self._prior.columns @ self.surrogate.weights, np.inf)
-        own = [ranking[self._open[ranking]][: P["own"]] for ranking in self._rankings]
-        return [_lowest(blend, P["seeds"]), *own]
+        own = [ranking[self._open[ranking]][: _SEEDS_OF_EACH] for ranking in self._rankings]
+        return [_lowest(blend, _SEEDS), *own]
 
     def _breed(self) -> Array:
         """Unmeasured children of the best measured configurations and of the most promising."""
         space, rng = self._space, self._rng
         seeds = self._seeds()
         parents = np.concatenate([self._elite, self._survivors, *(each[:2] for each in seeds)])
-        mothers, fathers = rng.choice(parents, (2, P["kids"]))
+        mothers, fathers = rng.choice(parents, (2, _CHILDREN))
         crossed = space.find(space.cross(mothers, fathers, rng))
-        mutated = space.mutate(np.where((crossed < 0) | (rng.random(len(crossed)) < 0.5), mothers, crossed), rng)
-        close = [np.flatnonzero(space.differences(space.genes[i]) == 1)[:256] for i in self._elite[:2]]
-        immigrants = rng.choice(np.flatnonzero(self._open), P["imm"])
+        uncrossed = (crossed < 0) | (rng.random(len(crossed)) < 0.5)
+        mutated = space.mutate(np.where(uncrossed, mothers, crossed), rng)
+        close = [
+            rng.permutation(np.flatnonzero(space.differences(space.genes[i]) == 1))[:_CHILDREN]
+            for i in self._elite[:2]
+        ]
+        immigrants = rng.choice(np.flatnonzero(self._open), _IMMIGRANTS)
         children = np.unique(
             np.concatenate([*seeds, self._survivors, crossed, mutated, *close, immigrants])
         )
