@@ -1,25 +1,93 @@
 """looptree-tile-opencl"""
 
 from dataclasses import dataclass
+from math import prod
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
+from xdsl.utils.exceptions import PassFailedException
 
+from accc.dialects import looptree as lt
 from accc.dialects import program
-from accc.dialects.looptree.operator import read_operator
+from accc.dialects.looptree.operator import Operator, read_operator
+from accc.dialects.weights import weights_of
+from accc.passes.configured import config_of, task_key
+from accc.passes.opencl import model, nests
+from accc.passes.opencl.nests import Config
+from accc.passes.opencl.operands import Operands
+from accc.passes.opencl.problem import REASON, Problem, pose
 from accc.passes.thread_tiling import on_threads
+from accc.targets.opencl import TYPICAL, Device
+from accc.tuning.task import Task
+
+# Below this many operations, the launch is all that a kernel costs.
+_WORTH_TILING = 4096
 
 
 @dataclass(frozen=True)
 class TileOpenclPass(ModulePass):
-    """Bind each untiled nest to work-groups and their work-items."""
+    """Bind each untiled nest to work-groups and work-items, as its `accc.config` says.
+
+    A nest without one gets the configuration with the best estimate on a device of this `kind`,
+    compute `units`, vector `lanes` and limits. A product's inputs are padded, unfolded by im2col,
+    or packed into panels first.
+    """
 
     name = "looptree-tile-opencl"
-    units: int = 16
+    kind: str = Device.kind
+    units: int = Device.units
+    lanes: int = Device.lanes
+    max_threads: int = Device.max_threads
+    local_bytes: int = Device.local_bytes
+
+    @property
+    def device(self) -> Device:
+        return Device(self.kind, self.units, self.lanes, self.max_threads, self.local_bytes)
+
+    def task_of(self, nest: Operation) -> Task | None:
+        operator = read_operator(nest)
+        if operator is None or (problem := _worthwhile(operator)) is None:
+            return None
+        family = "opencl product 1" if problem.product else "opencl tiles 1"
+        features = dict(zip(("batch", "rows", "columns", "depth"), problem.sizes, strict=True))
+        features["window"] = prod(problem.window)
+        return Task(family, task_key(operator), features, *model.pruned_space(problem, self.device))
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for nest in list(program.main_block(op).ops):
-            if (operator := read_operator(nest)) is not None:
-                Rewriter.replace_op(nest, on_threads(operator, self.units))
+        positive = min(self.units, self.max_threads, self.local_bytes) > 0
+        if self.kind not in TYPICAL or self.lanes not in nests.VECTOR_WIDTHS or not positive:
+            raise PassFailedException(
+                f"kind must be gpu or cpu, lanes one of {nests.VECTOR_WIDTHS}, and the rest positive"
+            )
+        block = program.main_block(op)
+        operands = Operands(weights_of(ctx, op), lambda copy: self._tile(copy, None, operands))
+        for nest in list(block.ops):
+            if (operator := read_operator(nest)) is None:
+                continue
+            try:
+                config = None if (given := config_of(nest)) is None else Config.checked(given)
+            except ValueError as error:
+                raise PassFailedException(f"in {program.describe(nest)}: {error}") from error
+            tiled = self._tile(operator, config, operands)
+            Rewriter.replace_op(nest, [*operands.added, tiled])
+            operands.added.clear()
+        program.erase_unused(block)
+
+    def _tile(self, operator: Operator, config: Config | None, operands: Operands) -> lt.NestOp:
+        problem = pose(operator) if config else _worthwhile(operator)
+        if problem and not config and (space := model.pruned_space(problem, self.device)[0]):
+            config = Config(**space[0])
+        if problem is None or config is None or config.method == "plain":
+            nest, reason = on_threads(operator, self.units), "a plain kernel"
+        else:
+            nest = nests.build(problem, config, operands)
+            reason = model.explain(problem, self.device, config)
+        nest.attributes[REASON] = program.to_attribute(reason)
+        return nest
+
+
+def _worthwhile(operator: Operator) -> Problem | None:
+    return pose(operator) if prod(operator.extents.values()) >= _WORTH_TILING else None

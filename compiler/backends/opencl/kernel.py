@@ -1,11 +1,21 @@
-"""OpenCL's part of the kernel printer."""
+"""OpenCL's part of the kernel printer: kernels, local memory, barriers and shared-out registers."""
+
+from dataclasses import replace
+from math import prod
+
+from xdsl.ir import Block, Operation, SSAValue
 
 from accc.backends.cfamily import scalars
 from accc.backends.cfamily.addressing import Element
-from accc.backends.cfamily.kernel import VECTOR_BYTES, KernelPrinter
+from accc.backends.cfamily.kernel import VECTOR_BYTES, Array
+from accc.backends.opencl.vectors import VectorPrinter
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 from accc.runtime.formats import width
+
+_MAX_REGISTERS = 1024
+# Elements after each row of a local tile, which spread its columns over the banks.
+_ROW_PADDING = 4
 
 
 def stored_type(format: str) -> str:
@@ -13,7 +23,12 @@ def stored_type(format: str) -> str:
     return "uchar" if format == "bool" else scalars.type_name(format)
 
 
-class OpenclKernel(KernelPrinter):
+class OpenclKernel(VectorPrinter):
+    """A buffer in registers may stand outside the thread loops, and so outlive a barrier.
+
+    Each work-item then holds its own part, and every use must cut it in the same way.
+    """
+
     BLOCK_ID = "get_group_id(0)"
     THREAD_ID = "get_local_id(0)"
 
@@ -22,6 +37,9 @@ class OpenclKernel(KernelPrinter):
         if self.parts > 1:
             raise self.refuse("OpenCL's work-groups cannot share a reduction")
         self.shared_bytes = 0
+        self._alignment = f"__attribute__((aligned({max(VECTOR_BYTES, 4 * self.lanes)})))"
+        self._local_declarations: list[str] = []
+        self._shared_out: list[SSAValue] = []
         self._body = self.print()
 
     def source(self, entry: str) -> str:
@@ -31,18 +49,84 @@ class OpenclKernel(KernelPrinter):
             for x, name in self.parameters.items()
         )
         size = f"__attribute__((reqd_work_group_size({self.threads}, 1, 1)))"
-        return "\n".join([f"__kernel {size} void {entry}(", parameters + ") {", *self._body, "}\n"])
+        head = [f"__kernel {size} void {entry}(", parameters + ") {"]
+        return "\n".join([*head, *self._local_declarations, *self._body, "}\n"])
 
     def declare_registers(self, format: str, name: str, count: int) -> str:
-        return f"{stored_type(format)} {name}[{count}] __attribute__((aligned({VECTOR_BYTES})));"
-
-    def _vector(self, element: Element, lanes: int) -> str:
-        space = "__global " if element.array in self.parameters.values() else ""
-        stem = "float32" if element.format == "float32" else f"bits{8 * width(element.format)}"
-        return f"*({space}{stem}x{lanes}*)&{self.place(element)}"
+        return f"{stored_type(format)} {name}[{count}] {self._alignment};"
 
     def move_vector(self, target: Element, source: Element, lanes: int) -> str:
-        return f"{self._vector(target, lanes)} = {self._vector(source, lanes)};"
+        stem = "float32" if source.format == "float32" else f"bits{8 * width(source.format)}"
+        type = f"{stem}x{lanes}"
+        return f"*{self.pointer(target, type)} = *{self.pointer(source, type)};"
 
     def fill_vector(self, target: Element, value: str, lanes: int) -> str:
         return f"for (int i = 0; i < {lanes}; ++i) (&{self.place(target)})[i] = {value};"
+
+    def may_distribute(self, loop: lt.ForOp) -> bool:
+        """Work-items can share a reduced dimension while they only copy."""
+        return not any(isinstance(op, lt.LeafOp | lt.AccumulateOp) for op in loop.walk())
+
+    def block(self, block: Block) -> None:
+        loop = block.parent_op()
+        if isinstance(loop, lt.ForOp) and loop.kind_name == "thread":
+            for tile in self._shared_out:
+                self.arrays[tile] = replace(self.arrays[tile], origin=self.corner())
+        super().block(block)
+
+    def op(self, op: Operation) -> None:
+        match op:
+            case lt.BufferOp() if op.over and op.level.data == "shared" and not self.in_thread:
+                self._declare_local(op)
+            case lt.BufferOp() if op.over and op.level.data == "registers" and not self.in_thread:
+                self._share_out(op)
+            case lt.AccumulateOp() if self._in_registers(op.accumulator) and self._is_fresh(op):
+                self.initialise(op, prod(self.arrays[op.accumulator].shape))
+                self.block(op.body.block)
+                self.block(op.finish.block)
+            case lt.BarrierOp():
+                self.out.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            case _:
+                super().op(op)
+
+    def _is_fresh(self, op: lt.AccumulateOp) -> bool:
+        """Whether the reduction fills all of its buffer, from start to end."""
+        split = any(x.dim.data in self.nest.reduced and x.trips > 1 for x in op.loops)
+        return not split and lt.tile_op(op.accumulator).loops == op.loops
+
+    def _declare_local(self, op: lt.BufferOp) -> None:
+        """OpenCL wants local arrays at the top of the kernel."""
+        array, format = self.declare(op), format_of(op.result)
+        shape = list(array.shape)
+        if shape and shape[-1] % _ROW_PADDING == 0:
+            shape[-1] += _ROW_PADDING
+        self.arrays[op.result] = replace(array, shape=shape)
+        self.local_arrays.add(array.name)
+        self.shared_bytes += prod(shape) * width(format)
+        declaration = self.declare_registers(format, array.name, prod(shape))
+        self._local_declarations.append(f"  __local {declaration}")
+
+    def _share_out(self, op: lt.BufferOp) -> None:
+        assert op.over is not None
+        users = [use.operation for use in op.result.uses]
+        chains = [
+            user.loops[len(op.loops) :] for user in users if isinstance(user, lt.LeafOp | lt.CopyOp)
+        ]
+        cuts = {
+            tuple((x.dim.data, x.step.data, x.trips, x.kind_name) for x in chain if x.kind_name == "thread" or x.dim.data in op.over.data)
+            for chain in chains
+        }
+        cut = cuts.pop() if len(cuts) == 1 else None
+        if not cut or any(x[3] != "thread" for x in cut) or prod(x[2] for x in cut) > self.threads:
+            raise self.refuse(
+                "registers outside the thread loops must be used in the same thread loops "
+                "everywhere, with a work-item for each iteration"
+            )
+        steps = {dim: step for dim, step, *_ in cut}
+        shape = [min(self.spans[d].size, steps.get(d, self.spans[d].size)) for d in op.over.data]
+        if prod(shape) > _MAX_REGISTERS:
+            raise self.refuse(f"{prod(shape)} elements do not fit a thread; use smaller steps")
+        name = self.out.name(op.result.name_hint)
+        self.arrays[op.result] = Array(name, op.over.data, shape, self.corner())
+        self._shared_out.append(op.result)
+        self.out.line(self.declare_registers(format_of(op.result), name, prod(shape)))

@@ -1,21 +1,52 @@
 """GPUs and CPUs, through OpenCL."""
 
+import logging
+from dataclasses import asdict
+from functools import partial
+
 from xdsl.passes import ModulePass
 
 from accc.backends.opencl.emit import emit
 from accc.driver.pipelines import Options, Pipeline
+from accc.driver.tuning.configure import Tunable
 from accc.passes.assign_layouts import AssignLayoutsPass
 from accc.passes.decompose import DecomposePass
 from accc.passes.fuse import FusePass
 from accc.passes.nn_to_looptree import NnToLooptreePass
+from accc.passes.opencl.nests import VECTOR_WIDTHS
 from accc.passes.tile_opencl import TileOpenclPass
+from accc.runtime.errors import UnavailableError
+from accc.runtime.opencl.device import find_device, kind_of
 from accc.targets import Target
+from accc.targets.opencl import TYPICAL, Device
+
+_log = logging.getLogger("accc")
 
 
 def pipeline(target: Target, options: Options) -> Pipeline:
+    name, device = _device(target.settings["device"], required=options.tune is not None)
+    tile = TileOpenclPass(**asdict(device))
     stages: dict[str, list[ModulePass]] = {
         "fused": [DecomposePass(), FusePass()],
         "untiled": [NnToLooptreePass(), AssignLayoutsPass()],
-        "looptree": [TileOpenclPass()],
+        "looptree": [tile],
     }
-    return Pipeline(stages, emit, "opencl")
+    tuning = Tunable(f"OpenCL {name}", tile.task_of, {"method": "plain"}, compiled_at_run=True)
+    emitter = partial(emit, kind=device.kind)
+    return Pipeline(stages, emitter, device.kind, takes=("tune",), tuning=tuning)
+
+
+def _device(wanted: str, required: bool) -> tuple[str, Device]:
+    """The name and properties of the device, or of a typical one if a kind is all that is asked."""
+    try:
+        found = find_device(wanted)
+    except UnavailableError as error:
+        kind = "gpu" if wanted == "auto" else wanted
+        if required or kind not in TYPICAL:
+            raise
+        _log.info("compiling for a typical %s, since %s", kind.upper(), error)
+        return f"typical {kind}", TYPICAL[kind]
+    kind, native = kind_of(found), max(found.native_vector_width_float, 4)
+    lanes = max(x for x in VECTOR_WIDTHS if x <= native) if kind == "cpu" else 1
+    limits = found.max_work_group_size, found.local_mem_size
+    return found.name.strip(), Device(kind, found.max_compute_units, lanes, *limits)

@@ -1,0 +1,252 @@
+"""Prints a work-item's copies and leaves with OpenCL's vector types, and without inner guards."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from math import prod
+
+from xdsl.ir import SSAValue
+
+from accc.backends.cfamily import scalars
+from accc.backends.cfamily.addressing import LANE, Element, Point, condition, unproven
+from accc.backends.cfamily.kernel import KernelPrinter
+from accc.dialects import looptree as lt
+from accc.dialects import program
+from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.index import Index
+from accc.dialects.nn.scalar import to_body
+from accc.passes.opencl.nests import VECTOR_WIDTHS
+from accc.passes.opencl.problem import LANES, VECTOR_FORMATS
+from accc.runtime.formats import INTEGERS, width
+from accc.runtime.scalar import Body
+
+# The float32 functions that mean the same, and are spelled the same, on vectors.
+_LANEWISE = frozenset(
+    ("literal", "add", "sub", "mul", "div", "neg", "min", "max", "abs", "sqrt", "exp", "log")
+) | frozenset(("tanh", "erf", "floor", "ceil", "round"))
+
+
+class VectorPrinter(KernelPrinter):
+    """Vectors run along the nest's last parallel dimension, and are as wide as its `accc.lanes`.
+
+    Where a tile is ragged, registers are filled and computed on whole, and only stores are guarded.
+    """
+
+    def __init__(self, nest: lt.NestOp) -> None:
+        super().__init__(nest)
+        self.lanes = program.from_attribute(nest.attributes.get(LANES)) or 1
+        if self.lanes not in VECTOR_WIDTHS:
+            raise self.refuse(f"{LANES} must be one of {VECTOR_WIDTHS}")
+        self._along = nest.dims.data[-1][0] if nest.dims.data else ""
+        self.local_arrays: set[str] = set()
+
+    def pointer(self, element: Element, type: str) -> str:
+        space = "__local " if element.array in self.local_arrays else ""
+        space = "__global " if element.array in self.parameters.values() else space
+        return f"({space}{type}*)&{self.place(element)}"
+
+    def _in_registers(self, tile: SSAValue) -> bool:
+        op = lt.tile_op(tile)
+        return isinstance(op, lt.BufferOp) and op.level.data == "registers"
+
+    def _width(self, target: SSAValue, tiles: Sequence[SSAValue]) -> int:
+        """How many elements of `target` an op on `tiles` can take at a time."""
+        fits = self._along in lt.tile_op(target).used_dims and format_of(target) in VECTOR_FORMATS
+        plain = not any(isinstance(x.owner, lt.ViewOp) and x.owner.lookups for x in tiles)
+        return self.lanes if fits and plain and not self.spans[self._along].size % self.lanes else 1
+
+    @contextmanager
+    def _whole_tile(self, dims: Sequence[str], lanes: int) -> Iterator[Point]:
+        """As `points`, but past the ragged end of parallel dimensions."""
+        point = self.corner()
+        with ExitStack() as scope:
+            for dim in dims:
+                step = lanes if dim == self._along else 1
+                counter = scope.enter_context(self.repeat(dim, self.spans[dim].size // step))
+                point[dim] += counter * step
+            reduced = [dim for dim in dims if dim in self.nest.reduced]
+            scope.enter_context(self.guard(self.within(point, reduced)))
+            yield point
+
+    def _lane(self, point: Point, lane: Index | int) -> Point:
+        return {**point, self._along: point[self._along] + lane} if lane else point
+
+    def _across(self, tile: SSAValue, point: Point, lanes: int) -> Element:
+        """The element at a lane that is left open."""
+        self.extents[LANE] = lanes
+        return self.element(tile, self._lane(point, Index.of(LANE) if lanes > 1 else 0))
+
+    def _readable(self, tile: SSAValue, point: Point, lanes: int) -> tuple[Point, list[Index]]:
+        """A point at which no read leaves memory, and the bounds that the lanes must still keep.
+
+        Beyond a ragged end any value will do, so the last row is read again.
+        """
+        op = lt.tile_op(tile)
+        if not isinstance(op, lt.WindowOp):
+            return point, []
+        low, high = self._across(tile, point, lanes).offset.range(self.extents)
+        if low >= 0 and high < prod(shape_of(op.tensor)):
+            return point, []
+        moved, bounds = dict(point), []
+        for dim, extent in self.nest.dims.data:
+            reach = lanes - 1 if dim == self._along else 0
+            if dim not in op.used_dims or (point[dim] + reach).range(self.extents)[1] < extent:
+                continue
+            if reach:
+                bounds.append(point[dim] + LANE - extent)
+            else:
+                moved[dim] = self.counter(dim, extent)
+                self.out.line(f"const int {moved[dim]} = min({self.spell(point[dim])}, {extent - 1});")
+        return moved, bounds
+
+    def _at(self, element: Element, lane: int) -> Element:
+        def fixed(index: Index) -> Index:
+            return index.substitute({LANE: Index.of(lane)}, self.extents)
+
+        bounds = unproven(list(map(fixed, element.bounds)), self.extents)
+        return replace(element, offset=fixed(element.offset), bounds=bounds)
+
+    @staticmethod
+    def _slope(index: Index) -> int | None:
+        """How an index changes from lane to lane, if it does so evenly."""
+        slope = index.coefficient(LANE)
+        return None if LANE in (index - Index.of(LANE) * slope).variables else slope
+
+    def _whole(self, element: Element, lanes: int) -> tuple[Index, ...] | None:
+        """The bounds within which all lanes exist, if they are contiguous."""
+        if self._slope(element.offset) != 1 or None in map(self._slope, element.bounds):
+            return None
+        worst = [
+            bound.substitute({LANE: Index.of(lanes - 1 if bound.coefficient(LANE) > 0 else 0)}, self.extents)
+            for bound in element.bounds
+        ]
+        return unproven(worst, self.extents)
+
+    def _vector(self, element: Element, lanes: int) -> str:
+        """The vector that starts at an element, as something to read or assign to."""
+        type = f"{element.format}x{lanes}"
+        aligned = element.offset.divisor % lanes == 0
+        return f"*{self.pointer(element, type)}" if aligned else f"({self.pointer(element, f'loose_{type}')})->lanes"
+
+    def _read(self, tile: SSAValue, point: Point, lanes: int, format: str) -> str:
+        """The vector of a tile's elements from `point` on, in `format`."""
+        point, ragged = self._readable(tile, point, lanes)
+        element, type = self._across(tile, point, lanes), f"{format}x{lanes}"
+        element = replace(element, bounds=(*element.bounds, *ragged))
+
+        def scalar(lane: int) -> str:
+            return scalars.convert(self.load(self._at(element, lane)), element.format, format)
+
+        if lanes == 1:
+            return scalar(0)
+        if not any(LANE in x.variables for x in (element.offset, *element.bounds)):
+            return f"({type})({scalar(0)})"
+        first, needed = self._at(element, 0), self._whole(element, lanes)
+        if needed is not None and element.format == format:
+            whole = self._vector(first, lanes)
+        elif needed is not None and (element.format, format) == ("float16", "float32"):
+            whole = f"vload_half{lanes}(0, {self.pointer(first, 'half')})"
+        elif needed is not None and element.format in INTEGERS and width(element.format) <= 2:
+            name = "float" if format == "float32" else "int"
+            whole = f"convert_{name}{lanes}(vload{lanes}(0, &{self.place(first)}))"
+        else:
+            return f"({type})({', '.join(map(scalar, range(lanes)))})"
+        if not needed:
+            return whole
+        if all(self._slope(bound) == 0 for bound in element.bounds):
+            parts = scalars.convert(scalars.literal(element.fill, element.format), element.format, format)
+        else:
+            parts = ", ".join(map(scalar, range(lanes)))
+        return f"({condition(needed, self.extents)} ? {whole} : ({type})({parts}))"
+
+    def _write(self, tile: SSAValue, point: Point, lanes: int, value: str) -> None:
+        element = self._across(tile, point, lanes)
+        if not self._in_registers(tile):
+            ends = self.within(self._lane(point, Index.of(LANE)), [self._along])
+            element = replace(element, bounds=unproven(ends, self.extents))
+        if lanes == 1:
+            return self.out.line(f"{self.place(element)} = {value};")
+        first, needed = self._at(element, 0), self._whole(element, lanes)
+        # A vector that starts inside its range is whole, if the range's end shares its alignment.
+        if needed == () or (needed and all(x.divisor % lanes == 0 for x in first.bounds) and len(needed) == len(first.bounds)):
+            return self.out.line(f"{self._vector(first, lanes)} = {value};")
+        name = self.out.name("vector")
+        self.out.line(f"const {element.format}x{lanes} {name} = {value};")
+        if needed:
+            test = condition(needed, self.extents)
+            self.out.line(f"if ({test}) {self._vector(first, lanes)} = {name};")
+        with self.out.block("else" if needed else ""):
+            for lane in range(lanes):
+                each = self._at(element, lane)
+                test = f"if ({condition(each.bounds, self.extents)}) " if each.bounds else ""
+                self.out.line(f"{test}{self.place(each)} = {name}.s{lane:x};")
+
+    def _copy(self, op: lt.CopyOp) -> None:
+        dims, lanes = self.used(op.operands), self._width(op.target, op.operands)
+        indirect = isinstance(op.source.owner, lt.ViewOp) and op.source.owner.lookups
+        ragged = unproven(self.within(self._far_corner(), dims), self.extents)
+        if self._in_registers(op.target) and not indirect and (lanes > 1 or ragged):
+            points = self._whole_tile(dims, lanes)
+        elif lanes > 1:
+            points = self.points(dims, {self._along: lanes})
+        else:
+            return super()._copy(op)
+        with points as point:
+            value = self._read(op.source, point, lanes, format_of(op.source))
+            self._write(op.target, point, lanes, value)
+
+    def _far_corner(self) -> Point:
+        return {dim: span.start + (span.size - 1) for dim, span in self.spans.items()}
+
+    def _leaf(self, op: lt.LeafOp) -> None:
+        if not all(map(self._in_registers, op.operands)):
+            return super()._leaf(op)
+        format, lanes = format_of(op.target), self._width(op.target, op.operands)
+        body = to_body(op.body) if isinstance(op, lt.MapOp) else None
+        if body and not _is_lanewise(body):
+            lanes = 1
+        with self._whole_tile(self.used(op.operands), lanes) as point, ExitStack() as scope:
+            if body:
+                scope.enter_context(self.out.block(""))  # keeps the names of its values apart
+                inputs = [self._read(x, point, lanes, format_of(x)) for x in op.inputs]
+                value = self._compute(body, inputs, lanes)
+            else:
+                total, *inputs = (self._read(x, point, lanes, format) for x in (op.target, *op.inputs))
+                if isinstance(op, lt.ReduceOp):
+                    value = scalars.call(op.function.data, format, [total, *inputs], format)
+                else:
+                    product = scalars.call("mul", format, inputs, format)
+                    value = scalars.call("add", format, [total, product], format)
+            self._write(op.target, point, lanes, value)
+
+    def _compute(self, body: Body, inputs: Sequence[str], lanes: int) -> str:
+        if lanes == 1:
+            lines, value = scalars.statements(body, inputs)
+            for line in lines:
+                self.out.line(line)
+            return value
+        names, type = list(inputs), f"float32x{lanes}"
+        for number, step in enumerate(body.steps):
+            if step.function == "literal":
+                names.append(f"({type})({scalars.literal(step.literal, step.format)})")
+                continue
+            operands = [names[i] for i in step.operands]
+            value = scalars.call(step.function, step.format, operands, step.format)
+            names.append(f"value_{number}")
+            self.out.line(f"const {type} {names[-1]} = {value};")
+        return names[-1]
+
+    def initialise(self, op: lt.AccumulateOp, count: int) -> None:
+        """Set all `count` registers of an accumulator."""
+        format, array = format_of(op.accumulator), self.arrays[op.accumulator]
+        lanes = self.lanes if format in VECTOR_FORMATS and count % self.lanes == 0 else 1
+        value = scalars.literal(op.initial.data, format)
+        with self.repeat("i", count // lanes) as i:
+            element = Element(array.name, i * lanes, format)
+            target = self._vector(element, lanes) if lanes > 1 else self.place(element)
+            self.out.line(f"{target} = {value};")
+
+
+def _is_lanewise(body: Body) -> bool:
+    functions = {step.function for step in body.steps}
+    return set(body.formats) == {"float32"} and functions <= _LANEWISE | {"cast"}

@@ -1,0 +1,280 @@
+"""Lists the configurations of a problem, and prunes them by arithmetic intensity and occupancy.
+
+All configurations are estimated at once, as arrays with an entry for each. Estimates count clock
+cycles on one compute unit. They rank configurations, and are not meant to predict times closely.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from math import prod
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from accc.dialects.looptree.operator import Access
+from accc.passes.configured import is_weight
+from accc.passes.opencl.nests import Config, packs_second_input
+from accc.passes.opencl.problem import Problem, leaves_tensor, reduction_order, runs, stride
+from accc.runtime.formats import Array, width
+from accc.targets.opencl import Device
+
+_HERTZ = {"cpu": 3e9, "gpu": 1.6e9}
+_LAUNCH_CYCLES = {"cpu": 10_000, "gpu": 4_000}
+# What one compute unit moves to or from main memory in a cycle.
+_BYTES_PER_CYCLE = {"cpu": 8, "gpu": 12}
+# A GPU's compute unit: work-items in lockstep, schedulers, registers, and resident warps.
+_WARP, _SCHEDULERS, _REGISTERS, _MAX_WARPS = 32, 4, 65536, 48
+_MEMORY_LATENCY, _LOCAL_LATENCY = 400, 30
+# Of each method, at most this many configurations stay, and none this much worse than its best.
+_KEPT, _SLACK = 400, 2.5
+_NAMES = [field.name for field in fields(Config)]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`intensity` is the operations for each element that is loaded from global memory.
+
+    `occupancy` is the share of the device that has work: warps on a GPU, cores on a CPU.
+    """
+
+    seconds: Array
+    intensity: Array
+    occupancy: Array
+
+
+def _ceil(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
+def _unrolls(problem: Problem) -> list[int]:
+    """A few factors that leave no remainder, and the whole of a small window."""
+    operator = problem.operator
+    if not operator.reductions:
+        return [1]
+    inner = problem.size(runs(operator, reduction_order(operator), operator.inputs)[-1])
+    factors = {max(d for d in range(1, most + 1) if inner % d == 0) for most in (1, 2, 4, 8, 12)}
+    return sorted(factors | {k for k in problem.sizes[3:] if k <= 25 and not problem.product})
+
+
+def _choices(problem: Problem, device: Device) -> dict[str, Sequence[Any]]:
+    lanes, staged = device.lanes, problem.product or bool(problem.transposed)
+    choices: dict[str, Sequence[Any]] = {
+        "method": ["direct", "im2col"] if problem.product and problem.window else ["direct"],
+        "unroll": _unrolls(problem),
+        "local": [0] if not staged else [0, 8, 16, 32] if problem.product else [0, 1],
+    }
+    if device.is_cpu:
+        widths = {1, 4, lanes, *(lanes * i for i in (2, 3, 4, 8))}
+        choices |= {"group_m": [1, 4], "group_n": [1, 2], "item_n": sorted(widths)}
+        choices |= {"item_m": [1, 2, 3, 4, 5, 6, 7, 8, 12, 14], "vector": sorted({1, 4, lanes})}
+    else:
+        choices |= {"group_m": [1, 2, 4, 8, 16, 32], "group_n": [4, 8, 16, 32, 64, 128]}
+        choices |= {"item_m": [1, 2, 4, 8], "item_n": [1, 2, 4, 8], "vector": [1, 2, 4]}
+    return choices | ({} if problem.vectorises else {"vector": [1]})
+
+
+def _legal(problem: Problem, device: Device) -> SimpleNamespace:
+    choices, (_, m, n, k) = _choices(problem, device), problem.sizes
+    grids = np.meshgrid(*map(np.array, choices.values()), indexing="ij")
+    c = SimpleNamespace(**{name: grid.ravel() for name, grid in zip(choices, grids, strict=True)})
+    threads, least = c.group_m * c.group_n, 1 if device.is_cpu else _WARP
+    legal = (threads >= min(least, device.max_threads)) & (threads <= min(device.max_threads, 256))
+    legal &= (c.item_n % c.vector == 0) & (c.item_m <= m) & (c.item_n < 2 * n)
+    legal &= c.item_m * _ceil(c.item_n, c.vector) <= (32 if device.is_cpu else 64)
+    # A work-group is no larger than it takes to cover the results, unless it is the smallest.
+    covers = ((c.group_m // 2) * c.item_m < m) & ((c.group_n // 2) * c.item_n < n)
+    legal &= covers | (threads <= least)
+    legal &= _local_bytes(problem, c) <= device.local_bytes
+    if problem.product:
+        legal &= (c.local == 0) | ((c.local % c.unroll == 0) & (c.local < 2 * k) & (threads > 1))
+    return SimpleNamespace(**{name: values[legal] for name, values in vars(c).items()})
+
+
+def _local_bytes(problem: Problem, c: SimpleNamespace) -> Any:
+    operator, rows, columns = problem.operator, c.group_m * c.item_m, c.group_n * c.item_n
+    element = max((width(x.format) for x in operator.inputs or operator.extras), default=4)
+    if problem.product:
+        return c.local * (rows + columns + 8) * element
+    return (c.local > 0) * len(problem.transposed) * rows * (columns + 4) * element
+
+
+def _blocks(problem: Problem, c: SimpleNamespace) -> Any:
+    g, m, n, _ = problem.sizes
+    return g * _ceil(m, c.group_m * c.item_m) * _ceil(n, c.group_n * c.item_n)
+
+
+def _bytes(access: Access) -> int:
+    return prod(access.shape) * width(access.format)
+
+
+def traffic_bytes(problem: Problem) -> int:
+    """Each tensor once."""
+    operator = problem.operator
+    written = prod(operator.dims.values()) * width(operator.body.result)
+    return written + sum(map(_bytes, (*operator.inputs, *operator.extras)))
+
+
+def _preparation(problem: Problem, device: Device, c: SimpleNamespace) -> Any:
+    """The cycles of the copies that come before a product."""
+    (g, m, _, k), (first, second) = problem.sizes, problem.operator.inputs
+
+    def copy(size: float) -> float:
+        rate = _BYTES_PER_CYCLE[device.kind] * device.units
+        return _LAUNCH_CYCLES[device.kind] + 2 * size / rate
+
+    pads = leaves_tensor(problem.operator, first) & (c.local == 0)
+    cycles = np.where(c.method == "im2col", copy(g * m * k * width(first.format)), pads * copy(_bytes(first)))
+    packs = packs_second_input(problem, c.item_m, c.local) & (not is_weight(second))
+    return cycles + packs * copy(_bytes(second))
+
+
+def _inner_run(problem: Problem, c: SimpleNamespace) -> Any:
+    """How many steps of the reduction are contiguous in the first input."""
+    operator = problem.operator
+    last = reduction_order(operator)[-1]
+    return np.where(c.method == "im2col", problem.sizes[3], operator.extents[last])
+
+
+def _loads(problem: Problem, c: SimpleNamespace, accesses: Sequence[Access]) -> Any:
+    """The load instructions with which a work-item reads its tile of each of `accesses`."""
+    operator, total = problem.operator, 0 * c.item_m
+    for access in accesses:
+        rows = c.item_m if access.dims & set(problem.rows) else 1
+        step = stride(operator, access, problem.columns[-1])
+        columns = 1 if step == 0 else c.item_n // c.vector if step == 1 else c.item_n
+        total = total + rows * columns * (2 if leaves_tensor(operator, access) else 1)
+    return total
+
+
+def _on_cpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, Any]:
+    """A core starts two loads and two multiply-adds in a cycle, and one of those takes four."""
+    operator, (g, m, n, k) = problem.operator, problem.sizes
+    across = _ceil(c.item_n, np.minimum(c.vector, device.lanes))
+    sums, registers = c.item_m * across, 32 if device.lanes >= 16 else 16
+    if problem.product:
+        loads, live = c.item_m + across, sums + np.minimum(across, c.item_m) + 1
+        step = np.maximum(np.maximum(sums, loads) / 2, 4) + 0.08 * loads + 0.3 / c.unroll
+        step = step + 6 / _inner_run(problem, c) + 0.6 * np.maximum(c.item_m - 7, 0)
+    else:
+        live = sums + 2
+        step = np.maximum((sums + _loads(problem, c, operator.inputs)) / 2, 4) + 1 / c.unroll
+    step = (step + 1.5 * np.maximum(live - registers, 0)) * bool(operator.function)
+    contiguous = stride(operator, operator.output, problem.columns[-1]) == 1
+    ending = _loads(problem, c, operator.extras) + sums * (1 + len(operator.body.steps))
+    ending = ending + (0 if contiguous else c.item_m * c.item_n) + 3 * c.item_m + 40
+    # Drivers turn a work-group into loops over its work-items, around each barrier and inner loop.
+    threads = c.group_m * c.group_n
+    looped = np.where(c.local > 0, 2.2, np.where(threads > 1, 1.25, 1))
+    cycles = g * _ceil(m, c.item_m) * _ceil(n, c.item_n) * (k * step + ending) * looped
+    blocks = _blocks(problem, c)
+    occupancy = blocks / (_ceil(blocks, device.units) * device.units)
+    return cycles / (device.units * occupancy), occupancy
+
+
+def _on_gpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, Any]:
+    """The slower of issuing the instructions, and waiting for loads with too few warps."""
+    operator, k = problem.operator, problem.sizes[3]
+    threads, sums = c.group_m * c.group_n, c.item_m * c.item_n
+    rows, columns = c.group_m * c.item_m, c.group_n * c.item_n
+    warps, registers = _ceil(threads, _WARP), sums + 2 * (c.item_m + c.item_n) + 32
+    fitting = np.minimum(_REGISTERS // (registers * threads), _MAX_WARPS // warps)
+    fitting = np.minimum(fitting, 2 * device.local_bytes // np.maximum(_local_bytes(problem, c), 1))
+    blocks = _blocks(problem, c)
+    per_unit = _ceil(blocks, device.units)
+    resident = np.clip(fitting, 1, per_unit)
+    # The cache lines that a warp touches in one load along the columns, and along the rows.
+    across = np.minimum(c.group_n, _WARP)
+    down = _WARP / across
+    lines = np.maximum(across * c.item_n / 32, 1)
+
+    def transactions(accesses: Sequence[Access]) -> Any:
+        total = 0.0
+        for access in accesses:
+            step = min(stride(operator, access, problem.columns[-1]), 32)
+            spread = np.clip(across * c.item_n * step / 32, 1, across)
+            spread = np.where((c.local > 0) & (step > 1), 2, spread * down)
+            total = total + _loads(problem, c, [access]) * spread
+        return total
+
+    if problem.product:
+        vectors, run = c.item_n // c.vector, _inner_run(problem, c)
+        # Direct staging works out a place in the window for each load.
+        indexing = np.where((c.method == "direct") & bool(problem.window), 20, 6)
+        fetches = (rows * indexing / np.gcd(run, 4) + columns * 1.5) / threads
+        staged = sums + _ceil(c.item_m, 4) + vectors + fetches + (k % np.maximum(c.local, 1) > 0) * 3
+        issue = np.where(c.local > 0, staged, sums + c.item_m + vectors) + 3 / c.unroll
+        memory = np.where(
+            c.local > 0,
+            _ceil(c.item_m, 4) + vectors * lines + (4 * rows + columns) / threads,
+            c.item_m * down + vectors * lines,
+        )
+        memory = np.maximum(memory, (rows + columns) / 8 / warps)
+        waiting = np.where(
+            c.local > 0,
+            2 * _MEMORY_LATENCY / np.maximum(c.local, 1) + _LOCAL_LATENCY / c.unroll,
+            _MEMORY_LATENCY / c.unroll,
+        )
+    else:
+        issue = (sums + _loads(problem, c, operator.inputs) + 3 / c.unroll) * bool(operator.inputs)
+        memory = transactions(operator.inputs)
+        waiting = bool(operator.inputs) * _MEMORY_LATENCY / 4 / c.unroll
+    ending = sums * (1 + len(operator.body.steps)) + 10 * c.item_m + 30
+    stores = c.item_m * (c.item_n // c.vector) * lines * down + transactions(operator.extras)
+    busy = per_unit * warps * (k * np.maximum(issue / _SCHEDULERS, memory))
+    busy = busy + per_unit * (warps * np.maximum(ending / _SCHEDULERS, stores) + 40)
+    latency = _ceil(per_unit, resident) * (k * (issue + waiting) + ending + 2 * _MEMORY_LATENCY)
+    occupancy = np.minimum(resident, blocks / device.units) * warps / _MAX_WARPS
+    return np.maximum(busy, latency) + 0.3 * np.minimum(busy, latency), occupancy
+
+
+def _estimate(problem: Problem, device: Device, c: SimpleNamespace) -> Estimate:
+    cycles, occupancy = (_on_cpu if device.is_cpu else _on_gpu)(problem, device, c)
+    streaming = traffic_bytes(problem) / (_BYTES_PER_CYCLE[device.kind] * device.units)
+    cycles = np.maximum(cycles, streaming) + 0.3 * np.minimum(cycles, streaming)
+    intensity = np.ones(len(c.item_m)) / max(len(problem.operator.inputs), 1)
+    if problem.product:
+        cycles = cycles + _preparation(problem, device, c)
+        rows = c.item_m * np.where(c.local > 0, c.group_m, 1)
+        columns = c.item_n * np.where(c.local > 0, c.group_n, 1)
+        intensity = rows * columns / (rows + columns)
+    seconds = (cycles + _LAUNCH_CYCLES[device.kind]) / _HERTZ[device.kind]
+    return Estimate(seconds, intensity, occupancy)
+
+
+def estimate(problem: Problem, device: Device, config: Config) -> Estimate:
+    arrays = {name: np.array([value]) for name, value in asdict(config).items()}
+    return _estimate(problem, device, SimpleNamespace(**arrays))
+
+
+def pruned_space(problem: Problem, device: Device) -> tuple[list[Mapping[str, Any]], list[float]]:
+    """The configurations that are worth measuring, best first, and their estimated seconds."""
+    c = _legal(problem, device)
+    seconds = _estimate(problem, device, c).seconds
+    order = np.argsort(seconds, kind="stable")
+    kept = np.zeros(len(order), bool)
+    for method in set(c.method):
+        own = order[c.method[order] == method][:_KEPT]
+        kept[own[seconds[own] <= _SLACK * seconds[own[0]]]] = True
+    order = order[kept[order]]
+    rows = zip(*(getattr(c, name)[order].tolist() for name in _NAMES), strict=True)
+    return [dict(zip(_NAMES, row, strict=True)) for row in rows], seconds[order].tolist()
+
+
+def explain(problem: Problem, device: Device, config: Config) -> str:
+    """Why a layer runs as it does, in the model's terms."""
+    own = estimate(problem, device, config)
+    facts = f"{own.intensity[0]:.1f} operations a load, {own.occupancy[0]:.0%} occupancy"
+    if not problem.product:
+        return f"tiles of {config.item_m}x{config.item_n} results; {facts}"
+    if not problem.window:
+        return f"a matrix product, with no window to unfold; {facts}"
+    (g, m, _, k), first = problem.sizes, problem.operator.inputs[0]
+    configs, seconds = pruned_space(problem, device)
+    best = {x["method"]: time for x, time in zip(configs[::-1], seconds[::-1], strict=True)}
+    verb = "repeats" if config.method == "im2col" else "would repeat"
+    return (
+        f"{config.method}: im2col {verb} the input {g * m * k / prod(first.shape):.1f} times "
+        f"for a {'x'.join(map(str, problem.window))} filter, and is estimated at "
+        f"{best['im2col'] / best['direct']:.2f} of direct's time; {facts}"
+    )

@@ -1,0 +1,93 @@
+"""Lays the inputs of a product out for its kernel: padded, unfolded by im2col, or in panels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
+
+from accc.dialects import program
+from accc.dialects.attributes import tensor_type
+from accc.dialects.index import Index, flatten, unflatten
+from accc.dialects.looptree.operator import Access, Operator
+from accc.dialects.weights import Weights
+from accc.passes.opencl.problem import Problem, leaves_tensor
+from accc.runtime.scalar import Body, Step
+
+
+class Operands:
+    """`tile` makes the nest of a copy. `added` are the new ops, which belong before the user."""
+
+    def __init__(self, weights: Weights, tile: Callable[[Operator], Operation]) -> None:
+        self._weights, self._tile = weights, tile
+        self._panels: dict[object, SSAValue] = {}
+        self.added: list[Operation] = []
+
+    def _copy(self, user: Operator, kind: str, dims: Mapping[str, int], source: Access) -> SSAValue:
+        shape = tuple(dims.values())
+        operator = Operator(
+            dims,
+            {},
+            None,
+            (),
+            (source,),
+            Body((source.format,)),
+            Access(None, shape, tuple(map(Index.of, dims))),
+            tensor_type(shape, source.format),
+            user.location,
+            {program.KIND: program.to_attribute(kind)},
+        )
+        self.added.append(nest := self._tile(operator.without_unit_dims()))
+        nest.location = program.location(program.node_names(nest)[:1])
+        return nest.results[0]
+
+    def padded(self, operator: Operator, access: Access) -> Access:
+        """An access that never leaves its tensor, so that the inner loop needs no guard."""
+        if not leaves_tensor(operator, access):
+            return access
+        ranges = [index.range(operator.extents) for index in access.indices]
+        dims = {f"d{axis}": high - low + 1 for axis, (low, high) in enumerate(ranges)}
+        lows = [low for low, _ in ranges]
+        source = replace(access, indices=tuple(map(Index.__add__, map(Index.of, dims), lows)))
+        indices = tuple(map(Index.__sub__, access.indices, lows))
+        return Access(self._copy(operator, "pad", dims, source), tuple(dims.values()), indices)
+
+    def unfolded(self, problem: Problem, reduced: Sequence[str]) -> Access:
+        """im2col: the first input as a matrix, with each result's whole window in a row."""
+        operator = problem.operator
+        dims = {dim: operator.extents[dim] for dim in (*problem.batch, *problem.rows, *reduced)}
+        matrix = self._copy(operator, "im2col", dims, operator.inputs[0])
+        return Access(matrix, tuple(dims.values()), tuple(map(Index.of, dims)))
+
+    def in_panels(self, problem: Problem, reduced: Sequence[str], width: int) -> Access:
+        """The second input in panels of `width` columns, each of which is read from end to end."""
+        operator, (g, _, n, k) = problem.operator, problem.sizes
+        access, extents, panels = operator.inputs[1], operator.extents, -(-n // width)
+        outer = {dim: extents[dim] for dim in problem.batch}
+        inner = {dim: extents[dim] for dim in reduced}
+        dims = {**outer, "panel": panels, **inner, "lane0": width}
+        sizes = [extents[dim] for dim in problem.columns]
+        assert access.source is not None
+        array = self._weights.constant(access.source)
+        key = (access, tuple(dims.items()), tuple(problem.columns), tuple(sizes))
+        if key in self._panels:
+            packed = self._panels[key]
+        elif array is None or leaves_tensor(operator, access):
+            digits = unflatten(Index.of("panel") * width + "lane0", sizes, dims)
+            source = access.substitute(dict(zip(problem.columns, digits, strict=True)), dims)
+            fill = access.fill or Step.constant(0, access.format).literal
+            packed = self._copy(operator, "pack", dims, replace(source, fill=fill))
+        else:
+            order = [*problem.batch, *reduced, *problem.columns]
+            grids = dict(zip(order, np.ix_(*(range(extents[d]) for d in order)), strict=True))
+            values = array.reshape(access.shape)[tuple(x.evaluate(grids) for x in access.indices)]
+            matrix = np.zeros((g, k, panels * width), array.dtype)
+            matrix[..., :n] = np.broadcast_to(values, [extents[d] for d in order]).reshape(g, k, n)
+            stacked = matrix.reshape(g, k, panels, width).transpose(0, 2, 1, 3)
+            self.added.append(weight := self._weights.add(np.ascontiguousarray(stacked)))
+            packed = weight.result
+        self._panels[key] = packed
+        column = flatten(list(map(Index.of, problem.columns)), sizes, extents)
+        panel, lane = column.divmod(width, extents)
+        indices = (*map(Index.of, outer), panel, *map(Index.of, inner), lane)
+        return Access(packed, tuple(dims.values()), indices)
