@@ -57,7 +57,9 @@ class Store:
     """A history file. The default is `$ACCC_HISTORY`, or else `history.sqlite` in the cache."""
 
     def __init__(self, path: Path | None = None) -> None:
-        self.path = path or Path(os.environ.get("ACCC_HISTORY") or cache_folder() / "history.sqlite")
+        self.path = path or Path(
+            os.environ.get("ACCC_HISTORY") or cache_folder() / "history.sqlite"
+        )
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:

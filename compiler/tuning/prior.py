@@ -68,7 +68,9 @@ def combine(space: Space, sources: Sequence[Source], estimates: Array | None) ->
         kept += useful([Source("the analytical model", badness(estimates), 0.25)])
     table = np.array([x.column for x in kept]).reshape(len(kept), len(space)).T
     weights = np.array([x.weight for x in kept])
-    return Prior([x.name for x in kept], np.ascontiguousarray(table), weights / (weights.sum() or 1))
+    return Prior(
+        [x.name for x in kept], np.ascontiguousarray(table), weights / (weights.sum() or 1)
+    )
 
 
 def build_prior(space: Space, history: History, estimates: Array | None = None) -> Prior:

@@ -77,7 +77,9 @@ class Space:
     """`genes[i]` holds the levels of `configs[i]`, for the parameters that vary."""
 
     def __init__(self, configs: Sequence[Config]) -> None:
-        names = list(dict.fromkeys(name for keys in dict.fromkeys(map(tuple, configs)) for name in keys))
+        names = list(
+            dict.fromkeys(name for keys in dict.fromkeys(map(tuple, configs)) for name in keys)
+        )
         self.parameters: list[Parameter] = []
         columns = []
         for name in names:

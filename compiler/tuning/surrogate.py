@@ -43,7 +43,7 @@ class Surrogate:
         if prior.names:
             self._beliefs = [
                 _Belief(0.4, 0.04 * alike, 0.04 * own, reach)
- for alike, own in ((1, 1), (1, 0.3), (1, 3), (3, 1), (3, 3))
+                for alike, own in ((1, 1), (1, 0.3), (1, 3), (3, 1), (3, 3))
             ]
         else:
             self._beliefs = [_Belief(0, 0, 0.15, reach * r) for r in (1, 0.5, 2)]
@@ -79,7 +79,9 @@ class Surrogate:
             solved = cho_solve((factor, True), residuals, check_finite=False)
             # The scale of the whole is unknown too, which makes this a Student-t process.
             scale = (_CONFIDENCE + residuals @ solved) / (_CONFIDENCE + count - 1)
-            evidence = -np.log(factor.diagonal()).sum() - (_CONFIDENCE + count - 1) / 2 * np.log(scale)
+            evidence = -np.log(factor.diagonal()).sum() - (_CONFIDENCE + count - 1) / 2 * np.log(
+                scale
+            )
             evidence -= belief is not self._beliefs[0]  # the first stands until it is refuted
             if evidence > best:
                 best, self._belief = evidence, belief

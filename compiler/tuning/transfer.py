@@ -34,7 +34,9 @@ class Knowledge:
         self, task: Task, device: str, own: Sequence[Record], shipped: Sequence[Record] = ()
     ) -> None:
         self.task, self._device = task, device
-        self._own, self._shipped = ([x for x in xs if x.family == task.family] for xs in (own, shipped))
+        self._own, self._shipped = (
+            [x for x in xs if x.family == task.family] for xs in (own, shipped)
+        )
 
     @cached_property
     def space(self) -> Space:

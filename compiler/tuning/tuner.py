@@ -96,7 +96,9 @@ class Tuner:
         """
         deadline, results = time.monotonic() + seconds, []
         self.store.add([])  # a history that cannot be written is better found now
-        searches = [_Search(x, n, self.device, self.store) for x, n in zip(tasks, uses, strict=True)]
+        searches = [
+            _Search(x, n, self.device, self.store) for x, n in zip(tasks, uses, strict=True)
+        ]
         while time.monotonic() < deadline and (candidates := self._propose(searches, trials)):
             for position, outcome in self.measure(candidates, deadline):
                 task, config = candidates[position]

@@ -193,6 +193,10 @@ class KernelPrinter(ABC):
         """This thread's number among those that share a thread loop, and how many they are."""
         return Index.of("thread"), self.threads
 
+    def may_distribute(self, loop: lt.ForOp) -> bool:
+        """Whether these thread loops may run over a reduced dimension."""
+        return False
+
     def _thread_loops(self, loop: lt.ForOp) -> None:
         """Directly nested thread loops share the threads, the innermost varying fastest."""
         chain = [loop]
@@ -200,7 +204,8 @@ class KernelPrinter(ABC):
             if inner.next_op or inner.kind_name != "thread" or inner.operands:
                 break
             chain.append(inner)
-        if self.in_thread or any(each.dim.data in self.nest.reduced for each in chain):
+        reduces = any(each.dim.data in self.nest.reduced for each in chain)
+        if self.in_thread or (reduces and not self.may_distribute(loop)):
             raise self.refuse("thread loops must be directly nested, over parallel dimensions")
         trips = [each.trips for each in chain]
         with ExitStack() as scope:

@@ -15,6 +15,8 @@ from accc.backends.storage import storage_of
 from accc.dialects import looptree as lt
 from accc.dialects import nn, program
 from accc.dialects.weights import Weights
+from accc.passes.configured import choice_for_report
+from accc.passes.opencl.problem import REASON
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
 from accc.targets import Target
@@ -57,7 +59,9 @@ def emit(module: ModuleOp, target: Target, weights: Weights, kind: str = "gpu") 
             comments[number] += comment(", ".join(names)) + "\n"
         buffers = [buffer_of[storage_of(x)] for x in kernel.parameters]
         launches.append({"kernel": number, "buffers": buffers})
-        emitted.layers[op] = {"kernel": kernels[number]["file"], **launch}
+        reason = program.from_attribute(op.attributes.get(REASON)) or "tiled by hand"
+        emitted.layers[op] = {"kernel": kernels[number]["file"], **launch, "reason": reason}
+        emitted.layers[op] |= choice_for_report(op)
 
     for each, heading, source in zip(kernels, comments, sources, strict=True):
         emitted.files[each["file"]] = heading + source

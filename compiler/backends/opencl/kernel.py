@@ -113,7 +113,11 @@ class OpenclKernel(VectorPrinter):
             user.loops[len(op.loops) :] for user in users if isinstance(user, lt.LeafOp | lt.CopyOp)
         ]
         cuts = {
-            tuple((x.dim.data, x.step.data, x.trips, x.kind_name) for x in chain if x.kind_name == "thread" or x.dim.data in op.over.data)
+            tuple(
+                (x.dim.data, x.step.data, x.trips, x.kind_name)
+                for x in chain
+                if x.kind_name == "thread" or x.dim.data in op.over.data
+            )
             for chain in chains
         }
         cut = cuts.pop() if len(cuts) == 1 else None

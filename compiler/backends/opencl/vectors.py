@@ -96,7 +96,9 @@ class VectorPrinter(KernelPrinter):
                 bounds.append(point[dim] + LANE - extent)
             else:
                 moved[dim] = self.counter(dim, extent)
-                self.out.line(f"const int {moved[dim]} = min({self.spell(point[dim])}, {extent - 1});")
+                self.out.line(
+                    f"const int {moved[dim]} = min({self.spell(point[dim])}, {extent - 1});"
+                )
         return moved, bounds
 
     def _at(self, element: Element, lane: int) -> Element:
@@ -117,7 +119,9 @@ class VectorPrinter(KernelPrinter):
         if self._slope(element.offset) != 1 or None in map(self._slope, element.bounds):
             return None
         worst = [
-            bound.substitute({LANE: Index.of(lanes - 1 if bound.coefficient(LANE) > 0 else 0)}, self.extents)
+            bound.substitute(
+                {LANE: Index.of(lanes - 1 if bound.coefficient(LANE) > 0 else 0)}, self.extents
+            )
             for bound in element.bounds
         ]
         return unproven(worst, self.extents)
@@ -126,7 +130,11 @@ class VectorPrinter(KernelPrinter):
         """The vector that starts at an element, as something to read or assign to."""
         type = f"{element.format}x{lanes}"
         aligned = element.offset.divisor % lanes == 0
-        return f"*{self.pointer(element, type)}" if aligned else f"({self.pointer(element, f'loose_{type}')})->lanes"
+        return (
+            f"*{self.pointer(element, type)}"
+            if aligned
+            else f"({self.pointer(element, f'loose_{type}')})->lanes"
+        )
 
     def _read(self, tile: SSAValue, point: Point, lanes: int, format: str) -> str:
         """The vector of a tile's elements from `point` on, in `format`."""
@@ -154,7 +162,9 @@ class VectorPrinter(KernelPrinter):
         if not needed:
             return whole
         if all(self._slope(bound) == 0 for bound in element.bounds):
-            parts = scalars.convert(scalars.literal(element.fill, element.format), element.format, format)
+            parts = scalars.convert(
+                scalars.literal(element.fill, element.format), element.format, format
+            )
         else:
             parts = ", ".join(map(scalar, range(lanes)))
         return f"({condition(needed, self.extents)} ? {whole} : ({type})({parts}))"
@@ -168,7 +178,11 @@ class VectorPrinter(KernelPrinter):
             return self.out.line(f"{self.place(element)} = {value};")
         first, needed = self._at(element, 0), self._whole(element, lanes)
         # A vector that starts inside its range is whole, if the range's end shares its alignment.
-        if needed == () or (needed and all(x.divisor % lanes == 0 for x in first.bounds) and len(needed) == len(first.bounds)):
+        if needed == () or (
+            needed
+            and all(x.divisor % lanes == 0 for x in first.bounds)
+            and len(needed) == len(first.bounds)
+        ):
             return self.out.line(f"{self._vector(first, lanes)} = {value};")
         name = self.out.name("vector")
         self.out.line(f"const {element.format}x{lanes} {name} = {value};")
@@ -211,7 +225,9 @@ class VectorPrinter(KernelPrinter):
                 inputs = [self._read(x, point, lanes, format_of(x)) for x in op.inputs]
                 value = self._compute(body, inputs, lanes)
             else:
-                total, *inputs = (self._read(x, point, lanes, format) for x in (op.target, *op.inputs))
+                total, *inputs = (
+                    self._read(x, point, lanes, format) for x in (op.target, *op.inputs)
+                )
                 if isinstance(op, lt.ReduceOp):
                     value = scalars.call(op.function.data, format, [total, *inputs], format)
                 else:

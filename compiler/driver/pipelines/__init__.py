@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from accc.backends.emitted import Emitted
 from accc.dialects.weights import Weights
+from accc.driver.tuning.configure import ConfigurePass, Tunable
 from accc.passes.fold_scales import FoldScalesPass
 from accc.passes.simplify import SimplifyPass
 from accc.runtime.errors import Error
@@ -33,7 +34,8 @@ class Pipeline:
 
     `device` is what the report calls the place where offloaded layers run. `takes` names the
     options that the pipeline acts on; any other is refused. `build` does what can be done with the
-    emitted files ahead of loading, such as compiling kernels into the cache.
+    emitted files ahead of loading, such as compiling kernels into the cache. With `tuning`, nests
+    get their configurations at the start of the last stage.
     """
 
     stages: Mapping[str, list[ModulePass]]
@@ -41,6 +43,7 @@ class Pipeline:
     device: str
     takes: tuple[str, ...] = ()
     build: Callable[[Emitted], None] | None = None
+    tuning: Tunable | None = None
 
 
 def pipeline_for(target: Target, options: Options) -> Pipeline:
@@ -48,5 +51,8 @@ def pipeline_for(target: Target, options: Options) -> Pipeline:
     for name, value in vars(options).items():
         if value is not None and name not in own.takes:
             raise Error(f"--{name} has no effect on the target {target.name!r} as it is set")
+    if own.tuning:
+        last, configure = list(own.stages)[-1], ConfigurePass(target, own.tuning, options.tune)
+        own = replace(own, stages={**own.stages, last: [configure, *own.stages[last]]})
     portable: list[ModulePass] = [SimplifyPass(), FoldScalesPass()]
     return replace(own, stages={PORTABLE_STAGE: portable, **own.stages})

@@ -89,7 +89,9 @@ class ConfigurePass(ModulePass):
                 nest.attributes[CONFIG] = program.to_attribute(dict(sorted(choice.config.items())))
                 nest.attributes[CHOICE] = program.to_attribute(notes)
 
-    def _tune(self, layers: Sequence[Layer], weights: Weights, store: Store, seconds: float) -> None:
+    def _tune(
+        self, layers: Sequence[Layer], weights: Weights, store: Store, seconds: float
+    ) -> None:
         from accc.driver.tuning.bench import open_bench
         from accc.tuning.tuner import Tuner
 
@@ -98,7 +100,9 @@ class ConfigurePass(ModulePass):
         with open_bench(self.target, self.tunable, [x.nests[0] for x in layers], weights) as bench:
             tuner = Tuner(self.tunable.device, store, bench.measure, bench.batch)
             results = tuner.tune([x.task for x in layers], [len(x.nests) for x in layers], seconds)
-        _log.info("measured %d candidates of %d kernels into %s", len(results), len(layers), store.path)
+        _log.info(
+            "measured %d candidates of %d kernels into %s", len(results), len(layers), store.path
+        )
         for failure, count in Counter(x.failure for x in results if x.failure).most_common(3):
             _log.warning("%d of the candidates failed: %s", count, failure)
         if not results and bench.cut_short:

@@ -124,7 +124,9 @@ def _preparation(problem: Problem, device: Device, c: SimpleNamespace) -> Any:
         return _LAUNCH_CYCLES[device.kind] + 2 * size / rate
 
     pads = leaves_tensor(problem.operator, first) & (c.local == 0)
-    cycles = np.where(c.method == "im2col", copy(g * m * k * width(first.format)), pads * copy(_bytes(first)))
+    cycles = np.where(
+        c.method == "im2col", copy(g * m * k * width(first.format)), pads * copy(_bytes(first))
+    )
     packs = packs_second_input(problem, c.item_m, c.local) & (not is_weight(second))
     return cycles + packs * copy(_bytes(second))
 
@@ -202,7 +204,9 @@ def _on_gpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, 
         # Direct staging works out a place in the window for each load.
         indexing = np.where((c.method == "direct") & bool(problem.window), 20, 6)
         fetches = (rows * indexing / np.gcd(run, 4) + columns * 1.5) / threads
-        staged = sums + _ceil(c.item_m, 4) + vectors + fetches + (k % np.maximum(c.local, 1) > 0) * 3
+        staged = (
+            sums + _ceil(c.item_m, 4) + vectors + fetches + (k % np.maximum(c.local, 1) > 0) * 3
+        )
         issue = np.where(c.local > 0, staged, sums + c.item_m + vectors) + 3 / c.unroll
         memory = np.where(
             c.local > 0,

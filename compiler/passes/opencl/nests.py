@@ -72,13 +72,17 @@ def build(problem: Problem, config: Config, operands: Operands) -> lt.NestOp:
         elif not config.local:
             first = operands.padded(operator, first)
         if packs_second_input(problem, config.item_m, config.local):
-            together = config.group_n if config.group_m * config.group_n >= 32 or config.local else 1
+            together = (
+                config.group_n if config.group_m * config.group_n >= 32 or config.local else 1
+            )
             second = operands.in_panels(problem, reduced, together * config.item_n)
         problem = replace(problem, operator=(operator := replace(operator, inputs=(first, second))))
     staged = problem.product and config.local > 0
     groups = [reduced] if staged else runs(operator, reduced, operator.inputs)
     names = [f"k{i}" for i in range(len(groups) - 1)] + ["k"]
-    b = NestBuilder(problem.fused(dict(zip(names, groups, strict=False))), config.group_m * config.group_n)
+    b = NestBuilder(
+        problem.fused(dict(zip(names, groups, strict=False))), config.group_m * config.group_n
+    )
     if config.vector > 1:
         b.nest.attributes[LANES] = program.to_attribute(config.vector)
     # A product runs down a panel of its second input. Anything else follows its output.

@@ -79,7 +79,10 @@ class Problem:
 
 def stride(operator: Operator, access: Access, dim: str) -> int:
     """How many elements lie between the first two along `dim`."""
-    offset, origin = flatten(access.indices, access.shape, operator.extents), dict.fromkeys(operator.extents, 0)
+    offset, origin = (
+        flatten(access.indices, access.shape, operator.extents),
+        dict.fromkeys(operator.extents, 0),
+    )
     return abs(int(offset.evaluate(origin | {dim: 1}) - offset.evaluate(origin)))
 
 
@@ -95,7 +98,9 @@ def runs(operator: Operator, dims: Sequence[str], accesses: Sequence[Access]) ->
     def continues(access: Access, outer: str, inner: str) -> bool:
         for index, size in zip(access.indices, access.shape, strict=True):
             low, high = index.range(extents)
-            if index.variables & {outer, inner} and (low < 0 or high >= size or not index.is_linear):
+            if index.variables & {outer, inner} and (
+                low < 0 or high >= size or not index.is_linear
+            ):
                 return False
         offset = flatten(access.indices, access.shape, extents)
         return offset.coefficient(outer) == offset.coefficient(inner) * extents[inner]

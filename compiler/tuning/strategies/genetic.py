@@ -21,9 +21,11 @@ def genetic(run: Run) -> None:
             population.append((run.cost(number), number))
         stale = 0
         while stale < _PATIENCE:
-            population = sorted(population)[: _POPULATION]
+            population = sorted(population)[:_POPULATION]
             # Each parent is the better of two.
-            mother, father = (population[i][1] for i in rng.integers(_POPULATION, size=(2, 2)).min(0))
+            mother, father = (
+                population[i][1] for i in rng.integers(_POPULATION, size=(2, 2)).min(0)
+            )
             genes = space.cross(np.array([mother]), np.array([father]), rng)[0]
             if rng.random() < _MUTATION_RATE:
                 which = rng.integers(len(genes))

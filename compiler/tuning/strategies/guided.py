@@ -82,9 +82,9 @@ class Guided:
         if len(numbers) > _REMEMBERED:  # the best, and the latest
             rank = np.argsort(np.argsort(values, kind="stable"))
             rank[-_REMEMBERED // 2 :] = -1
-            kept = np.argsort(rank, kind="stable")[: _REMEMBERED]
+            kept = np.argsort(rank, kind="stable")[:_REMEMBERED]
             numbers, values = numbers[kept], values[kept]
-        self._elite = numbers[np.argsort(values, kind="stable")[: _ELITE]]
+        self._elite = numbers[np.argsort(values, kind="stable")[:_ELITE]]
         if self._pending:  # taken to come out as predicted, which steers the rest of a batch away
             pending = np.array(self._pending)
             expected = self._prior.mean[pending] - self._prior.mean[pending].min()
@@ -99,7 +99,7 @@ class Guided:
         if not self._prior.names:
             return []
         blend = np.where(self._open, self._prior.columns @ self.surrogate.weights, np.inf)
-        own = [ranking[self._open[ranking]][: _SEEDS_OF_EACH] for ranking in self._rankings]
+        own = [ranking[self._open[ranking]][:_SEEDS_OF_EACH] for ranking in self._rankings]
         return [_lowest(blend, _SEEDS), *own]
 
     def _breed(self) -> Array:
