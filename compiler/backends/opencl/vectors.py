@@ -39,6 +39,29 @@ class VectorPrinter(KernelPrinter):
             raise self.refuse(f"{LANES} must be one of {VECTOR_WIDTHS}")
         self._along = nest.dims.data[-1][0] if nest.dims.data else ""
         self.local_arrays: set[str] = set()
+        self._reduction_counters: list[str] = []
+
+    def counter(self, hint: str, count: int) -> Index:
+        counter = super().counter(hint, count)
+        if hint in self.nest.reduced:
+            self._reduction_counters.append(str(counter))
+        return counter
+
+    def place(self, element: Element) -> str:
+        """A reduction's counters move the pointer, one after another.
+
+        Were they added to the 32-bit offset, compilers would widen that anew for every load.
+        """
+        rest, steps = element.offset, []
+        if element.array in self.parameters.values() and not element.bounds:
+            for name in self._reduction_counters:
+                if (coefficient := rest.coefficient(name)) > 0:
+                    steps.append(Index.of(name) * coefficient)
+                    rest -= steps[-1]
+        if not steps or rest == Index() or rest.range(self.extents)[0] < 0:
+            return super().place(element)
+        *moves, last = map(self.spell, steps)
+        return f"({' + '.join([element.array, f'({self.spell(rest)})', *moves])})[{last}]"
 
     def pointer(self, element: Element, type: str) -> str:
         space = "__local " if element.array in self.local_arrays else ""

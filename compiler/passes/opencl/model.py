@@ -155,13 +155,13 @@ def _on_cpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, 
     across = _ceil(c.item_n, np.minimum(c.vector, device.lanes))
     sums, registers = c.item_m * across, 32 if device.lanes >= 16 else 16
     if problem.product:
-        loads, live = c.item_m + across, sums + np.minimum(across, c.item_m) + 1
-        step = np.maximum(np.maximum(sums, loads) / 2, 4) + 0.08 * loads + 0.3 / c.unroll
+        loads, live = c.item_m + across, sums + np.where(c.item_m > 1, across, 0) + 1
+        step = np.maximum(np.maximum(sums, loads) / 2, 4) + 0.08 * loads + 0.1 / np.minimum(c.unroll, 4)
         step = step + 6 / _inner_run(problem, c) + 0.6 * np.maximum(c.item_m - 7, 0)
     else:
         live = sums + 2
         step = np.maximum((sums + _loads(problem, c, operator.inputs)) / 2, 4) + 1 / c.unroll
-    step = (step + 1.5 * np.maximum(live - registers, 0)) * bool(operator.function)
+    step = (step + 2.5 * np.maximum(live - registers, 0)) * bool(operator.function)
     contiguous = stride(operator, operator.output, problem.columns[-1]) == 1
     ending = _loads(problem, c, operator.extras) + sums * (1 + len(operator.body.steps))
     ending = ending + (0 if contiguous else c.item_m * c.item_n) + 3 * c.item_m + 40
