@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from accc import runtime
+    from accc import runtime, tuning
     from accc.driver.compile import Program, compile
     from accc.runtime.errors import Error
 
-__all__ = ["Error", "Program", "compile", "runtime"]
+__all__ = ["Error", "Program", "compile", "runtime", "tuning"]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -22,8 +22,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "runtime":
-        return import_module("accc.runtime")
+    if name in ("runtime", "tuning"):
+        return import_module(f"accc.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'accc' has no attribute {name!r}")
