@@ -92,7 +92,10 @@ def compile_observed(
     module.attributes[program.WEIGHTS] = program.to_attribute(artifact.WEIGHTS)
     manifest = {"backend": source.target.backend, "target": source.target.describe()}
     try:
-        _lower(ctx, source, _stages(pipeline, source.stage, emit), pipeline, observer)
+        stages, last = _stages(pipeline, source.stage, emit), list(pipeline.stages)[-1]
+        if tune and pipeline.tuning and last not in stages:
+            raise Error(f"--tune acts on the stage {last!r}, which this compilation does not run")
+        _lower(ctx, source, stages, pipeline, observer)
         manifest |= _signature(module)
         observer.step("emit")
         emitted = None if emit else pipeline.emit(module, source.target, source.weights)

@@ -60,7 +60,7 @@ class TileOpenclPass(ModulePass):
         positive = min(self.units, self.max_threads, self.local_bytes) > 0
         if self.kind not in TYPICAL or self.lanes not in nests.VECTOR_WIDTHS or not positive:
             raise PassFailedException(
-                f"kind must be gpu or cpu, lanes one of {nests.VECTOR_WIDTHS}, and the rest positive"
+                f"kind must be gpu or cpu, lanes one of {nests.VECTOR_WIDTHS}, the rest positive"
             )
         block = program.main_block(op)
         operands = Operands(weights_of(ctx, op), lambda copy: self._tile(copy, None, operands))

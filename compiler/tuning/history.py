@@ -154,7 +154,8 @@ def read(path: Path) -> list[Record]:
 
 
 def _record(data: dict[str, Any]) -> Record:
-    record = Record(**data | {"measurements": [Measurement(*x) for x in data["measurements"]]})
+    trials = [Measurement(*row) for row in data["measurements"]]
+    record = Record(data["device"], data["family"], data["key"], data["features"], trials)
     texts, sizes = [record.device, record.family, record.key], list(record.features.values())
     for each in record.measurements:
         texts.append(each.failure)

@@ -66,7 +66,7 @@ class Parameter:
         rough = _ROUGHNESS if self.ordered and count > 2 else 1.0
         if self.ordered and count > 64:  # as good as continuous
             return levels[:, None] / (count - 1)
-        same = (levels[:, None] == np.arange(count)) * np.sqrt(rough / 2)
+        same: Array = (levels[:, None] == np.arange(count)) * np.sqrt(rough / 2)
         if rough == 1:
             return same
         position = np.where(levels < 0, 0.5, levels / (count - 1))
@@ -91,7 +91,7 @@ class Space:
         self._salt = np.random.default_rng(0).integers(1 << 62, size=len(columns))
         # A configuration that is listed twice counts once. `kept` are the positions that stay.
         self.kept = np.sort(np.unique(genes @ self._salt, return_index=True)[1])
-        self.configs = [configs[i] for i in self.kept.tolist()]
+        self.configs: list[Config] = [configs[i] for i in self.kept.tolist()]
         self.genes = np.asfortranarray(genes[self.kept])
         self.sizes = np.array([len(parameter.values) for parameter in self.parameters], np.int64)
         codes = self.genes @ self._salt

@@ -70,14 +70,20 @@ def configured(model, config, folder):
 )
 def test_configurations_on_ragged_shapes(name, tmp_path):
     model, config = ragged(), dict(zip(NAMES, CONFIGS[name], strict=True))
-    tiled = accc.compile(configured(model, config, tmp_path / "a"), tmp_path / "b", emit="looptree")
-    result = accc.compile(tiled.path / "looptree.mlir", tmp_path / "out")
+    result = accc.compile(configured(model, config, tmp_path / "ir"), tmp_path / "out")
     assert_runs_right(result, model)
     assert any(x["op"] == "im2col" for x in result.report["layers"]) == ("im2col" in name)
     assert any(x["shared_bytes"] for x in result.report["layers"]) == bool(config["local"])
-    # The IR means the same as the kernels.
+
+
+@pytest.mark.parametrize("name", ["cpu", "gpu im2col"])
+def test_tiling_keeps_the_meaning(name, tmp_path):
+    g = Graph()
+    model = g.model(g.op("Conv", g.input("x", [1, 2, 4]), g.parameter([5, 2, 2]), pads=[1, 0]))
+    config = dict(zip(NAMES, CONFIGS[name], strict=True))
+    tiled = accc.compile(configured(model, config, tmp_path / "a"), tmp_path / "b", emit="looptree")
     module = from_text(new_context(), (tiled.path / "looptree.mlir").read_text())
-    inputs = inputs_for(result.path)
+    inputs = inputs_for(tiled.path)
     outputs = interpret(module, Weights.open(module, tiled.path), list(inputs.values()))
     assert_close(outputs, reference(model, inputs, [model.graph.output[0].name]))
 

@@ -31,7 +31,9 @@ def truth(size, config):
 
 
 def record(*times, device="d", key="k100"):
-    trials = [Measurement(c, t, 1.0, "" if t else "x") for c, t in zip(CONFIGS, times, strict=False)]
+    trials = [
+        Measurement(c, t, 1.0, "" if t else "x") for c, t in zip(CONFIGS, times, strict=False)
+    ]
     return Record(device, "f", key, {"size": 100}, trials)
 
 

@@ -113,7 +113,8 @@ class VectorPrinter(KernelPrinter):
         moved, bounds = dict(point), []
         for dim, extent in self.nest.dims.data:
             reach = lanes - 1 if dim == self._along else 0
-            if dim not in op.used_dims or (point[dim] + reach).range(self.extents)[1] < extent:
+            ends = self.within({dim: point[dim] + reach}, [dim])
+            if dim not in op.used_dims or not unproven(ends, self.extents):
                 continue
             if reach:
                 bounds.append(point[dim] + LANE - extent)

@@ -16,7 +16,7 @@ from accc.targets import Target
 from accc.tuning.space import Config
 
 IR = "layer.mlir"
-# Memory that a kernel fails to write may still hold the answer to one set of inputs, but not to two.
+# Memory that a kernel fails to write may hold the answer to one set of inputs, but not to two.
 _SEEDS = (0, 1)
 _TIMING_SECONDS = 0.04
 _MAX_REPEATS = 50

@@ -156,7 +156,11 @@ def _on_cpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, 
     sums, registers = c.item_m * across, 32 if device.lanes >= 16 else 16
     if problem.product:
         loads, live = c.item_m + across, sums + np.where(c.item_m > 1, across, 0) + 1
-        step = np.maximum(np.maximum(sums, loads) / 2, 4) + 0.08 * loads + 0.1 / np.minimum(c.unroll, 4)
+        step = (
+            np.maximum(np.maximum(sums, loads) / 2, 4)
+            + 0.08 * loads
+            + 0.1 / np.minimum(c.unroll, 4)
+        )
         step = step + 6 / _inner_run(problem, c) + 0.6 * np.maximum(c.item_m - 7, 0)
     else:
         live = sums + 2
