@@ -7,6 +7,7 @@ import onnx
 import pytest
 import tutorial_files
 from models import SMALL
+from networks import Graph
 from support import inputs_for
 
 import accc
@@ -94,3 +95,14 @@ def test_bad_usage(files, tmp_path, capsys):
     for extra, message in (([], "go with --diagnose"), (["--diagnose"], "exists, and is not")):
         assert main([*map(str, words), *extra]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_an_image_of_bytes_keeps_enough_bits(tmp_path):
+    """Any fine format holds it exactly, which must not pass for indifference to its format."""
+    g = Graph()
+    x = g.op("Cast", g.input("x", [1, 32], "uint8"), to=1, name="cast")
+    onnx.save(g.model(g.op("MatMul", x, g.parameter([32, 8]))), model := tmp_path / "model.onnx")
+    np.savez(tmp_path / "data.npz", x=np.random.default_rng(0).integers(256, size=(20, 32)))
+    accc.compile(model, tmp_path / "out")
+    proposal = diagnose(tmp_path / "out", model, tmp_path / "data.npz").result["proposal"]
+    assert proposal["restored"] and max(proposal["bits"].values()) <= 8

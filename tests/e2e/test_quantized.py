@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from models import SMALL, conv
 from networks import Graph
-from support import assert_runs_right, inputs_for
+from support import ROOT, assert_runs_right, inputs_for
 
 import accc
 from accc.analysis.check import reference, relative_error
@@ -47,6 +47,16 @@ def assert_bit_exact(model, folder, settings):
 def test_int8(name, tmp_path):
     model, settings = SMALL[name](), {"format": "int8", "buffer": "2KiB", "effort": 0}
     assert_runs_right(assert_bit_exact(model, tmp_path / "out", settings), model, 0.125)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", sorted(p.parent.name for p in ROOT.glob("tests/onnx_cases/*/*.onnx"))
+)
+def test_ordinary_files_in_16_bits(case, tmp_path):
+    model = ROOT / "tests" / "onnx_cases" / case / "model.onnx"
+    program = accc.compile(model, tmp_path / "out", settings={"format": "int16", "effort": 0})
+    assert_runs_right(program, model, 0.05)
 
 
 @pytest.mark.parametrize("accumulator", ["auto", "int8", "int12", "float32"])

@@ -112,7 +112,8 @@ def diagnose(
     many = _Samples(graph, artifact.manifest, scored, _SEARCH)
 
     def passes(choice: Choice) -> bool:
-        step("try formats")
+        widths = (f"{bits:.1f}-bit {name}" for name, bits in _mean_bits(design, choice).items())
+        step(f"try {' and '.join(widths)}")
         formats = design.formats(choice)
         if few.figures(formats, None, labelled=False)["relative_error"] > 2 * _SEARCH_ERROR:
             return False

@@ -19,6 +19,10 @@ from accc.dialects.attributes import shape_of
 from accc.runtime.numbers.spec import Spec
 
 _PROBE = Spec("int", 11)
+# An odd range, so that whole numbers do not fall on the probe's steps.
+_PROBE_MARGIN = 1.0718
+# No site counts as deaf or as infinitely sensitive, so the last choice is the widest everywhere.
+_GAINS = 1e-30, 1e30
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,13 @@ def candidates(design: Design, feeds: Feeds) -> list[Candidate]:
     """Each widens one knob of the one before: that which removes the most loss for its bits."""
     knobs = design.knobs()
     errors = {site: _error_function(design, site) for knob in knobs for site in knob.sites}
-    probes = {site: design.bind(site, _PROBE) for site in errors}
+    probes = {
+        site: design.bind(site, _PROBE.covering(design.values_of(site).largest * _PROBE_MARGIN))
+        for site in errors
+    }
     measured = output_errors(design.graph, probes, feeds)
     gains = {
-        site: min(measured[site] ** 2 / own, 1e12) if (own := error(probes[site])) else 1.0
+        site: float(np.clip(measured[site] ** 2 / (error(probes[site]) or 1), *_GAINS))
         for site, error in errors.items()
     }
 
