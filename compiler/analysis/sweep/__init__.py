@@ -1,0 +1,1 @@
+"""Compiles, and perhaps evaluates, every combination of some settings."""
