@@ -1,0 +1,1 @@
+"""`accc prune`: from an ONNX model to a smaller one, by least squares and a search over ratios."""

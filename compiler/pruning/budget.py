@@ -1,0 +1,65 @@
+"""Turns any ratios into counts of units that use up a budget, and never exceed it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from accc.pruning.space import Cost, Part
+from accc.runtime.formats import Array
+
+
+class Budget:
+    """`limit` is in the cost's own unit. `even` is the one ratio for all parts that meets it."""
+
+    def __init__(self, parts: Sequence[Part], cost: Cost, limit: float) -> None:
+        self.parts, self.cost, self.limit = parts, cost, limit
+        self.sizes = np.array([part.size for part in parts])
+        self._steps = np.array([part.step for part in parts])
+        low, high = 0.0, 1.0
+        for _ in range(30):
+            middle = (low + high) / 2
+            fits = cost(np.full(len(parts), middle)) <= limit
+            low, high = (middle, high) if fits else (low, middle)
+        self.even = float(np.clip(low, 0.01, 0.99))
+        # A part that keeps much less than the others cuts the network in two.
+        self._least = self._round(np.full(len(parts), self.even / 8), self._steps)
+        if not self.allows(self._least):
+            self._least = self._steps
+
+    @property
+    def lowest(self) -> float:
+        """The cost with one step of every part left."""
+        return self.cost(self._steps / self.sizes)
+
+    def allows(self, counts: Array) -> bool:
+        return self.cost(counts / self.sizes) <= self.limit
+
+    def _round(self, ratios: Array, least: Array) -> Array:
+        counts = np.rint(ratios * self.sizes / self._steps).astype(np.int64) * self._steps
+        return np.asarray(np.where(ratios >= 1, self.sizes, np.clip(counts, least, self.sizes)))
+
+    def fit(self, ratios: Array) -> Array:
+        """Add one number to all ratios, the largest that fits. A ratio of infinity stays whole."""
+        finite = ratios[np.isfinite(ratios)]
+        low, high = -finite.max(), 1 - finite.min()
+        ratios = np.minimum(ratios, 2 - low)
+        for _ in range(24):
+            middle = (low + high) / 2
+            fits = self.allows(self._round(ratios + middle, self._least))
+            low, high = (middle, high) if fits else (low, middle)
+        counts = self._round(ratios + low, self._least)
+        # What is left goes to the parts that rounding took most from.
+        for i in np.argsort(counts / self.sizes - ratios, kind="stable"):
+            more = counts.copy()
+            more[i] = min(counts[i] + self._steps[i], self.sizes[i])
+            if self.allows(more):
+                counts = more
+        return counts
+
+    def uniform(self) -> list[Array]:
+        """One ratio for all parts; and one for those outside residual streams, if that can fit."""
+        coupled = np.array([part.coupled for part in self.parts])
+        choices = [self.fit(np.full(len(coupled), self.even))]
+        if coupled.any() and not coupled.all():
+            choices.append(self.fit(np.where(coupled, np.inf, self.even)))
+        return [counts for counts in choices if self.allows(counts)]

@@ -1,0 +1,106 @@
+"""Channel pruning."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from accc.pruning.dependences import Dependences, Group
+from accc.pruning.layers import Layer, node_macs
+from accc.pruning.network import Network, Node
+from accc.pruning.ranking import Reader, rank
+from accc.pruning.refit import Calibration, dense_solver
+from accc.pruning.space import Cost, Part, Space
+from accc.runtime.formats import Array
+
+
+class ChannelSpace(Space):
+    """Each group's units are ranked once, and a part keeps the first ones."""
+
+    def __init__(
+        self, network: Network, dependences: Dependences, calibration: Calibration, multiple: int
+    ) -> None:
+        self._network, self._dependences, self._calibration = network, dependences, calibration
+        self._mixing = [layer for layer in calibration.layers if not layer.depthwise]
+        # The unit of each column of a layer's matrices.
+        self._columns = {
+            layer: dependences.units(layer.input, layer).repeat(layer.taps)[: layer.fan_in]
+            for layer in self._mixing
+        }
+        self._orders, self.parts = [], []
+        for group in dependences.groups:
+            size = len(group.units)
+            order, errors = rank(self._readers(group), size)
+            self._orders.append(group.units[order])
+            step = multiple if size > multiple else size
+            self.parts = [
+                *self.parts,
+                Part(group.name, size, step, group.depth, group.coupled, errors),
+            ]
+        self.cost = self._macs()
+
+    def _readers(self, group: Group) -> list[Reader]:
+        readers = []
+        for layer in self._mixing:
+            units = self._columns[layer]
+            if len(found := np.flatnonzero(np.isin(units, group.units))):
+                columns = found[np.argsort(units[found], kind="stable")]
+                statistics = self._calibration.statistics[layer]
+                weights = layer.matrices(self._network.constants[layer.weight])
+                by_unit = columns.reshape(len(group.units), -1)
+                readers.append(Reader(statistics.gram, weights, by_unit, statistics.spread))
+        return readers
+
+    def shares(self, nodes: Sequence[Node]) -> tuple[Array, Array]:
+        """The `inputs` and `outputs` of a Cost with a row for each node."""
+
+        def share(tensor: str) -> list[float]:
+            track = self._dependences.tracks.get(tensor)
+            return [np.isin(track.channels, x).mean() if track else 0.0 for x in self._orders]
+
+        inputs = np.array([share(node.input[0]) for node in nodes])
+        return inputs, np.array([share(node.output[0]) for node in nodes])
+
+    def _macs(self) -> Cost:
+        network = self._network
+        nodes = [node for node in network.nodes if node_macs(network, node)]
+        depthwise = {layer.output for layer in self._calibration.layers if layer.depthwise}
+        terms = np.zeros((len(nodes), 4))
+        for row, node in zip(terms, nodes, strict=True):
+            row[2 if node.output[0] in depthwise else 3] = node_macs(network, node)
+        return Cost(terms, *self.shares(nodes))
+
+    def _keep(self, counts: Array) -> Array:
+        keep = np.ones(self._dependences.count, bool)
+        for order, count in zip(self._orders, counts, strict=True):
+            keep[order[count:]] = False
+        return keep
+
+    def _kept_outputs(self, layer: Layer, keep: Array) -> Array:
+        return np.asarray(keep[self._dependences.units(layer.output, layer)])
+
+    def cut(self, counts: Array) -> Network:
+        """Without any refit."""
+        return self._dependences.remove(self._keep(counts))
+
+    def sketch(self, counts: Array) -> Network:
+        keep, network = self._keep(counts), self.cut(counts)
+        for layer in self._mixing:
+            if (columns := keep[self._columns[layer]]).all():
+                continue
+            statistics = self._calibration.statistics[layer]
+            rows = self._kept_outputs(layer, keep)[: statistics.moments.shape[1]]
+            solve = dense_solver(statistics.gram.compress(columns, 1).compress(columns, 2))
+            weights = solve(statistics.moments.compress(rows, 1).compress(columns, 2))
+            dense = layer.matrices(self._network.constants[layer.weight])
+            shift = (dense @ statistics.mean)[:, rows] - weights @ statistics.mean[:, columns]
+            layer.store(network, weights, network.constants[layer.bias] + shift.ravel())
+        return network
+
+    def finish(self, counts: Array) -> Network:
+        keep, network = self._keep(counts), self.cut(counts)
+        self._calibration.refit(
+            network,
+            lambda layer: self._kept_outputs(layer, keep),
+            lambda layer, gram, moments: dense_solver(gram),
+        )
+        return network

@@ -1,0 +1,110 @@
+"""Runs networks, whole or a few nodes at a time, in onnxruntime."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from accc.pruning.network import Network, reads
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array
+
+Feed = Mapping[str, Any]
+
+# Elements of a batch's largest tensor. Larger batches fall out of the cache, and run slower.
+_BATCH_ELEMENTS = 1 << 17
+
+
+def _threads() -> int:
+    """As many as NumPy's BLAS uses."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+
+
+def run(
+    model: onnx.ModelProto, feeds: Sequence[Feed], optimise: bool = True
+) -> Iterator[dict[str, Any]]:
+    """The model's outputs for each feed."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = _threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    inputs, outputs = ([value.name for value in x] for x in (model.graph.input, model.graph.output))
+    try:
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+        for feed in feeds:
+            values = session.run(outputs, {name: feed[name] for name in inputs})
+            yield dict(zip(outputs, values, strict=True))
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise Error(f"onnxruntime cannot run the model on this data: {error}") from error
+
+
+def fixed_batch(network: Network) -> int | None:
+    shapes = [value.type.tensor_type.shape.dim for value in network.shell.graph.input]
+    return max((dims[0].dim_value for dims in shapes if dims), default=0) or None
+
+
+def largest_tensor(network: Network) -> int:
+    """In elements for one sample."""
+    return max(1, max(map(prod, network.shapes.values())) // network.batch)
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Arrays by input name, with samples along the first axis."""
+
+    inputs: Mapping[str, Array]
+    labels: Array | None = None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.inputs.values())))
+
+    def take(self, indices: Array) -> "Samples":
+        labels = None if self.labels is None else self.labels[indices]
+        return Samples({name: x[indices] for name, x in self.inputs.items()}, labels)
+
+    def batches(self, network: Network) -> list[Feed]:
+        """If the model fixes its batch size, the last batch is filled up with the first samples."""
+        fixed = fixed_batch(network)
+        size = fixed or int(np.clip(_BATCH_ELEMENTS // largest_tensor(network), 1, 256))
+        whole = self.take(np.arange(len(self) + -len(self) % size) % len(self)) if fixed else self
+        return [
+            {name: x[start : start + size] for name, x in whole.inputs.items()}
+            for start in range(0, len(self), size)
+        ]
+
+
+class Stepper:
+    """Walks through a network on every batch, and keeps only the tensors that are still needed.
+
+    The network's constants may be replaced between steps, until a step has used them.
+    """
+
+    def __init__(self, network: Network, feeds: Sequence[Feed]) -> None:
+        self._network = network
+        self._live = [dict(feed) for feed in feeds]
+        self._pending = list(network.nodes)
+
+    def compute(self, names: Sequence[str]) -> list[dict[str, Any]]:
+        nodes = self._network.needed(names, self._live[0])
+        done = {id(node) for node in nodes}
+        self._pending = [node for node in self._pending if id(node) not in done]
+        wanted = {name for node in self._pending for name in reads(node)}.union(names)
+        if made := [name for node in nodes for name in node.output if name in wanted]:
+            results = run(self._network.part(made, self._live[0]), self._live)
+            for live, values in zip(self._live, results, strict=True):
+                live.update(values)
+                for name in live.keys() - wanted:
+                    del live[name]
+        return self._live

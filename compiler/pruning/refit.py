@@ -1,0 +1,212 @@
+"""Least squares: the statistics of each layer's input, and the refit of a pruned network."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+
+from accc.pruning.execution import Feed, Samples, Stepper, run
+from accc.pruning.layers import Layer
+from accc.pruning.network import Network
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array
+
+# Columns of input that a fit gets for each unknown, and their least and greatest number.
+_OVERSAMPLING, _FEWEST_COLUMNS, _MOST_COLUMNS = 32, 8192, 24576
+_DEPTHWISE_COLUMNS = 2048
+_COLUMNS_AT_ONCE = 1024
+_RECTIFIED_STEPS = 6
+
+# Gives W from M, for H W = M with one layer's H. Both are [group, output, unknown].
+Solver = Callable[[Array], Array]
+
+
+def transposed(x: Array) -> Array:
+    return x.swapaxes(1, 2)
+
+
+def diagonal(gram: Array) -> Array:
+    """A view that can be written."""
+    return np.asarray(np.einsum("gii->gi", gram))
+
+
+def damp(gram: Array, columns: int) -> Array:
+    """Add a ridge, which the callers centre on the old weights, and return it.
+
+    It grows as the data gets scarce, and keeps inputs that are always zero solvable.
+    """
+    variances = diagonal(gram)
+    ridge = (2e-4 + 0.1 * gram.shape[1] / columns) * variances + 1e-5 * (variances.mean() or 1.0)
+    variances += ridge
+    return np.asarray(ridge[:, None])
+
+
+def dense_solver(gram: Array) -> Solver:
+    if gram.shape[1] <= 64:  # one call for all the groups of a depthwise convolution
+        inverse = np.linalg.inv(gram.astype(np.float64))
+        return lambda moments: (moments @ inverse).astype(np.float32)
+    try:
+        factors = [cho_factor(h.T, check_finite=False) for h in gram]
+    except np.linalg.LinAlgError:  # rounding has outweighed the ridge
+        stronger = gram.copy()
+        diagonal(stronger)[:] *= 1.01
+        factors = [cho_factor(h.astype(np.float64), check_finite=False) for h in stronger]
+    return lambda moments: np.stack(
+        [cho_solve(f, m.T, check_finite=False).T for f, m in zip(factors, moments, strict=True)]
+    )
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Of one layer of the dense network.
+
+    `gram` is the damped covariance of its input columns, and `mean` their mean. `moments` are the
+    weights times `gram`. `results` are the layer's results at those columns.
+    """
+
+    gram: Array
+    mean: Array
+    moments: Array
+    results: Array
+
+    @property
+    def spread(self) -> float:
+        """The variance of the results, against which errors are measured."""
+        return float(self.results.var(axis=1).sum()) or 1.0
+
+
+class _Covariance:
+    """Sums columns around the mean of the first ones, since float32 would cancel around zero."""
+
+    def __init__(self, groups: int) -> None:
+        self._groups, self._count = groups, 0
+        self._waiting: list[Array] = []
+        self._origin = self._sum = self._gram = np.zeros((), np.float32)
+
+    def add(self, columns: Array) -> None:
+        self._waiting.append(columns)
+        if sum(x.shape[1] for x in self._waiting) >= _COLUMNS_AT_ONCE:
+            self._flush()
+
+    def _flush(self) -> None:
+        x = np.concatenate(self._waiting, axis=1)
+        x, self._waiting = x.reshape(self._groups, -1, x.shape[1]), []
+        if not self._count:
+            self._origin = x.mean(axis=2, keepdims=True)
+        x -= self._origin
+        self._count += x.shape[2]
+        self._sum = self._sum + x.sum(axis=2, keepdims=True)
+        self._gram = self._gram + x @ transposed(x)
+
+    def finish(self) -> tuple[Array, Array]:
+        if self._waiting:
+            self._flush()
+        offset = self._sum / self._count
+        return self._gram / self._count - offset * transposed(offset), self._origin + offset
+
+
+class Calibration:
+    """What the dense network does on the calibration samples. It is measured once."""
+
+    def __init__(self, network: Network, layers: Sequence[Layer], samples: Samples) -> None:
+        self._feeds = samples.batches(network)
+        self.layers = layers
+        self._positions = {
+            layer: [self._draw(network, layer, len(samples), i) for i in range(len(self._feeds))]
+            for layer in layers
+        }
+        covariances = {layer: _Covariance(layer.groups) for layer in layers}
+        results: dict[Layer, list[Array]] = {layer: [] for layer in layers}
+        names = list(dict.fromkeys(x for layer in layers for x in (layer.input, layer.result)))
+        for i, values in enumerate(run(network.part(names, self._feeds[0]), self._feeds)):
+            for layer in layers:
+                at = self._positions[layer][i]
+                results[layer].append(layer.outputs(values[layer.result], at))
+                if not np.isfinite(results[layer][-1]).all():
+                    raise Error(f"{layer.name!r} gives NaN or infinity on the data; check its scale")
+                covariances[layer].add(layer.columns(values[layer.input], at))
+        self.statistics: dict[Layer, Statistics] = {}
+        for layer in layers:
+            gram, mean = covariances.pop(layer).finish()
+            found = np.concatenate(results.pop(layer), axis=1)
+            damp(gram, found.shape[1])
+            moments = layer.matrices(network.constants[layer.weight]) @ gram
+            self.statistics[layer] = Statistics(gram, mean, moments, found)
+
+    def _draw(self, network: Network, layer: Layer, samples: int, batch: int) -> Array:
+        """The positions at which a batch contributes columns."""
+        columns = np.clip(_OVERSAMPLING * layer.fan_in, _FEWEST_COLUMNS, _MOST_COLUMNS)
+        wanted = -(-(_DEPTHWISE_COLUMNS if layer.depthwise else int(columns)) // samples)
+        available = prod(layer.output_shape) // layer.output_shape[layer.axis]
+        if layer.is_conv:
+            available //= layer.output_shape[0]
+        else:
+            size = len(next(iter(self._feeds[batch].values())))
+            wanted, available = wanted * size, max(1, available * size // network.batch)
+        random = np.random.default_rng([layer.depth, batch])
+        return np.sort(random.choice(available, min(wanted, available), replace=False))
+
+    def refit(
+        self,
+        network: Network,
+        kept_outputs: Callable[[Layer], Array | slice],
+        solver_for: Callable[[Layer, Array, Array], Solver],
+    ) -> None:
+        """Fit each layer in turn, on what the pruned layers before it give, to the dense results.
+
+        So a layer also makes up for the errors of earlier ones, and for those in its shortcut.
+        `solver_for` gets the layer, its damped Gram matrix and the first right-hand side.
+        """
+        stepper = Stepper(network, self._feeds)
+        for layer in self.layers:
+            batches = stepper.compute([layer.input, *filter(None, [layer.shortcut])])
+            weights = layer.matrices(network.constants[layer.weight])
+            x = self._gather(layer, layer.columns, layer.input, batches)
+            wanted = self.statistics[layer].results[kept_outputs(layer)]
+            floor = np.zeros_like(wanted)
+            if layer.shortcut:
+                floor -= self._gather(layer, layer.outputs, layer.shortcut, batches)
+            x, y, floor = (
+                a.reshape(len(weights), -1, a.shape[1]) for a in (x, wanted + floor, floor)
+            )
+            layer.store(network, *_fit(layer, x, y, floor, weights, solver_for))
+
+    def _gather(
+        self,
+        layer: Layer,
+        pick: Callable[[Array, Array], Array],
+        tensor: str,
+        batches: Sequence[Feed],
+    ) -> Array:
+        pairs = zip(batches, self._positions[layer], strict=True)
+        return np.concatenate([pick(batch[tensor], at) for batch, at in pairs], axis=1)
+
+
+def _fit(
+    layer: Layer,
+    x: Array,
+    y: Array,
+    floor: Array,
+    old: Array,
+    solver_for: Callable[[Layer, Array, Array], Solver],
+) -> tuple[Array, Array]:
+    """Weights and biases that give `y` from `x`. A ReLU cuts off outputs that are below `floor`."""
+    count, mean = x.shape[2], x.mean(axis=2, keepdims=True)
+    x -= mean
+    gram = x @ transposed(x) / count
+    prior = damp(gram, count) * old
+    moments = y @ transposed(x) / count + prior
+    solve = solver_for(layer, gram, moments)
+    weights, level = solve(moments), y.mean(axis=2, keepdims=True)
+    # Where the dense result is cut off, any result below the floor is as good. So move those
+    # targets to the nearest such value and solve again; momentum halves the steps that this takes.
+    cut, previous = y <= floor, None
+    for step in range(_RECTIFIED_STEPS if layer.rectified else 0):
+        fitted = weights @ x + level
+        ahead = fitted if previous is None else fitted + step / (step + 3) * (fitted - previous)
+        targets, previous = np.where(cut, np.minimum(ahead, floor), y), fitted
+        weights = solve(targets @ transposed(x) / count + prior)
+        level = targets.mean(axis=2, keepdims=True)
+    return weights, level - weights @ mean
