@@ -8,7 +8,7 @@ from accc.pruning.dependences import Dependences, Group
 from accc.pruning.layers import Layer, node_macs
 from accc.pruning.network import Network, Node
 from accc.pruning.ranking import Reader, rank
-from accc.pruning.refit import Calibration, dense_solver
+from accc.pruning.refit import Calibration, dense_solver, restoring_gain
 from accc.pruning.space import Cost, Part, Space
 from accc.runtime.formats import Array
 
@@ -32,10 +32,7 @@ class ChannelSpace(Space):
             order, errors = rank(self._readers(group), size)
             self._orders.append(group.units[order])
             step = multiple if size > multiple else size
-            self.parts = [
-                *self.parts,
-                Part(group.name, size, step, group.depth, group.coupled, errors),
-            ]
+            self.parts.append(Part(group.name, size, step, group.depth, group.coupled, errors))
         self.cost = self._macs()
 
     def _readers(self, group: Group) -> list[Reader]:
@@ -89,10 +86,12 @@ class ChannelSpace(Space):
                 continue
             statistics = self._calibration.statistics[layer]
             rows = self._kept_outputs(layer, keep)[: statistics.moments.shape[1]]
+            dense = layer.matrices(self._network.constants[layer.weight]).compress(rows, 1)
+            moments = statistics.moments.compress(rows, 1)
             solve = dense_solver(statistics.gram.compress(columns, 1).compress(columns, 2))
-            weights = solve(statistics.moments.compress(rows, 1).compress(columns, 2))
-            dense = layer.matrices(self._network.constants[layer.weight])
-            shift = (dense @ statistics.mean)[:, rows] - weights @ statistics.mean[:, columns]
+            weights = solve(kept := moments.compress(columns, 2))
+            weights *= restoring_gain(dense * moments, weights * kept)
+            shift = dense @ statistics.mean - weights @ statistics.mean[:, columns]
             layer.store(network, weights, network.constants[layer.bias] + shift.ravel())
         return network
 

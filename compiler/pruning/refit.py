@@ -58,6 +58,16 @@ def dense_solver(gram: Array) -> Solver:
     )
 
 
+def restoring_gain(dense: Array, fitted: Array) -> Array:
+    """What gives each output its old variance again. The arguments' rows sum to the variances.
+
+    Least squares shrinks every output. A refit layer after layer makes up for that; in one from
+    cached statistics the losses would multiply.
+    """
+    before, after = (np.maximum(x.sum(axis=2, keepdims=True), 1e-30) for x in (dense, fitted))
+    return np.asarray(np.sqrt(np.minimum(before, 4 * after) / after))
+
+
 @dataclass(frozen=True)
 class Statistics:
     """Of one layer of the dense network.

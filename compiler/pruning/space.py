@@ -1,7 +1,6 @@
 """What a search chooses from: for each of several parts, how many of its units to keep."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,7 +56,7 @@ class Cost:
 class Space(ABC):
     """`cost` counts MACs or weights. `counts` arguments say how many units each part keeps."""
 
-    parts: Sequence[Part]
+    parts: list[Part]
     cost: Cost
 
     @property

@@ -1,0 +1,76 @@
+"""Adapts earlier runs to a new budget or network, for three ways of learning from them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from accc.pruning.agent import Experience, returns_of
+from accc.pruning.states import View
+from accc.runtime.formats import Array
+
+WAYS = ("agent", "replay", "guide")
+
+_RUNS_USED = 4
+# The distance at which a run counts half.
+_NEAR = 0.02
+_TREND_RIDGE = 0.3
+_GUIDES, _ELITE = 3, 5
+
+
+@dataclass(frozen=True)
+class Record:
+    """An earlier run. `actions` is [episode, part]. Only an agent's run has `weights`."""
+
+    name: str
+    states: Array
+    actions: Array
+    rewards: Sequence[float]
+    weights: Mapping[str, Array] | None
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """An agent's weights to start from, episodes to replay, and actions to try first."""
+
+    weights: Mapping[str, Array] | None = None
+    replay: Sequence[Experience] = ()
+    guides: Sequence[Array] = ()
+    sources: Sequence[str] = field(default=())
+
+
+def _distance(view: View, record: Record) -> float:
+    return float(((view.states - record.states[view.nearest(record.states)]) ** 2).mean())
+
+
+def _trend(states: Array, actions: Array) -> Array:
+    """How a policy's action changes with the state."""
+    x = states - states.mean(axis=0)
+    return np.linalg.solve(x.T @ x + _TREND_RIDGE * np.eye(x.shape[1]), x.T @ actions)
+
+
+def adapt(view: View, records: Sequence[Record], ways: Collection[str]) -> Lessons:
+    """Each part takes over what the most similar part did, corrected for how their states differ."""
+    usable = [record for record in records if len(record.rewards) and ways]
+    nearest = sorted(usable, key=lambda record: _distance(view, record))[:_RUNS_USED]
+    weights, replay, guides = None, [], []
+    for record in nearest:
+        parts, returns = view.nearest(record.states), returns_of(record.rewards)
+        likeness = 1 / (1 + _distance(view, record) / _NEAR)
+        if "agent" in ways and record.weights and weights is None:
+            # What was peculiar to a part holds only for one that is much the same.
+            weights = {
+                name: likeness * x[parts] if name.endswith("table") else x
+                for name, x in record.weights.items()
+            }
+        best = np.argsort(-returns, kind="stable")[:_ELITE]
+        trend = _trend(record.states, record.actions[best].mean(axis=0))
+        actions = record.actions[:, parts] + (view.states - record.states[parts]) @ trend
+        if "replay" in ways:
+            fitted = np.array([view.actions(view.counts(episode)) for episode in actions])
+            replay.append(Experience(fitted, returns, likeness / len(nearest)))
+        if "guide" in ways:
+            # The mean of the best episodes has shed their noise.
+            guides.append([actions[best].mean(axis=0), actions[best[0]]])
+    first = [pair[rank] for rank in range(2) for pair in guides][:_GUIDES]
+    return Lessons(weights, replay, first, [record.name for record in nearest])

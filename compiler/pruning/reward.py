@@ -1,0 +1,111 @@
+"""Scores a pruned network against labels and against the dense network."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit
+
+from accc.pruning.execution import Samples, fixed_batch, run
+from accc.pruning.network import Network
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array
+
+
+@dataclass(frozen=True)
+class Score:
+    """`accuracy` needs labels, and `agreement`, the share of equal top classes, a classifier."""
+
+    reward: float
+    accuracy: float | None
+    agreement: float | None
+    relative_error: float
+
+
+def _outputs(network: Network, names: list[str], samples: Samples) -> list[Array]:
+    feeds = samples.batches(network)
+    batches = list(run(network.part(names, feeds[0]), feeds))
+    joined = [np.concatenate([np.atleast_1d(batch[name]) for batch in batches]) for name in names]
+    filled = len(samples) + -len(samples) % (fixed_batch(network) or 1)
+    return [(x[: len(samples)] if len(x) == filled else x).astype(np.float32) for x in joined]
+
+
+def _margins(logits: Array, labels: Array) -> Array:
+    """By how much the labelled class leads all others."""
+    rows, others = np.arange(len(logits)), logits.copy()
+    others[rows, labels] = -np.inf
+    return np.asarray(logits[rows, labels] - others.max(axis=1))
+
+
+class Scorer:
+    """The reward is smooth, since a count of right answers on a few hundred samples is mostly noise.
+
+    Without labels it is the share of the dense outputs' variance that the pruned ones keep. With
+    labels it is the mean of that and of the accuracy, in which a close call counts about half.
+    """
+
+    def __init__(self, dense: Network, samples: Samples, origin: str) -> None:
+        self.samples = samples
+        # A class index or a mask says too little about how near an answer is.
+        values = dense.shell.graph.output
+        floats = [v.name for v in values if v.type.tensor_type.elem_type in (1, 10, 11)]
+        self._names = list(dict.fromkeys(x for x in floats if x not in dense.constants))
+        if not self._names:
+            raise Error("the model has no floating-point output to score; export its logits")
+        self._dense = _outputs(dense, self._names, samples)
+        if not all(np.isfinite(x).all() for x in self._dense):
+            raise Error(f"the model gives NaN or infinity on {origin}; check the data's scale")
+        first = self._dense[0]
+        self._classifies = len(first) == len(samples) and sum(n > 1 for n in first.shape[1:]) == 1
+        self._probabilities = bool(
+            self._classifies
+            and first.min() >= 0
+            and np.allclose(first.reshape(len(first), -1).sum(axis=1), 1, atol=1e-2)
+        )
+        self._wanted = self._comparable(self._dense)
+        self._labels = None if samples.labels is None else self._checked(samples.labels, origin)
+        self.dense = self._score(self._dense)
+
+    def _checked(self, labels: Array, origin: str) -> Array:
+        if not self._classifies:
+            raise Error(
+                f"{origin} has labels, but the output {self._names[0]!r} is not one row of class "
+                "scores for each sample; leave them out to score by agreement"
+            )
+        classes = self._wanted[0].shape[1]
+        if labels.size != len(labels) or not np.isin(labels, np.arange(classes)).all():
+            raise Error(f"the labels of {origin} must be one class from 0 to {classes - 1} a sample")
+        return labels.ravel().astype(np.int64)
+
+    def _comparable(self, outputs: list[Array]) -> list[Array]:
+        """With class scores as rows of logits."""
+        if not self._classifies:
+            return outputs
+        rows = outputs[0].reshape(len(outputs[0]), -1)
+        if self._probabilities:
+            rows = np.log(np.maximum(rows, 1e-12))
+            rows -= rows.mean(axis=1, keepdims=True)
+        return [rows, *outputs[1:]]
+
+    def __call__(self, network: Network) -> Score:
+        return self._score(_outputs(network, self._names, self.samples))
+
+    def _score(self, outputs: list[Array]) -> Score:
+        if [x.shape for x in outputs] != [x.shape for x in self._dense]:
+            raise Error("the shapes of the model's outputs depend on its weights, so it has no score")
+        outputs = [np.nan_to_num(x, posinf=0, neginf=0).astype(np.float64) for x in outputs]
+        found = self._comparable(outputs)
+        lost = [
+            ((x - y) ** 2).mean() / (y.var(axis=0).mean() or (y**2).mean() or 1.0)
+            for x, y in zip(found, self._wanted, strict=True)
+        ]
+        reward, accuracy, agreement = 1 - float(np.mean(lost)), None, None
+        if self._classifies:
+            classes, dense_classes = found[0].argmax(axis=1), self._wanted[0].argmax(axis=1)
+            agreement = float((classes == dense_classes).mean())
+            if self._labels is not None:
+                accuracy = float((classes == self._labels).mean())
+                close = np.median(_margins(self._wanted[0], dense_classes)) / 4 or 1.0
+                reward = (reward + float(expit(_margins(found[0], self._labels) / close).mean())) / 2
+        difference = np.linalg.norm(outputs[0] - self._dense[0])
+        error = float(difference / (np.linalg.norm(self._dense[0]) or 1.0))
+        return Score(reward, accuracy, agreement, error)
