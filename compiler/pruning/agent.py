@@ -39,6 +39,15 @@ def returns_of(rewards: Sequence[float]) -> Array:
     return np.asarray(-np.log(np.maximum(1 - np.array(rewards), 1e-9)))
 
 
+def weight_shapes(states: Array) -> dict[str, tuple[int, ...]]:
+    """Of `Agent.weights`, for parts with these states."""
+    shapes = {}
+    for name, outputs in (("actor", 1), ("critic", 2)):
+        mlp = Mlp(states, outputs, np.random.default_rng(0))
+        shapes |= {name: mlp.shared.shape, f"{name}_table": mlp.table.shape}
+    return shapes
+
+
 class Agent:
     def __init__(self, view: View, random: np.random.Generator) -> None:
         self._view = view
@@ -89,7 +98,11 @@ class Agent:
     def _centred(self, experience: Experience) -> Array:
         """A weighted row for each episode: what multiplies the coefficients, then the return."""
         best = np.argsort(-experience.returns, kind="stable")[:_REPLAYED]
-        actions, returns, shares = experience.actions[best], experience.returns[best], self._view.shares
+        actions, returns, shares = (
+            experience.actions[best],
+            experience.returns[best],
+            self._view.shares,
+        )
         # A parabola fits only near the top, so the worst episodes count less.
         gaps = returns[0] - returns
         weights = 1 / (1 + (gaps / (np.median(gaps) + 1e-9)) ** 2)

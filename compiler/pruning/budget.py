@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from accc.pruning.space import Cost, Part
+from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 
 
@@ -63,3 +64,10 @@ class Budget:
         if coupled.any() and not coupled.all():
             choices.append(self.fit(np.where(coupled, np.inf, self.even)))
         return [counts for counts in choices if self.allows(counts)]
+
+
+def unreachable(measure: str, share: float, lowest: float) -> Error:
+    return Error(
+        f"--{measure.replace('_', '-')} {share:g} is out of reach: with everything removed "
+        f"that can be, {lowest:.3g} of the dense model's cost remains; raise it"
+    )

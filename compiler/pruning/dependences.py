@@ -21,10 +21,10 @@ from accc.runtime.formats import Array
 # The channel to which all that must stay are joined.
 _FIXED = 0
 
-_ELEMENTWISE = """Abs Add And Cast Ceil Celu Clip Cos Div Dropout Elu Equal Erf Exp Floor Gelu Greater
-    GreaterOrEqual HardSigmoid HardSwish Identity LeakyRelu Less LessOrEqual Log Max Mean Min Mish
-    Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Softplus Softsign
-    Sqrt Sub Sum Swish Tanh ThresholdedRelu Where"""
+_ELEMENTWISE = """Abs Add And Cast Ceil Celu Clip Cos Div Dropout Elu Equal Erf Exp Floor Gelu
+    Greater GreaterOrEqual HardSigmoid HardSwish Identity LeakyRelu Less LessOrEqual Log Max Mean
+    Min Mish Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Softplus
+    Softsign Sqrt Sub Sum Swish Tanh ThresholdedRelu Where"""
 _POOLS = "AveragePool GlobalAveragePool GlobalLpPool GlobalMaxPool LpPool MaxPool"
 _REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceSum"
 
@@ -143,7 +143,10 @@ class _Tracer:
             return None
         tracked = [name for name in node.input if name in self.tracks]
         widest = max(tracked, key=lambda name: len(self.tracks[name].channels))
-        channels, back = self.tracks[widest].channels, self.tracks[widest].axis - len(shapes[widest])
+        channels, back = (
+            self.tracks[widest].channels,
+            self.tracks[widest].axis - len(shapes[widest]),
+        )
         if len(channels) != result[back]:
             return None
         for name in filter(None, node.input):
@@ -253,7 +256,9 @@ class _Tracer:
         if min(pads[i] for i in entries) < 0 or attribute(node, "mode", b"constant") != b"constant":
             return None
         ends = [self._new(pads[i]) for i in entries]
-        self.sizes += [_Size(node.output[0], "pads", 1, *x) for x in zip(entries, ends, strict=True)]
+        self.sizes += [
+            _Size(node.output[0], "pads", 1, *x) for x in zip(entries, ends, strict=True)
+        ]
         return Track(track.axis, np.concatenate([ends[0], track.channels, ends[1]]))
 
     def _resize(self, node: Node) -> Track | None:
@@ -282,7 +287,7 @@ class _Tracer:
 
 
 class Dependences:
-    """`tracks` give each tensor's units. `keep` arguments have one flag for each of `count` units."""
+    """`tracks` give each tensor's units. There are `count` units, and `keep` has a flag for each."""
 
     def __init__(self, network: Network, layers: Sequence[Layer]) -> None:
         self._network, self._tracer = network, (tracer := _Tracer(network, layers))
@@ -304,7 +309,9 @@ class Dependences:
         labels = (np.arange(self.count) == self._units[_FIXED]).astype(np.int64)
         for track in self.tracks.values():
             occurrences = np.bincount(track.channels, minlength=self.count)
-            labels = np.unique(labels * (occurrences.max() + 1) + occurrences, return_inverse=True)[1]
+            labels = np.unique(labels * (occurrences.max() + 1) + occurrences, return_inverse=True)[
+                1
+            ]
         mixing = [layer for layer in layers if not layer.depthwise]
         groups: list[Group] = []
         for first in np.sort(np.unique(labels, return_index=True)[1]):

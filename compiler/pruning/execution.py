@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -11,8 +10,8 @@ import onnx
 import onnxruntime
 
 from accc.pruning.network import Network, reads
+from accc.runtime.data import Data
 from accc.runtime.errors import Error
-from accc.runtime.formats import Array
 
 Feed = Mapping[str, Any]
 
@@ -60,29 +59,12 @@ def largest_tensor(network: Network) -> int:
     return max(1, max(map(prod, network.shapes.values())) // network.batch)
 
 
-@dataclass(frozen=True)
-class Samples:
-    """Arrays by input name, with samples along the first axis."""
-
-    inputs: Mapping[str, Array]
-    labels: Array | None = None
-
-    def __len__(self) -> int:
-        return len(next(iter(self.inputs.values())))
-
-    def take(self, indices: Array) -> "Samples":
-        labels = None if self.labels is None else self.labels[indices]
-        return Samples({name: x[indices] for name, x in self.inputs.items()}, labels)
-
-    def batches(self, network: Network) -> list[Feed]:
-        """If the model fixes its batch size, the last batch is filled up with the first samples."""
-        fixed = fixed_batch(network)
-        size = fixed or int(np.clip(_BATCH_ELEMENTS // largest_tensor(network), 1, 256))
-        whole = self.take(np.arange(len(self) + -len(self) % size) % len(self)) if fixed else self
-        return [
-            {name: x[start : start + size] for name, x in whole.inputs.items()}
-            for start in range(0, len(self), size)
-        ]
+def feeds_of(network: Network, samples: Data) -> list[Feed]:
+    """If the model fixes its batch size, the last batch is filled up with the first samples."""
+    if size := fixed_batch(network):
+        samples = samples[np.arange(len(samples) + -len(samples) % size) % len(samples)]
+    size = size or int(np.clip(_BATCH_ELEMENTS // largest_tensor(network), 1, 256))
+    return [batch.inputs for batch in samples.batches(size)]
 
 
 class Stepper:

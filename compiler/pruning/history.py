@@ -1,11 +1,12 @@
 """Adapts earlier runs to a new budget or network, for three ways of learning from them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import PurePath
 
 import numpy as np
 
-from accc.pruning.agent import Experience, returns_of
+from accc.pruning.agent import Experience, returns_of, weight_shapes
 from accc.pruning.states import View
 from accc.runtime.formats import Array
 
@@ -28,6 +29,16 @@ class Record:
     rewards: Sequence[float]
     weights: Mapping[str, Array] | None
 
+    def check(self) -> None:
+        """Raises ValueError for what could not have come from a search."""
+        weights = self.weights or {}
+        if not all(np.isfinite(x).all() for x in (self.states, self.actions, *weights.values())):
+            raise ValueError("it holds NaN or infinity")
+        if self.weights is not None and weight_shapes(self.states) != {
+            name: x.shape for name, x in weights.items()
+        }:
+            raise ValueError("its agent has other shapes")
+
 
 @dataclass(frozen=True)
 class Lessons:
@@ -36,7 +47,12 @@ class Lessons:
     weights: Mapping[str, Array] | None = None
     replay: Sequence[Experience] = ()
     guides: Sequence[Array] = ()
-    sources: Sequence[str] = field(default=())
+    sources: Sequence[str] = ()
+    episodes: Sequence[int] = ()
+
+    def digest(self) -> list[tuple[str, int]]:
+        """Changes when a source is added or grows."""
+        return [(PurePath(x).name, n) for x, n in zip(self.sources, self.episodes, strict=True)]
 
 
 def _distance(view: View, record: Record) -> float:
@@ -50,7 +66,7 @@ def _trend(states: Array, actions: Array) -> Array:
 
 
 def adapt(view: View, records: Sequence[Record], ways: Collection[str]) -> Lessons:
-    """Each part takes over what the most similar part did, corrected for how their states differ."""
+    """Each part takes over what the most similar part did, corrected for their difference."""
     usable = [record for record in records if len(record.rewards) and ways]
     nearest = sorted(usable, key=lambda record: _distance(view, record))[:_RUNS_USED]
     weights, replay, guides = None, [], []
@@ -73,4 +89,5 @@ def adapt(view: View, records: Sequence[Record], ways: Collection[str]) -> Lesso
             # The mean of the best episodes has shed their noise.
             guides.append([actions[best].mean(axis=0), actions[best[0]]])
     first = [pair[rank] for rank in range(2) for pair in guides][:_GUIDES]
-    return Lessons(weights, replay, first, [record.name for record in nearest])
+    names, episodes = [x.name for x in nearest], [len(x.rewards) for x in nearest]
+    return Lessons(weights, replay, first, names, episodes)

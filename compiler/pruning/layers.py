@@ -137,7 +137,9 @@ def _bias_and_output(
         return None
     if op == "MatMul":
         add = bias_adder(network, node, sole) if constants[node.input[1]].ndim == 2 else None
-        return None if add is None else (next(x for x in add.input if x in constants), add.output[0])
+        return (
+            None if add is None else (next(x for x in add.input if x in constants), add.output[0])
+        )
     bias = constants.get([*node.input, ""][2])
     if bias is None or bias.ndim != 1 or attribute(node, "transA", 0):
         return None

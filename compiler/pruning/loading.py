@@ -11,9 +11,10 @@ import onnx
 from onnx import helper
 
 from accc.frontend.onnx_file import Model, read_model, read_tensor
-from accc.pruning.execution import Samples, fixed_batch, run
+from accc.pruning.execution import fixed_batch, run
 from accc.pruning.layers import bias_adder, is_float
 from accc.pruning.network import Network, Node, attribute, edited, kind, reads, subgraphs
+from accc.runtime.data import Data
 from accc.runtime.errors import Error
 
 _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dequantize", "Sequence", "SplitToSequence")
@@ -25,6 +26,8 @@ def read_network(model: Model) -> Network:
     if graph.sparse_initializer:
         raise Error("the model has sparse initializers; export it with dense ones")
     constants = {tensor.name: read_tensor(tensor, folder) for tensor in graph.initializer}
+    if sum(x.nbytes for x in constants.values()) >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise Error("the model's weights take 2 GB or more, which is too large to prune")
     nodes = []
     for node in _in_running_order(list(graph.node)):
         if kind(node) == "Constant" and (value := attribute(node, "value")) is not None:
@@ -57,12 +60,12 @@ def _in_running_order(nodes: list[Node]) -> list[Node]:
         raise Error("the model's graph has a cycle; export it again") from None
 
 
-def normalise(original: Network, samples: Samples) -> Network:
+def normalise(original: Network, samples: Data) -> Network:
     network = original.copy()
     _fold_constants(network)
     # Three samples, so that the batch is not mistaken for a dimension of size 1 or 2.
     network.batch = fixed_batch(network) or 3
-    feed = samples.take(np.arange(network.batch) % len(samples)).inputs
+    feed = samples[np.arange(network.batch) % len(samples)].inputs
     names = [name for node in network.nodes for name in node.output if name]
     values = {**feed, **next(run(network.part(names, feed), [feed], optimise=False))}
     network.shapes = {k: v.shape for k, v in values.items() if isinstance(v, np.ndarray)}

@@ -47,7 +47,9 @@ def edited(node: Node, inputs: Sequence[str] | None = None, **attributes: Any) -
     del copy.attribute[:]
     copy.attribute.extend(a for a in node.attribute if a.name not in attributes)
     copy.attribute.extend(
-        helper.make_attribute(name, value) for name, value in attributes.items() if value is not None
+        helper.make_attribute(name, value)
+        for name, value in attributes.items()
+        if value is not None
     )
     return copy
 

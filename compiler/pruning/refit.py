@@ -7,9 +7,10 @@ from math import prod
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
-from accc.pruning.execution import Feed, Samples, Stepper, run
+from accc.pruning.execution import Feed, Stepper, feeds_of, run
 from accc.pruning.layers import Layer
 from accc.pruning.network import Network
+from accc.runtime.data import Data
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 
@@ -120,8 +121,8 @@ class _Covariance:
 class Calibration:
     """What the dense network does on the calibration samples. It is measured once."""
 
-    def __init__(self, network: Network, layers: Sequence[Layer], samples: Samples) -> None:
-        self._feeds = samples.batches(network)
+    def __init__(self, network: Network, layers: Sequence[Layer], samples: Data) -> None:
+        self._feeds = feeds_of(network, samples)
         self.layers = layers
         self._positions = {
             layer: [self._draw(network, layer, len(samples), i) for i in range(len(self._feeds))]
@@ -135,7 +136,9 @@ class Calibration:
                 at = self._positions[layer][i]
                 results[layer].append(layer.outputs(values[layer.result], at))
                 if not np.isfinite(results[layer][-1]).all():
-                    raise Error(f"{layer.name!r} gives NaN or infinity on the data; check its scale")
+                    raise Error(
+                        f"{layer.name!r} gives NaN or infinity on the data; check its scale"
+                    )
                 covariances[layer].add(layer.columns(values[layer.input], at))
         self.statistics: dict[Layer, Statistics] = {}
         for layer in layers:

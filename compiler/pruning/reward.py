@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
-from accc.pruning.execution import Samples, fixed_batch, run
+from accc.pruning.execution import feeds_of, fixed_batch, run
 from accc.pruning.network import Network
+from accc.runtime.data import Data
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 
@@ -21,8 +22,8 @@ class Score:
     relative_error: float
 
 
-def _outputs(network: Network, names: list[str], samples: Samples) -> list[Array]:
-    feeds = samples.batches(network)
+def _outputs(network: Network, names: list[str], samples: Data) -> list[Array]:
+    feeds = feeds_of(network, samples)
     batches = list(run(network.part(names, feeds[0]), feeds))
     joined = [np.concatenate([np.atleast_1d(batch[name]) for batch in batches]) for name in names]
     filled = len(samples) + -len(samples) % (fixed_batch(network) or 1)
@@ -37,13 +38,13 @@ def _margins(logits: Array, labels: Array) -> Array:
 
 
 class Scorer:
-    """The reward is smooth, since a count of right answers on a few hundred samples is mostly noise.
+    """The reward is smooth, since a count of right answers on few samples is mostly noise.
 
     Without labels it is the share of the dense outputs' variance that the pruned ones keep. With
     labels it is the mean of that and of the accuracy, in which a close call counts about half.
     """
 
-    def __init__(self, dense: Network, samples: Samples, origin: str) -> None:
+    def __init__(self, dense: Network, samples: Data, origin: str) -> None:
         self.samples = samples
         # A class index or a mask says too little about how near an answer is.
         values = dense.shell.graph.output
@@ -73,7 +74,9 @@ class Scorer:
             )
         classes = self._wanted[0].shape[1]
         if labels.size != len(labels) or not np.isin(labels, np.arange(classes)).all():
-            raise Error(f"the labels of {origin} must be one class from 0 to {classes - 1} a sample")
+            raise Error(
+                f"the labels of {origin} must be one class from 0 to {classes - 1} a sample"
+            )
         return labels.ravel().astype(np.int64)
 
     def _comparable(self, outputs: list[Array]) -> list[Array]:
@@ -91,7 +94,9 @@ class Scorer:
 
     def _score(self, outputs: list[Array]) -> Score:
         if [x.shape for x in outputs] != [x.shape for x in self._dense]:
-            raise Error("the shapes of the model's outputs depend on its weights, so it has no score")
+            raise Error(
+                "the shapes of the model's outputs depend on its weights, so it has no score"
+            )
         outputs = [np.nan_to_num(x, posinf=0, neginf=0).astype(np.float64) for x in outputs]
         found = self._comparable(outputs)
         lost = [
@@ -105,7 +110,9 @@ class Scorer:
             if self._labels is not None:
                 accuracy = float((classes == self._labels).mean())
                 close = np.median(_margins(self._wanted[0], dense_classes)) / 4 or 1.0
-                reward = (reward + float(expit(_margins(found[0], self._labels) / close).mean())) / 2
+                reward = (
+                    reward + float(expit(_margins(found[0], self._labels) / close).mean())
+                ) / 2
         difference = np.linalg.norm(outputs[0] - self._dense[0])
         error = float(difference / (np.linalg.norm(self._dense[0]) or 1.0))
         return Score(reward, accuracy, agreement, error)

@@ -1,4 +1,4 @@
-"""The strategies that propose an episode's counts. Each is a function of its seed and the rewards."""
+"""The strategies that propose episodes. Each is a function of its seed and the rewards."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,12 +12,12 @@ from accc.runtime.formats import Array
 
 STRATEGIES = ("ddpg", "uniform", "random")
 
-# The deviation of the exploring noise, in actions: at first, its decay in each episode, and at last.
+# The deviation of the exploring noise, in actions: at first, its decay an episode, and at last.
 _NOISE, _DECAY, _LEAST_NOISE = 0.18, 0.98, 0.04
 # Episodes before a new agent starts to learn, and how many an inherited one counts as having seen.
-_WARM_UP, _HEAD_START = 5, 25
+_WARM_UP, _HEAD_START = 5, 50
 # Every so many episodes, the actor runs without noise.
-_GREEDY_EVERY = 4
+_GREEDY_EVERY = 3
 _ROUNDINGS, _ROUNDING_NOISE = 12, 0.025
 _GUIDED_EPISODES = 12
 # Episodes after which those of earlier runs count half as much as at first.

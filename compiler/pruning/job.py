@@ -1,0 +1,205 @@
+"""One `accc prune`: from the files that a user names to the pruned model and its report."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from accc.pruning import store
+from accc.pruning.budget import Budget
+from accc.pruning.channels import ChannelSpace
+from accc.pruning.history import WAYS, Record, adapt
+from accc.pruning.loading import read_network
+from accc.pruning.network import Network
+from accc.pruning.output import check_output, write_model
+from accc.pruning.plot import plot
+from accc.pruning.problem import Problem
+from accc.pruning.reward import Score, Scorer
+from accc.pruning.samples import read_samples
+from accc.pruning.search import Search, new_search
+from accc.pruning.states import View
+from accc.pruning.target_cost import Compiler, TargetCost
+from accc.runtime.data import Data
+from accc.runtime.formats import Array
+
+PLOT, RESULT = "search.png", "result.json"
+
+_log = logging.getLogger("accc")
+
+
+@dataclass(frozen=True)
+class Request:
+    """`measure` is `macs`, `dram_bytes`, `latency` or `sparsity`, and `amount` its value."""
+
+    model: Path
+    output: Path
+    data: Path
+    measure: str
+    amount: float
+    pattern: str = "channels"
+    test_data: Path | None = None
+    target: str | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    strategy: str = "ddpg"
+    episodes: int = 100
+    seed: int = 0
+    reward_samples: int | None = None
+    history: Sequence[Path] = ()
+    ways: Sequence[str] = WAYS
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`step` hears of each step as it starts, and `episode` of (done, all, best reward)."""
+
+    step: Callable[[str], None] = lambda _: None
+    episode: Callable[[int, int, float], None] = lambda *_: None
+
+
+def prune(request: Request, progress: Progress) -> dict[str, Any]:
+    check_output(request.output, request.model)
+    places = [run for place in request.history for run in store.find_runs(place)]
+    earlier = [store.read_run(run) for run in {run.resolve(): run for run in places}.values()]
+    compiler = (
+        Compiler(request.target, request.settings, request.shapes) if request.target else None
+    )
+    progress.step("read the model and the data")
+    original = read_network(request.model)
+    data = read_samples(request.data, original)
+    multiple = compiler.multiple if compiler else 1
+    problem = Problem(original, data, request.pattern, request.reward_samples, multiple)
+    tester = None
+    if request.test_data:
+        tester = Scorer(problem.network, read_samples(request.test_data, original), "--test-data")
+    progress.step(f"calibrate on {len(problem.calibration_data)} samples")
+    problem.calibrate()
+
+    space, on_target = problem.space, None
+    if compiler and isinstance(space, ChannelSpace) and request.measure != "macs":
+        on_target = TargetCost(compiler, space, data, request.measure, progress.step)
+        budget = on_target.budget(request.amount)
+    else:
+        share = 1 - request.amount if request.measure == "sparsity" else request.amount
+        budget = problem.budget(share, request.measure, request.amount)
+
+    settings = _settings(request, problem.network, data, compiler)
+    view = View(budget)
+    lessons = adapt(view, _usable(earlier, settings), request.ways)
+    settings["lessons"] = lessons.digest()
+    folder = store.runs_beside(request.output) / store.fingerprint(settings)
+    run = store.Run(folder, view, settings)
+    search = new_search(request.strategy, view, request.seed, lessons)
+    baselines = budget.uniform()
+    episodes = len(baselines) if request.strategy == "uniform" else request.episodes
+    if resumed := min(len(run.episodes), episodes):
+        _log.info("resuming after episode %d of %d, from %s", resumed, episodes, folder)
+    for _ in problem.explore(search, run, episodes):
+        progress.episode(len(search.episodes), episodes, search.ranked()[0].reward)
+    uniform = max(map(problem.reward, baselines))
+
+    finalists = _finalists(request, problem, search, budget)
+    if on_target:
+        finalists = [on_target.settle(budget, counts) for counts in finalists]
+    progress.step("refit layer after layer")
+    counts, pruned, score = _best(problem, finalists)
+    progress.step("score and write")
+    write_model(pruned, request.output, request.model)
+    rewards = [episode.reward for episode in search.episodes]
+    result = {
+        "output": str(request.output),
+        "run": str(folder),
+        "plot": str(folder / PLOT),
+        **_costs(request, problem, pruned, counts, on_target),
+        "strategy": request.strategy,
+        "episodes": episodes,
+        "resumed_episodes": resumed,
+        "seconds_per_episode": median(x.seconds for x in run.episodes[:episodes]),
+        "history": list(lessons.sources),
+        "rewards": rewards,
+        "uniform_reward": uniform,
+        "calibration_samples": len(problem.calibration_data),
+        "reward_data": _scores(problem.scorer, score),
+        "test_data": _scores(tester, tester(pruned)) if tester else None,
+        "layers": [
+            {"name": part.name, "size": part.size, "kept": count}
+            for part, count in zip(space.parts, counts.tolist(), strict=True)
+        ],
+    }
+    store.write_atomically(folder / RESULT, json.dumps(result, indent=1).encode())
+    store.write_atomically(folder / PLOT, plot(rewards, uniform, space.parts, counts))
+    return result
+
+
+def _settings(
+    request: Request, network: Network, data: Data, compiler: Compiler | None
+) -> dict[str, Any]:
+    """All that decides what an episode does. A run with the same settings is the same run."""
+    samples = hashlib.sha256()
+    for array in (*data.inputs.values(), data.labels):
+        samples.update(b"" if array is None else np.ascontiguousarray(array).view(np.uint8).data)
+    names = "measure", "amount", "pattern", "strategy", "seed", "reward_samples"
+    return {name: getattr(request, name) for name in names} | {
+        "model": hashlib.sha256(network.to_model().SerializeToString()).hexdigest(),
+        "data": samples.hexdigest(),
+        "target": store.fingerprint([compiler.target.describe(), request.shapes])
+        if compiler
+        else "",
+        "history": [str(place) for place in request.history],
+        "ways": sorted(request.ways) if request.history else [],
+    }
+
+
+def _usable(
+    earlier: Sequence[tuple[Mapping[str, Any], Record]], settings: Mapping[str, Any]
+) -> list[Record]:
+    """Not this very run, which is among them when it resumes in its own history."""
+    others = [x for x in earlier if any(x[0].get(key) != settings[key] for key in settings)]
+    records = [record for other, record in others if other.get("pattern") == settings["pattern"]]
+    if len(records) < len(others):
+        _log.info("ignoring %d earlier runs with another pattern", len(others) - len(records))
+    return records
+
+
+def _finalists(request: Request, problem: Problem, search: Search, budget: Budget) -> list[Array]:
+    if request.strategy == "uniform":
+        return budget.uniform()
+    best, baseline = search.ranked()[0], max(budget.uniform(), key=problem.reward)
+    if problem.reward(baseline) <= best.reward:
+        return [np.array(best.counts)]
+    _log.warning("no episode beat uniform pruning, which now competes too; raise --episodes")
+    return [np.array(best.counts), baseline]
+
+
+def _best(problem: Problem, finalists: Sequence[Array]) -> tuple[Array, Network, Score]:
+    networks = ((counts, problem.space.finish(counts)) for counts in finalists)
+    scored = ((counts, network, problem.scorer(network)) for counts, network in networks)
+    return max(scored, key=lambda finalist: finalist[2].reward)
+
+
+def _costs(
+    request: Request, problem: Problem, pruned: Network, counts: Array, on_target: TargetCost | None
+) -> dict[str, Any]:
+    space, networks = problem.space, {"dense": problem.network, "pruned": pruned}
+    macs = (
+        round(space.cost(counts / space.sizes)) if request.pattern == "channels" else problem.macs
+    )
+    weights = {k: [n.constants[x.weight] for x in problem.layers] for k, n in networks.items()}
+    costs: dict[str, Any] = {
+        "macs": {"dense": problem.macs, "pruned": macs},
+        "weights": {k: sum(w.size for w in found) for k, found in weights.items()},
+        "nonzero_weights": {k: int(sum(map(np.count_nonzero, x))) for k, x in weights.items()},
+    }
+    if on_target:
+        costs[request.measure] = {"dense": on_target(space.sizes), "pruned": on_target(counts)}
+    return costs
+
+
+def _scores(scorer: Scorer, pruned: Score) -> dict[str, Any]:
+    return {"samples": len(scorer.samples), "dense": asdict(scorer.dense), "pruned": asdict(pruned)}

@@ -1,0 +1,181 @@
+"""`accc prune`, as a user runs it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import tutorial_files
+from support import data_file
+
+import accc
+from accc.cli.main import main
+from accc.pruning.history import WAYS
+from accc.pruning.problem import Problem
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tutorial_files.write(tmp_path)
+    monkeypatch.setattr("accc.pruning.job.plot", lambda *_: b"")  # most of a small run's time
+
+
+@pytest.fixture
+def prune(capsys):
+    def prune(options, code=0, model="model.onnx"):
+        words = ["prune", str(model), "--data", "data.npz", "-o", "out.onnx", "--episodes", "8"]
+        assert main([*words, *options.split(), "--json"]) == code
+        return json.loads(capsys.readouterr().out)
+
+    return prune
+
+
+def weights(path):
+    model = onnx.load(path)
+    onnx.checker.check_model(model, full_check=True)
+    return [onnx.numpy_helper.to_array(t) for t in model.graph.initializer if len(t.dims) > 1]
+
+
+def test_half_the_macs(prune, monkeypatch, tmp_path):
+    monkeypatch.undo()
+    monkeypatch.chdir(tmp_path)
+    result = prune("--macs 0.5 --test-data data.npz")
+    macs = [accc.compile(x, "program").report["macs"] for x in ("model.onnx", "out.onnx")]
+    assert list(result["macs"].values()) == macs
+    assert 0.47 < macs[1] / macs[0] <= 0.5
+    data = np.load("data.npz")
+    logits = onnxruntime.InferenceSession("out.onnx").run(None, {"image": data["image"]})[0]
+    accuracy = (logits.argmax(1) == data["labels"]).mean()
+    assert result["test_data"]["pruned"]["accuracy"] == accuracy > 0.8
+    assert Path(result["plot"]).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_summary(capsys):
+    words = "prune model.onnx --data data.npz -o out.onnx --macs 0.5 --strategy uniform"
+    assert main(words.split()) == 0
+    out, err = capsys.readouterr()
+    assert "conv2 +1" in out and "Accuracy, 16 reward samples" in out and "episode 1 of 1" in err
+
+
+def test_the_seed_fixes_the_search_and_test_data_does_not_steer_it(prune):
+    np.savez("other.npz", image=np.load("data.npz")["image"][:5] + 1)
+    first = prune("--macs 0.5")
+    second = prune("--macs 0.5 -o again.onnx --test-data other.npz")
+    assert second["resumed_episodes"] == 0 and second["test_data"]["pruned"]["accuracy"] is None
+    assert Path("out.onnx").read_bytes() == Path("again.onnx").read_bytes()
+    assert first["rewards"] == second["rewards"] != prune("--macs 0.5 --seed 1")["rewards"]
+
+
+def test_an_interrupted_run_resumes(prune, monkeypatch):
+    prune("--macs 0.7")
+    options = "--macs 0.5 --history out.runs"  # which will hold the run itself
+    whole = prune(f"{options} -o whole.onnx")
+    reward, calls = Problem.reward, iter(range(5))
+
+    def interrupted(self, counts):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return reward(self, counts)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Problem, "reward", interrupted)
+        prune(options, 130)
+    with (Path("out.runs", Path(whole["run"]).name) / "episodes.jsonl").open("a") as file:
+        file.write('{"episode": 6, "cou')
+    resumed = prune(options)
+    assert (resumed["resumed_episodes"], resumed["rewards"]) == (5, whole["rewards"])
+    assert Path("out.onnx").read_bytes() == Path("whole.onnx").read_bytes()
+
+
+def test_history_can_be_switched_off(prune):
+    earlier = prune("--macs 0.7 -o earlier.onnx")
+    cold, warm = prune("--macs 0.5"), prune("--macs 0.5 --history earlier.onnx")
+    off = prune("--macs 0.5 --history earlier.runs" + " --no-history-".join(["", *WAYS]))
+    assert warm["history"] == [earlier["run"]]
+    assert off["rewards"] == cold["rewards"] != warm["rewards"]
+    Path(earlier["run"], "agent.safetensors").write_bytes(b"x")
+    assert "damaged" in prune("--macs 0.5 --history earlier.runs", 2)["error"]
+    Path(earlier["run"], "run.json").write_text('{"format_version": 2}')
+    assert "format 2" in prune("--macs 0.5 --history earlier.runs", 2)["error"]
+
+
+@pytest.mark.parametrize("strategy", ["ddpg", "uniform"])
+def test_unstructured(prune, strategy):
+    result = prune(f"--sparsity 0.8 --strategy {strategy} --test-data data.npz")
+    zeros = np.concatenate([w.ravel() == 0 for w in weights("out.onnx")])
+    assert 0.8 <= zeros.mean() < 0.802
+    assert result["test_data"]["pruned"]["agreement"] > 0.7
+
+
+def test_two_of_four(prune):
+    result = prune("--pattern 2:4 --test-data data.npz")
+    stem, *others = weights("out.onnx")
+    assert stem.all() and len(others) == 3
+    for w in others:
+        assert (np.count_nonzero(w.reshape(len(w), -1, 4, w[0, 0].size), axis=2) == 2).all()
+    assert result["test_data"]["pruned"]["agreement"] > 0.9
+
+
+def test_dram_bytes_are_the_compilers(prune):
+    result = prune("--dram-bytes 0.6 --set buffer=8KiB --set effort=0")
+    settings = {"buffer": "8KiB", "effort": 0}
+    moved = [
+        accc.compile(model, "program", settings=settings).report["dram_bytes"]
+        for model in ("model.onnx", "out.onnx")
+    ]
+    assert list(result["dram_bytes"].values()) == moved
+    assert 0.54 < moved[1] / moved[0] <= 0.6
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "give one budget"),
+        ("--macs 0.5 --sparsity 0.5", "give one budget"),
+        ("--macs 50", "between 0 and 1"),
+        ("--macs nan", "between 0 and 1"),
+        ("--macs 0.0001", "out of reach"),
+        ("--pattern 2:4 --sparsity 0.9", "half of the weights"),
+        ("--macs 0.5 --episodes 0", "1 or more"),
+        ("--macs 0.5 --reward-samples 64", "none for calibration"),
+        ("--macs 0.5 --history nowhere", "nowhere is missing"),
+        ("--macs 0.5 --target nothing", "neither a built-in target"),
+        ("--macs 0.5 --test-data small.npz", "the model takes Nx3x16x16"),
+        ("--macs 0.5 --test-data labels.npz", "from 0 to 9"),
+        ("--macs 0.5 --data nan.npz", "NaN"),
+        ("--macs 0.5 -o model.onnx", "would be lost"),
+        ("--macs 0.5 -o data.npz", "not as `accc prune` wrote it"),
+        ("--macs 0.5 -o data.npz/out.onnx", "not a folder"),
+    ],
+)
+def test_bad_input_changes_nothing(prune, options, message):
+    image = np.load("data.npz")["image"]
+    np.savez("small.npz", image=image[..., :8])
+    np.savez("labels.npz", image=image, labels=np.arange(64))
+    np.savez("nan.npz", image=image * np.nan)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert message in prune(options, 2)["error"]
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_an_edited_output_is_not_replaced(prune):
+    prune("--pattern 2:4")
+    model = onnx.load("out.onnx")
+    model.graph.node[0].name = "mine"
+    onnx.save(model, "out.onnx")
+    assert "move it" in prune("--pattern 2:4", 2)["error"]
+
+
+@pytest.mark.slow
+def test_resnet20_keeps_its_accuracy(prune):
+    test = np.load(data_file("vision/cifar10_test_2000.npz"))
+    np.savez("test.npz", images=test["images"][1000:], labels=test["labels"][1000:])
+    options = f"--macs 0.5 --data {data_file('vision/cifar10_train_1000.npz')} --test-data test.npz"
+    model = data_file("vision/resnet20_cifar10.onnx")
+    result = prune(f"{options} --episodes 40 --reward-samples 64", model=model)
+    assert result["macs"]["pruned"] <= result["macs"]["dense"] / 2
+    assert max(result["rewards"]) > result["uniform_reward"] + 0.02
+    assert result["test_data"]["pruned"]["accuracy"] >= 0.86

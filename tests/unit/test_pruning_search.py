@@ -1,0 +1,103 @@
+"""The budget, the agent and its history, on a problem whose best answer is known."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accc.pruning.budget import Budget
+from accc.pruning.history import WAYS, Lessons, Record, adapt
+from accc.pruning.mlp import Mlp
+from accc.pruning.refit import dense_solver
+from accc.pruning.search import Episode, new_search
+from accc.pruning.space import Cost, Part
+from accc.pruning.sparsity import masked_solver
+from accc.pruning.states import View
+
+
+def view_of(count, share, step=1):
+    """Equally costly parts, of which some lose far more by pruning than others."""
+    harm = np.exp(np.random.default_rng(count).normal(0, 1, count))
+    curve = np.linspace(1, 0, 61) ** 3 / count
+    parts = [Part(str(i), 60, step, i, False, h * curve) for i, h in enumerate(harm)]
+    cost = Cost(np.outer(np.ones(count), [0, 0, 1, 0]), np.zeros((count, count)), np.eye(count))
+    return View(Budget(parts, cost, share * count))
+
+
+def loss(view, counts):
+    return sum(part.errors[count] for part, count in zip(view.budget.parts, counts, strict=True))
+
+
+def least_loss(view):
+    """The curves are convex, so the greedy choice is the best."""
+    gains = np.sort([-np.diff(part.errors) for part in view.budget.parts], axis=None)
+    return gains[: len(gains) - int(view.budget.limit * 60)].sum()
+
+
+def searched(view, episodes, strategy="ddpg", lessons=None, seed=0):
+    search = new_search(strategy, view, seed, lessons or Lessons())
+    for _ in range(episodes):
+        counts = search.propose()
+        assert view.budget.allows(counts)
+        search.observe(Episode(tuple(counts), 1 - loss(view, counts)))
+    return search
+
+
+def regret(search):
+    return (1 - search.ranked()[0].reward) / least_loss(search.view) - 1
+
+
+@pytest.fixture(scope="module")
+def cold():
+    return searched(view_of(8, 0.5), 50)
+
+
+@given(st.lists(st.floats(-2, 3), min_size=5, max_size=5), st.sampled_from([1, 8]))
+def test_any_ratios_use_up_the_budget(ratios, step):
+    budget = view_of(5, 0.45, step).budget
+    counts = budget.fit(np.array(ratios))
+    assert 0.45 * 300 - step <= counts.sum() <= 0.45 * 300
+    assert all(0 < count <= 60 and (count % step == 0 or count == 60) for count in counts)
+
+
+def test_gradients_match_differences():
+    random = np.random.default_rng(0)
+    mlp = Mlp(random.normal(size=(5, 3)), 2, random)
+    mlp.parameters += random.normal(0, 0.1, len(mlp.parameters))
+    slope, direction = random.normal(size=(5, 2)), random.normal(size=len(mlp.parameters))
+    before = mlp()
+    mlp.descend(slope, 0, 0)
+    mlp.parameters += 1e-7 * direction
+    assert ((mlp() - before) * slope).sum() / 1e-7 == pytest.approx(mlp._gradient @ direction, 1e-4)
+
+
+def test_the_agent_nears_the_optimum_and_beats_the_baselines(cold):
+    assert regret(cold) < 0.03
+    assert regret(cold) < regret(searched(cold.view, 50, "random")) / 2
+    assert regret(cold) < regret(searched(cold.view, 1, "uniform")) / 10
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("count", "share"), [(8, 0.4), (20, 0.5)])
+def test_each_way_of_history_helps_alone(cold, way, count, share):
+    actions = cold.view.actions(np.array([x.counts for x in cold.episodes]))
+    rewards = [x.reward for x in cold.episodes]
+    record = Record("earlier", cold.view.states, actions, rewards, cold.weights())
+    view = view_of(count, share)
+    lessons = adapt(view, [record], [way])
+    used = {"agent": lessons.weights, "replay": lessons.replay, "guide": lessons.guides}
+    assert [name for name in WAYS if used[name]] == [way]
+    assert regret(searched(view, 4, lessons=lessons)) < regret(searched(view, 4)) / 2
+    assert adapt(view, [record], []) == Lessons(None, [], [], [], [])
+
+
+def test_the_masked_solver_is_least_squares_on_each_row():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(12, 100))
+    gram, moments = (x @ x.T)[None], random.normal(size=(1, 3, 12))
+    mask = random.random(moments.shape) < 0.5
+    found = masked_solver(gram, np.zeros(moments.shape), mask)(moments)
+    assert not found[~mask].any()
+    for row, kept in enumerate(mask[0]):
+        exact = dense_solver(gram[:, kept][:, :, kept])(moments[:, row : row + 1, kept])
+        np.testing.assert_allclose(found[0, row, kept], exact[0, 0], atol=1e-6)
