@@ -41,7 +41,7 @@ def returns_of(rewards: Sequence[float]) -> Array:
 
 def weight_shapes(states: Array) -> dict[str, tuple[int, ...]]:
     """Of `Agent.weights`, for parts with these states."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, outputs in (("actor", 1), ("critic", 2)):
         mlp = Mlp(states, outputs, np.random.default_rng(0))
         shapes |= {name: mlp.shared.shape, f"{name}_table": mlp.table.shape}

@@ -287,7 +287,7 @@ class _Tracer:
 
 
 class Dependences:
-    """`tracks` give each tensor's units. There are `count` units, and `keep` has a flag for each."""
+    """`tracks` give each tensor's units. There are `count`, and `keep` has a flag for each."""
 
     def __init__(self, network: Network, layers: Sequence[Layer]) -> None:
         self._network, self._tracer = network, (tracer := _Tracer(network, layers))

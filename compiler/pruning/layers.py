@@ -52,11 +52,11 @@ class Layer:
 
     @property
     def input(self) -> str:
-        return self.node.input[0]
+        return str(self.node.input[0])
 
     @property
     def weight(self) -> str:
-        return self.node.input[1]
+        return str(self.node.input[1])
 
     @property
     def is_conv(self) -> bool:

@@ -26,7 +26,7 @@ class Reader:
         picks = np.eye(gram.shape[1], dtype=np.float32)[flat]
         solve = dense_solver(gram / scale / transposed(scale))
         inverse = solve(np.broadcast_to(picks, (len(gram), *picks.shape)))[:, :, flat]
-        self._inverse = inverse.astype(np.float64 if len(flat) <= 1024 else np.float32)
+        self._inverse: Array = inverse.astype(np.float64 if len(flat) <= 1024 else np.float32)
         self._weights = (weights * scale)[:, :, flat] / spread**0.5
 
     def costs(self) -> Array:

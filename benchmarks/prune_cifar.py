@@ -1,0 +1,90 @@
+"""Prunes ResNet-20 and ResNet-56 with `accc prune`, and scores the files in onnxruntime.
+
+    python benchmarks/prune_cifar.py --runs FOLDER [--networks resnet20] [--options "--macs 0.5"]
+
+The search gets the 1,000 training images, and the score uses the last 1,000 test images. Results
+are stored in FOLDER, so a second call resumes.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+VISION = Path(os.environ.get("ACCC_DATA", Path(__file__).parents[2] / "shared" / "data"), "vision")
+OPTIONS = ["--macs 0.5 --strategy uniform", "--macs 0.5"]
+HEADING = (
+    "| Network | Options | MACs | Zeros | Dense, % | Pruned, % | Agreement, % | Episode, s |\n"
+    + "|---" * 8
+    + "|"
+)
+
+
+def macs(model: onnx.ModelProto) -> int:
+    """Counted from ONNX's own shape inference, apart from accc."""
+    graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
+    weights = {tensor.name: prod(tensor.dims) for tensor in graph.initializer}
+    shapes = {x.name: x.type.tensor_type.shape.dim for x in (*graph.value_info, *graph.output)}
+    return sum(
+        weights[node.input[1]] * prod(dim.dim_value for dim in shapes[node.output[0]][2:])
+        for node in graph.node
+        if node.op_type in ("Conv", "Gemm")
+    )
+
+
+def classes(model: Path, test: Path) -> np.ndarray:
+    """Stored beside the test data, since the dense model is asked again and again."""
+    if not (stored := test.with_name(f"{model.stem}.classes.npy")).exists():
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", 0))
+        session = onnxruntime.InferenceSession(model, options)
+        (given,) = session.get_inputs()
+        images = np.load(test)[given.name].astype("uint8" if "uint8" in given.type else "float32")
+        logits = [session.run(None, {given.name: x})[0] for x in np.array_split(images, 125)]
+        np.save(stored, np.concatenate(logits).argmax(axis=1))
+    return np.load(stored)
+
+
+def measure(model: Path, data: Path, test: Path, options: str, folder: Path) -> None:
+    name = "-".join([model.stem, *(word.strip("-").replace(":", "of") for word in options.split())])
+    out, stored = folder / f"{name}.onnx", folder / f"{name}.json"
+    if not stored.exists():
+        words = ["prune", model, "--data", data, "-o", out, *options.split(), "--json"]
+        stored.write_bytes(subprocess.check_output([sys.executable, "-m", "accc", *words]))
+    result, pruned = json.loads(stored.read_bytes()), onnx.load(out)
+    onnx.checker.check_model(pruned, full_check=True)
+    labels, before, after = np.load(test)["labels"], classes(model, test), classes(out, test)
+    cells = [
+        *(model.stem, f"`{options}`", f"{macs(pruned) / macs(onnx.load(model)):.4f}"),
+        f"{1 - result['nonzero_weights']['pruned'] / result['weights']['pruned']:.3f}",
+        *(f"{100 * x.mean():.1f}" for x in (before == labels, after == labels, after == before)),
+        f"{result['seconds_per_episode']:.2f}",
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=Path, required=True)
+    parser.add_argument("--networks", nargs="+", default=["resnet20", "resnet56"])
+    parser.add_argument("--options", action="append", help="of one run; may be repeated")
+    arguments = parser.parse_args()
+    arguments.runs.mkdir(parents=True, exist_ok=True)
+    images, test = np.load(VISION / "cifar10_test_2000.npz"), arguments.runs / "cifar10_test.npz"
+    np.savez(test, images=images["images"][-1000:], labels=images["labels"][-1000:])
+    print(HEADING)
+    for network in arguments.networks:
+        for options in arguments.options or OPTIONS:
+            model, data = VISION / f"{network}_cifar10.onnx", VISION / "cifar10_train_1000.npz"
+            measure(model, data, test, options, arguments.runs)
+
+
+if __name__ == "__main__":
+    main()
