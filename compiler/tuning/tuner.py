@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from accc.tuning.history import Store, shipped
+from accc.tuning.history import Store
 from accc.tuning.space import Config
 from accc.tuning.strategies.guided import Guided
 from accc.tuning.task import Measurement, Record, Task, canonical
@@ -28,9 +28,9 @@ _GAIN = 0.99
 class _Search:
     """One task's search. It goes on from its own measurements, and learns anew from the others'."""
 
-    def __init__(self, task: Task, uses: int, device: str, store: Store) -> None:
-        self.task, self._uses, self._device, self._store = task, uses, device, store
-        self._knowledge = Knowledge(task, device, store.records(task.family), shipped())
+    def __init__(self, task: Task, uses: int, tuner: "Tuner") -> None:
+        self.task, self._uses, self._tuner = task, uses, tuner
+        self._knowledge = tuner.knowledge(task)
         self._times = self._knowledge.measured()
         self.asked, self._stale, self._waiting = len(self._times), 0, 0
         self._guided: Guided | None = None
@@ -49,8 +49,7 @@ class _Search:
     def ask(self) -> Config | None:
         first = None
         if self._guided is None or (self.asked >= self._renew_at and not self._waiting):
-            own = self._store.records(self.task.family)
-            self._knowledge = known = Knowledge(self.task, self._device, own, shipped())
+            self._knowledge = known = self._tuner.knowledge(self.task)
             rng = np.random.default_rng(self.asked)
             self._guided = Guided(known.space, known.prior(), known.estimates, rng)
             self._times = known.measured()
@@ -74,7 +73,8 @@ class _Search:
         self._times[number] = np.nan if seconds is None else seconds
         self._guided.tell(number, self._times[number])
         result = Measurement(config, seconds, float(self._knowledge.estimates[number]), failure)
-        self._store.add([Record(self._device, task.family, task.key, task.features, [result])])
+        record = Record(self._tuner.device, task.family, task.key, task.features, [result])
+        self._tuner.store.add([record])
         return result
 
 
@@ -86,6 +86,10 @@ class Tuner:
     store: Store
     measure: Measure
     batch: int
+    shipped: Sequence[Record] = ()
+
+    def knowledge(self, task: Task) -> Knowledge:
+        return Knowledge(task, self.device, self.store.records(task.family), self.shipped)
 
     def tune(
         self, tasks: Sequence[Task], uses: Sequence[int], seconds: float, trials: float = np.inf
@@ -96,9 +100,7 @@ class Tuner:
         """
         deadline, results = time.monotonic() + seconds, []
         self.store.add([])  # a history that cannot be written is better found now
-        searches = [
-            _Search(x, n, self.device, self.store) for x, n in zip(tasks, uses, strict=True)
-        ]
+        searches = [_Search(x, n, self) for x, n in zip(tasks, uses, strict=True)]
         while time.monotonic() < deadline and (candidates := self._propose(searches, trials)):
             for position, outcome in self.measure(candidates, deadline):
                 task, config = candidates[position]

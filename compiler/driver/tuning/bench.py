@@ -54,6 +54,17 @@ def isolate(nest: lt.NestOp) -> ModuleOp:
     return module
 
 
+def write_layer(nest: lt.NestOp, weights: Weights, folder: Path) -> None:
+    """Write what `candidates.build` starts from."""
+    module = isolate(nest)
+    try:
+        folder.mkdir()
+        (folder / candidates.IR).write_text(to_text(module), "utf-8")
+        artifact.write_weights(folder / artifact.WEIGHTS, weights.used_by(module))
+    except OSError as error:
+        raise Error(f"cannot write to {folder}: {error}; set TMPDIR to another folder") from error
+
+
 class Bench:
     """Measures configurations of some untiled nests. `batch` of them keep all builders busy."""
 
@@ -92,7 +103,7 @@ class Bench:
         builds = {}
         for position, (layer, config) in enumerate(batch):
             if layer not in self._references:
-                self._write(layer)
+                write_layer(self._nests[layer], self._weights, self._layer(layer))
                 self._references[layer] = self._submit(layer, self._tunable.reference, deadline)
             builds[self._submit(layer, config, deadline)] = position
         if self._tunable.compiled_at_run:
@@ -107,15 +118,6 @@ class Bench:
 
     def _layer(self, layer: int) -> Path:
         return self._scratch / f"layer_{layer}"
-
-    def _write(self, layer: int) -> None:
-        folder, module = self._layer(layer), isolate(self._nests[layer])
-        try:
-            folder.mkdir()
-            (folder / candidates.IR).write_text(to_text(module), "utf-8")
-            artifact.write_weights(folder / artifact.WEIGHTS, self._weights.used_by(module))
-        except OSError as error:
-            raise Error(f"cannot write to {self._scratch}: {error}; set TMPDIR") from error
 
     def _submit(self, layer: int, config: Config | None, deadline: float) -> Future[Path]:
         folder = self._scratch / f"candidate_{next(self._numbers)}"

@@ -19,7 +19,7 @@ IR = "layer.mlir"
 # Memory that a kernel fails to write may hold the answer to one set of inputs, but not to two.
 _SEEDS = (0, 1)
 _TIMING_SECONDS = 0.04
-_MAX_REPEATS = 50
+_MAX_REPEATS = 20
 
 
 def build(target: Target, layer: Path, config: Config | None, folder: Path) -> None:
@@ -57,7 +57,7 @@ def build(target: Target, layer: Path, config: Config | None, folder: Path) -> N
     stored = weights.used_by(module) if emitted.weights is None else emitted.weights
     publish(folder, manifest | {"batched_inputs": []}, emitted.files, stored)
     if pipeline.tuning and pipeline.tuning.compiled_at_run:
-        _run(load(folder), 0)
+        run_seeded(load(folder), 0)
 
 
 @lru_cache(maxsize=16)
@@ -68,7 +68,7 @@ def _random(shape: tuple[int, ...], format: str, seed: tuple[int, int]) -> Array
     return (rng.random(shape, np.float32) * 2 - 1).astype(dtype)
 
 
-def _run(session: Session, seed: int) -> list[Array]:
+def run_seeded(session: Session, seed: int) -> list[Array]:
     specs = enumerate(session.get_inputs())
     return session.run(None, {x.name: _random(x.shape, x.dtype, (seed, i)) for i, x in specs})
 
@@ -81,7 +81,7 @@ def record(layer: Path, folder: Path) -> float:
     """Keep the reference's results beside the layer, and say how long it took."""
     start, session = time.monotonic(), load(folder)
     for seed in _SEEDS:
-        for number, output in enumerate(_run(session, seed)):
+        for number, output in enumerate(run_seeded(session, seed)):
             np.save(layer / f"expected_{seed}_{number}.npy", _widened(output))
     return time.monotonic() - start
 
@@ -108,7 +108,7 @@ def check_and_time(layer: Path, folder: Path, tolerance: float) -> float | str:
     session: Any = load(folder)
     specs: Sequence[TensorSpec] = session.get_outputs()
     for seed in _SEEDS:
-        for number, output in enumerate(_run(session, seed)):
+        for number, output in enumerate(run_seeded(session, seed)):
             expected = np.load(layer / f"expected_{seed}_{number}.npy")
             if not agrees(output, expected, specs[number].dtype, tolerance):
                 return "its output is wrong"

@@ -98,7 +98,7 @@ class ConfigurePass(ModulePass):
         if not layers:
             return _log.warning("this program has no kernel to tune")
         with open_bench(self.target, self.tunable, [x.nests[0] for x in layers], weights) as bench:
-            tuner = Tuner(self.tunable.device, store, bench.measure, bench.batch)
+            tuner = Tuner(self.tunable.device, store, bench.measure, bench.batch, shipped())
             results = tuner.tune([x.task for x in layers], [len(x.nests) for x in layers], seconds)
         _log.info(
             "measured %d candidates of %d kernels into %s", len(results), len(layers), store.path
