@@ -28,6 +28,8 @@ _WARP, _SCHEDULERS, _REGISTERS, _MAX_WARPS = 32, 4, 65536, 48
 _MEMORY_LATENCY, _LOCAL_LATENCY = 400, 30
 # Of each method, at most this many configurations stay, and none this much worse than its best.
 _KEPT, _SLACK = 400, 2.5
+# Compilers take seconds over kernels that are much longer.
+_MAX_STATEMENTS = 300
 _NAMES = [field.name for field in fields(Config)]
 
 
@@ -86,9 +88,29 @@ def _legal(problem: Problem, device: Device) -> SimpleNamespace:
     covers = ((c.group_m // 2) * c.item_m < m) & ((c.group_n // 2) * c.item_n < n)
     legal &= covers | (threads <= least)
     legal &= _local_bytes(problem, c) <= device.local_bytes
+    statements = _statements(problem, c)
+    legal &= statements <= max(_MAX_STATEMENTS, statements[legal].min(initial=1 << 30))
     if problem.product:
         legal &= (c.local == 0) | ((c.local % c.unroll == 0) & (c.local < 2 * k) & (threads > 1))
     return SimpleNamespace(**{name: values[legal] for name, values in vars(c).items()})
+
+
+def _statements(problem: Problem, c: SimpleNamespace) -> Any:
+    """About how many loads and stores a kernel has once it is unrolled. Guarded ones count twice."""
+    operator, along = problem.operator, problem.columns[-1]
+
+    def count(access: Access) -> Any:
+        step, guarded = stride(operator, access, along), leaves_tensor(operator, access)
+        slides = guarded and any(along in x.variables and not x.variable for x in access.indices)
+        ragged = operator.extents[along] % c.vector > 0
+        apart = np.where((step > 1) | slides | ragged, c.item_n, c.item_n // c.vector)
+        rows = c.item_m if access.dims & set(problem.rows) else 1
+        return rows * (apart if step else 1) * (1 + (guarded | ragged))
+
+    looped = (
+        c.item_m + c.item_n // c.vector if problem.product else sum(map(count, operator.inputs))
+    )
+    return looped * c.unroll + sum(map(count, (*operator.extras, operator.output)))
 
 
 def _local_bytes(problem: Problem, c: SimpleNamespace) -> Any:
@@ -246,6 +268,7 @@ def _estimate(problem: Problem, device: Device, c: SimpleNamespace) -> Estimate:
         rows = c.item_m * np.where(c.local > 0, c.group_m, 1)
         columns = c.item_n * np.where(c.local > 0, c.group_n, 1)
         intensity = rows * columns / (rows + columns)
+    cycles = cycles + 4 * _statements(problem, c)  # fetching the code, which also breaks ties
     seconds = (cycles + _LAUNCH_CYCLES[device.kind]) / _HERTZ[device.kind]
     return Estimate(seconds, intensity, occupancy)
 
