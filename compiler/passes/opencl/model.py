@@ -96,7 +96,7 @@ def _legal(problem: Problem, device: Device) -> SimpleNamespace:
 
 
 def _statements(problem: Problem, c: SimpleNamespace) -> Any:
-    """About how many loads and stores a kernel has once it is unrolled. Guarded ones count twice."""
+    """About how many loads and stores a kernel has when unrolled. Guarded ones count twice."""
     operator, along = problem.operator, problem.columns[-1]
 
     def count(access: Access) -> Any:
