@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow lint install-check clean
+.PHONY: demo test test-slow lint reference install-check clean
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -34,6 +34,10 @@ lint: $(READY)
 	cp -R compiler build/lint/accc && cp -R runtime build/lint/accc/runtime
 	MYPYPATH=build/lint $(BIN)/mypy -p accc
 	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache
+
+reference: $(READY)
+	mkdir -p build && $(BIN)/python docs/reference.py >build/reference.md
+	mv build/reference.md docs/reference.md
 
 install-check: $(READY)
 	bash .ci/install-check $(abspath $(BIN))/python

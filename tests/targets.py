@@ -1,5 +1,7 @@
 """Every target, for the tests that all of them must pass. A new target adds a line here."""
 
+from importlib.util import find_spec
+
 import pytest
 
 # The target, its settings, and what its tests are marked with.
@@ -10,6 +12,8 @@ _TARGETS = {
     "opencl": ("opencl", {}, pytest.mark.slow),
     "cuda": ("cuda", {}, pytest.mark.gpu),
 }
+if find_spec("mlir"):  # as under .ci/mlir-bindings
+    _TARGETS["mlir"] = ("mlir", {"buffer": "2KiB"}, ())
 
 every_target = pytest.mark.parametrize(
     ("target", "settings"),

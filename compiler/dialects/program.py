@@ -40,8 +40,10 @@ MACS = "accc.macs"
 
 
 def main_function(module: ModuleOp) -> FuncOp:
-    for op in module.ops:
-        if isinstance(op, FuncOp) and op.sym_name.data == "main" and len(op.body.blocks) == 1:
+    """The function @main, or else the only one that has a body."""
+    defined = [op for op in module.ops if isinstance(op, FuncOp) and op.body.blocks]
+    for op in defined:
+        if (op.sym_name.data == "main" or len(defined) == 1) and len(op.body.blocks) == 1:
             return op
     raise PassFailedException("expected a func.func @main with a single block")
 
