@@ -5,7 +5,7 @@ import sys
 
 from accc import __version__
 
-SUMMARY = "compile an ONNX model, or IR from --emit, into a folder that runs"
+SUMMARY = "compile an ONNX model, upstream linalg, or IR from --emit, into a folder that runs"
 EXAMPLE = "accc resnet18.onnx -o out --set buffer=64KiB"
 
 
