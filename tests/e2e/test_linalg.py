@@ -127,6 +127,30 @@ def test_the_meaning_is_upstreams(name):
         assert_close(interpret(module, weights, inputs), expected, 1e-5)
 
 
+@pytest.mark.slow
+def test_what_upstream_lowers_tosa_to(monkeypatch):
+    passes = "tosa-to-linalg-named,tosa-to-linalg,tosa-to-arith,tosa-to-tensor,canonicalize"
+    text = opt((FOLDER / "tosa.mlir").read_text(), f"--pass-pipeline=any(func.func({passes}))")
+    monkeypatch.setitem(CASES, "tosa", text)
+    test_the_meaning_is_upstreams("tosa")
+
+
+def test_globals_aliases_and_names(tmp_path):
+    (path := tmp_path / "model.mlir").write_text("""
+    !t = tensor<2xf32>
+    module attributes {torch.debug_module_name = "nn.linear"} {
+      ml_program.global private mutable @global_seed(dense<0> : tensor<i64>) : tensor<i64>
+      util.global private @w {noinline} = dense<[1.5, -2.0]> : !t
+      func.func @forward(%x: !t {iree.abi.name = "x"}) -> (!t {iree.abi.name = "y"}) {
+        %w = util.global.load immutable @w : !t
+        %y = arith.mulf %x, %w : !t
+        return %y : !t
+      }
+    }""")
+    session = accc.runtime.load(accc.compile(path, tmp_path / "out").path)
+    assert session.run(["y"], {"x": [2, 3]})[0].tolist() == [3, -6]
+
+
 def test_channels_last_is_transposed_once_each_way_and_names_survive(tmp_path):
     (path := tmp_path / "model.mlir").write_text(CASES["channels_last"])
     layers = accc.compile(path, tmp_path / "out").report["layers"]

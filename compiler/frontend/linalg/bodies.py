@@ -16,6 +16,7 @@ from accc.frontend.linalg.reader import Op, Ref
 from accc.frontend.linalg.views import View, combine, positions, take
 
 OPERAND, CAPTURED, INDEX, EXTRACT = "operand", "captured", "linalg.index", "tensor.extract"
+DIM = "tensor.dim"
 YIELDS = ("linalg.yield", "tensor.yield")
 
 
@@ -44,7 +45,7 @@ def scalar_node(op: Op, operands: Sequence[Node]) -> Node:
         return Node(op.name, tuple(operands), scalars.predicate(op))
     if op.name == INDEX:
         return Node(INDEX, number=bare(op.attributes["dim"]) if op.generic else op.words[0])
-    require(op.name in scalars.NAMES or op.name == EXTRACT, f"{op.name} cannot be in a body")
+    require(op.name in scalars.NAMES or op.name in (EXTRACT, DIM), f"{op.name} cannot be in a body")
     return Node(op.name, tuple(operands))
 
 
@@ -70,11 +71,23 @@ def read_body(
     return []
 
 
+def condition(select: Node) -> Node:
+    """What a select tests. TOSA's lowering adds "and the running result is not NaN" to it."""
+    test = select.operands[0]
+    if test.name == "arith.andi":
+        comparison, guard = test.operands
+        if guard.detail == "ord" and {*guard.operands} == {*comparison.operands[1:]}:
+            return comparison
+    return test
+
+
 def as_extremum(node: Node) -> tuple[str, Node, Node] | None:
     """`max` or `min`, and its operands, if the node selects one of two values that it compares."""
-    if node.name != "arith.select" or not node.operands[0].name.startswith("arith.cmp"):
+    if node.name != "arith.select" or not condition(node).name.startswith("arith.cmp"):
         return None
-    test, chosen, other = node.operands
+    test, chosen, other = condition(node), *node.operands[1:]
+    if test is not node.operands[0] and other is not test.operands[1]:
+        return None
     relation = test.detail[1:]
     unsigned = test.name == "arith.cmpi" and test.detail.startswith("u")
     if unsigned or relation not in ("gt", "ge", "lt", "le") or {chosen, other} != {*test.operands}:
@@ -102,6 +115,8 @@ class Evaluator:
             return self._operand(node.number)
         if name == INDEX:
             return positions(Index.of(loop(node.number)), self._extents)
+        if name == DIM:
+            return View.of(np.array(self(operands[0]).shape[self(operands[1]).uniform], np.int64))
         if name == EXTRACT:
             return take(b, self(operands[0]), list(map(self, operands[1:])), self._extents)
         if (extremum := as_extremum(node)) and self._keeps_nan(node):  # a ReLU or a clamp
@@ -111,7 +126,7 @@ class Evaluator:
     def _keeps_nan(self, select: Node) -> bool:
         """Whether a select gives NaN when either value is, as `max` and `min` do."""
         test, if_true, if_false = select.operands
-        if test.name == "arith.cmpi":
-            return True
+        if test.name != "arith.cmpf":  # integers, or a guarded comparison
+            return test.name == "arith.cmpi" or condition(select).detail.startswith("u")
         dropped = self(if_false if test.detail.startswith("u") else if_true).value
         return isinstance(dropped, np.ndarray) and not np.isnan(dropped).any()

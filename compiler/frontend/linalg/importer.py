@@ -34,7 +34,15 @@ _PASS_THROUGH = (
     *(functions.EXPORT, "hal.tensor.barrier", "util.optimization_barrier"),
     *("iree_tensor_ext.compute_barrier.start", "iree_tensor_ext.compute_barrier.end"),
 )
-_OTHERS = ("arith.constant", "cf.assert", "scf.for", "linalg.index", functions.IMPORT)
+_OTHERS = (
+    "arith.constant",
+    "cf.assert",
+    "scf.for",
+    functions.IMPORT,
+    bodies.INDEX,
+    bodies.EXTRACT,
+    bodies.DIM,
+)
 _MAX_UNROLLED = 4096
 # What text that reads, but that upstream's verifier would refuse, can raise.
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, StopIteration, ArithmeticError)

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from xdsl.utils.exceptions import VerifyException
 
 from accc.dialects.index import Index
-from accc.dialects.nn.builder import NnBuilder
+from accc.dialects.nn.builder import NnBuilder, Value
 from accc.dialects.nn.ops import Shape
 from accc.dialects.syntax import require
 from accc.frontend.linalg import reductions
-from accc.frontend.linalg.bodies import OPERAND, Evaluator, Node, as_extremum
+from accc.frontend.linalg.bodies import OPERAND, Evaluator, Node, as_extremum, condition
 from accc.frontend.linalg.literals import loop
 from accc.frontend.linalg.reductions import Loops
 from accc.frontend.linalg.views import View, apply, combine, read
@@ -21,6 +20,7 @@ _FOLDS = {
     **{f"arith.{f}{kind}": f for f in ("add", "mul") for kind in "fi"},
     **{f"arith.{f}{kind}": f for f in ("max", "min") for kind in ("imumf", "numf", "si", "f")},
 }
+_NO_FOLD = "a reduction must be a sum, a product, a maximum, a minimum, or the index of one"
 _FOLDS_OF_FLAGS = {"arith.ori": "max", "arith.andi": "min"}
 
 
@@ -165,31 +165,28 @@ class _Lowering:
         return View(value, view.order, view.shape)
 
     def _position_of_extremum(self, node: Node, position: int, loops: Loops) -> View:
-        """`select(term > running maximum, index, running index)`: the first such index."""
+        """`select(term > running maximum, index, running index)`. A NaN counts as the extremum."""
         b, long = self._b, [d for d in loops.reduced if self._extents[d] > 1]
-        if node.name == "arith.select" and len(long) == 1:
-            test, label, running = node.operands
-            function = {"ogt": "max", "sgt": "max", "olt": "min", "slt": "min"}.get(test.detail)
-            if function and (running.name, running.number) == (OPERAND, position):
-                term, best = test.operands
-                other = best.number - self._first_output if best.name == OPERAND else -1
-                fold = self._as_fold(self._op.yields[other], best.number) if other >= 0 else None
-                if fold == (function, term) and not self._reads_output(label):
-                    values, labels = self._value(term), self._value(label)
-                    if labels.varying == long and _ascends(labels):
-                        top = self._fold(function, values, loops)
-                        never = np.array(identity("min", labels.format), numpy_type(labels.format))
-                        found = apply(
-                            b, "select", apply(b, "eq", values, top), labels, View.of(never)
-                        )
-                        pair = (self._value(best), top)[:: 1 if function == "max" else -1]
-                        first = self._fold("min", found, loops)
-                        return apply(
-                            b, "select", apply(b, "lt", *pair), first, self._value(running)
-                        )
-        raise VerifyException(
-            "a reduction must be a sum, a product, a maximum, a minimum, or the index of one"
-        )
+        require(node.name == "arith.select", _NO_FOLD)
+        test, label, running = condition(node), *node.operands[1:]
+        function = {"gt": "max", "lt": "min"}.get(test.detail[1:])
+        require(function and (running.name, running.number) == (OPERAND, position), _NO_FOLD)
+        term, best = test.operands
+        require(best.name == OPERAND and best.number >= self._first_output, _NO_FOLD)
+        fold = self._as_fold(self._op.yields[best.number - self._first_output], best.number)
+        require(fold == (function, term) and not self._reads_output(label), _NO_FOLD)
+        values, labels = self._value(term), self._value(label)
+        require(labels.varying == long and len(long) == 1 and _ascends(labels), _NO_FOLD)
+
+        def candidates(x: Value, top: Value, index: Value) -> Value:
+            last = np.array(identity("min", labels.format), numpy_type(labels.format))
+            unless_nan = b.apply("select", b.apply("eq", x, x), last, index)
+            return b.apply("select", b.apply("eq", x, top), index, unless_nan)
+
+        top = self._fold(str(function), values, loops)
+        first = self._fold("min", combine(b, candidates, values, top, labels), loops)
+        pair = (top, self._value(best)) if function == "max" else (self._value(best), top)
+        return apply(b, "select", apply(b, "le", *pair), self._value(running), first)
 
 
 def _ascends(view: View) -> bool:

@@ -13,7 +13,7 @@ from accc.dialects.syntax import require
 from accc.frontend.linalg.bodies import Evaluator, Node
 from accc.frontend.linalg.literals import affine_map, bare, integers, last_type, loop
 from accc.frontend.linalg.reader import Op, Ref
-from accc.frontend.linalg.views import View, apply, regrouped, take
+from accc.frontend.linalg.views import View, apply, regrouped
 from accc.runtime.formats import numpy_type
 
 # How the generic syntax marks a number that an operand gives.
@@ -191,21 +191,15 @@ def _affine_apply(call: Call) -> View:
     return View.of(np.array(index.evaluate(values), np.int64))
 
 
-def _dim(call: Call) -> View:
-    return View.of(np.array(call.operands[0].shape[call.number(call.op.operands[1])], np.int64))
-
-
 TENSOR_OPS: dict[str, Callable[[Call], View]] = {
     "tensor.empty": _empty,
     "tensor.splat": _splat,
     "tensor.from_elements": _from_elements,
     "tensor.cast": lambda call: call.operands[0],
-    "tensor.dim": _dim,
     "tensor.collapse_shape": _collapse,
     "tensor.expand_shape": _expand,
     "tensor.reshape": _reshape,
     "tensor.pad": _pad,
-    "tensor.extract": lambda call: take(call.b, call.operands[0], call.operands[1:], ()),
     "tensor.extract_slice": _extract_slice,
     "tensor.insert_slice": _insert_slice,
     "tensor.concat": _concat,
