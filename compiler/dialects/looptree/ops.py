@@ -32,7 +32,8 @@ from accc.dialects.syntax import ClauseOp, require
 from accc.runtime.formats import INTEGERS
 from accc.runtime.scalar import REDUCTIONS
 
-LOOP_KINDS = ("sequential", "pipelined", "unrolled", "grid", "thread", "unit")
+LOOP_KINDS = ("sequential", "pipelined", "unrolled", "grid", "thread", "simd", "unit")
+PARALLEL_KINDS = ("grid", "thread", "simd", "unit")
 
 
 @irdl.irdl_op_definition
@@ -282,11 +283,22 @@ class StorageOp(TileOp, ABC):
 
 @irdl.irdl_op_definition
 class BufferOp(StorageOp):
-    """A buffer at the memory `level`. Its content starts undefined."""
+    """A buffer at the memory `level`. Its content starts undefined.
+
+    It is split into `banks` that can be read in the same cycle. In a loop with `stages`, there is
+    one such buffer for each stage.
+    """
 
     name = "looptree.buffer"
     level = irdl.prop_def(WordAttr)
-    SYNTAX: ClassVar[str] = "like $like | over $over | in $level | circular $circular"
+    banks = irdl.opt_prop_def(IntAttr)
+    SYNTAX: ClassVar[str] = (
+        "like $like | over $over | in $level | banks $banks | circular $circular"
+    )
+
+    def verify_in(self, nest: NestOp) -> None:
+        require(self.banks is None or self.banks.data > 0, "a buffer has at least one bank")
+        super().verify_in(nest)
 
 
 @irdl.irdl_op_definition
@@ -332,7 +344,7 @@ class ForOp(NestedOp):
             "only a pipelined loop has stages, and it has at least one",
         )
         require(
-            not (nest.ordered and dim in nest.reduced and kind in ("grid", "thread", "unit")),
+            not (nest.ordered and dim in nest.reduced and kind in PARALLEL_KINDS),
             f"the reduction over {dim} is ordered, so it cannot run in parallel",
         )
         for bound in filter(None, (self.lower, self.upper)):
@@ -345,7 +357,10 @@ class ForOp(NestedOp):
         passed = last.operand_types if isinstance(last, YieldOp) else ()
         types = (self.carried.types, self.body.block.arg_types, passed, self.result_types)
         require(len(set(map(tuple, types))) == 1, "carried tiles must be passed on, and returned")
-        require(not self.carried or kind not in ("grid", "thread"), "a parallel loop cannot carry")
+        require(
+            not self.carried or kind not in ("grid", "thread", "simd"),
+            "a parallel loop cannot carry",
+        )
 
 
 @irdl.irdl_op_definition

@@ -1,0 +1,1 @@
+"""The passes that map a network onto one systolic engine, and what reads nests for the models."""

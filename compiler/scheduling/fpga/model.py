@@ -1,0 +1,101 @@
+"""The models with their constants: what a design takes and how fast it runs."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from accc.scheduling.fpga import coarse, features, fine, resources
+from accc.scheduling.fpga.board import RESOURCES, Board
+from accc.scheduling.fpga.correction import Correction
+from accc.scheduling.fpga.tree import Count, Tree
+
+SHIPPED = Path(__file__).with_name("calibration.json")
+_VERSION = 1
+
+PRIORS = {
+    **resources.RESOURCE_PRIORS,
+    **resources.CLOCK_PRIORS,
+    **coarse.PRIORS,
+    **fine.PRIORS,
+    # No measured kernel is short enough to show this: from one kernel's end to the next's start.
+    "launch_us": 10.0,
+    "cycles_scale": 1.0,
+}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    used: Mapping[str, Count]
+    clock_mhz: Count
+    coarse_cycles: Count
+    fine_cycles: Count
+
+
+@dataclass(frozen=True)
+class Model:
+    """`corrections` are named after what they correct: a resource, "clock" or "cycles"."""
+
+    constants: Mapping[str, Count] = field(default_factory=lambda: PRIORS)
+    corrections: Mapping[str, Correction] = field(default_factory=dict)
+
+    @staticmethod
+    @cache
+    def shipped() -> "Model":
+        data = json.loads(SHIPPED.read_text("utf-8"))
+        assert data["version"] == _VERSION
+        corrections = {name: Correction(**each) for name, each in data["corrections"].items()}
+        return Model(data["constants"], corrections)
+
+    def to_json(self) -> str:
+        corrections = ",\n".join(
+            f'"{name}": {json.dumps(asdict(each), separators=(",", ":"))}'
+            for name, each in self.corrections.items()
+        )
+        constants = json.dumps(dict(self.constants), indent=1)
+        return (
+            f'{{"version": {_VERSION},\n"constants": {constants},\n'
+            f'"corrections": {{\n{corrections}\n}}}}\n'
+        )
+
+    def changed(self, constants: Mapping[str, Count]) -> "Model":
+        return replace(self, constants={**self.constants, **constants})
+
+    def _factor(self, name: str, seen: Mapping[str, Count]) -> Count:
+        return self.corrections[name].factor(seen) if name in self.corrections else 1.0
+
+    def circuit_features(self, tree: Tree, board: Board) -> dict[str, Count]:
+        parts = resources.inventory(tree, board.hard_float)
+        return features.of_circuit(tree, parts, resources.usage(parts, board, self.constants))
+
+    def circuit(
+        self, tree: Tree, board: Board, beside: resources.Inventory | None = None
+    ) -> tuple[dict[str, Count], Count]:
+        """The resources and the clock of a design, with the parts that are `beside` it."""
+        parts = resources.combined([resources.inventory(tree, board.hard_float), beside or {}])
+        used = resources.usage(parts, board, self.constants)
+        clock = resources.clock_mhz(parts, used, board, self.constants)
+        seen = features.of_circuit(tree, parts, used)
+        corrected = {name: used[name] * self._factor(name, seen) for name in RESOURCES}
+        return corrected, clock * self._factor("clock", seen)
+
+    def coarse_cycles(self, tree: Tree, board: Board, clock_mhz: Count) -> Count:
+        cycles = coarse.cycles(tree, board, self.constants, clock_mhz)
+        return cycles * self.constants["cycles_scale"]
+
+    def run_features(self, tree: Tree, board: Board, clock_mhz: Count) -> dict[str, Count]:
+        timing = fine.timing(tree, board, self.constants, clock_mhz)
+        return self.circuit_features(tree, board) | features.of_run(tree, timing, clock_mhz)
+
+    def fine_timing(self, tree: Tree, board: Board, clock_mhz: Count) -> fine.Timing:
+        timing = fine.timing(tree, board, self.constants, clock_mhz)
+        factor = self.constants["cycles_scale"]
+        if "cycles" in self.corrections:
+            factor = factor * self._factor("cycles", self.run_features(tree, board, clock_mhz))
+        return replace(timing, cycles=timing.cycles * factor)
+
+    def predict(self, tree: Tree, board: Board) -> Prediction:
+        used, clock = self.circuit(tree, board)
+        cycles = self.coarse_cycles(tree, board, clock), self.fine_timing(tree, board, clock).cycles
+        return Prediction(used, clock, *cycles)
