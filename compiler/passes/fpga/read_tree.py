@@ -272,7 +272,9 @@ class _Reader:
         points = prod(
             extent if dim in dims else place.count(dim) for dim, extent in self._extents.items()
         )
-        share = inside_share(tile.indices, tile.shape.data, self._extents)
+        # A channel's word is read whole, and what lies past the last axis is replaced afterwards.
+        checked = slice(-1 if isinstance(op, lt.SendOp) else None)
+        share = inside_share(tile.indices[checked], tile.shape.data[checked], self._extents)
         if mirrored:
             alone = pattern(move[:2] for move in own)
             distinct = alone.length * alone.pieces * prod(move[2] for move in own)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 RESOURCES = ("alms", "dsps", "ram_blocks")
 RESOURCE_NAMES = {"alms": "ALMs", "dsps": "DSPs", "ram_blocks": "RAM blocks"}
+# The share of each that a design may take and still be routed.
+_USABLE = {"alms": 0.9, "dsps": 1.0, "ram_blocks": 0.95}
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Board:
 
     def capacity(self, resource: str) -> int:
         return int(getattr(self, resource))
+
+    def limit(self, resource: str) -> int:
+        return int(self.capacity(resource) * _USABLE[resource])
 
     def reserved(self, resource: str) -> int:
         return int(getattr(self, f"reserved_{resource}"))

@@ -7,6 +7,8 @@ import numpy as np
 
 from accc.scheduling.fpga.board import Board
 from accc.scheduling.fpga.tree import (
+    LINE_BYTES,
+    RAM_RECURRENCE,
     SPATIAL,
     Count,
     Loop,
@@ -124,7 +126,8 @@ def _block(body: Sequence[Node], threaded: bool, c: Constants) -> Span:
 
 def _node(node: Node, threaded: bool, c: Constants) -> Span:
     if isinstance(node, Step):
-        return Span(1.0, c["coarse_ddr_cycles"] if node.transfers else 0.0)
+        beats = largest([each.width / LINE_BYTES for each in node.transfers], 1.0)
+        return Span(beats, c["coarse_ddr_cycles"] if node.transfers else 0.0)
     if isinstance(node, Tasks):
         return side_by_side([_block(body, threaded, c) for body in node.bodies])
     if not isinstance(node, Loop):
@@ -142,9 +145,11 @@ def _node(node: Node, threaded: bool, c: Constants) -> Span:
     if node.kind == "sequential":
         return Span(node.trips * body.total)
     interval = body.busy + body.fill
-    if node.recurrence:
+    if node.recurrence == "ram":
+        interval = np.maximum(interval, RAM_RECURRENCE)
+    elif node.recurrence == "float":
         wait = c["coarse_recurrence_cycles"] * (node.trips > 1)
         interval = np.maximum(interval, wait)
     if node.shifts:  # the register cannot move on while a loop still reads it
         interval = interval + body.latency * has_rolled_loop(node.body)
-    return Span(node.trips * interval, body.latency)
+    return Span(node.trips * interval, body.latency + turn)

@@ -69,13 +69,15 @@ class Model:
         parts = resources.inventory(tree, board.hard_float)
         return features.of_circuit(tree, parts, resources.usage(parts, board, self.constants))
 
-    def circuit(
-        self, tree: Tree, board: Board, beside: resources.Inventory | None = None
-    ) -> tuple[dict[str, Count], Count]:
-        """The resources and the clock of a design, with the parts that are `beside` it."""
-        parts = resources.combined([resources.inventory(tree, board.hard_float), beside or {}])
+    def assembly(self, parts: resources.Inventory, board: Board) -> tuple[dict[str, Count], Count]:
+        """The resources and the clock of any collection of kernels."""
         used = resources.usage(parts, board, self.constants)
-        clock = resources.clock_mhz(parts, used, board, self.constants)
+        return used, resources.clock_mhz(parts, used, board, self.constants)
+
+    def circuit(self, tree: Tree, board: Board) -> tuple[dict[str, Count], Count]:
+        """The same for a design of one nest, which the corrections may know better."""
+        parts = resources.inventory(tree, board.hard_float)
+        used, clock = self.assembly(parts, board)
         seen = features.of_circuit(tree, parts, used)
         corrected = {name: used[name] * self._factor(name, seen) for name in RESOURCES}
         return corrected, clock * self._factor("clock", seen)

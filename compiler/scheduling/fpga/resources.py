@@ -54,9 +54,9 @@ _FITTED = {
     },
 }
 # Prices that follow from the architecture, or that no measured kernel can teach. A hard
-# multiply-add's logic is the registers around its DSP, as in published systolic arrays.
+# multiply-add's logic is chosen to agree with published systolic arrays.
 _FIXED = {
-    "alms": {"hard_float": 70.0, "float_function": 800.0, "wide_multiply": 40.0},
+    "alms": {"hard_float": 40.0, "float_function": 800.0, "wide_multiply": 40.0},
     "dsps": {
         "hard_float": 1.0,
         "soft_float_multiply": 1.0,
