@@ -130,7 +130,9 @@ class _Builder:
                 reduction = b.accumulate(sums)
                 with b.inside(reduction.body), self._tiles("k", stages=2):
                     tiles |= self._receive([i for i in (0, 1) if i != kept])
-                    blocks = self._loops(("k", layer.lanes), ("m", layer.rows), ("n", layer.columns))
+                    blocks = self._loops(
+                        ("k", layer.lanes), ("m", layer.rows), ("n", layer.columns)
+                    )
                     with blocks, b.loop("m", 1, "unit"), b.loop("n", 1, "unit"):
                         b.leaf([tiles[0], tiles[1]], sums, SYSTOLIC)
                 with b.inside(reduction.finish), self._loops(("m", 1), ("n", layer.columns)):

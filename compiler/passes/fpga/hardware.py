@@ -85,10 +85,15 @@ class Hardware:
 
     @staticmethod
     def parts_of(
-        layers: Sequence[EngineLayer], table: LayerTable | None, kernels: Sequence[Tree], board: Board
+        layers: Sequence[EngineLayer],
+        table: LayerTable | None,
+        kernels: Sequence[Tree],
+        board: Board,
     ) -> resources.Inventory:
         """`kernels` are the distinct ones beside the engine."""
-        parts: list[resources.Inventory] = [resources.inventory(x, board.hard_float) for x in kernels]
+        parts: list[resources.Inventory] = [
+            resources.inventory(x, board.hard_float) for x in kernels
+        ]
         if table is not None:
             design = engine_for(layers)
             engine = circuit_tree(design, width(layers[0].product.inputs[0].format))

@@ -54,7 +54,9 @@ def _copy(user: Operation, dims: Mapping[str, int], source: Access, type: Attrib
     dense = Access(None, tuple(dims.values()), tuple(map(Index.of, dims)))
     where = program.location(program.node_names(user)[:1])
     notes = {program.KIND: program.to_attribute("pack")}
-    copy = Operator(dims, {}, None, (), (source,), Body((source.format,)), dense, type, where, notes)
+    copy = Operator(
+        dims, {}, None, (), (source,), Body((source.format,)), dense, type, where, notes
+    )
     return build_untiled(copy.without_unit_dims())
 
 
@@ -69,7 +71,9 @@ class _Layout:
         for access in operator.inputs:
             assert access.source is not None
             axis, fixed = own_axis(access, dim), self._weights.constant(access.source) is not None
-            inputs.append(self._permute(nest, access, axis) if fixed and axis is not None else access)
+            inputs.append(
+                self._permute(nest, access, axis) if fixed and axis is not None else access
+            )
         if tuple(inputs) != operator.inputs:
             Rewriter.replace_op(nest, build_untiled(replace(operator, inputs=tuple(inputs))))
 
@@ -80,7 +84,9 @@ class _Layout:
                 return access
             if plain and (axis := own_axis(access, dim)) is not None:
                 return self._permute(nest, access, axis)
-            order = sorted((d for d in operator.extents if d in access.dims), key=lambda d: d == dim)
+            order = sorted(
+                (d for d in operator.extents if d in access.dims), key=lambda d: d == dim
+            )
             dims = {d: operator.extents[d] for d in order}
             shape = tuple(dims.values())
             dense = _copy(nest, dims, access, tensor_type(shape, access.format))

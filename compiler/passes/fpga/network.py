@@ -80,19 +80,25 @@ class Network:
 
     def _at(self, lanes: int) -> tuple[list[Operator], LayerTable]:
         if lanes not in self._padded:
-            padded = [products.as_product(x, roles, lanes) for x, roles, _ in self._products.values()]
+            padded = [
+                products.as_product(x, roles, lanes) for x, roles, _ in self._products.values()
+            ]
             self._padded[lanes] = padded, LayerTable(padded, lanes)
         return self._padded[lanes]
 
     def _beside(self, design: Design) -> resources.Inventory:
         board, kernels = self._board, self._kernels_at(design.vector)
-        parts: list[resources.Inventory] = [resources.inventory(x, board.hard_float) for x, _ in kernels]
+        parts: list[resources.Inventory] = [
+            resources.inventory(x, board.hard_float) for x, _ in kernels
+        ]
         if self._products:  # the widest words need the most masks
             table = self._at(int(np.max(design.lanes)))[1]
             parts.append(epilogue_parts(table, design.columns, board))
         return resources.combined(parts)
 
-    def _layers(self, design: Design, tilings: Mapping[Layer, Tiling]) -> dict[Operation, EngineLayer]:
+    def _layers(
+        self, design: Design, tilings: Mapping[Layer, Tiling]
+    ) -> dict[Operation, EngineLayer]:
         padded = self._at(design.lanes)[0] if self._products else []
         return {
             nest: EngineLayer(product, design.rows, design.columns, design.lanes, tilings[layer])
@@ -104,7 +110,9 @@ class Network:
         board, model = self._board, self._model
         parts = [self._beside(design), explore.engine_parts(self.workload, design, board)]
         clock = model.assembly(resources.combined(parts), board)[1]
-        tilings = {x: explore.best_tiling(x, design, board, model, clock) for x, _ in self.workload.layers}
+        tilings = {
+            x: explore.best_tiling(x, design, board, model, clock) for x, _ in self.workload.layers
+        }
         layers, kernels = self._layers(design, tilings), self._kernels_at(design.vector)
         runs = [(_tree(engine_nest.build(layers[x])), n) for x, n in self._distinct(layers).items()]
         table = self._at(design.lanes)[1] if layers else None

@@ -60,7 +60,9 @@ def oriented(operator: Operator) -> Operator:
 def roles_of(operator: Operator) -> Roles | None:
     """None where columns would have nothing to share, as in a depthwise convolution."""
     (a, b), order, extents = operator.inputs, storage_order(operator), operator.extents
-    columns = [d for d in order if d in b.dims - a.dims and own_axis(operator.output, d) is not None]
+    columns = [
+        d for d in order if d in b.dims - a.dims and own_axis(operator.output, d) is not None
+    ]
     # Lanes past the last channel hold the fills, whose product must be zero.
     fills = [float(x.fill or 0) for x in (a, b)]
     if not columns or fills[0] * fills[1] != 0:

@@ -48,7 +48,11 @@ def build(operator: Operator, vector: int) -> lt.NestOp:
         reads = (*operator.inputs, *operator.extras)
         return all(_is_contiguous(operator, access, dim) for access in reads)
 
-    along = None if operator.ordered else next(filter(is_wide, reversed(list(operator.reductions))), None)
+    along = (
+        None
+        if operator.ordered
+        else next(filter(is_wide, reversed(list(operator.reductions))), None)
+    )
     if last and is_wide(last):
         steps[last] = min(vector, extents[last])
     elif along and extents[along] > _MOST_PORTS:

@@ -151,7 +151,9 @@ def survey(workload: Workload, board: Board, model: Model, fixed: Mapping[str, i
     if not possible.any():
         smallest = Design(*map(int, replace(engines.take(0), vector=vectors[0]).knobs))
         problem = shortage({name: x[0] for name, x in circuits[0][1].items()}, board)
-        which = f"the design {smallest.id}" if fixed else f"even the smallest design, {smallest.id},"
+        which = (
+            f"the design {smallest.id}" if fixed else f"even the smallest design, {smallest.id},"
+        )
         raise Error(
             f"the network does not fit the FPGA: {which} needs {problem}. Choose "
             + ("another design or " if fixed else "")

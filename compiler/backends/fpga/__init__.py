@@ -1,0 +1,1 @@
+"""Intel FPGA OpenCL, its portable twin, and the host program."""

@@ -1,0 +1,80 @@
+"""Prints a nest as a single work-item kernel, whose loops the FPGA pipelines."""
+
+from dataclasses import replace
+
+from xdsl.ir import SSAValue
+
+from accc.backends.cfamily.kernel import Array
+from accc.backends.opencl.kernel import OpenclKernel, stored_type
+from accc.dialects import looptree as lt
+from accc.dialects.attributes import format_of
+
+
+class StreamKernel(OpenclKernel):
+    """A buffer in registers that a pipelined loop steps through becomes a shift register.
+
+    The loop then always works on the register's head, and a value comes back to it only after the
+    others have, which hides the latency of its update.
+    """
+
+    def print(self) -> list[str]:
+        kinds = {op.kind_name for op in self.nest.walk() if isinstance(op, lt.ForOp)}
+        if self.threads != 1 or not kinds <= {"sequential", "pipelined", "unrolled"}:
+            raise self.refuse(
+                "a kernel beside the engine has `threads 1`, and loops that are sequential, "
+                "pipelined or unrolled"
+            )
+        self.in_thread = True
+        self._shifted: dict[lt.ForOp, SSAValue] = {}
+        self.block(self.nest.body.block)
+        return self.out.lines
+
+    def text(self, entry: str, vendor: bool) -> str:
+        parameters = ",\n".join(
+            f"    __global {'' if x in self.nest.outputs else 'const '}"
+            f"{stored_type(format_of(x))}* restrict {name}"
+            for x, name in self.parameters.items()
+        )
+        lines = list(self.out.lines)
+        if vendor and lines[0].lstrip().startswith("for "):
+            lines.insert(0, "  #pragma loop_coalesce")
+        head = f"{'TASK' if vendor else '__kernel'} void {entry}("
+        return "\n".join([head, parameters + ") {", *lines, "}\n"])
+
+    def declare(self, op: lt.BufferOp) -> Array:
+        array = super().declare(op)
+        users = [use.operation for use in op.result.uses]
+        inner = [
+            [loop for loop in user.loops[len(op.loops) :] if loop.dim.data in array.dims]
+            for user in users
+            if isinstance(user, lt.LeafOp | lt.CopyOp)
+        ]
+        loops = [each[0] for each in inner if len(each) == 1]
+        alike = {(loop.kind_name, loop.step.data) for loop in loops}
+        if len(array.dims) == 1 and len(loops) == len(inner) and len(alike) == 1:
+            kind, step = alike.pop()
+            if kind == "pipelined" and loops[0].trips > 1:
+                self._shifted |= dict.fromkeys(loops, op.result)
+                array = self.arrays[op.result] = replace(array, shape=[step * loops[0].trips])
+        return array
+
+    def _loop(self, loop: lt.ForOp) -> None:
+        if loop not in self._shifted:
+            return super()._loop(loop)
+        tile, dim, step = self._shifted[loop], loop.dim.data, loop.step.data
+        whole = self.arrays[tile]
+        with self.repeat(dim, loop.trips, False) as counter:
+            with self.iteration(loop, counter):
+                self.arrays[tile] = replace(whole, origin={dim: self.spans[dim].start})
+                self.block(loop.body.block)
+            self.out.line("// Rotate the shift register.")
+            with self.repeat("lane", step) as lane:
+                head = self.out.name("head")
+                self.out.line(
+                    f"const {stored_type(format_of(tile))} {head} = {whole.name}[{lane}];"
+                )
+                with self.repeat("stage", loop.trips - 1) as stage:
+                    at = stage * step + lane
+                    self.out.line(f"{whole.name}[{at}] = {whole.name}[{at + step}];")
+                self.out.line(f"{whole.name}[{lane + whole.shape[0] - step}] = {head};")
+        self.arrays[tile] = whole

@@ -1,0 +1,1 @@
+"""Runs FPGA programs: on a board, on Intel's emulator, or on any OpenCL device."""
