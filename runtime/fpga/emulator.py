@@ -119,8 +119,8 @@ class Emulator:
             self._close()
             if late.is_set():
                 raise SimulationError(
-                    f"the emulator spent over {self._seconds:g} s on {doing}, and was stopped. If no "
-                    f"channel is deadlocked, raise {TIMEOUT}, or set ACCC_FPGA_DEVICE=portable"
+                    f"the emulator spent over {self._seconds:g} s on {doing}, and was stopped. "
+                    f"Unless it deadlocked, raise {TIMEOUT}, or set ACCC_FPGA_DEVICE=portable"
                 ) from None
             problem = f"the emulator ended with status {status} on {doing}"
             raise UnavailableError("\n".join([problem, *map(printable, lines)])) from None

@@ -17,18 +17,19 @@ from accc.runtime.session import shape_text
 
 
 def aoc_command(package: str, stamp: str) -> str:
-    return f"aoc -board={package} -ffp-reassociate -ffp-contract=fast -DSTAMP={stamp} {SOURCE} -o {IMAGE}"
+    options = f"-board={package} -ffp-reassociate -ffp-contract=fast -DSTAMP={stamp}"
+    return f"aoc {options} {SOURCE} -o {IMAGE}"
 
 
 def build_script(package: str) -> str:
     stamp = f"{STAMP_PREFIX}$(sha256sum {SOURCE} | cut -c1-{STAMP_DIGITS})"
-    return (
-        "#!/bin/sh\n"
-        "# Synthesises the design with Intel's FPGA SDK for OpenCL, which takes hours. Arguments go\n"
-        "# to aoc: -rtl -report stops after its estimates. The stamp ties the image to its source.\n"
-        'cd "$(dirname "$0")" || exit\n'
-        f'exec {aoc_command(package, stamp)} "$@"\n'
-    )
+    return f"""\
+#!/bin/sh
+# Synthesises the design with Intel's FPGA SDK for OpenCL, which takes hours. Arguments go to aoc.
+# The stamp ties the image to its source.
+cd "$(dirname "$0")" || exit
+exec {aoc_command(package, stamp)} "$@"
+"""
 
 
 def _string(text: str) -> str:

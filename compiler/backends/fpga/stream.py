@@ -58,6 +58,10 @@ class StreamKernel(OpenclKernel):
                 array = self.arrays[op.result] = replace(array, shape=[step * loops[0].trips])
         return array
 
+    def _vector_lanes(self, op: lt.CopyOp, dim: str) -> int:
+        """The vendor's compiler joins unrolled accesses itself, into wider ones than vectors."""
+        return 1
+
     def _loop(self, loop: lt.ForOp) -> None:
         if loop not in self._shifted:
             return super()._loop(loop)

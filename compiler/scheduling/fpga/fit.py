@@ -59,7 +59,7 @@ def fit_constants(
 
 
 def fit(trees: Sequence[Tree], measured: Mapping[str, Array], board: Board) -> Model:
-    """Fit everything, from the priors. `measured` has the resources, "clock" and "cycles".
+    """Fit everything, from the priors. `measured` has "clock", "cycles" and any resources.
 
     The clock is fitted to modelled resources and the cycles at the modelled clock, since that is
     all there is before synthesis.
@@ -75,7 +75,8 @@ def fit(trees: Sequence[Tree], measured: Mapping[str, Array], board: Board) -> M
         return {name: forest.gather([row.get(name, 0) for row in rows]) for name in names}
 
     parts = table(lambda tree, _: resources.inventory(tree, board.hard_float))
-    for name in RESOURCES:
+    counted = [name for name in RESOURCES if name in measured]
+    for name in counted:
         prices = [key for key in resources.RESOURCE_PRIORS if key.startswith(f"{name}_per_")]
         model = fit_constants(
             model,
@@ -94,7 +95,7 @@ def fit(trees: Sequence[Tree], measured: Mapping[str, Array], board: Board) -> M
     seen = table(lambda tree, _: model.circuit_features(tree, board))
     corrections = {
         name: Correction.fit(seen, np.maximum(measured[name], 1) / used[name], 40, 5)
-        for name in RESOURCES
+        for name in counted
     }
     corrections["clock"] = Correction.fit(seen, measured["clock"] / clock_of(model), 100, 5)
     clock = clock_of(model) * corrections["clock"].factor(seen)
