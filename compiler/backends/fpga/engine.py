@@ -36,7 +36,8 @@ class Engine:
         """The size of the portable form's buffers, with room to align its sums."""
         d = self.design
         words = d.rows * d.a_depth + d.columns * d.b_depth
-        return _ceil_div(words * self.word_bytes, 4) * 4 + d.rows * d.columns * d.sums * SUM_BYTES
+        sums = d.rows * d.columns * d.sums
+        return int(_ceil_div(words * self.word_bytes, SUM_BYTES) + sums) * SUM_BYTES
 
     def source(self, form: str) -> str:
         """`form` is "channels" or "portable"."""

@@ -4,20 +4,21 @@ from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
-from accc.backends.cfamily.kernel import Array
-from accc.backends.opencl.kernel import OpenclKernel, stored_type
+from accc.backends.cfamily.kernel import Array, KernelPrinter
+from accc.backends.opencl.kernel import stored_type
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 
 
-class StreamKernel(OpenclKernel):
+class StreamKernel(KernelPrinter):
     """A buffer in registers that a pipelined loop steps through becomes a shift register.
 
     The loop then always works on the register's head, and a value comes back to it only after the
     others have, which hides the latency of its update.
     """
 
-    def print(self) -> list[str]:
+    def __init__(self, nest: lt.NestOp) -> None:
+        super().__init__(nest)
         kinds = {op.kind_name for op in self.nest.walk() if isinstance(op, lt.ForOp)}
         if self.threads != 1 or not kinds <= {"sequential", "pipelined", "unrolled"}:
             raise self.refuse(
@@ -27,7 +28,9 @@ class StreamKernel(OpenclKernel):
         self.in_thread = True
         self._shifted: dict[lt.ForOp, SSAValue] = {}
         self.block(self.nest.body.block)
-        return self.out.lines
+
+    def declare_registers(self, format: str, name: str, count: int) -> str:
+        return f"{stored_type(format)} {name}[{count}];"
 
     def text(self, entry: str, vendor: bool) -> str:
         parameters = ",\n".join(

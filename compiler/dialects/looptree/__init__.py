@@ -42,6 +42,7 @@ __all__ = [
     "BarrierOp",
     "BufferOp",
     "ChannelOp",
+    "ChannelType",
     "ConcurrentOp",
     "ContractOp",
     "CopyOp",

@@ -100,7 +100,8 @@ class _Layout:
         )
         output, axis = operator.output, own_axis(operator.output, roles.column)
         if products.is_last(output, roles.column):
-            return Rewriter.replace_op(nest, build_untiled(new))
+            Rewriter.replace_op(nest, build_untiled(new))
+            return
         assert axis is not None
         order = _last(output, axis)
         turned = output.permuted(order)

@@ -57,7 +57,7 @@ class Network:
                 self._products[nest] = operator, roles, layer
             else:
                 self._streams[nest] = operator
-        self._outlines = {
+        self._outlines: dict[Operation, object] = {
             nest: engine_nest.outline(nest) for nest in operators if isinstance(nest, lt.NestOp)
         }
         self._kernels: dict[int, list[tuple[Tree, int]]] = {}
