@@ -61,6 +61,6 @@ def plan_dot(
             product = x.astype(working, copy=False) * y.astype(working, copy=False)
         else:
             product = multiply(x, y, format)
-        return product.reshape(-1, *sizes).transpose(back).astype(numpy_type(format), copy=False)
+        return np.asarray(product.reshape(-1, *sizes).transpose(back), numpy_type(format))
 
     return dot

@@ -53,7 +53,7 @@ class ElementType:
     def limits(self) -> tuple[int, int]:
         """The least and the greatest value of an integer type."""
         if self.is_narrow:
-            info = ml_dtypes.iinfo(self.name)
+            info = ml_dtypes.iinfo(self.name)  # type: ignore[no-untyped-call]
             return int(info.min), int(info.max)
         return int(identity("max", self.name)), int(identity("min", self.name))
 
@@ -71,7 +71,7 @@ class ElementType:
         return self._rounded(x.to("float32"), saturate).to(self.format)
 
     def _rounded(self, x: Scalar, saturate: bool) -> Scalar:
-        info = ml_dtypes.finfo(self.name)
+        info = ml_dtypes.finfo(self.name)  # type: ignore[no-untyped-call]
         largest, has_nan = float(info.max), self.name != "float4_e2m1fn"
         bound = largest if saturate or not has_nan else 2 * largest
         x = clamp(x, -bound, bound)

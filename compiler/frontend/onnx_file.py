@@ -56,7 +56,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     if data.startswith(_LFS_POINTER):
         raise Error(f"{path} is a Git LFS pointer, not a model; fetch it with `git lfs pull`")
     try:
-        return onnx.ModelProto.FromString(data)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
         start = data[:64].lstrip().lower()
         for magic, kind in _LOOKALIKES.items():
@@ -66,6 +66,7 @@ def _parse(path: Path) -> onnx.ModelProto:
             f"{path} is not an ONNX model, is cut short, or is nested far over the limit of "
             f"{MAX_NESTING}; export or download it again"
         ) from error
+    return model
 
 
 def format_name(data_type: int) -> str:

@@ -19,7 +19,7 @@ _CHOICES = {
 
 
 def _definition(node: Node, schema: onnx.defs.OpSchema) -> onnx.FunctionProto:
-    if not schema.has_context_dependent_function:
+    if not schema.has_context_dependent_function:  # type: ignore[attr-defined]
         return schema.function_body
     inputs = [f"x{i}" * node.has(i) for i in range(len(node.operands))]
     outputs = [f"y{i}" * (wanted or not i) for i, wanted in enumerate(node.needed)]

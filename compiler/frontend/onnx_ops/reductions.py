@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from accc.dialects.nn.builder import NnBuilder, Value, check_working_size, format, shape
-from accc.dialects.nn.expression import Scalar, call, select
+from accc.dialects.nn.expression import Expression, Scalar, call, select
 from accc.frontend.onnx_ops import integers
 from accc.frontend.onnx_ops.indexing import positions, take_along
 from accc.frontend.onnx_ops.node import Node, axis_of, imports
@@ -15,7 +15,7 @@ from accc.runtime.formats import FLOATS, identity, working_format
 
 _PLAIN = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
 # What is done to each element before the sum, and to the sum.
-_SUMS = {
+_SUMS: dict[str, tuple[Expression | None, str | None]] = {
     "ReduceL1": (abs, None),
     "ReduceSumSquare": (lambda x: x * x, None),
     "ReduceL2": (lambda x: x * x, "sqrt"),

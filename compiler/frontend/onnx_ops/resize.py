@@ -177,7 +177,9 @@ def _resize(b: NnBuilder, node: Node) -> Entry:
     )
     crops = transform == "tf_crop_and_resize"
     axes = {
-        i: axis for i, axis in _axes(node, crops).items() if axis.scale != 1 or axis.crop != (0, 1)
+        i: axis
+        for i, axis in _axes(node, crops).items()
+        if axis.scale != 1 or axis.crop != (_F(0), _F(1))
     }
     if not crops and all(axis.size == axis.count for axis in axes.values()):
         return node.entry(0)  # as onnxruntime has it

@@ -101,7 +101,7 @@ class _Windows:
         """The index of each tap of each window, along one axis."""
         check_folded_size((self.counts[axis], self.window[axis]), "int64")
         starts = np.arange(self.counts[axis]) * self.strides[axis] - self.pads[axis]
-        return np.add.outer(starts, np.arange(self.window[axis]) * self.dilations[axis])
+        return np.asarray(starts[:, None] + np.arange(self.window[axis]) * self.dilations[axis])
 
 
 def _positions_of_maxima(b: NnBuilder, node: Node, windows: _Windows, maxima: Value) -> Value:
