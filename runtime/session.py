@@ -29,26 +29,31 @@ class Session(ABC):
         self._inputs = [TensorSpec.from_json(spec) for spec in artifact.manifest["inputs"]]
         self._outputs = [TensorSpec.from_json(spec) for spec in artifact.manifest["outputs"]]
         self._batched: list[str] = artifact.manifest["batched_inputs"]
+        # The program neither takes nor computes tensors without elements.
+        specs = map(TensorSpec.from_json, artifact.manifest.get("empty", ()))
+        self._empty = {spec.name: spec for spec in specs}
         self.counters: dict[str, int] = {}
 
     def get_inputs(self) -> list[TensorSpec]:
         return list(self._inputs)
 
     def get_outputs(self) -> list[TensorSpec]:
-        return list(self._outputs)
+        return [self._empty.get(spec.name, spec) for spec in self._outputs]
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """Compute the named outputs, or all of them, as onnxruntime's `InferenceSession.run`.
 
         Inputs may hold any multiple of the compiled batch along their first axis.
         """
+        if not isinstance(input_feed, Mapping) or isinstance(output_names, str):
+            raise Error("run takes a list of outputs' names, or None, and a dictionary of inputs")
         known = [spec.name for spec in self._outputs]
         for name in output_names or ():
             if name not in known:
                 raise Error(f"the program has no output {name!r}; {suggestion(name, known)}")
         expected = [spec.name for spec in self._inputs]
         for name in input_feed:
-            if name not in expected:
+            if name not in expected and (name not in self._empty or np.size(input_feed[name])):
                 raise Error(f"the program has no input {name!r}; {suggestion(name, expected)}")
         for spec in self._inputs:
             if spec.name not in input_feed:
@@ -56,6 +61,9 @@ class Session(ABC):
                     f"the input {spec.name!r} ({shape_text(spec.shape)}, {spec.dtype}) is missing"
                 )
         results = self._run([input_feed[name] for name in expected])
+        for i, name in enumerate(known):
+            if empty := self._empty.get(name):
+                results[i] = np.empty(empty.shape, numpy_type(empty.dtype))
         return [results[known.index(name)] for name in output_names] if output_names else results
 
     def _run(self, inputs: Sequence[Any]) -> list[Any]:

@@ -174,7 +174,9 @@ def pool(g, x):
     if kind == "Average" and not {"ceil_mode", "dilations"} <= options.keys():
         options |= g.some(count_include_pad=1)
     if kind == "Max" and g.opset >= 8 and g.pick(0, 1):
-        y, where = g.several("MaxPool", 2, x, **options, **g.some(storage_order=1))
+        # Rounding would turn the ties of a computed tensor either way.
+        ties = g.fed(np.float32(g.between(-3, 3, [2, 2, *sizes])))
+        y, where = g.several("MaxPool", 2, ties, **options, **g.some(storage_order=1))
         return [g.as_float(where), y]
     return g.op(f"{kind}Pool", x, **options, **(g.some(p=g.between(1, 3)) if kind == "Lp" else {}))
 

@@ -1,6 +1,7 @@
 """Compares a compiled program with onnxruntime."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from accc.frontend import onnx_graph
 from accc.frontend.onnx_file import Model, read_model
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
@@ -43,6 +45,19 @@ def default_tolerance(manifest: Mapping[str, Any]) -> float:
     rounded = [min(max(_STEPS / 2**spec.bits, 1e-2), 0.5) for spec in stored if spec.is_integer]
     names = settings + formats + [spec.family for spec in stored if spec.is_float]
     return max(rounded + [_TOLERANCES.get(name, _DEFAULT_TOLERANCE) for name in names])
+
+
+def model_tolerance(model: Model) -> float:
+    """What a model's own narrow types call for. One value that rounds the other way spreads."""
+    graph = read_model(model)[0].graph
+    if any(
+        re.search("^QuantizeLinear|QLinear|DynamicQuantize", str(x.op_type)) for x in graph.node
+    ):
+        return _STEPS / 256
+    types = {tensor.data_type for tensor in graph.initializer}
+    types |= {a.i for x in graph.node if x.op_type == "Cast" for a in x.attribute if a.name == "to"}
+    narrow = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
+    return max([_DEFAULT_TOLERANCE, *(_TOLERANCES[v] for k, v in narrow.items() if k in types)])
 
 
 def reference(model: Model, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
@@ -100,7 +115,7 @@ def _drop_unused(graph: onnx.GraphProto, outputs: Sequence[str], fed: Collection
     while pending:
         if (name := pending.pop()) not in needed:
             needed.add(name)
-            pending += writers[name].input if name in writers else []
+            pending += onnx_graph.reads(writers[name]) if name in writers else []
     for i in reversed(range(len(graph.node))):
         if needed.isdisjoint(filter(None, graph.node[i].output)):
             del graph.node[i]

@@ -1,6 +1,8 @@
 """Inputs for a session: from users' files, or seeded at random."""
 
+import tokenize
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +12,13 @@ from accc.runtime.artifact import TensorSpec
 from accc.runtime.data import random_inputs as random_inputs
 from accc.runtime.errors import Error, suggestion
 from accc.runtime.formats import Array
+
+_KINDS = "--input takes a .npy, .npz or .pb file, or an ONNX test_data_set folder"
+# NumPy's header is Python text, and an archive may be compressed or encrypted in many ways.
+_DAMAGED = (
+    *(OSError, ValueError, EOFError, RuntimeError, SyntaxError, TypeError, OverflowError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+)
 
 
 def read_inputs(arguments: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, Array]:
@@ -25,22 +34,53 @@ def read_inputs(arguments: Sequence[str], specs: Sequence[TensorSpec]) -> dict[s
             raise Error(f"the program has no input {wanted!r}; {suggestion(wanted, names)}")
         arrays, wanted_names = _read_arrays(path), names if name is None else [name]
         found = {n: arrays[n] for n in wanted_names if n in arrays}
-        if not found and len(arrays) == len(wanted_names) == 1:
+        # The tensors of a test_data_set folder, which exporters often leave unnamed, are in order.
+        if not found and len(arrays) == len(wanted_names) and (path.is_dir() or len(arrays) == 1):
             found = dict(zip(wanted_names, arrays.values(), strict=True))
         if not found:
             raise Error(
-                f"{path} holds no array that is named {' or '.join(map(repr, wanted_names))}"
+                f"{path} holds no array that is named {' or '.join(map(repr, wanted_names))}; "
+                "name its arrays after the inputs, or give each input as --input NAME=FILE"
             )
         inputs |= found
     return inputs
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:
+    """By their names. A file's content says what it is, whatever its suffix."""
     try:
+        if path.is_dir():
+            return _read_data_set(path)
+        with path.open("rb") as file:
+            start = file.read(6)
+        if not start.startswith((b"\x93NUMPY", b"PK")):
+            return dict([_read_tensor(path)])
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {"": loaded}
         with loaded:
-            return dict(loaded)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise Error(f"cannot read {path} as a .npy or .npz file: {error}") from error
+            return {name: np.asarray(loaded[name]) for name in loaded.files}
+    except _DAMAGED as error:
+        raise Error(f"cannot read {path} ({error}); {_KINDS}") from error
+
+
+def _read_data_set(folder: Path) -> dict[str, Array]:
+    if (folder / "test_data_set_0").is_dir():
+        folder /= "test_data_set_0"
+    paths = sorted(folder.glob("input_*.pb"), key=lambda path: (len(path.name), path.name))
+    if not paths:
+        raise Error(f"the folder {folder} has no input_0.pb; {_KINDS}")
+    return dict(map(_read_tensor, paths))
+
+
+def _read_tensor(path: Path) -> tuple[str, Array]:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    from accc.frontend.onnx_file import read_tensor
+
+    try:
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        return tensor.name or path.name, read_tensor(tensor, path.parent)
+    except (DecodeError, Error) as error:
+        raise Error(f"{path} is not a tensor of numbers ({error}); {_KINDS}") from error

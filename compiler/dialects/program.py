@@ -30,6 +30,8 @@ SCHEDULE = "accc.schedule"
 INPUTS = "accc.inputs"
 OUTPUTS = "accc.outputs"
 BATCHED = "accc.batched_inputs"
+# The model's empty inputs, which the function lacks, and outputs, for which it returns zeros.
+EMPTY = "accc.empty"
 # On an `nn` op: why it runs on the host.
 HOST = "accc.host"
 # On an op, for the report: the number formats of its weights, accumulator and output.

@@ -169,4 +169,5 @@ def _signature(module: ModuleOp) -> dict[str, Any]:
         "inputs": specs(program.INPUTS, function.args),
         "outputs": specs(program.OUTPUTS, program.returned(function.body.block)),
         "batched_inputs": program.from_attribute(function.attributes[program.BATCHED]),
+        "empty": program.from_attribute(function.attributes.get(program.EMPTY)) or [],
     }

@@ -6,9 +6,10 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from accc import __version__
 from accc.runtime import artifact
@@ -17,6 +18,8 @@ from accc.runtime.formats import Array
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_SCRATCH = ".accc-"
+_LOCK = "accc.lock"
 
 
 def check_destination(folder: Path) -> Mapping[str, str]:
@@ -48,7 +51,7 @@ def publish(
     folder = folder.resolve()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".accc-", dir=folder.parent) as scratch:
+        with _scratch_beside(folder) as scratch:
             draft = Path(scratch, "new")
             _write(draft, manifest, files, weights)
             written = check_destination(folder)
@@ -59,7 +62,37 @@ def publish(
             else:
                 draft.rename(folder)
     except OSError as error:
-        raise Error(f"cannot write {folder}: {error.strerror or error}") from error
+        raise Error(
+            f"cannot write {folder}: {error.strerror or error}; "
+            "nothing in it has changed, so make room, or change -o"
+        ) from error
+
+
+@contextmanager
+def _scratch_beside(folder: Path) -> Iterator[Path]:
+    """A folder to work in, locked while in use. What killed compilations left is removed."""
+    for lock in folder.parent.glob(f"{_SCRATCH}*/{_LOCK}"):
+        # After a kill between the two renames of `_swap`, `old` is the only copy of the output.
+        with suppress(OSError), lock.open("rb") as file:
+            if _try_lock(file) and not lock.with_name("old").exists():
+                shutil.rmtree(lock.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder.parent) as scratch,
+        Path(scratch, "unlocked").open("wb") as file,
+    ):
+        if _try_lock(file):
+            Path(scratch, "unlocked").rename(Path(scratch, _LOCK))
+        yield Path(scratch)
+
+
+def _try_lock(file: IO[bytes]) -> bool:
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (ImportError, OSError):  # it is held, or the system has no locks
+        return False
+    return True
 
 
 def _write(

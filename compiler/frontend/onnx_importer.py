@@ -1,6 +1,5 @@
 """Turns an ONNX model into `nn`. Shapes are inferred anew, and constants fold on the way."""
 
-import logging
 from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
@@ -32,11 +31,10 @@ from accc.frontend.onnx_walker import (
     opsets_of,
 )
 from accc.runtime.errors import Error
-from accc.runtime.formats import numpy_type
+from accc.runtime.formats import Array, numpy_type
 
 __all__ = ["import_onnx", "node_name"]
 
-_log = logging.getLogger("accc")
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 
@@ -72,12 +70,12 @@ def import_onnx(
     )
     try:
         sizes, symbolic = input_shapes(inputs, shapes or {})
-        arguments = _add_arguments(block, inputs, sizes, scope)
+        arguments, empty = _add_arguments(block, inputs, sizes, scope)
     except Error as error:
         raise _with_unsupported(error, nodes, Refusal(functions)) from error
     with np.errstate(all="ignore"):
         _import_nodes(walker, nodes, names, scope, arguments)
-        results = [_result(walker, scope, name) for name in names]
+        results = [_result(walker, scope, name, empty) for name in names]
     block.add_op(ReturnOp(*results))
     program.erase_unused(block)
 
@@ -86,6 +84,10 @@ def import_onnx(
     batched = batched_inputs(fed, symbolic, [shape_of(x) for x in results])
     for key, value in ((program.INPUTS, fed), (program.OUTPUTS, names), (program.BATCHED, batched)):
         function.attributes[key] = program.to_attribute(list(value))
+    if empty:
+        function.attributes[program.EMPTY] = program.to_attribute(
+            {"name": name, "shape": x.shape, "dtype": x.dtype.name} for name, x in empty.items()
+        )
     weights.drop_unused(module := ModuleOp([function]))
     return module, weights
 
@@ -126,8 +128,10 @@ def _add_arguments(
     inputs: Sequence[onnx.ValueInfoProto],
     sizes: Mapping[str, tuple[int, ...]],
     scope: Scope,
-) -> dict[SSAValue, str]:
+) -> tuple[dict[SSAValue, str], dict[str, Array]]:
+    """The names of the new arguments, and the inputs that have no elements and so need none."""
     arguments: dict[SSAValue, str] = {}
+    empty: dict[str, Array] = {}
     for value in inputs:
         name, shape = value.name, sizes[value.name]
         try:
@@ -136,12 +140,12 @@ def _add_arguments(
         except Error as error:
             raise Error(f"the input {name!r}: {error}") from error
         if 0 in shape:
-            _log.info("the input %r is empty, so the program does not take it", name)
-            scope[name] = typed(np.empty(shape, numpy_type(element.format)), element)
+            empty[name] = np.empty(shape, numpy_type(element.format))
+            scope[name] = typed(empty[name], element)
         else:
             argument = block.insert_arg(tensor_type(shape, element.format), len(block.args))
             scope[name], arguments[argument] = typed(argument, element), name
-    return arguments
+    return arguments, empty
 
 
 def _with_unsupported(error: Error, nodes: Sequence[onnx.NodeProto], refusal: Refusal) -> Error:
@@ -186,11 +190,15 @@ def _arguments_behind(value: SSAValue) -> list[SSAValue]:
     return [x for x in seen if isinstance(x.owner, Block)]
 
 
-def _result(walker: Walker, scope: Scope, name: str) -> SSAValue:
+def _result(walker: Walker, scope: Scope, name: str, empty: dict[str, Array]) -> SSAValue:
+    """An output without elements is added to `empty`, and zeros stand in for it."""
     b = walker.shared.builder
     try:
         entry = walker.look_up(scope, name)
         assert entry is not None
-        return b.materialise(tensor_of(b, entry))
+        if isinstance(value := tensor_of(b, entry), np.ndarray) and not value.size:
+            empty[name] = value
+            value = np.broadcast_to(np.zeros((), value.dtype), value.shape[0] or 1)
+        return b.materialise(value)
     except (Error, VerifyException) as error:
         raise Error(f"the output {name!r} cannot be compiled: {error}") from error

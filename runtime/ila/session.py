@@ -19,6 +19,8 @@ _LANE_BUDGET_BYTES = 256 << 20
 
 
 class IlaSession(Session):
+    WATCHES = True
+
     def __init__(self, artifact: Artifact) -> None:
         super().__init__(artifact)
         self._model: language.Ila = language.from_json(artifact.json(program.ILA))
@@ -46,7 +48,8 @@ class IlaSession(Session):
             dram.dense(tensor["format"], tensor["shape"]).poke(tensor["address"], value)
 
         def get(tensor: dict[str, Any]) -> Array:
-            return dram.dense(tensor["format"], tensor["shape"]).peek(tensor["address"])
+            memory = simulator.memories[tensor.get("memory", plan["memory"])]
+            return memory.dense(tensor["format"], tensor["shape"]).peek(tensor["address"])
 
         for handle, tensor in plan["weights"].items():
             put(tensor, self._weights[handle])
@@ -65,6 +68,8 @@ class IlaSession(Session):
                     simulator.execute(self._stream[step["start"] : step["end"]])
             except Error as error:
                 raise type(error)(f"in {step['name']!r}: {error}") from None
+            if self.watch and "stored" in step:
+                self.watch(step["layer"], get(step["stored"])[0, ...])
         return [get(tensor).copy() for tensor in plan["outputs"]]
 
 

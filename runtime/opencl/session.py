@@ -15,6 +15,8 @@ from accc.runtime.session import Session
 
 
 class OpenclSession(Session):
+    WATCHES = True
+
     def __init__(self, artifact: Artifact) -> None:
         super().__init__(artifact)
         self._cl = cl = import_opencl()
@@ -67,7 +69,15 @@ class OpenclSession(Session):
 
     def _launch_kernels(self) -> list[Any]:
         enqueue = self._cl.enqueue_nd_range_kernel
-        return [enqueue(self._queue, *launch) for launch in self._launches]
+        events = []
+        for layer, launch in enumerate(self._launches):
+            events.append(enqueue(self._queue, *launch))
+            if self.watch:
+                buffer, shape, format = self._plan["launches"][layer]["result"]
+                data = np.empty(shape, numpy_type(format)).reshape(-1)
+                self._cl.enqueue_copy(self._queue, data.view(np.uint8), self._buffers[buffer])
+                self.watch(layer, data)
+        return events
 
     def _run_stacks(self, inputs: Sequence[Array], runs: int) -> list[Array]:
         outputs = [np.empty((runs, *spec.shape), numpy_type(spec.dtype)) for spec in self._outputs]

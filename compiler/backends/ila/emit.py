@@ -1,6 +1,7 @@
 """Writes the ILA program of a function: the model, the commands, and the plan that joins them."""
 
 import io
+import itertools
 import json
 from typing import Any
 
@@ -39,6 +40,7 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         }
 
     steps: list[dict[str, Any]] = []
+    layers = itertools.count()
     for op in block.ops:
         if isinstance(op, nn.WeightOp | nn.ReshapeOp | ReturnOp):
             continue
@@ -59,6 +61,8 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
             layer = emitted.layers.setdefault(_charged(op), {"dram_bytes": 0, "instructions": 0})
             layer["dram_bytes"] += dram_bytes
             layer["instructions"] += len(commands.rows)
+        if not isinstance(op, accel.MoveOp):
+            step |= {"layer": next(layers), "stored": _stored(op.results[0], arena)}
         steps.append(step)
 
     weights = [op for op in block.ops if isinstance(op, nn.WeightOp)]
@@ -80,6 +84,17 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     for key in ("dram_bytes", "instructions"):
         emitted.totals[key] = sum(layer.get(key, 0) for layer in emitted.layers.values())
     return emitted
+
+
+def _stored(value: SSAValue, arena: Arena) -> dict[str, Any]:
+    """Where a layer's result lies when the layer ends, for whoever watches the run."""
+    address = accel.resident_address(value)
+    return {
+        "memory": npu.DRAM if address is None else npu.SCRATCHPAD,
+        "address": arena.address(value) if address is None else address,
+        "shape": shape_of(value),
+        "format": format_of(value),
+    }
 
 
 def _commands(op: Operation, arena: Arena, stream: StreamBuilder) -> tuple[Commands, int]:

@@ -14,6 +14,7 @@ from accc.backends.opencl.kernel import OpenclKernel
 from accc.backends.storage import storage_of
 from accc.dialects import looptree as lt
 from accc.dialects import nn, program
+from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.weights import Weights
 from accc.passes.configured import choice_for_report
 from accc.passes.opencl.problem import REASON
@@ -58,7 +59,8 @@ def emit(module: ModuleOp, target: Target, weights: Weights, kind: str = "gpu") 
         if names := program.node_names(op):
             comments[number] += comment(", ".join(names)) + "\n"
         buffers = [buffer_of[storage_of(x)] for x in kernel.parameters]
-        launches.append({"kernel": number, "buffers": buffers})
+        result = buffer_of[op.outputs[0]], shape_of(op.outputs[0]), format_of(op.outputs[0])
+        launches.append({"kernel": number, "buffers": buffers, "result": result})
         reason = program.from_attribute(op.attributes.get(REASON)) or "tiled by hand"
         emitted.layers[op] = {"kernel": kernels[number]["file"], **launch, "reason": reason}
         emitted.layers[op] |= choice_for_report(op)

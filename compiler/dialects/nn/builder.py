@@ -108,7 +108,7 @@ class NnBuilder:
     def materialise(self, value: Value) -> SSAValue:
         if isinstance(value, SSAValue):
             return value
-        require(value.size, "empty tensors are not supported here; leave it out with --outputs")
+        require(value.size, "an empty tensor is not supported here")
         if id(value) not in self._handles:  # the weights keep the array, and so its id, alive
             self._spend(value.nbytes)
             self._handles[id(value)] = self._builder.insert(self._weights.add(value)).result
@@ -245,7 +245,13 @@ class NnBuilder:
         rank = max(len(left), len(right), 2)
         column = self.reshape(b, (*right, 1)) if len(right) == 1 else b
         pair = [self.to_rank(a, rank), self.to_rank(column, rank)]
-        product = self._accumulate(nn.MatmulOp, pair, accumulator)
+        if left[-1] == 0:  # a sum of nothing
+            sizes = nn.MatmulOp.infer([shape(x) for x in pair], {}, ())
+            product: Value = np.broadcast_to(
+                np.zeros((), numpy_type(accumulator or format(a))), sizes
+            )
+        else:
+            product = self._accumulate(nn.MatmulOp, pair, accumulator)
         *batch, m, n = shape(product)
         return self.reshape(product, [*batch, *[m] * (len(left) > 1), *[n] * (len(right) > 1)])
 

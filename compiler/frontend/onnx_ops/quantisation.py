@@ -125,13 +125,14 @@ def _integer_conv(
     b: NnBuilder, node: Node, places: Sequence[int], bias: Value | None = None
 ) -> Value:
     """`places` are those of the input, its zero point, the filter and its zero point."""
+    geometry = conv_geometry(b, node, node.shape(places[2]))
     x, w = node[places[0]], node[places[2]]
     zx, zw = node.optional(places[1]), node.optional(places[3])
     return integers.conv(
         b,
         Integers(x, _parameter(b, None if zx is None else b.reshape(zx, ()), x, 1)),
         Integers(w, _parameter(b, zw, w, 0)),
-        conv_geometry(node, shape(x), shape(w)),
+        geometry,
         node.attribute("group", 1),
         None if bias is None else on_axis(b, bias, 1, len(shape(x))),
     )

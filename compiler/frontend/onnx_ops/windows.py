@@ -1,5 +1,6 @@
 """Convolution and pooling."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -17,6 +18,8 @@ from accc.frontend.onnx_ops.node import Node, Results, imports, on_axis
 from accc.frontend.onnx_ops.reductions import mean
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array, identity, numpy_type, working_format
+
+_log = logging.getLogger("accc")
 
 # Strides, dilations, and pads: all beginnings, then all ends.
 Geometry = tuple[list[int], list[int], list[int]]
@@ -40,26 +43,47 @@ def halved(totals: Sequence[int], mode: str) -> list[int]:
     return small + large if mode == "SAME_UPPER" else large + small
 
 
-def geometry(node: Node, sizes: Sequence[int], window: Sequence[int]) -> Geometry:
-    """With `auto_pad` worked out."""
+def geometry(b: NnBuilder, node: Node, window: Sequence[int]) -> Geometry:
+    """With `auto_pad` worked out, which may crop the node's first input."""
+    sizes = node.shape(0)[2:]
     (strides, dilations, pads), mode = declared_geometry(node, len(sizes), window)
     if mode.startswith("SAME"):
         totals = [
-            max((n - 1) // stride * stride + (w - 1) * dilation + 1 - n, 0)
+            (n - 1) // stride * stride + (w - 1) * dilation + 1 - n
             for n, w, stride, dilation in zip(sizes, window, strides, dilations, strict=True)
         ]
-        pads = halved(totals, mode)
+        pads = halved([max(total, 0) for total in totals], mode)
+        if "Conv" in node.op_type or node.op_type == "AveragePool":
+            _centre(b, node, totals, mode)
+        if "Pool" in node.op_type and max(dilations) > 1:
+            _log.warning(
+                "%r is padded for its dilated window, as ONNX says; onnxruntime differs",
+                node.place.name,
+            )
     return strides, dilations, pads
 
 
-def conv_geometry(node: Node, input: Sequence[int], filter: Sequence[int]) -> Geometry:
-    return geometry(node, input[2:], node.choice("kernel_shape", list(filter[2:])))
+def _centre(b: NnBuilder, node: Node, totals: Sequence[int], mode: str) -> None:
+    """Where windows leave part of the input over, onnxruntime skips about half of that first."""
+    less = ("Conv" in node.op_type) + (mode == "SAME_LOWER")
+    skipped = [0, 0, *(max(-total - less, 0) // 2 for total in totals)]
+    if any(skipped):
+        ranges = [range(*ends) for ends in zip(skipped, node.shape(0), strict=True)]
+        node.operands[0] = b.slice(node[0], ranges)
+
+
+def conv_geometry(b: NnBuilder, node: Node, filter: Sequence[int]) -> Geometry:
+    return geometry(b, node, node.choice("kernel_shape", list(filter[2:])))
 
 
 @imports("Conv")
 def _conv(b: NnBuilder, node: Node) -> Value:
     shapes = node.shape(0), node.shape(1)
-    steps, groups, rank = conv_geometry(node, *shapes), node.attribute("group", 1), len(shapes[0])
+    steps, groups, rank = (
+        conv_geometry(b, node, shapes[1]),
+        node.attribute("group", 1),
+        len(shapes[0]),
+    )
     if node.has(2) and node.shape(2) != shapes[1][:1]:
         raise Error(f"a bias {list(node.shape(2))} does not suit a filter {list(shapes[1])}")
     if pair := integers.quantised_pair(node, [range(rank), range(1, rank)]):
@@ -78,14 +102,16 @@ def _conv(b: NnBuilder, node: Node) -> Value:
 class _Windows:
     """A pool's windows. `pads` exceed the `declared` ones where `ceil_mode` adds a window."""
 
-    def __init__(self, node: Node) -> None:
-        self.window, self.sizes = node.attribute("kernel_shape"), node.shape(0)[2:]
-        self.strides, self.dilations, self.declared = geometry(node, self.sizes, self.window)
+    def __init__(self, b: NnBuilder, node: Node) -> None:
+        self.window, ceil = node.attribute("kernel_shape"), node.flag("ceil_mode")
+        self.strides, self.dilations, self.declared = geometry(b, node, self.window)
+        self.sizes = node.shape(0)[2:]
         pads, rank = list(self.declared), len(self.sizes)
-        if node.flag("ceil_mode"):
-            for i, (size, stride) in enumerate(zip(self.sizes, self.strides, strict=True)):
-                span = (self.window[i] - 1) * self.dilations[i] + 1
-                room = size + pads[i] + pads[rank + i] - span
+        for i, (size, stride) in enumerate(zip(self.sizes, self.strides, strict=True)):
+            span = (self.window[i] - 1) * self.dilations[i] + 1
+            room = size + pads[i] + pads[rank + i] - span
+            # onnxruntime rounds towards zero, which is up if the window exceeds the input.
+            if room > -stride and (ceil or room < 0):
                 # The last window must start before the padding at the end.
                 last = -(-room // stride)
                 last -= last * stride >= size + pads[i]
@@ -133,7 +159,7 @@ def _positions_of_maxima(b: NnBuilder, node: Node, windows: _Windows, maxima: Va
 
 @imports("MaxPool")
 def _max_pool(b: NnBuilder, node: Node) -> Results:
-    windows, x = _Windows(node), node.entry(0)
+    windows, x = _Windows(b, node), node.entry(0)
     node.flag("storage_order")  # it concerns the indices alone
     if isinstance(x, Dequantised) and x.keeps_order and not node.wants(1):
         names = (*x.names, node.place.name)
@@ -144,7 +170,7 @@ def _max_pool(b: NnBuilder, node: Node) -> Results:
 
 @imports("AveragePool")
 def _average_pool(b: NnBuilder, node: Node) -> Value:
-    windows, with_pads = _Windows(node), node.flag("count_include_pad")
+    windows, with_pads = _Windows(b, node), node.flag("count_include_pad")
     if not any(windows.pads):
         exact = integers.average(
             b, node.entry(0), lambda x, to: windows.pool(b, "add", x, to), prod(windows.window)
@@ -176,7 +202,7 @@ def _lp_pool(b: NnBuilder, node: Node) -> Value:
     wide = working_format(format(x))
     powers = b.compute(lambda x: x * x if p == 2 else call("pow", abs(x), p), x, to=wide)
     if node.op_type == "LpPool":
-        total = _Windows(node).pool(b, "add", powers)
+        total = _Windows(b, node).pool(b, "add", powers)
     else:
         total = b.reduce("add", powers, range(2, len(shape(x))))
     return b.cast(b.apply("sqrt", total) if p == 2 else b.apply("pow", total, 1 / p), format(x))
