@@ -8,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from accc.dialects import accel, nn
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import Compact, format_of
+from accc.dialects.nn.scalar import ScalarOp, YieldOp
 from accc.dialects.syntax import ClauseOp
 
 
@@ -52,8 +53,8 @@ class _Outline:
 
     def lines(self, op: Operation) -> Iterator[str]:
         head = self._head(op)
-        if any(isinstance(x, nn.YieldOp) for region in op.regions[:1] for x in region.ops):
-            functions = [x.function.data for x in op.walk() if isinstance(x, nn.ScalarOp)]
+        if any(isinstance(x, YieldOp) for region in op.regions[:1] for x in region.ops):
+            functions = [x.function.data for x in op.walk() if isinstance(x, ScalarOp)]
             yield f"{head}: {', '.join(dict.fromkeys(functions)) or 'copy'}"
             return
         yield head

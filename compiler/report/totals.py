@@ -23,11 +23,13 @@ class Total:
 
 def seconds_of(entry: Report) -> float | None:
     """The time of a layer or of the whole, as the back end models it."""
-    return entry.get("seconds", entry.get("latency_seconds"))
+    seconds: float | None = entry.get("seconds", entry.get("latency_seconds"))
+    return seconds
 
 
 def traffic_of(layer: Report) -> int | None:
-    return layer.get("dram_bytes", layer.get("traffic_bytes"))
+    traffic: int | None = layer.get("dram_bytes", layer.get("traffic_bytes"))
+    return traffic
 
 
 def totals(report: Report) -> Iterator[Total]:

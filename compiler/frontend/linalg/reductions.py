@@ -15,7 +15,7 @@ from accc.dialects.nn import builder as nb
 from accc.dialects.nn.builder import NnBuilder, Value
 from accc.dialects.nn.ops import Shape
 from accc.frontend.linalg.views import View, before_reshapes, labelled
-from accc.runtime.formats import parse_number
+from accc.runtime.scalar import Step
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,8 @@ def _without_padding(
 ) -> tuple[View, list[int]]:
     """What a pad of the windows' axes took, and its sizes. IREE pads without the axes of size 1."""
     pad, axes = getattr(before_reshapes(x.value), "owner", None), [w.axis for w in windows]
-    if isinstance(pad, nn.PadOp) and parse_number(pad.fill.data) in harmless:
+    fills = [Step.constant(value, x.format).literal for value in harmless if value is not None]
+    if isinstance(pad, nn.PadOp) and pad.fill.data in fills:
         padded, pads = shape_of(pad.result), pad.pads.data
         long = [axis for axis in x.order if x.shape[axis] > 1]
         if [n for n in padded if n > 1] == [x.shape[axis] for axis in long]:
