@@ -43,7 +43,8 @@ def _commands() -> dict[str, ModuleType]:
 def _parser(command: str, commands: Mapping[str, ModuleType]) -> _Parser:
     module = commands[command]
     if command == "compile":
-        lines = [f"  accc {n:9}{m.SUMMARY}\n" for n, m in commands.items() if m is not module]
+        width = max(map(len, commands)) + 2
+        lines = [f"  accc {n:{width}}{m.SUMMARY}\n" for n, m in commands.items() if m is not module]
         parser = _Parser("", module.SUMMARY, module.EXAMPLE, f"other commands:\n{''.join(lines)}\n")
     else:
         parser = _Parser(command, module.SUMMARY, module.EXAMPLE)

@@ -27,6 +27,10 @@ def _exact(key: str, value: Any) -> str:
     return f"{value:,}" if type(value) is int else units.quantity(key, value)
 
 
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and {type(row) for row in value} == {dict}
+
+
 def to_html(report: Report) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -40,6 +44,8 @@ def to_html(report: Report) -> str:
     places: dict[tuple[str, str], Counter[str]] = {}
     for layer in sorted(layers, key=lambda x: x["device"] != "host"):
         places.setdefault((layer["device"], layer["reason"]), Counter())[layer["op"]] += 1
+    others = {key: value for key, value in report.items() if key not in _DRAWN}
+    tables = {key: others.pop(key) for key, value in list(others.items()) if _is_table(value)}
     return environment.get_template("page.html.jinja").render(
         report=report,
         totals=list(totals(report)),
@@ -49,7 +55,8 @@ def to_html(report: Report) -> str:
         places=places,
         columns={key: x for key, x in _COLUMNS.items() if any(key in layer for layer in layers)},
         in_the_row=_IN_THE_ROW,
-        others={key: value for key, value in report.items() if key not in _DRAWN},
+        others=others,
+        tables=tables,
         quantity=units.quantity,
         exact=_exact,
     )

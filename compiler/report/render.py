@@ -29,7 +29,7 @@ def _headlines(report: Report) -> list[tuple[str, str]]:
     for total in other_totals(report):
         notes = f" ({'; '.join(total.notes)})" if total.notes else ""
         lines += [(total.title, total.value + notes)]
-    return lines
+    return lines + ([("Basis", report["basis"])] if "basis" in report else [])
 
 
 def _figures(report: Report) -> dict[str, str]:

@@ -12,8 +12,8 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _rounded(value: float) -> str:
-    return f"{float(f'{value:.3g}'):g}"
+def _rounded(value: float, digits: int = 3) -> str:
+    return f"{float(f'{value:.{digits}g}'):g}"
 
 
 def size(count: float) -> str:
@@ -22,11 +22,11 @@ def size(count: float) -> str:
     return f"{f'{scaled:.0f}' if scaled >= 100 else _rounded(scaled)} {_BINARY[power]}"
 
 
-def metric(value: float, unit: str = "") -> str:
+def metric(value: float, unit: str = "", digits: int = 3) -> str:
     """With an SI prefix. A bare number below 1 takes none."""
     power = math.floor(math.log10(abs(float(f"{value:.3g}"))) / 3) if value else 0
     power = max(min(power, max(_DECIMAL)), min(_DECIMAL) if unit else 0)
-    return f"{_rounded(value / 1000.0**power)} {_DECIMAL[power]}{unit}".rstrip()
+    return f"{_rounded(value / 1000.0**power, digits)} {_DECIMAL[power]}{unit}".rstrip()
 
 
 def quantity(key: str, value: Any) -> str:
