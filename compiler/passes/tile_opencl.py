@@ -1,6 +1,6 @@
 """looptree-tile-opencl"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from xdsl.context import Context
@@ -15,10 +15,10 @@ from accc.dialects import program
 from accc.dialects.looptree.operator import Operator, read_operator
 from accc.dialects.weights import weights_of
 from accc.passes.configured import config_of, task_key
-from accc.passes.opencl import model, nests
+from accc.passes.opencl import model, nests, space, winograd
 from accc.passes.opencl.nests import Config
 from accc.passes.opencl.operands import Operands
-from accc.passes.opencl.problem import REASON, Problem, pose
+from accc.passes.opencl.problem import MODELLED, Problem, pose
 from accc.passes.thread_tiling import on_threads
 from accc.targets.opencl import TYPICAL, Device
 from accc.tuning.task import Task
@@ -33,7 +33,7 @@ class TileOpenclPass(ModulePass):
 
     A nest without one gets the configuration with the best estimate on a device of this `kind`,
     compute `units`, vector `lanes` and limits. A product's inputs are padded, unfolded by im2col,
-    or packed into panels first.
+    transformed for Winograd's method, or packed into panels first.
     """
 
     name = "looptree-tile-opencl"
@@ -54,7 +54,7 @@ class TileOpenclPass(ModulePass):
         family = "opencl product 1" if problem.product else "opencl tiles 1"
         features = dict(zip(("batch", "rows", "columns", "depth"), problem.sizes, strict=True))
         features["window"] = prod(problem.window)
-        return Task(family, task_key(operator), features, *model.pruned_space(problem, self.device))
+        return Task(family, task_key(operator), features, *space.pruned_space(problem, self.device))
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         positive = min(self.units, self.max_threads, self.local_bytes) > 0
@@ -69,24 +69,51 @@ class TileOpenclPass(ModulePass):
                 continue
             try:
                 config = None if (given := config_of(nest)) is None else Config.checked(given)
+                tiled = self._tile(operator, config, operands)
             except ValueError as error:
                 raise PassFailedException(f"in {program.describe(nest)}: {error}") from error
-            tiled = self._tile(operator, config, operands)
             Rewriter.replace_op(nest, [*operands.added, tiled])
             operands.added.clear()
         program.erase_unused(block)
 
-    def _tile(self, operator: Operator, config: Config | None, operands: Operands) -> lt.NestOp:
-        problem = pose(operator) if config else _worthwhile(operator)
-        if problem and not config and (space := model.pruned_space(problem, self.device)[0]):
-            config = Config(**space[0])
+    def _tile(
+        self, operator: Operator, config: Config | None, operands: Operands, why: str = ""
+    ) -> lt.NestOp:
+        device, problem = self.device, pose(operator) if config else _worthwhile(operator)
+        if problem and not config and (configs := space.pruned_space(problem, device)[0]):
+            config = Config(**configs[0])
         if problem is None or config is None or config.method == "plain":
             nest, reason = on_threads(operator, self.units), "a plain kernel"
+            seconds = model.plain_seconds(operator, device)
+        elif config.method == "winograd":
+            return self._by_winograd(problem, config, operands)
         else:
-            nest = nests.build(problem, config, operands)
-            reason = model.explain(problem, self.device, config)
-        nest.attributes[REASON] = program.to_attribute(reason)
+            nest, cost = (
+                nests.build(problem, config, operands),
+                space.estimate(problem, device, config),
+            )
+            reason = why or space.explain_method(problem, device, config.method)
+            reason += (
+                f"{cost.intensity[0]:.1f} operations a load, {cost.occupancy[0]:.0%} occupancy"
+            )
+            seconds = cost.seconds[0]
+        notes = {"reason": reason, "nanoseconds": round(seconds * 1e9)}
+        nest.attributes[MODELLED] = program.to_attribute(notes)
         return nest
+
+    def _by_winograd(self, problem: Problem, config: Config, operands: Operands) -> lt.NestOp:
+        steps = winograd.Winograd.of(problem)
+        if steps is None or (weights := operands.values_of(problem.operator.inputs[1])) is None:
+            raise ValueError("winograd needs float32 3x3 weights, 16 channels, no stride or groups")
+        transform = steps.input_transform(operands.weight(winograd.INPUT_MATRIX), operands.padded)
+        patches = operands.computed(self._tile(transform.without_unit_dims(), None, operands))
+        product = steps.multiplication(patches, operands.weight(steps.transformed_weights(weights)))
+        why = space.explain_method(problem, self.device, config.method)
+        nest = self._tile(
+            product.without_unit_dims(), replace(config, method="direct"), operands, why
+        )
+        planes, matrix = operands.computed(nest), operands.weight(winograd.OUTPUT_MATRIX)
+        return self._tile(steps.output_transform(matrix, planes), None, operands)
 
 
 def _worthwhile(operator: Operator) -> Problem | None:

@@ -88,6 +88,24 @@ def test_tiling_keeps_the_meaning(name, tmp_path):
     assert_close(outputs, reference(model, inputs, [model.graph.output[0].name]))
 
 
+@pytest.mark.parametrize(
+    ("shape", "pads", "name"),
+    [
+        ([1, 16, 7, 5], [1, 1, 1, 1], "cpu"),
+        pytest.param([2, 19, 4, 9], [0, 0, 0, 2], "gpu", marks=pytest.mark.slow),
+    ],
+)
+def test_winograd_on_ragged_shapes(shape, pads, name, tmp_path):
+    g = Graph()
+    w, b = g.parameter([21, shape[1], 3, 3]), g.parameter([21])
+    model = g.model(g.op("Relu", g.op("Conv", g.input("x", shape), w, b, pads=pads)))
+    config = dict(zip(NAMES, CONFIGS[name], strict=True)) | {"method": "winograd"}
+    result = accc.compile(configured(model, config, tmp_path / "ir"), tmp_path / "out")
+    assert_runs_right(result, model, 1e-5)
+    assert [x["op"] for x in result.report["layers"]][-3:] == ["winograd", "conv", "winograd"]
+    assert result.report["macs"] == 9 * shape[1] * np.prod(result.report["layers"][-1]["shape"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "device"), list(zip(SMALL, ["cpu", "gpu"] * 99, strict=False)))
 def test_small_models(name, device, tmp_path):
@@ -102,12 +120,17 @@ def test_small_models(name, device, tmp_path):
 def test_report_explains_the_method_by_filter_size(tmp_path):
     report = accc.compile(convolution(), tmp_path / "out", "opencl", {"device": "gpu"}).report
     assert report["layers"][-1]["config_origin"] == "model"
-    assert re.search("input 6.2 times for a 3x3 filter.*occupancy", report["layers"][-1]["reason"])
+    assert re.search("3x3 filter.*input 6.2 times.*occupancy", report["layers"][-1]["reason"])
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [({"vector": 3}, "vector must be"), ({"tile": 3}, "no parameter"), ({"item_m": 0}, "from 1")],
+    [
+        ({"vector": 3}, "vector must be"),
+        ({"tile": 3}, "no parameter"),
+        ({"item_m": 0}, "from 1"),
+        ({"method": "winograd"}, "16 channels"),
+    ],
 )
 def test_bad_configuration(config, message, tmp_path):
     with pytest.raises(accc.Error, match=f"'conv'.*{message}"):

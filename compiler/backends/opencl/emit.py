@@ -17,7 +17,7 @@ from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.weights import Weights
 from accc.passes.configured import choice_for_report
-from accc.passes.opencl.problem import REASON
+from accc.passes.opencl.problem import MODELLED
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
 from accc.targets import Target
@@ -27,6 +27,13 @@ PRELUDE = "kernels/prelude.cl"
 
 def prelude() -> str:
     return Path(__file__).with_name("prelude.cl").read_text("utf-8")
+
+
+def _modelled(nest: lt.NestOp) -> dict[str, Any]:
+    match program.from_attribute(nest.attributes.get(MODELLED)):
+        case {"reason": str(reason), "nanoseconds": int(nanoseconds)}:
+            return {"reason": reason, "seconds": nanoseconds * 1e-9}
+    return {"reason": "tiled by hand"}
 
 
 def emit(module: ModuleOp, target: Target, weights: Weights, kind: str = "gpu") -> Emitted:
@@ -61,8 +68,7 @@ def emit(module: ModuleOp, target: Target, weights: Weights, kind: str = "gpu") 
         buffers = [buffer_of[storage_of(x)] for x in kernel.parameters]
         result = buffer_of[op.outputs[0]], shape_of(op.outputs[0]), format_of(op.outputs[0])
         launches.append({"kernel": number, "buffers": buffers, "result": result})
-        reason = program.from_attribute(op.attributes.get(REASON)) or "tiled by hand"
-        emitted.layers[op] = {"kernel": kernels[number]["file"], **launch, "reason": reason}
+        emitted.layers[op] = {"kernel": kernels[number]["file"], **launch, **_modelled(op)}
         emitted.layers[op] |= choice_for_report(op)
 
     for each, heading, source in zip(kernels, comments, sources, strict=True):

@@ -102,7 +102,7 @@ class VectorPrinter(KernelPrinter):
     def _readable(self, tile: SSAValue, point: Point, lanes: int) -> tuple[Point, list[Index]]:
         """A point at which no read leaves memory, and the bounds that the lanes must still keep.
 
-        Beyond a ragged end any value will do, so the last row is read again.
+        Beyond a ragged end any value will do, so the last row or vector is read again.
         """
         op = lt.tile_op(tile)
         if not isinstance(op, lt.WindowOp):
@@ -116,13 +116,14 @@ class VectorPrinter(KernelPrinter):
             ends = self.within({dim: point[dim] + reach}, [dim])
             if dim not in op.used_dims or not unproven(ends, self.extents):
                 continue
-            if reach:
+            step = reach + 1
+            if extent % step or point[dim].divisor % step:
                 bounds.append(point[dim] + LANE - extent)
-            else:
-                moved[dim] = self.counter(dim, extent)
-                self.out.line(
-                    f"const int {moved[dim]} = min({self.spell(point[dim])}, {extent - 1});"
-                )
+                continue
+            counter = self.counter(dim, extent // step)
+            wanted = self.spell(point[dim].divmod(step, self.extents)[0])
+            self.out.line(f"const int {counter} = min({wanted}, {extent // step - 1});")
+            moved[dim] = counter * step
         return moved, bounds
 
     def _at(self, element: Element, lane: int) -> Element:

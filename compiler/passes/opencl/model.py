@@ -1,21 +1,21 @@
-"""Lists the configurations of a problem, and prunes them by arithmetic intensity and occupancy.
+"""An analytical model of OpenCL kernels, from their arithmetic intensity and occupancy.
 
 All configurations are estimated at once, as arrays with an entry for each. Estimates count clock
 cycles on one compute unit. They rank configurations, and are not meant to predict times closely.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from accc.dialects.looptree.operator import Access
+from accc.dialects.looptree.operator import Access, Operator
 from accc.passes.configured import is_weight
-from accc.passes.opencl.nests import Config, packs_second_input
-from accc.passes.opencl.problem import Problem, leaves_tensor, reduction_order, runs, stride
+from accc.passes.opencl.nests import packs_second_input
+from accc.passes.opencl.problem import Problem, leaves_tensor, reduction_order, stride
 from accc.runtime.formats import Array, width
 from accc.targets.opencl import Device
 
@@ -24,13 +24,8 @@ _LAUNCH_CYCLES = {"cpu": 10_000, "gpu": 4_000}
 # What one compute unit moves to or from main memory in a cycle.
 _BYTES_PER_CYCLE = {"cpu": 8, "gpu": 12}
 # A GPU's compute unit: work-items in lockstep, schedulers, registers, and resident warps.
-_WARP, _SCHEDULERS, _REGISTERS, _MAX_WARPS = 32, 4, 65536, 48
+WARP, _SCHEDULERS, _REGISTERS, _MAX_WARPS = 32, 4, 65536, 48
 _MEMORY_LATENCY, _LOCAL_LATENCY = 400, 30
-# Of each method, at most this many configurations stay, and none this much worse than its best.
-_KEPT, _SLACK = 400, 2.5
-# Compilers take seconds over kernels that are much longer.
-_MAX_STATEMENTS = 300
-_NAMES = [field.name for field in fields(Config)]
 
 
 @dataclass(frozen=True)
@@ -38,9 +33,11 @@ class Estimate:
     """`intensity` is the operations for each element that is loaded from global memory.
 
     `occupancy` is the share of the device that has work: warps on a GPU, cores on a CPU.
+    `seconds` are the kernel's own, and `preparation` those of the copies that it needs first.
     """
 
     seconds: Array
+    preparation: Array
     intensity: Array
     occupancy: Array
 
@@ -49,53 +46,7 @@ def _ceil(a: Any, b: Any) -> Any:
     return -(-a // b)
 
 
-def _unrolls(problem: Problem) -> list[int]:
-    """A few factors that leave no remainder, and the whole of a small window."""
-    operator = problem.operator
-    if not operator.reductions:
-        return [1]
-    inner = problem.size(runs(operator, reduction_order(operator), operator.inputs)[-1])
-    factors = {max(d for d in range(1, most + 1) if inner % d == 0) for most in (1, 2, 4, 8, 12)}
-    return sorted(factors | {k for k in problem.sizes[3:] if k <= 25 and not problem.product})
-
-
-def _choices(problem: Problem, device: Device) -> dict[str, Sequence[Any]]:
-    lanes, staged = device.lanes, problem.product or bool(problem.transposed)
-    choices: dict[str, Sequence[Any]] = {
-        "method": ["direct", "im2col"] if problem.product and problem.window else ["direct"],
-        "unroll": _unrolls(problem),
-        "local": [0] if not staged else [0, 8, 16, 32] if problem.product else [0, 1],
-    }
-    if device.is_cpu:
-        widths = {1, 4, lanes, *(lanes * i for i in (2, 3, 4, 8))}
-        choices |= {"group_m": [1, 4], "group_n": [1, 2], "item_n": sorted(widths)}
-        choices |= {"item_m": [1, 2, 3, 4, 5, 6, 7, 8, 12, 14], "vector": sorted({1, 4, lanes})}
-    else:
-        choices |= {"group_m": [1, 2, 4, 8, 16, 32], "group_n": [4, 8, 16, 32, 64, 128]}
-        choices |= {"item_m": [1, 2, 4, 8], "item_n": [1, 2, 4, 8], "vector": [1, 2, 4]}
-    return choices | ({} if problem.vectorises else {"vector": [1]})
-
-
-def _legal(problem: Problem, device: Device) -> SimpleNamespace:
-    choices, (_, m, n, k) = _choices(problem, device), problem.sizes
-    grids = np.meshgrid(*map(np.array, choices.values()), indexing="ij")
-    c = SimpleNamespace(**{name: grid.ravel() for name, grid in zip(choices, grids, strict=True)})
-    threads, least = c.group_m * c.group_n, 1 if device.is_cpu else _WARP
-    legal = (threads >= min(least, device.max_threads)) & (threads <= min(device.max_threads, 256))
-    legal &= (c.item_n % c.vector == 0) & (c.item_m <= m) & (c.item_n < 2 * n)
-    legal &= c.item_m * _ceil(c.item_n, c.vector) <= (32 if device.is_cpu else 64)
-    # A work-group is no larger than it takes to cover the results, unless it is the smallest.
-    covers = ((c.group_m // 2) * c.item_m < m) & ((c.group_n // 2) * c.item_n < n)
-    legal &= covers | (threads <= least)
-    legal &= _local_bytes(problem, c) <= device.local_bytes
-    statements = _statements(problem, c)
-    legal &= statements <= max(_MAX_STATEMENTS, statements[legal].min(initial=1 << 30))
-    if problem.product:
-        legal &= (c.local == 0) | ((c.local % c.unroll == 0) & (c.local < 2 * k) & (threads > 1))
-    return SimpleNamespace(**{name: values[legal] for name, values in vars(c).items()})
-
-
-def _statements(problem: Problem, c: SimpleNamespace) -> Any:
+def statements(problem: Problem, c: SimpleNamespace) -> Any:
     """About how many loads and stores a kernel has when unrolled. Guarded ones count twice."""
     operator, along = problem.operator, problem.columns[-1]
 
@@ -113,7 +64,7 @@ def _statements(problem: Problem, c: SimpleNamespace) -> Any:
     return looped * c.unroll + sum(map(count, (*operator.extras, operator.output)))
 
 
-def _local_bytes(problem: Problem, c: SimpleNamespace) -> Any:
+def local_bytes(problem: Problem, c: SimpleNamespace) -> Any:
     operator, rows, columns = problem.operator, c.group_m * c.item_m, c.group_n * c.item_n
     element = max((width(x.format) for x in operator.inputs or operator.extras), default=4)
     if problem.product:
@@ -130,9 +81,8 @@ def _bytes(access: Access) -> int:
     return prod(access.shape) * width(access.format)
 
 
-def traffic_bytes(problem: Problem) -> int:
+def traffic_bytes(operator: Operator) -> int:
     """Each tensor once."""
-    operator = problem.operator
     written = prod(operator.dims.values()) * width(operator.body.result)
     return written + sum(map(_bytes, (*operator.inputs, *operator.extras)))
 
@@ -205,15 +155,15 @@ def _on_gpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, 
     operator, k = problem.operator, problem.sizes[3]
     threads, sums = c.group_m * c.group_n, c.item_m * c.item_n
     rows, columns = c.group_m * c.item_m, c.group_n * c.item_n
-    warps, registers = _ceil(threads, _WARP), sums + 2 * (c.item_m + c.item_n) + 32
+    warps, registers = _ceil(threads, WARP), sums + 2 * (c.item_m + c.item_n) + 32
     fitting = np.minimum(_REGISTERS // (registers * threads), _MAX_WARPS // warps)
-    fitting = np.minimum(fitting, 2 * device.local_bytes // np.maximum(_local_bytes(problem, c), 1))
+    fitting = np.minimum(fitting, 2 * device.local_bytes // np.maximum(local_bytes(problem, c), 1))
     blocks = _blocks(problem, c)
     per_unit = _ceil(blocks, device.units)
     resident = np.clip(fitting, 1, per_unit)
     # The cache lines that a warp touches in one load along the columns, and along the rows.
-    across = np.minimum(c.group_n, _WARP)
-    down = _WARP / across
+    across = np.minimum(c.group_n, WARP)
+    down = WARP / across
     lines = np.maximum(across * c.item_n / 32, 1)
 
     def transactions(accesses: Sequence[Access]) -> Any:
@@ -258,54 +208,24 @@ def _on_gpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, 
     return np.maximum(busy, latency) + 0.3 * np.minimum(busy, latency), occupancy
 
 
-def _estimate(problem: Problem, device: Device, c: SimpleNamespace) -> Estimate:
+def estimate(problem: Problem, device: Device, c: SimpleNamespace) -> Estimate:
     cycles, occupancy = (_on_cpu if device.is_cpu else _on_gpu)(problem, device, c)
-    streaming = traffic_bytes(problem) / (_BYTES_PER_CYCLE[device.kind] * device.units)
+    streaming = traffic_bytes(problem.operator) / (_BYTES_PER_CYCLE[device.kind] * device.units)
     cycles = np.maximum(cycles, streaming) + 0.3 * np.minimum(cycles, streaming)
     intensity = np.ones(len(c.item_m)) / max(len(problem.operator.inputs), 1)
+    preparation = np.zeros(len(c.item_m))
     if problem.product:
-        cycles = cycles + _preparation(problem, device, c)
+        preparation = _preparation(problem, device, c) / _HERTZ[device.kind]
         rows = c.item_m * np.where(c.local > 0, c.group_m, 1)
         columns = c.item_n * np.where(c.local > 0, c.group_n, 1)
         intensity = rows * columns / (rows + columns)
-    cycles = cycles + 4 * _statements(problem, c)  # fetching the code, which also breaks ties
+    cycles = cycles + 4 * statements(problem, c)  # fetching the code, which also breaks ties
     seconds = (cycles + _LAUNCH_CYCLES[device.kind]) / _HERTZ[device.kind]
-    return Estimate(seconds, intensity, occupancy)
+    return Estimate(seconds, preparation, intensity, occupancy)
 
 
-def estimate(problem: Problem, device: Device, config: Config) -> Estimate:
-    arrays = {name: np.array([value]) for name, value in asdict(config).items()}
-    return _estimate(problem, device, SimpleNamespace(**arrays))
-
-
-def pruned_space(problem: Problem, device: Device) -> tuple[list[Mapping[str, Any]], list[float]]:
-    """The configurations that are worth measuring, best first, and their estimated seconds."""
-    c = _legal(problem, device)
-    seconds = _estimate(problem, device, c).seconds
-    order = np.argsort(seconds, kind="stable")
-    kept = np.zeros(len(order), bool)
-    for method in set(c.method):
-        own = order[c.method[order] == method][:_KEPT]
-        kept[own[seconds[own] <= _SLACK * seconds[own[0]]]] = True
-    order = order[kept[order]]
-    rows = zip(*(getattr(c, name)[order].tolist() for name in _NAMES), strict=True)
-    return [dict(zip(_NAMES, row, strict=True)) for row in rows], seconds[order].tolist()
-
-
-def explain(problem: Problem, device: Device, config: Config) -> str:
-    """Why a layer runs as it does, in the model's terms."""
-    own = estimate(problem, device, config)
-    facts = f"{own.intensity[0]:.1f} operations a load, {own.occupancy[0]:.0%} occupancy"
-    if not problem.product:
-        return f"tiles of {config.item_m}x{config.item_n} results; {facts}"
-    if not problem.window:
-        return f"a matrix product, with no window to unfold; {facts}"
-    (g, m, _, k), first = problem.sizes, problem.operator.inputs[0]
-    configs, seconds = pruned_space(problem, device)
-    best = {x["method"]: time for x, time in zip(configs[::-1], seconds[::-1], strict=True)}
-    verb = "repeats" if config.method == "im2col" else "would repeat"
-    return (
-        f"{config.method}: im2col {verb} the input {g * m * k / prod(first.shape):.1f} times "
-        f"for a {'x'.join(map(str, problem.window))} filter, and is estimated at "
-        f"{best['im2col'] / best['direct']:.2f} of direct's time; {facts}"
-    )
+def plain_seconds(operator: Operator, device: Device) -> float:
+    """A plain kernel does a CPU core's, or a scheduler's, operations one at a time."""
+    work = prod(operator.extents.values()) / (1 if device.is_cpu else WARP)
+    cycles = max(work, traffic_bytes(operator) / _BYTES_PER_CYCLE[device.kind]) / device.units
+    return (cycles + _LAUNCH_CYCLES[device.kind]) / _HERTZ[device.kind]

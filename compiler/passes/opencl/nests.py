@@ -17,7 +17,7 @@ from accc.passes.opencl.operands import Operands
 from accc.passes.opencl.problem import LANES, Problem, reduction_order, runs, stride
 from accc.passes.thread_tiling import finish, in_registers
 
-METHODS = ("direct", "im2col", "plain")
+METHODS = ("direct", "im2col", "winograd", "plain")
 VECTOR_WIDTHS = (1, 2, 4, 8, 16)
 
 

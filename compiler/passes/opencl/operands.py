@@ -12,6 +12,7 @@ from accc.dialects.index import Index, flatten, unflatten
 from accc.dialects.looptree.operator import Access, Operator
 from accc.dialects.weights import Weights
 from accc.passes.opencl.problem import Problem, leaves_tensor
+from accc.runtime.formats import Array
 from accc.runtime.scalar import Body, Step
 
 
@@ -22,6 +23,19 @@ class Operands:
         self._weights, self._tile = weights, tile
         self._panels: dict[object, SSAValue] = {}
         self.added: list[Operation] = []
+
+    def weight(self, array: Array) -> SSAValue:
+        self.added.append(op := self._weights.add(np.ascontiguousarray(array)))
+        return op.result
+
+    def values_of(self, access: Access) -> Array | None:
+        return None if access.source is None else self._weights.constant(access.source)
+
+    def computed(self, nest: Operation) -> SSAValue:
+        """The result of a nest that is only a step on the way to its layer's."""
+        nest.location = program.location(program.node_names(nest)[:1])
+        self.added.append(nest)
+        return nest.results[0]
 
     def _copy(self, user: Operator, kind: str, dims: Mapping[str, int], source: Access) -> SSAValue:
         shape = tuple(dims.values())
@@ -37,9 +51,7 @@ class Operands:
             user.location,
             {program.KIND: program.to_attribute(kind)},
         )
-        self.added.append(nest := self._tile(operator.without_unit_dims()))
-        nest.location = program.location(program.node_names(nest)[:1])
-        return nest.results[0]
+        return self.computed(self._tile(operator.without_unit_dims()))
 
     def padded(self, operator: Operator, access: Access) -> Access:
         """An access that never leaves its tensor, so that the inner loop needs no guard."""
@@ -67,8 +79,7 @@ class Operands:
         inner = {dim: extents[dim] for dim in reduced}
         dims = {**outer, "panel": panels, **inner, "lane0": width}
         sizes = [extents[dim] for dim in problem.columns]
-        assert access.source is not None
-        array = self._weights.constant(access.source)
+        array = self.values_of(access)
         key = (access, tuple(dims.items()), tuple(problem.columns), tuple(sizes))
         if key in self._panels:
             packed = self._panels[key]
@@ -83,9 +94,7 @@ class Operands:
             values = array.reshape(access.shape)[tuple(x.evaluate(grids) for x in access.indices)]
             matrix = np.zeros((g, k, panels * width), array.dtype)
             matrix[..., :n] = np.broadcast_to(values, [extents[d] for d in order]).reshape(g, k, n)
-            stacked = matrix.reshape(g, k, panels, width).transpose(0, 2, 1, 3)
-            self.added.append(weight := self._weights.add(np.ascontiguousarray(stacked)))
-            packed = weight.result
+            packed = self.weight(matrix.reshape(g, k, panels, width).transpose(0, 2, 1, 3))
         self._panels[key] = packed
         column = flatten(list(map(Index.of, problem.columns)), sizes, extents)
         panel, lane = column.divmod(width, extents)

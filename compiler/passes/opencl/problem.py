@@ -12,8 +12,8 @@ from accc.passes.thread_tiling import fused_dims
 
 # On a tiled nest: how many results along its last parallel dimension make one vector.
 LANES = "accc.lanes"
-# On a tiled nest: why it is computed in this way.
-REASON = "accc.reason"
+# On a tiled nest: the `reason` why it is computed in this way, and its estimated `nanoseconds`.
+MODELLED = "accc.modelled"
 # The formats that kernels compute on as vectors.
 VECTOR_FORMATS = ("float32", "int32")
 
