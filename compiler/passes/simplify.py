@@ -20,7 +20,8 @@ from accc.runtime.scalar import Step
 class SimplifyPass(ModulePass):
     """Fold constants, join reshapes and transposes, and drop dead ops and those that do nothing.
 
-    Zero padding moves into convolutions, and a layer norm that is spelt out becomes one op.
+    Zero padding moves into convolutions, quantising moves before a concatenation, and a layer norm
+    that is spelt out becomes one op.
     """
 
     name = "nn-simplify"
@@ -36,7 +37,9 @@ class SimplifyPass(ModulePass):
                 _absorb_padding(each)
             elif isinstance(each, nn.TransposeOp):
                 _join_transposes(each, weights)
-            elif isinstance(each, nn.ElementwiseOp) and not _drop_identity(each):
+            elif isinstance(each, nn.ElementwiseOp) and not (
+                _drop_identity(each) or _narrow_before_joining(each, weights)
+            ):
                 layer_norms.recognise(each, weights)
         program.erase_unused(block)
 
@@ -78,6 +81,23 @@ def _drop_identity(op: nn.ElementwiseOp) -> bool:
                 Rewriter.replace_op(op, [], [op.inputs[0]])
                 return True
     return False
+
+
+def _narrow_before_joining(op: nn.ElementwiseOp, weights: Weights) -> bool:
+    """Quantise the parts of a concatenation, so that it moves bytes and not floats."""
+    joined = op.inputs[0].owner if len(op.inputs) == 1 else None
+    if not isinstance(joined, nn.ConcatOp) or joined.result.get_user_of_unique_use() is not op:
+        return False
+    if bytes_of(op.result) >= bytes_of(joined.result) or shape_of(op.result) != shape_of(
+        joined.result
+    ):
+        return False
+    b = NnBuilder(InsertPoint.before(op), weights)
+    b.location = op.location
+    parts = [b.elementwise(op.full_body, [b.known(part)]) for part in joined.inputs]
+    b.location = program.location(program.node_names(joined, op))
+    Rewriter.replace_op(op, [], [b.materialise(b.concat(parts, joined.axis.data))])
+    return True
 
 
 def _absorb_padding(conv: nn.ConvOp) -> None:

@@ -72,7 +72,7 @@ def refusal(out, tmp_path, capsys):
         (b"\n<!DOCTYPE html>", "download the raw file"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
     ],
-    ids="empty truncated no_opset text zip html lfs".split(),
+    ids=["empty", "truncated", "no_opset", "text", "zip", "html", "lfs"],
 )
 def test_files_that_are_no_models(refusal, data, message):
     assert message in refusal(data)
@@ -122,7 +122,8 @@ _BRANCHES = (
             ["'Det' in 'one', 'three'", "'local.Odd' in 'two'", "--outputs r\n"],
         ),
         (
-            '[p] a = MaxPool <kernel_shape = [2, 2], auto_pad = "ODD"> (x) [d] b = Det(x) y = Add(a, b)',
+            '[p] a = MaxPool <kernel_shape = [2, 2], auto_pad = "ODD"> (x) '
+            "[d] b = Det(x) y = Add(a, b)",
             ["node 'p' (MaxPool): auto_pad='ODD' is not supported", "'Det' in 'd'"],
         ),
         ("y = Relu <sharpness = 2> (x)", ["no attribute 'sharpness'"]),
@@ -191,7 +192,8 @@ def many_constants(count):
     return f"{shape} a0 = ConstantOfShape(s) {parts} f = Det(a{count}) y = Add(f, x)"
 
 
-_LOOP = "y = Loop (n, go, x) <body = b (i, c, s) => (d, t) { d = Identity(c) t = Identity(s) }>"
+_LOOP = """go = Constant <value = bool {1}> ()
+    y = Loop (n, go, x) <body = b (i, c, s) => (d, t) { d = Identity(c) t = Identity(s) }>"""
 
 
 @pytest.mark.parametrize(
@@ -206,7 +208,8 @@ _LOOP = "y = Loop (n, go, x) <body = b (i, c, s) => (d, t) { d = Identity(c) t =
         ),
         (
             parse(
-                "a = Constant <value_int = 1> () z = Constant <value_int = 9999999999> () y = Range(a, z, a)"
+                "a = Constant <value_int = 1> () z = Constant <value_int = 9999999999> () "
+                "y = Range(a, z, a)"
             ),
             "exceeds the limit",
         ),
@@ -215,18 +218,26 @@ _LOOP = "y = Loop (n, go, x) <body = b (i, c, s) => (d, t) { d = Identity(c) t =
             "exceeds the limits",
         ),
         (
-            parse(
-                f"n = Constant <value_int = 9999999> () go = Constant <value = bool {{1}}> () {_LOOP}"
-            ),
+            parse(f"n = Constant <value_int = 9999999> () {_LOOP}"),
             "over the limit of 200,000",
         ),
         (
-            parse(f"go = Constant <value = bool {{1}}> () {_LOOP.replace('(n,', '(,')}"),
+            parse(_LOOP.replace("(n,", "(,")),
             "limit of 1,000 rounds",
         ),
         (parse(many_constants(50)), "'Det'"),
     ],
-    ids="functions recursion nesting constant range tensor loop endless broadcasts".split(),
+    ids=[
+        "functions",
+        "recursion",
+        "nesting",
+        "constant",
+        "range",
+        "tensor",
+        "loop",
+        "endless",
+        "broadcasts",
+    ],
 )
 def test_limits_are_refused_without_allocating(refusal, model, message):
     tracemalloc.start()

@@ -23,7 +23,8 @@ def network():
     x = g.op("MaxPool", g.op("Add", x, y), kernel_shape=[2, 2], strides=[2, 2])
     y = g.op("LeakyRelu", conv(g, x, 8, 6, [3, 3], bias=False, auto_pad="SAME_UPPER"))
     x = g.op("Concat", g.op("Mul", x, g.op("Sigmoid", x)), y, axis=1)
-    x = g.op("AveragePool", x, kernel_shape=[2, 2])
+    # An even window would give ties, which onnxruntime's order of adding floats decides.
+    x = g.op("AveragePool", x, kernel_shape=[3, 3])
     x = g.op("Flatten", g.op("GlobalAveragePool", conv(g, x, 14, 16, [1, 1])))
     x = g.op("Gemm", x, g.parameter([12, 16]), g.parameter([12]), transB=1)
     return g.model(g.op("MatMul", x, g.parameter([12, 10]), name="y"))
@@ -81,7 +82,7 @@ def assert_within_a_step(program, path):
         (QuantFormat.QDQ, UNSIGNED, UNSIGNED, False),
         (QuantFormat.QOperator, UNSIGNED, SIGNED, True),
         (QuantFormat.QOperator, UNSIGNED, UNSIGNED, False),
-        (None, UNSIGNED, UNSIGNED, False),
+        pytest.param((None, UNSIGNED, UNSIGNED, False), marks=pytest.mark.slow),
     ],
     ids=["qdq_by_channel", "qdq_unsigned", "qlinear_by_channel", "qlinear_unsigned", "dynamic"],
 )

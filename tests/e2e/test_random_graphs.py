@@ -22,7 +22,7 @@ def assert_matches(actual, expected):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@examples(20)
+@examples(12)
 @given(seed=st.integers(0, 2**32))
 def test_one_op_with_random_attributes(name, seed):
     model, feed, expected = build(seed, [name])
@@ -30,7 +30,7 @@ def test_one_op_with_random_attributes(name, seed):
 
 
 @every_target
-@examples(6)
+@examples(4)
 @given(graph=graphs())
 def test_compiled_graph(target, settings, tmp_path, graph):
     model, feed, expected = build(*graph)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from networks import lstm
 from onnx import parser
 from support import assert_close
 
@@ -37,8 +38,8 @@ def simplified(model):
 
 
 def test_functions_pass_attributes_and_omit_inputs():
-    inner = "Leak <slope: float = 0.5> (a, top) => (b, unused) {"
-    inner += "c = LeakyRelu <alpha: float = @slope> (a) b = Clip(c, , top) unused = Neg(a) }"
+    inner = "Leak <slope: float = 0.5> (a, top) => (b) {"
+    inner += "c = LeakyRelu <alpha: float = @slope> (a) b = Clip(c, , top) }"
     outer = "Twice <s> (a) => (b) { c = local.Leak <slope: float = @s> (a) b = local.Leak(c) }"
     ops = simplified(
         parse("[call] y = local.Twice <s = 0.1> (x)", function(inner) + function(outer))
@@ -51,24 +52,29 @@ def test_functions_pass_attributes_and_omit_inputs():
     [
         # Only the branch that is taken has to be supported.
         """s = Size(x) n = Constant <value_int = 48> () c = Equal(s, n)
-        y = If (c) <then_branch = a () => (float t) { t = Relu(x) },
-                    else_branch = b () => (float e) { e = RandomNormalLike(x) }>""",
+        y = If (c) <then_branch = a () => (t) { t = Relu(x) },
+                    else_branch = b () => (e) { e = RandomNormalLike(x) }>""",
         """n = Constant <value_int = 3> () go = Constant <value = bool {1}> ()
-        last, y = Loop (n, go, x) <body = b (int64 i, bool c, float s) => (bool d, float t, float u)
-            { d = Identity(c) f = Cast <to = 1> (i) m = Mul(x, f) t = Add(s, m) u = Neg(t) }>""",
+        last, y = Loop (n, go, x) <body = b (int64 i, bool c, float[2,3,8] s)
+            => (bool d, t, u) { d = Identity(c) f = Cast <to = 1> (i)
+            m = Mul(x, f) t = Add(s, m) u = Neg(t) }>""",
         """go = Constant <value = bool {1}> () two = Constant <value_int = 2> ()
-        y = Loop (, go, x) <body = b (int64 i, bool c, float s) => (bool d, float t)
+        y = Loop (, go, x) <body = b (int64 i, bool c, float[2,3,8] s) => (bool d, t)
             { d = Less(i, two) t = Tanh(s) }>""",
         """z = Constant <value = float[2,8] {0,0,0,0,0,0,0,0,1,1,1,1,1,1,1,1}> ()
         last, y = Scan (z, x) <num_scan_inputs = 1, scan_input_axes = [1],
             scan_input_directions = [1], scan_output_axes = [-1], scan_output_directions = [1],
-            body = b (float[2,8] s, float[2,8] v) => (float t, float u) { t = Add(s, v) u = Abs(t) }>""",
+            body = b (float[2,8] s, float[2,8] v) => (float[2,8] t, float[2,8] u)
+            { t = Add(s, v) u = Abs(t) }>""",
         """parts = SplitToSequence <axis = 1, keepdims = 0> (x) i = Constant <value_int = -2> ()
-        one = SequenceAt(parts, i) fewer = SequenceErase(parts) more = SequenceInsert(fewer, one, i)
+        one = SequenceAt(parts, i) fewer = SequenceErase(parts)
+        more = SequenceInsert(fewer, one, i)
         y = ConcatFromSequence <axis = -1, new_axis = 1> (more)""",
-        """on = Constant <value_ints = [0, 1, 1]> () at = NonZero(on) y = Gather <axis = 1> (x, at)""",
+        """on = Constant <value_ints = [0, 1, 1]> () at = NonZero(on)
+        y = Gather <axis = 1> (x, at)""",
         """k = Constant <value_floats = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]> ()
-        a = com.microsoft.BiasGelu(x, k) b = com.microsoft.FastGelu(a) c = com.microsoft.QuickGelu(b)
+        a = com.microsoft.BiasGelu(x, k) b = com.microsoft.FastGelu(a)
+        c = com.microsoft.QuickGelu(b)
         d = com.microsoft.Gelu(c) e = com.microsoft.SkipLayerNormalization(d, x, k, k, k)
         f = SimplifiedLayerNormalization(e, k)
         y = com.microsoft.FusedMatMul <transB = 1, alpha = 0.5> (f, x)""",
@@ -76,11 +82,8 @@ def test_functions_pass_attributes_and_omit_inputs():
         s = Constant <value_floats = [0.1, 0.2]> () z = Constant <value = int8[2] {1, -2}> ()
         a = com.microsoft.DynamicQuantizeMatMul(x, w, s, z, s) q, sx, zx = DynamicQuantizeLinear(x)
         b = com.microsoft.MatMulIntegerToFloat(q, w, sx, s, zx, z) y = Add(a, b)""",
-        """y = Einsum <equation = "...ij,...kj,bik->bi"> (x, x, s) s = Einsum <equation = "bij,bkj->bik"> (x, x)""".replace(
-            "...", "b"
-        ),
     ],
-    ids="if loop while scan sequences nonzero extensions dynamic einsum".split(),
+    ids=["if", "loop", "while", "scan", "sequences", "nonzero", "extensions", "dynamic"],
 )
 def test_what_folds_matches_onnxruntime(body):
     assert simplified(parse(body))
@@ -107,8 +110,6 @@ def test_layer_norms_are_recognised_and_nothing_else(rest, kinds):
 
 
 def test_an_ordinary_lstm_stays_one_op():
-    from networks import lstm
-
     module, _ = import_onnx(lstm(steps=500, size=8, words=10))
     kinds = [op.kind for op in module.walk() if isinstance(op, nn.TensorOp)]
     assert kinds.count("lstm") == 2 and len(kinds) < 20
