@@ -1,13 +1,19 @@
+"""COSMA against a brute force over all orders, options, addresses and evictions."""
+
+import random
 from dataclasses import replace
 from functools import cache
-from itertools import combinations, product
+from itertools import combinations, permutations, product
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+import accc
 from accc.scheduling import arena
-from accc.scheduling.cosma import Operator, Option, Problem, solve
+from accc.scheduling.cosma import Operator, Option, Problem, budgets, relaxation, search, solve
+from accc.scheduling.cosma.greedy import EVICTIONS, baseline
+from accc.scheduling.cosma.menus import menus_of
 from accc.scheduling.cosma.validate import validate
 from accc.scheduling.errors import InvalidSolution
 
@@ -31,53 +37,139 @@ def graph(sizes, reads, capacity):
     return Problem(tuple(sizes), tuple(operators), unread, capacity)
 
 
+def random_problem(seed, count, tiled):
+    """With operators in place; and if tiled, with fused pairs, partial reads and the host's ops."""
+    draw = random.Random(seed)
+    sizes = [draw.randint(1, 3) for _ in range(count + 1)]
+    reads = [set(draw.choices(range(max(i - 4, 0), i + 1), k=2)) for i in range(count)]
+    problem, operators = graph(sizes, reads, draw.randint(3, 6) if tiled else 99), []
+    for i, op in enumerate(problem.operators):
+        options = list(op.options) if tiled else [Option(frozenset(op.reads + op.writes), 0, 0)]
+        old, kind = op.reads[-1], draw.random()
+        if tiled and kind < 0.1:
+            options = [Option(frozenset(), 0, 0)]
+        elif tiled and kind < 0.2:
+            options = [replace(o, traffic=o.traffic // 2) for o in options]
+        elif sizes[old] == sizes[i + 1]:
+            held = [o for o in options if {old, i + 1} <= o.resident]
+            options += [replace(o, overwrites=(i + 1, old)) for o in held]
+        if tiled and old and problem.readers[old] == [i]:
+            outer = {*op.reads, *reads[old - 1], i + 1} - {old}
+            for kept in subsets(outer):
+                traffic = sum(sizes[t] for t in outer - kept) + draw.randint(0, 1)
+                options.append(Option(kept, draw.randint(1, 3), traffic, fuses=(old - 1,)))
+        operators.append(replace(op, options=tuple(options)))
+    problem = replace(problem, operators=tuple(operators))
+    if tiled:
+        return replace(problem, alignment=draw.choice([1, 1, 1, 2]))
+    return replace(problem, capacity=budgets(problem).minimum + draw.randint(0, 1))
+
+
 def brute_force(problem):
-    """Dynamic programming over all orders, options, addresses and evictions."""
-    sizes, ops = problem.sizes, problem.operators
+    sizes, ops, unit = problem.sizes, problem.operators, problem.alignment
+
+    def cells(at, size):
+        return ((1 << -(-size // unit)) - 1) << at
+
+    def places(chip, size):
+        used = sum(cells(at, sizes[t]) for t, at in chip) | -1 << problem.capacity // unit
+        return [at for at in range(problem.capacity) if not used & cells(at, size)]
 
     @cache
     def best(done, chip, dram):
         if len(done) == len(ops):
             return sum(sizes[t] for t in problem.results - dram)
+        waiting = set(range(len(ops))) - done
+        needed = problem.results.union(*(ops[i].reads for i in waiting))
+        if dead := {entry for entry in chip if entry[0] not in needed}:
+            return best(done, chip - dead, dram & needed)
         costs = [float("inf")]
-        for tensor, address in chip:  # evict one
-            saving = 0 if tensor in dram else sizes[tensor]
-            needed = tensor in problem.results or any(
-                tensor in ops[i].reads for i in set(range(len(ops))) - done
-            )
-            costs.append(saving * needed + best(done, chip - {(tensor, address)}, dram | {tensor}))
-        for i, op in enumerate(ops):
-            if i in done or not all(t == 0 or t - 1 in done for t in op.reads):
+        for t, address in chip:  # evict one, or only save it
+            saving = 0 if t in dram else sizes[t]
+            costs.append(saving + best(done, chip - {(t, address)}, dram | {t}))
+            if t not in dram:
+                costs.append(saving + best(done, chip, dram | {t}))
+        for i, option in [(j, o) for j in waiting for o in ops[j].options]:
+            members = {i, *option.fuses}
+            reads = {t for m in members for t in ops[m].reads} - {m + 1 for m in members}
+            fetched = reads & option.resident - dict(chip).keys()
+            new, old = option.overwrites or (None, None)
+            later = problem.results.union(*(ops[j].reads for j in waiting - members))
+            if members & done or not (reads - option.resident) | fetched <= dram:
                 continue
-            for option in op.options:
-                arriving = sorted(option.resident - dict(chip).keys())
-                saved = set(op.reads) - option.resident - dram
-                moved = sum(sizes[t] for t in (*saved, *(set(arriving) & set(op.reads))))
-                for *places, work in product(range(problem.capacity), repeat=len(arriving) + 1):
-                    now = chip | frozenset(zip(arriving, places, strict=True))
-                    used = [b for t, at in now for b in range(at, at + sizes[t])]
-                    used += range(work, work + option.space)
-                    if len(set(used)) == len(used) and max(used) < problem.capacity:
-                        stored = dram | saved | (set(op.writes) - option.resident)
-                        costs.append(option.traffic + moved + best(done | {i}, now, stored))
+            if old in later - dram:
+                continue
+            layouts = [chip]
+            for t in option.resident - dict(chip).keys() - {new}:
+                layouts = [x | {(t, at)} for x in layouts for at in places(x, sizes[t])]
+            stored = dram | (set(ops[i].writes) - option.resident)
+            moved = option.traffic + sum(sizes[t] for t in fetched)
+            for layout in (x for x in layouts if not option.space or places(x, option.space)):
+                now = frozenset((new if t == old else t, at) for t, at in layout)
+                costs.append(moved + best(done | members, now, stored))
         return min(costs)
 
     return best(frozenset(), frozenset(), frozenset({0}))
 
 
-@st.composite
-def problems(draw):
-    count = draw(st.integers(3, 4))
-    sizes = draw(st.lists(st.integers(1, 3), min_size=count + 1, max_size=count + 1))
-    reads = [draw(st.frozensets(st.integers(0, i), min_size=1, max_size=2)) for i in range(count)]
-    return graph(sizes, reads, draw(st.integers(3, 6)))
+SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))]
 
 
-@settings(max_examples=25)
-@given(problems())
-def test_the_plan_is_that_of_brute_force(problem):
-    solution, baseline = solve(problem, 5), solve(problem, 0)
-    assert solution.lower_bound <= solution.traffic == brute_force(problem) <= baseline.traffic
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("count", "tiled"), [(4, True), (5, False)])
+def test_the_plan_is_that_of_brute_force(seed, count, tiled, monkeypatch):
+    problem = random_problem(seed, count, tiled)
+    least, solution = brute_force(problem), solve(problem)
+    assert solution.lower_bound == solution.traffic == least <= solve(problem, 0).traffic
+    # The integer program gets there by itself too, from a relaxation that is next to useless.
+    monkeypatch.setattr(relaxation, "_WIDTHS", (1,))
+    monkeypatch.setattr(search, "packed", lambda *_: None)
+    alone = solve(problem)
+    assert alone.lower_bound == alone.traffic == least
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("tiled", [False, True])
+def test_a_work_limit_leaves_a_plan_and_a_true_bound(seed, tiled, monkeypatch):
+    problem = random_problem(seed, 30, tiled)
+    thorough = solve(problem, 1)
+    monkeypatch.setattr(relaxation, "_WIDTHS", (2,))
+    hasty = solve(problem, 0.05)
+    assert hasty == solve(problem, 0.05)
+    assert hasty.lower_bound <= thorough.traffic and thorough.lower_bound <= hasty.traffic
+    for order, eviction in product((range(30), budgets(problem).order), EVICTIONS):
+        plan = baseline(problem, menus_of(problem), order, eviction)
+        assert hasty.traffic <= validate(problem, plan)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_least_peak_is_that_of_all_orders(seed):
+    problem = random_problem(seed, 6, False)
+
+    def peak(order):
+        most = 0
+        for time, i in enumerate(order):
+            seen = {0, *(j + 1 for j in order[: time + 1])}
+            op, later = problem.operators[i], {t for j in order[time + 1 :] for t in ops[j].reads}
+            if not set(op.reads) <= seen:
+                return float("inf")
+            shared = [o.overwrites[1] for o in op.options if o.overwrites]
+            live = (seen & later | {*op.reads, i + 1}) - (set(shared) - later)
+            most = max(most, sum(problem.sizes[t] for t in live))
+        return most
+
+    ops, found = problem.operators, budgets(problem)
+    assert found.exact
+    assert found.peak == peak(found.order) == min(map(peak, permutations(range(6))))
+
+
+def test_a_malformed_problem_is_refused():
+    whole = (Option(frozenset({0, 1}), 0, 0),)
+    with pytest.raises(accc.Error, match=r"reads \[1\] before they are written"):
+        Problem((1, 1), (Operator((1,), (0,), whole), Operator((0,), (1,), whole)), frozenset(), 2)
+    with pytest.raises(accc.Error, match="operator 0 needs 5 bytes, and there are 4"):
+        solve(Problem((2, 3), (Operator((0,), (1,), whole),), frozenset({1}), 4))
+    assert solve(Problem((), (), frozenset(), 0)).traffic == 0
 
 
 # Two branches, each wide in the middle. The default order opens both before it closes either.

@@ -1,6 +1,17 @@
 """COSMA: operator order, scratchpad addresses and spills, chosen together."""
 
+from accc.scheduling.cosma.orders import Budgets, budgets
 from accc.scheduling.cosma.problem import Operator, Option, Plan, Problem, Solution, Step
 from accc.scheduling.cosma.search import solve
 
-__all__ = ["Operator", "Option", "Plan", "Problem", "Solution", "Step", "solve"]
+__all__ = [
+    "Budgets",
+    "Operator",
+    "Option",
+    "Plan",
+    "Problem",
+    "Solution",
+    "Step",
+    "budgets",
+    "solve",
+]

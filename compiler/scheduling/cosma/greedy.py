@@ -1,59 +1,128 @@
-"""The default order with greedy eviction: COSMA's first plan, and its baseline."""
+"""A given order over a first-fit allocator, with Belady's or greedy eviction.
 
-from collections.abc import Mapping
-from collections.abc import Set as AbstractSet
+These are COSMA's baselines, and its first plans.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from accc.scheduling.arena import first_fit
+from accc.scheduling.cosma.menus import Menus
+from accc.scheduling.cosma.plans import settled, using_free_space
 from accc.scheduling.cosma.problem import Option, Plan, Problem, Step
 
+# Belady evicts what is needed last. Greedy evicts whatever frees the room at the least cost.
+Eviction: TypeAlias = Literal["belady", "greedy"]
+EVICTIONS: tuple[Eviction, ...] = ("belady", "greedy")
 
-def greedy(problem: Problem) -> Plan:
-    """Give each operator the option that costs least now, evicting the cheapest tensors for it."""
-    on_chip: dict[int, int] = {}
-    unsaved: set[int] = set()
-    spilled: set[int] = set()
-    steps = []
-    for i, op in enumerate(problem.operators):
-        attempts = (_attempt(problem, i, option, on_chip, unsaved) for option in op.options)
-        _, step, evicted, saved = min(filter(None, attempts), key=lambda attempt: attempt[0])
+_WORKSPACE = -1
+
+
+def baseline(problem: Problem, menus: Menus, order: Iterable[int], eviction: Eviction) -> Plan:
+    """Give each operator in turn the option that costs least now. Nothing is fused."""
+    agenda = [
+        (i, [o for front in menus[i].values() for o in front.spread(3) if not o.fuses])
+        for i in order
+    ]
+    return follow(problem, menus, agenda, eviction)
+
+
+def follow(
+    problem: Problem,
+    menus: Menus,
+    agenda: Sequence[tuple[int, Sequence[Option]]],
+    eviction: Eviction,
+) -> Plan:
+    """Run the operators of an agenda in order, each with one of the options that it lists."""
+    uses: dict[int, list[int]] = {tensor: [] for tensor in range(len(problem.sizes))}
+    for time, (i, options) in enumerate(agenda):
+        for tensor in problem.reads(i, options[0]):
+            uses[tensor].append(time)
+    chip, steps = _Chip(problem, eviction, uses, {}, set()), []
+    for time, (i, options) in enumerate(agenda):
+        attempts = (chip.attempt(time, i, option) for option in options)
+        _, step, chip = min(attempts, key=lambda attempt: attempt[0])
         steps.append(step)
-        made = step.option.resident & set(op.writes)
-        spilled |= saved | (made & problem.results)
-        unsaved = (unsaved | made) - spilled
-        on_chip = {
-            tensor: address
-            for tensor, address in {**on_chip, **step.addresses}.items()
-            if tensor not in evicted and max(problem.readers[tensor], default=i) > i
-        }
-    return Plan(tuple(steps), frozenset(spilled))
+    return using_free_space(problem, menus, settled(problem, steps))
 
 
-def _attempt(
-    problem: Problem, i: int, option: Option, on_chip: Mapping[int, int], unsaved: AbstractSet[int]
-) -> tuple[int, Step, set[int], set[int]] | None:
-    """The cost of an option, its step, what it evicts and what it saves; None if it cannot fit."""
-    op, sizes = problem.operators[i], problem.sizes
-    victims = sorted(
-        on_chip.keys() - option.resident, key=lambda t: (sizes[t] * (1 + (t in unsaved)), t)
-    )
-    arriving = sorted(option.resident - on_chip.keys(), key=lambda t: (-sizes[t], t))
-    for count in range(len(victims) + 1):
-        evicted = set(victims[:count])
-        taken = [(at, sizes[t]) for t, at in on_chip.items() if t not in evicted]
-        places = []
-        for size in [*(sizes[t] for t in arriving), option.space]:
-            if (at := first_fit(taken, size, problem.capacity)) is None:
-                break
-            places.append(at)
-            taken.append((at, size))
-        else:
-            placed = {**on_chip, **dict(zip(arriving, places, strict=False))}
-            fetched = frozenset(arriving) - set(op.writes)
-            saved = (evicted | (set(op.reads) - option.resident)) & unsaved
-            # An evicted tensor that a later operator reads will have to come back.
-            returning = [t for t in evicted if max(problem.readers[t]) > i]
-            results = option.resident & set(op.writes) & problem.results
-            cost = option.traffic + sum(sizes[t] for t in (*fetched, *saved, *returning, *results))
-            addresses = {t: placed[t] for t in option.resident}
-            return cost, Step(i, option, addresses, fetched, places[-1]), evicted, saved
-    return None
+@dataclass(frozen=True)
+class _Chip:
+    """`addresses` has the tensors that a later step reads. `unsaved` ones are nowhere else."""
+
+    problem: Problem
+    eviction: Eviction
+    uses: Mapping[int, Sequence[int]]
+    addresses: Mapping[int, int]
+    unsaved: set[int]
+
+    def attempt(self, time: int, i: int, option: Option) -> tuple[int, Step, "_Chip"]:
+        """What an option costs now, with the return of what it evicts; its step; the chip after."""
+        problem, writes = self.problem, set(self.problem.operators[i].writes)
+        # Operands that lie badly leave no gap for the rest, and then everything has to go.
+        placed = self._place(time, option, self.addresses) or self._place(time, option, {})
+        assert placed is not None
+        workspace = placed.pop(_WORKSPACE)
+        addresses = {t: placed[t] for t in option.resident}
+        fetched = {t for t in option.resident - writes if self.addresses.get(t) != placed[t]}
+        if option.overwrites:
+            del placed[option.overwrites[1]]
+        wanted = {t for t in {*self.addresses, *addresses} if self._next_use(t, time)}
+        evicted = wanted - placed.keys()
+        streamed = problem.reads(i, option) - option.resident
+        saved = (evicted | fetched | streamed) & self.unsaved
+        saved |= writes & option.resident & problem.results
+        cost = option.traffic + sum(problem.sizes[t] for t in (*fetched, *saved, *evicted))
+        unsaved = (self.unsaved | (writes & option.resident)) - saved
+        staying = {t: at for t, at in placed.items() if t in wanted}
+        after = _Chip(problem, self.eviction, self.uses, staying, unsaved & wanted)
+        return cost, Step(i, option, addresses, frozenset(fetched), workspace), after
+
+    def _next_use(self, tensor: int, time: int) -> int | None:
+        later = bisect_right(self.uses[tensor], time)
+        return self.uses[tensor][later] if later < len(self.uses[tensor]) else None
+
+    def _place(self, time: int, option: Option, start: Mapping[int, int]) -> dict[int, int] | None:
+        """Where everything lies once the option's tensors and buffers are in."""
+        placed, capacity = dict(start), self.problem.capacity
+        rooms = {t: self.problem.rooms[t] for t in (*start, *option.resident)}
+        rooms[_WORKSPACE] = self.problem.aligned(option.space)
+        own, (new, old) = {*option.resident, _WORKSPACE}, option.overwrites or (None, None)
+
+        def fit(size: int, tensors: Iterable[int]) -> int | None:
+            return first_fit([(placed[t], rooms[t]) for t in tensors], size, capacity)
+
+        def under(at: int, size: int) -> set[int]:
+            return {t for t, x in placed.items() if max(at, x) < min(at + size, x + rooms[t])}
+
+        for block in sorted(own - placed.keys(), key=lambda t: (t == _WORKSPACE, -rooms[t], t)):
+            if block == new:
+                continue
+            size = rooms[block]
+            at = fit(size, placed)
+            if at is None and self.eviction == "belady":
+                victims = sorted(
+                    placed.keys() - own, key=lambda t: (self._next_use(t, time) or 0, t)
+                )
+                while at is None and victims:
+                    victims.pop()
+                    at = fit(size, [*victims, *(own & placed.keys())])
+            elif at is None:
+                edges = {0, *(x + rooms[t] for t, x in placed.items())}
+                windows = [(x, under(x, size)) for x in edges if x + size <= capacity]
+                costs = [
+                    (sum(self.problem.sizes[t] * (1 + (t in self.unsaved)) for t in victims), x)
+                    for x, victims in windows
+                    if not victims & own
+                ]
+                at = min(costs)[1] if costs else None
+            if at is None:
+                return None
+            for victim in under(at, size):
+                del placed[victim]
+            placed[block] = at
+        if new is not None and old is not None:
+            placed[new] = placed[old]
+        return placed

@@ -1,70 +1,54 @@
-"""Shortens the menus, which can hold hundreds of options, to those that can matter.
-
-What an operator has for buffers is the capacity less the tensors on chip, and few sums of those are
-possible. One menu keeps the best option at each such level. Its optimistic twin lets each kept
-option stand for all that were dropped below it, so a bound found with it holds for the full menu.
-"""
+"""An operator's options, grouped into Pareto fronts of space against traffic."""
 
 from bisect import bisect_right
-from dataclasses import replace
-from itertools import groupby
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from accc.scheduling.cosma.problem import Option, Problem
 
-_LEVELS = 8
+Kind: TypeAlias = tuple[frozenset[int], tuple[int, int] | None, tuple[int, ...]]
 
 
-def _bystanders(problem: Problem) -> list[list[int]]:
-    """For each operator, the sizes of the tensors that could stay on chip while it runs."""
-    before, after = problem.relatives
-    everyone = (1 << len(problem.operators)) - 1
-    users: dict[int, list[int]] = {}
-    for i, op in enumerate(problem.operators):
-        for tensor in frozenset().union(*(option.resident for option in op.options)):
-            users.setdefault(tensor, []).append(i)
-    sizes: list[list[int]] = [[] for _ in problem.operators]
-    for tensor, uses in users.items():
-        earlier = later = everyone
-        for i in uses:
-            earlier &= before[i] | 1 << i
-            later &= after[i] | 1 << i
-        between = everyone & ~earlier & ~later
-        while between:
-            sizes[between.bit_length() - 1].append(problem.sizes[tensor])
-            between ^= 1 << between.bit_length() - 1
-    return sizes
+def kind_of(option: Option) -> Kind:
+    """Options of one kind differ in space and traffic alone."""
+    return option.resident, option.overwrites, option.fuses
 
 
-def _spread(values: list[int], count: int) -> list[int]:
-    if len(values) <= count:
-        return values
-    return [values[i * (len(values) - 1) // (count - 1)] for i in range(count)]
+@dataclass(frozen=True)
+class Front:
+    """The options of one kind that fit the chip and that no other beats, by rising space."""
+
+    options: Sequence[Option]
+    spaces: Sequence[int]
+
+    def level(self, free: int) -> int:
+        """The position of the best option within `free` bytes, or -1."""
+        return bisect_right(self.spaces, free) - 1
+
+    def spread(self, count: int) -> list[Option]:
+        """At most `count` of them, with the smallest and the best."""
+        last = len(self.options) - 1
+        return [self.options[i] for i in sorted({i * last // (count - 1) for i in range(count)})]
 
 
-def shorten(problem: Problem) -> tuple[Problem, Problem]:
-    """The problem with short menus, and with their optimistic twins, option for option."""
-    real, optimistic = [], []
-    for op, bystanders in zip(problem.operators, _bystanders(problem), strict=True):
-        sums = [0]
-        for size in bystanders:
-            grown = {*sums, *(s + size for s in sums if s + size <= problem.capacity)}
-            sums = _spread(sorted(grown), 8 * _LEVELS)
-        kept: list[Option] = []
-        twins: list[Option] = []
-        ordered = sorted(op.options, key=lambda o: (sorted(o.resident), o.space, o.traffic))
-        for resident, group in groupby(ordered, key=lambda option: option.resident):
-            front: list[Option] = []
-            for option in group:
-                if not front or option.traffic < front[-1].traffic:
-                    front.append(option)
-            room = problem.capacity - sum(problem.sizes[tensor] for tensor in resident)
-            spaces = [option.space for option in front]
-            levels = sorted({bisect_right(spaces, room - taken) - 1 for taken in sums} - {-1})
-            previous = -1
-            for level in _spread(levels, _LEVELS):
-                kept.append(front[level])
-                twins.append(replace(front[level], space=spaces[previous + 1]))
-                previous = level
-        real.append(replace(op, options=tuple(kept)))
-        optimistic.append(replace(op, options=tuple(twins)))
-    return replace(problem, operators=tuple(real)), replace(problem, operators=tuple(optimistic))
+Menus: TypeAlias = Sequence[dict[Kind, Front]]
+
+
+def menus_of(problem: Problem) -> Menus:
+    menus = []
+    for op in problem.operators:
+        kinds: dict[Kind, list[Option]] = {}
+        for option in op.options:
+            kinds.setdefault(kind_of(option), []).append(option)
+        menu = {}
+        for kind, options in kinds.items():
+            room, kept = problem.capacity - problem.held(options[0]), list[Option]()
+            for option in sorted(options, key=lambda o: (problem.aligned(o.space), o.traffic)):
+                better = not kept or option.traffic < kept[-1].traffic
+                if better and problem.aligned(option.space) <= room:
+                    kept.append(option)
+            if kept:
+                menu[kind] = Front(kept, [problem.aligned(option.space) for option in kept])
+        menus.append(menu)
+    return menus

@@ -1,17 +1,33 @@
 """What COSMA is asked, and what it answers. Tensors and operators are known by their numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+
+from accc.scheduling.errors import expect
+
+
+def bits(mask: int) -> Iterator[int]:
+    """The members of a set that is kept as a bit mask."""
+    while mask:
+        yield (mask & -mask).bit_length() - 1
+        mask &= mask - 1
 
 
 @dataclass(frozen=True)
 class Option:
-    """With `resident` whole on chip and `space` more bytes, an operator moves `traffic` bytes."""
+    """With `resident` whole on chip and `space` more bytes, an operator moves `traffic` bytes.
+
+    `overwrites` is a resident result and a resident operand of its size, whose place it takes.
+    `fuses` are earlier operators that run as a part of this one. Their results never exist whole,
+    and what else they read counts as read by this one.
+    """
 
     resident: frozenset[int]
     space: int
     traffic: int
+    overwrites: tuple[int, int] | None = None
+    fuses: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -27,13 +43,78 @@ class Operator:
 class Problem:
     """`operators` are in a valid default order. Tensors that none writes start in DRAM.
 
-    `results` must end there. Every operator has an option without resident tensors.
+    `results` must end there. Addresses on chip are multiples of `alignment`, such as a bank's size.
     """
 
     sizes: tuple[int, ...]
     operators: tuple[Operator, ...]
     results: frozenset[int]
     capacity: int
+    alignment: int = 1
+
+    def __post_init__(self) -> None:
+        expect(min((self.capacity, *self.sizes)) >= 0, "sizes and the capacity cannot be negative")
+        expect(self.alignment > 0, f"the alignment cannot be {self.alignment}")
+        tensors = set(range(len(self.sizes)))
+        expect(
+            self.results <= tensors, f"the results {sorted(self.results - tensors)} have no size"
+        )
+        for i, op in enumerate(self.operators):
+            used = {*op.reads, *op.writes}
+            expect(used <= tensors, f"operator {i} uses {sorted(used - tensors)}, with no size")
+            expect(
+                all(self.writer[t] == i for t in op.writes), f"operator {i} is not a sole writer"
+            )
+            early = [t for t in op.reads if self.writer.get(t, -1) >= i]
+            expect(not early, f"operator {i} reads {early} before they are written")
+        for i, op in enumerate(self.operators):
+            expect(any(not o.fuses for o in op.options), f"operator {i} needs an option of its own")
+            expect(
+                all(o.space >= 0 and o.traffic >= 0 for o in op.options),
+                f"operator {i} has a negative space or traffic",
+            )
+            for option in {(o.resident, o.overwrites, o.fuses): o for o in op.options}.values():
+                self._check(i, option)
+
+    def _check(self, i: int, option: Option) -> None:
+        op, members = self.operators[i], {*option.fuses, i}
+        for member in option.fuses:
+            expect(0 <= member < i, f"operator {i} can only fuse earlier ones, and not {member}")
+            made = self.operators[member].writes
+            users = {reader for t in made for reader in self.readers[t]}
+            private = users and users <= members and self.results.isdisjoint(made)
+            expect(private, f"operator {i} fuses {member}, whose results are not for it alone")
+        reads = self.reads(i, option)
+        expect(option.resident <= {*reads, *op.writes}, f"operator {i} holds another's tensor")
+        if option.overwrites:
+            new, old = option.overwrites
+            valid = new in op.writes and old in reads and {new, old} <= option.resident
+            expect(
+                valid and self.sizes[new] == self.sizes[old],
+                f"operator {i} can overwrite only a resident operand as large as the result",
+            )
+
+    def reads(self, i: int, option: Option) -> frozenset[int]:
+        """What an operator takes from outside, with those that the option fuses."""
+        members = [self.operators[member] for member in (*option.fuses, i)]
+        inner = {t for op in members for t in op.writes}
+        return frozenset(t for op in members for t in op.reads) - inner
+
+    def aligned(self, size: int) -> int:
+        return size + -size % self.alignment
+
+    @cached_property
+    def rooms(self) -> list[int]:
+        """The bytes that each tensor takes on chip."""
+        return [self.aligned(size) for size in self.sizes]
+
+    def held(self, option: Option) -> int:
+        """The bytes that an option's resident tensors take."""
+        shared = self.rooms[option.overwrites[0]] if option.overwrites else 0
+        return sum(self.rooms[t] for t in option.resident) - shared
+
+    def need(self, option: Option) -> int:
+        return self.held(option) + self.aligned(option.space)
 
     @cached_property
     def writer(self) -> dict[int, int]:
@@ -43,7 +124,7 @@ class Problem:
     def readers(self) -> dict[int, list[int]]:
         readers: dict[int, list[int]] = {tensor: [] for tensor in range(len(self.sizes))}
         for i, op in enumerate(self.operators):
-            for tensor in op.reads:
+            for tensor in dict.fromkeys(op.reads):
                 readers[tensor].append(i)
         return readers
 
@@ -58,13 +139,27 @@ class Problem:
             after[first] |= after[second] | 1 << second
         return before, after
 
+    @cached_property
+    def segments(self) -> list[range]:
+        """Runs of operators such that every valid order finishes one before it starts the next."""
+        segments: list[range] = []
+        end = reach = len(self.operators)
+        for i in reversed(range(end)):
+            unrelated = ~self.relatives[0][i] & ((1 << i) - 1)
+            fused = (m for option in self.operators[i].options for m in option.fuses)
+            reach = min(reach, next(bits(unrelated), i), *fused)
+            if reach == i:
+                segments.append(range(i, end))
+                end = i
+        return segments[::-1]
+
 
 @dataclass(frozen=True)
 class Step:
     """An operator runs with its resident tensors at `addresses`, and its buffers at `workspace`.
 
     `fetched` tensors are loaded just before. Other resident inputs have stayed where their last
-    resident use left them.
+    resident use left them. An operator that another one fuses has no step.
     """
 
     operator: int
@@ -81,22 +176,31 @@ class Plan:
     steps: tuple[Step, ...]
     spilled: frozenset[int]
 
-    def traffic(self, problem: Problem) -> int:
-        moved = [*self.spilled, *(tensor for step in self.steps for tensor in step.fetched)]
-        return sum(step.option.traffic for step in self.steps) + sum(
-            problem.sizes[t] for t in moved
-        )
+    def costs(self, problem: Problem) -> list[int]:
+        """The traffic of each step, with its fetches and the spills of its results."""
+        costs = []
+        for step in self.steps:
+            saved = self.spilled.intersection(problem.operators[step.operator].writes)
+            costs.append(step.option.traffic + sum(problem.sizes[t] for t in step.fetched | saved))
+        return costs
 
-    def occupied(self, problem: Problem) -> list[list[tuple[int, int]]]:
-        """For each step, the (address, size) of every tensor that is on chip and still needed."""
+    def traffic(self, problem: Problem) -> int:
+        return sum(self.costs(problem))
+
+    def on_chip(self, problem: Problem) -> list[dict[int, int]]:
+        """For each step, the address of every tensor that is on chip and still needed there."""
         staying: dict[int, int] = {}
-        blocks = []
+        places = []
         for step in reversed(self.steps):
             staying.update(step.addresses)
-            blocks.append([(address, problem.sizes[t]) for t, address in staying.items()])
+            places.append(dict(staying))
             for tensor in (*step.fetched, *problem.operators[step.operator].writes):
                 staying.pop(tensor, None)
-        return blocks[::-1]
+        return places[::-1]
+
+    def occupied(self, problem: Problem) -> list[list[tuple[int, int]]]:
+        """For each step, the (address, size) of those tensors."""
+        return [[(at, problem.rooms[t]) for t, at in x.items()] for x in self.on_chip(problem)]
 
 
 @dataclass(frozen=True)

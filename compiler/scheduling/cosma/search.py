@@ -1,96 +1,143 @@
-"""Runs COSMA: a greedy plan, then the relaxation for a bound, then the integer program."""
+"""Runs COSMA: the relaxation for a bound and a plan, addresses for it, and the integer program."""
 
-from dataclasses import replace
-from math import ceil
-from typing import Any
+from collections.abc import Sequence
 
-from accc.scheduling.arena import largest_gap
-from accc.scheduling.cosma.greedy import greedy
-from accc.scheduling.cosma.menus import shorten
-from accc.scheduling.cosma.problem import Plan, Problem, Solution
+from accc.scheduling.cosma.greedy import EVICTIONS, baseline, follow
+from accc.scheduling.cosma.menus import Menus, kind_of, menus_of
+from accc.scheduling.cosma.orders import budgets
+from accc.scheduling.cosma.plans import packed, using_free_space
+from accc.scheduling.cosma.problem import Option, Plan, Problem, Solution, Step
+from accc.scheduling.cosma.relaxation import relax
 from accc.scheduling.cosma.validate import validate
+from accc.scheduling.errors import expect
 
-# Beyond this many options and links between uses, building the model alone takes too long.
-_MAX_CHOICES = 60_000
+# One program takes this many options and links between uses; a larger graph is taken in windows.
+_MAX_CHOICES = 4_000
+_WINDOWS = (10, 20)
+# A deterministic second of CP-SAT lasts about this many real ones on these programs.
+_CP_SAT_SECOND = 4
 
 
-def solve(problem: Problem, effort: float) -> Solution:
-    """The plan of least traffic that `effort` finds, in CP-SAT's deterministic seconds.
+def solve(problem: Problem, effort: float = 10) -> Solution:
+    """The plan of least traffic that `effort` finds: a deterministic limit, roughly in seconds.
 
-    With no effort, the plan is the greedy one.
+    With no effort, the plan is the default order with greedy eviction.
     """
-    short, optimistic = shorten(problem)
-    start = greedy(short)
-    plan = _use_free_space(problem, start)
-    bound = sum(min(option.traffic for option in op.options) for op in problem.operators)
-    choices = sum(len(op.options) for op in short.operators)
-    choices += sum(len(readers) ** 2 for readers in problem.readers.values())
-    reason = "the work limit was reached"
-    if effort <= 0:
+    menus = menus_of(problem)
+    for i, menu in enumerate(menus):
+        if all(fuses for _, _, fuses in menu):
+            need = min(problem.need(o) for o in problem.operators[i].options if not o.fuses)
+            expect(False, f"operator {i} needs {need} bytes, and there are {problem.capacity}")
+    relaxed = relax(problem, menus, 0.6 * effort)
+    search = _Search(problem, menus, relaxed.plan, relaxed.bound, 0.4 * effort)
+    if effort > 0:
+        plan, reason = search.run(effort), "the work limit was reached"
+    else:
+        plan = baseline(problem, menus, range(len(problem.operators)), "greedy")
         reason = "only the greedy plan was asked for"
-    elif choices > _MAX_CHOICES:
-        reason = "the graph is too large for the integer program, so the plan is the greedy one"
-    elif plan.traffic(problem) > bound:
-        plan, found, exhausted = _optimise(problem, short, optimistic, start, effort)
-        bound = max(bound, found)
-        if exhausted:
-            reason = "no better plan exists with the shortened menus"
     traffic = validate(problem, plan)
-    return Solution(
-        plan, traffic, bound, "the plan meets the bound" if traffic == bound else reason
-    )
+    reason = "the plan meets the bound" if traffic == search.bound else reason
+    return Solution(plan, traffic, search.bound, reason)
 
 
-def _optimise(
-    problem: Problem, short: Problem, optimistic: Problem, start: Plan, effort: float
-) -> tuple[Plan, int, bool]:
-    """The best plan found, the relaxation's bound, and whether the search ran to its end."""
-    from ortools.sat.python import cp_model
+class _Search:
+    """`guide` is the relaxation's plan, which has no addresses."""
 
-    from accc.scheduling.cosma.program import Program
+    def __init__(
+        self, problem: Problem, menus: Menus, guide: Plan, bound: int, left: float
+    ) -> None:
+        self.problem, self.menus, self.guide, self.bound = problem, menus, guide, bound
+        self._left = left / _CP_SAT_SECOND
 
-    def run(program: Program, share: float) -> tuple[cp_model.CpSolver, Any]:
-        solver = cp_model.CpSolver()
-        solver.parameters.num_workers = 1  # several workers race, and so differ from run to run
-        solver.parameters.max_deterministic_time = effort * share
-        solver.parameters.linearization_level = 2
-        return solver, solver.solve(program.model)
+    def _best(self, *plans: Plan) -> Plan:
+        full = (using_free_space(self.problem, self.menus, plan) for plan in plans)
+        return min(full, key=lambda plan: plan.traffic(self.problem))
 
-    def cost(plan: Plan) -> int:
-        return _use_free_space(problem, plan).traffic(problem)
+    def _is_optimal(self, plan: Plan) -> bool:
+        return plan.traffic(self.problem) <= self.bound
 
-    solved = (cp_model.OPTIMAL, cp_model.FEASIBLE)
-    relaxed = Program(optimistic, addressed=False)
-    relaxed.hint(start, short)
-    guide, status = run(relaxed, 0.4)
-    bound = ceil(guide.best_objective_bound - 1e-6) if status in solved else 0
-    best, exhausted = start, False
+    def run(self, effort: float) -> Plan:
+        problem, menus = self.problem, self.menus
+        plan = self._best(packed(problem, self.guide, effort / 20) or self._repaired())
+        if not self._is_optimal(plan):
+            orders = {tuple(range(len(menus))), budgets(problem, effort / 10).order}
+            starts = (baseline(problem, menus, o, e) for o in sorted(orders) for e in EVICTIONS)
+            plan = self._best(plan, *starts)
+        for length in _WINDOWS:
+            plan = self._by_windows(plan, length)
+        choices = sum(len(front.options) for menu in menus for front in menu.values())
+        choices += sum(len(readers) ** 2 for readers in problem.readers.values())
+        if not self._is_optimal(plan) and choices <= _MAX_CHOICES:
+            everything = {
+                i: [option for front in menus[i].values() for option in front.options]
+                for i in _operators(plan.steps)
+            }
+            plan, bound = self._improve(plan, range(len(plan.steps)), everything, True, self._left)
+            self.bound = max(self.bound, bound)
+        return plan
 
-    if status in solved and guide.objective_value < cost(best):
-        # The relaxation's choices usually need nothing more than addresses.
-        guided = Program(short, addressed=True)
-        for own, given in zip(guided.decisions, relaxed.decisions, strict=True):
-            guided.model.add(own == guide.value(given))
-        solver, status = run(guided, 0.2)
-        if status in solved:
-            best = min(best, guided.plan(solver), key=cost)
+    def _improve(
+        self,
+        plan: Plan,
+        window: range,
+        options: dict[int, list[Option]],
+        reorder: bool,
+        effort: float,
+    ) -> tuple[Plan, int]:
+        from accc.scheduling.cosma.program import Program
 
-    if cost(best) > bound:
-        full = Program(short, addressed=True)
-        full.model.add(full.traffic >= bound)
-        full.hint(best, short)
-        solver, status = run(full, 0.4)
-        if status in solved:
-            best, exhausted = min(best, full.plan(solver), key=cost), status == cp_model.OPTIMAL
-    return _use_free_space(problem, best), bound, exhausted
+        if self._left <= 0:
+            return plan, 0
+        at_least = self.bound if len(window) == len(plan.steps) else 0
+        program = Program(self.problem, plan, window, options, reorder)
+        found, bound, spent = program.solve(min(effort, self._left), at_least)
+        self._left -= spent + 0.005
+        return self._best(plan, found), bound
+
+    def _repaired(self) -> Plan:
+        """Addresses for the relaxation's order and residency, at the least extra traffic."""
+        steps = self.guide.steps
+        agenda = [(step.operator, self._up_to(step)) for step in steps]
+        plan = self._best(*(follow(self.problem, self.menus, agenda, e) for e in EVICTIONS))
+        options = {
+            i: list(dict.fromkeys([*own, step.option]))
+            for (i, own), step in zip(agenda, plan.steps, strict=True)
+        }
+        if not self._is_optimal(plan):
+            plan, _ = self._improve(plan, range(len(steps)), options, False, self._left / 3)
+        return plan
+
+    def _up_to(self, step: Step) -> list[Option]:
+        """A step's option, and smaller ones of its kind: those next to it, then ever further."""
+        front = self.menus[step.operator][kind_of(step.option)]
+        level = front.options.index(step.option)
+        lower = {max(level - distance, 0) for distance in (0, 1, 2, 4, 8, 16, level)}
+        return [front.options[i] for i in sorted(lower, reverse=True)]
+
+    def _by_windows(self, plan: Plan, length: int) -> Plan:
+        """Solve anew, order included, each window that costs more than in the relaxation."""
+        ideal = dict(
+            zip((s.operator for s in self.guide.steps), self.guide.costs(self.problem), strict=True)
+        )
+        liked = {step.operator: self._up_to(step) for step in self.guide.steps}
+        for start in range(0, len(plan.steps), length // 2):
+            window = range(start, min(start + length, len(plan.steps)))
+            if plan.traffic(self.problem) <= sum(ideal.values()) or self._left <= 0:
+                break
+            steps = plan.steps[window.start : window.stop]
+            inside = _operators(steps)
+            cost = sum(plan.costs(self.problem)[window.start : window.stop])
+            if cost <= sum(ideal.get(i, 0) for i in inside):
+                continue
+            options, present = {}, {step.operator: [step.option] for step in steps}
+            for i in inside:
+                some = [option for front in self.menus[i].values() for option in front.spread(3)]
+                some = [*present.get(i, ()), *liked.get(i, ()), *some]
+                options[i] = [o for o in dict.fromkeys(some) if set(o.fuses) <= set(inside)]
+            plan, _ = self._improve(plan, window, options, True, self._left / 6)
+        return plan
 
 
-def _use_free_space(problem: Problem, plan: Plan) -> Plan:
-    """Give each operator the best option of its full menu that fits the largest gap."""
-    steps = []
-    for step, taken in zip(plan.steps, plan.occupied(problem), strict=True):
-        address, free = largest_gap(taken, problem.capacity)
-        options = problem.operators[step.operator].options
-        fitting = (o for o in options if o.resident == step.option.resident and o.space <= free)
-        steps.append(replace(step, option=min(fitting, key=lambda o: o.traffic), workspace=address))
-    return replace(plan, steps=tuple(steps))
+def _operators(steps: Sequence[Step]) -> list[int]:
+    """The operators of some steps, in a valid order, with those that they fuse."""
+    return [i for step in steps for i in (*sorted(step.option.fuses), step.operator)]

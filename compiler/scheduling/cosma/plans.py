@@ -1,0 +1,82 @@
+"""Completes plans: their addresses, their fetches and spills, and the use of what is left free."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from accc.scheduling import packing
+from accc.scheduling.arena import largest_gap
+from accc.scheduling.cosma.menus import Menus, kind_of
+from accc.scheduling.cosma.problem import Plan, Problem, Step
+
+
+def needed_in_dram(problem: Problem, steps: Iterable[Step]) -> set[int]:
+    needed = set(problem.results)
+    for step in steps:
+        needed |= step.fetched | (problem.reads(step.operator, step.option) - step.option.resident)
+    return needed
+
+
+def with_spills(problem: Problem, steps: Sequence[Step]) -> Plan:
+    made = {
+        t for s in steps for t in problem.operators[s.operator].writes if t in s.option.resident
+    }
+    return Plan(tuple(steps), frozenset(made & needed_in_dram(problem, steps)))
+
+
+def settled(problem: Problem, steps: Iterable[Step]) -> Plan:
+    """The plan with these options and addresses that fetches and spills only what it must."""
+    intact: dict[int, int] = {}
+    done = []
+    for step in steps:
+        read = step.option.resident - set(problem.operators[step.operator].writes)
+        fetched = frozenset(t for t in read if intact.get(t) != step.addresses[t])
+        done.append(replace(step, fetched=fetched))
+        used = [(at, at + problem.rooms[t]) for t, at in step.addresses.items()]
+        used.append((step.workspace, step.workspace + problem.aligned(step.option.space)))
+        intact = {
+            t: at
+            for t, at in intact.items()
+            if all(max(at, start) >= min(at + problem.rooms[t], end) for start, end in used)
+        }
+        intact.update(step.addresses)
+        if step.option.overwrites:
+            del intact[step.option.overwrites[1]]
+    return with_spills(problem, done)
+
+
+def packed(problem: Problem, plan: Plan, effort: float) -> Plan | None:
+    """A plan that lacks only addresses, with addresses; or None if the packer finds none."""
+    blocks: list[list[int]] = []  # first step, end and size
+    current: dict[int, int] = {}
+    uses = []
+    for time, step in enumerate(plan.steps):
+        option, writes = step.option, problem.operators[step.operator].writes
+        new, old = option.overwrites or (None, None)
+        for t in sorted(option.resident):
+            if t in step.fetched or (t in writes and t != new):
+                current[t] = len(blocks)
+                blocks.append([time, time, problem.rooms[t]])
+        if new is not None and old is not None:
+            current[new] = current[old]
+        for t in option.resident:
+            blocks[current[t]][1] = time + 1
+        uses.append(({t: current[t] for t in option.resident}, len(blocks)))
+        blocks.append([time, time + 1, problem.aligned(option.space)])
+    offsets = packing.solve([packing.Buffer(*x) for x in blocks], problem.capacity, effort).offsets
+    if offsets is None:
+        return None
+    steps = (
+        replace(step, addresses={t: offsets[b] for t, b in own.items()}, workspace=offsets[work])
+        for step, (own, work) in zip(plan.steps, uses, strict=True)
+    )
+    return settled(problem, steps)
+
+
+def using_free_space(problem: Problem, menus: Menus, plan: Plan) -> Plan:
+    """Give each operator the best option of its kind that fits the largest gap."""
+    steps = []
+    for step, taken in zip(plan.steps, plan.occupied(problem), strict=True):
+        address, free = largest_gap(taken, problem.capacity)
+        front = menus[step.operator][kind_of(step.option)]
+        steps.append(replace(step, option=front.options[front.level(free)], workspace=address))
+    return replace(plan, steps=tuple(steps))
