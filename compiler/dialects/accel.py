@@ -3,7 +3,7 @@
 Inside a nest, `looptree` keeps the loops and views, which stay rolled until emission.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from xdsl import irdl
@@ -27,6 +27,9 @@ from accc.dialects.nn.scalar import verify_body, verify_number
 from accc.dialects.syntax import ClauseOp, require
 from accc.runtime.scalar import REDUCTIONS
 
+# The memories on chip. A chip that lacks one of the last two uses the first in its place.
+LEVELS = SCRATCHPAD, WEIGHTS, ACCUMULATORS = "scratchpad", "weights", "accumulators"
+
 
 @irdl.irdl_attr_definition
 class ResidentAttr(Compact[int]):
@@ -42,6 +45,51 @@ class ResidentAttr(Compact[int]):
         return str(self.data)
 
 
+@irdl.irdl_attr_definition
+class BandAttr(Compact[int | None]):
+    """The encoding of a tensor of which only a band of rows exists at a time, from this byte on.
+
+    The nest that makes it and the one that reads it are fused. Each ends in one loop, and the
+    maker's runs only as far ahead as the reader's next iteration needs.
+    """
+
+    name = "accel.band"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> int | None:
+        return (
+            None if parser.parse_optional_keyword("unplaced") else ResidentAttr.parse_bare(parser)
+        )
+
+    def bare(self) -> str:
+        return "unplaced" if self.data is None else str(self.data)
+
+
+def band_type(tensor: SSAValue, address: int | None) -> TensorType[Attribute]:
+    return TensorType(element_type(format_of(tensor)), shape_of(tensor), BandAttr(address))
+
+
+def band_of(tensor: SSAValue) -> BandAttr | None:
+    encoding = tensor.type.encoding if isinstance(tensor.type, TensorType) else None
+    return encoding if isinstance(encoding, BandAttr) else None
+
+
+def is_band(tensor: SSAValue) -> bool:
+    return band_of(tensor) is not None
+
+
+def chain_of(nest: lt.NestOp) -> list[lt.NestOp]:
+    """The nests that are fused into this one, the furthest first, and then itself."""
+    makers = [x.owner for x in nest.sources if is_band(x) and isinstance(x.owner, lt.NestOp)]
+    return [*(member for maker in makers for member in chain_of(maker)), nest]
+
+
+def chain_tensors(chain: Sequence[lt.NestOp]) -> list[SSAValue]:
+    """What fused nests read from outside, each once, and then the results of the last."""
+    sources = dict.fromkeys(x for nest in chain for x in nest.sources if x.owner not in chain)
+    return [*sources, *chain[-1].outputs]
+
+
 def resident_type(tensor: SSAValue, address: int) -> TensorType[Attribute]:
     return TensorType(element_type(format_of(tensor)), shape_of(tensor), ResidentAttr(address))
 
@@ -54,12 +102,15 @@ def resident_address(tensor: SSAValue) -> int | None:
 def is_on_chip(tile: SSAValue) -> bool:
     op = lt.tile_op(tile)
     if isinstance(op, lt.WindowOp):
-        return resident_address(op.tensor) is not None
+        return resident_address(op.tensor) is not None or is_band(op.tensor)
     return not isinstance(op, PartialsOp)
 
 
 def tensors_read(op: Operation) -> list[SSAValue]:
-    return op.sources if isinstance(op, lt.NestOp) else list(dict.fromkeys(op.operands))
+    """A nest is not done with the sources of those that are fused into it until it ends."""
+    if isinstance(op, lt.NestOp):
+        return list(dict.fromkeys(x for nest in chain_of(op) for x in nest.sources))
+    return list(dict.fromkeys(op.operands))
 
 
 def live_residents(block: Block) -> Iterator[tuple[Operation, list[SSAValue]]]:
@@ -82,6 +133,7 @@ class MoveOp(ClauseOp):
             resident_address(on_chip) is not None and resident_address(off_chip) is None,
             "a fetch goes from DRAM to an #accel.at tensor, and a spill the other way",
         )
+        require(not is_band(off_chip), "a band never exists whole, so it cannot be moved")
         require(
             (shape_of(on_chip), format_of(on_chip)) == (shape_of(off_chip), format_of(off_chip)),
             f"{self.name} keeps the shape and format",
@@ -110,11 +162,27 @@ class SpillOp(MoveOp):
 
 @irdl.irdl_op_definition
 class BufferOp(lt.StorageOp):
-    """A buffer in the scratchpad. `offset` counts bytes, and is absent until it is placed."""
+    """A buffer in the scratchpad, or in another `memory` on chip.
+
+    `offset` counts bytes, and is absent until it is placed. A double buffer lies at `twin` on every
+    other visit.
+    """
 
     name = "accel.buffer"
     offset = irdl.opt_prop_def(IntAttr)
-    SYNTAX: ClassVar[str] = "like $like | over $over | circular $circular | at $offset"
+    twin = irdl.opt_prop_def(IntAttr)
+    memory = irdl.opt_prop_def(WordAttr)
+    SYNTAX: ClassVar[str] = (
+        "like $like | over $over | in $memory | circular $circular | at $offset | and $twin"
+    )
+
+    @property
+    def level(self) -> str:
+        return self.memory.data if self.memory else SCRATCHPAD
+
+    def verify_in(self, nest: lt.NestOp) -> None:
+        super().verify_in(nest)
+        require(self.level in LEVELS, f"a memory is {', '.join(LEVELS)}; not {self.level}")
 
 
 @irdl.irdl_op_definition
@@ -199,5 +267,7 @@ class WhenOp(lt.NestedOp):
 
 
 ACCEL = Dialect(
-    "accel", [FetchOp, SpillOp, BufferOp, PartialsOp, DmaOp, InvokeOp, WhenOp], [ResidentAttr]
+    "accel",
+    [FetchOp, SpillOp, BufferOp, PartialsOp, DmaOp, InvokeOp, WhenOp],
+    [ResidentAttr, BandAttr],
 )

@@ -6,6 +6,7 @@ from typing import Any
 from xdsl.dialects.builtin import (
     ArrayAttr,
     DictionaryAttr,
+    FloatAttr,
     FusedLoc,
     IntegerAttr,
     LocationAttr,
@@ -14,6 +15,7 @@ from xdsl.dialects.builtin import (
     NoneAttr,
     StringAttr,
     UnknownLoc,
+    f64,
     i1,
     i64,
 )
@@ -59,11 +61,13 @@ def returned(block: Block) -> Sequence[SSAValue]:
 
 
 def to_attribute(data: Any) -> Attribute:
-    """Plain data (text, integers, flags, lists and dictionaries) as builtin attributes."""
+    """Plain data (text, numbers, flags, lists and dictionaries) as builtin attributes."""
     if isinstance(data, Mapping):
         return DictionaryAttr({key: to_attribute(value) for key, value in data.items()})
     if isinstance(data, str):
         return StringAttr(data)
+    if isinstance(data, float):
+        return FloatAttr(data, f64)
     if isinstance(data, int):
         return IntegerAttr(int(data), i1 if isinstance(data, bool) else i64)
     return ArrayAttr([to_attribute(item) for item in data])
@@ -79,9 +83,11 @@ def from_attribute(attribute: Attribute | None) -> Any:
             return attribute.data
         case IntegerAttr():
             return bool(attribute.value.data) if attribute.type == i1 else attribute.value.data
+        case FloatAttr():
+            return attribute.value.data
         case ArrayAttr():
             return [from_attribute(item) for item in attribute.data]
-    raise PassFailedException(f"expected text, an integer, a list or a dictionary, not {attribute}")
+    raise PassFailedException(f"expected text, a number, a list or a dictionary, not {attribute}")
 
 
 def location(names: Iterable[str]) -> LocationAttr:

@@ -1,11 +1,13 @@
 """accel-cosma"""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import PassFailedException
@@ -15,6 +17,7 @@ from accc.dialects import looptree as lt
 from accc.dialects.attributes import IntAttr, bytes_of
 from accc.scheduling import cosma
 from accc.scheduling.arena import largest_gap
+from accc.targets.backends.ila import BUDGETS
 
 
 @dataclass(frozen=True)
@@ -22,31 +25,58 @@ class CosmaPass(ModulePass):
     """Order the ops, pick from their menus, and keep tensors on chip at real addresses.
 
     A resident tensor gets an `#accel.at` type, with fetches and spills where it crosses. Each nest
-    is left with the `space` that its buffers may take. `effort` limits the solver's work.
+    is left with the `space` that its buffers may take. `effort` limits the solver's work. A
+    `budget` (minimum, peak or mean) takes the place of `capacity`, for menus without tiling.
     """
 
     name = "accel-cosma"
     capacity: int
-    effort: int = 5
+    effort: int = 10
+    bank: int = 1
+    budget: str | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         block = program.main_block(op)
-        ops = [x for x in block.ops if not isinstance(x, nn.WeightOp | ReturnOp)]
-        used = (tensor for x in ops for tensor in (*accel.tensors_read(x), *x.results))
-        number = {tensor: i for i, tensor in enumerate(dict.fromkeys(used))}
-        operators = tuple(self._operator(x, number) for x in ops)
-        results = frozenset(number[x] for x in program.returned(block) if x in number)
-        problem = cosma.Problem(tuple(map(bytes_of, number)), operators, results, self.capacity)
+        ops, tensors, problem = self.pose(block)
+        summary: dict[str, Any] = {}
+        if self.budget is not None:
+            if self.budget not in BUDGETS:
+                raise PassFailedException(f"a budget is {', '.join(BUDGETS)}; not {self.budget}")
+            found = cosma.budgets(problem, self.effort)
+            sizes = {name: problem.aligned(getattr(found, name)) for name in BUDGETS}
+            summary["budgets"] = sizes | {"peak_is_least": found.exact}
+            problem = replace(problem, capacity=max(sizes[self.budget], self.bank))
         solution = cosma.solve(problem, self.effort)
-        _rewrite(block, ops, list(number), problem, solution.plan)
+        _rewrite(block, ops, tensors, problem, solution.plan)
         summary = {
             "traffic": solution.traffic,
             "lower_bound": solution.lower_bound,
             "stop_reason": solution.reason,
+            "capacity": problem.capacity,
+            **summary,
         }
         op.attributes[program.SCHEDULE] = program.to_attribute(summary)
 
-    def _operator(self, op: Operation, number: dict[SSAValue, int]) -> cosma.Operator:
+    def pose(self, block: Block) -> tuple[list[Operation], list[SSAValue], cosma.Problem]:
+        """The ops and the tensors of a function, in the order in which the problem numbers them."""
+        ops = [x for x in block.ops if not isinstance(x, nn.WeightOp | ReturnOp)]
+        used = (tensor for x in ops for tensor in (*accel.tensors_read(x), *x.results))
+        number = {tensor: i for i, tensor in enumerate(dict.fromkeys(used))}
+        position = {x: i for i, x in enumerate(ops)}
+        operators = tuple(self._operator(x, number, position) for x in ops)
+        results = frozenset(number[x] for x in program.returned(block) if x in number)
+        sizes = tuple(map(bytes_of, number))
+        problem = cosma.Problem(sizes, operators, results, self.capacity, self.bank)
+        for x, operator in zip(ops, operators, strict=True):
+            if not any(not o.fuses and problem.need(o) <= self.capacity for o in operator.options):
+                raise PassFailedException(
+                    f"in {program.describe(x)}: nothing on the menu fits {self.capacity} bytes"
+                )
+        return ops, list(number), problem
+
+    def _operator(
+        self, op: Operation, number: Mapping[SSAValue, int], position: Mapping[Operation, int]
+    ) -> cosma.Operator:
         reads, writes = (
             tuple(number[x] for x in xs) for xs in (accel.tensors_read(op), op.results)
         )
@@ -57,19 +87,30 @@ class CosmaPass(ModulePass):
                 f"in {program.describe(op)}: COSMA schedules nn ops, and nests with a menu from "
                 "looptree-shoehorn"
             )
-        tensors, options = reads + writes, []
+        options = []
         for offer in op.menu.data:
-            if not set(offer.resident) <= set(range(len(tensors))):
+            chain = _chain(op, offer.fuses)
+            tensors = [number[x] for x in accel.chain_tensors(chain)]
+            if not {*offer.resident, offer.overwrites or 0} <= set(range(len(tensors))):
                 raise PassFailedException(f"in {program.describe(op)}: the menu names no tensor")
             resident = frozenset(tensors[i] for i in offer.resident)
+            pair = None if offer.overwrites is None else (tensors[-1], tensors[offer.overwrites])
+            fuses = tuple(position[nest] for nest in chain[:-1])
             options += [
-                cosma.Option(resident, *x) for x in zip(offer.space, offer.traffic, strict=True)
+                cosma.Option(resident, space, traffic, pair, fuses)
+                for space, traffic in zip(offer.space, offer.traffic, strict=True)
             ]
-        if not any(not o.resident and o.space <= self.capacity for o in options):
-            raise PassFailedException(
-                f"in {program.describe(op)}: nothing on the menu fits {self.capacity} bytes"
-            )
         return cosma.Operator(reads, writes, tuple(options))
+
+
+def _chain(nest: lt.NestOp, path: Sequence[int]) -> list[lt.NestOp]:
+    chain = [nest]
+    for i in path:
+        maker = chain[0].sources[i].owner if 0 <= i < len(chain[0].sources) else None
+        if not isinstance(maker, lt.NestOp):
+            raise PassFailedException(f"in {program.describe(nest)}: the menu fuses no nest")
+        chain.insert(0, maker)
+    return chain
 
 
 def _rewrite(
@@ -85,7 +126,7 @@ def _rewrite(
     end = block.last_op
     assert end is not None
     # Results are retyped last, since that replaces the values by which tensors are known here.
-    retyped: list[tuple[SSAValue, int]] = []
+    retyped: list[tuple[SSAValue, Attribute]] = []
 
     def append(op: Operation) -> None:
         if op.parent is not None:
@@ -93,8 +134,8 @@ def _rewrite(
         block.insert_op_before(op, end)
 
     for step, taken in zip(plan.steps, plan.occupied(problem), strict=True):
-        op = ops[step.operator]
-        for x in accel.tensors_read(op):
+        *fused, op = members = [ops[i] for i in (*step.option.fuses, step.operator)]
+        for x in (x for member in members for x in accel.tensors_read(member)):
             if isinstance(x.owner, nn.WeightOp) and x.owner in pending:  # before its first use
                 pending.remove(x.owner)
                 append(x.owner)
@@ -102,21 +143,25 @@ def _rewrite(
             type = accel.resident_type(tensors[t], step.addresses[t])
             append(fetch := accel.FetchOp.make([type], source=in_dram[t]))
             on_chip[t] = fetch.result
-        append(op)
-        for reader in op.views if isinstance(op, lt.NestOp) else [op]:
-            for i, x in enumerate(reader.operands):
-                if x in number:
-                    place = on_chip if number[x] in step.option.resident else in_dram
-                    reader.operands[i] = place[number[x]]
+        for member in members:
+            append(member)
+            for reader in member.views if isinstance(member, lt.NestOp) else [member]:
+                for i, x in enumerate(reader.operands):
+                    if x in number:
+                        place = on_chip if number[x] in step.option.resident else in_dram
+                        reader.operands[i] = place[number[x]]
+            if isinstance(member, lt.NestOp):
+                member.menu = None
         if isinstance(op, lt.NestOp):
-            op.menu, op.space = None, IntAttr(largest_gap(taken, problem.capacity)[1])
+            op.space = IntAttr(largest_gap(taken, problem.capacity)[1])
+        retyped += [(x, accel.band_type(x, None)) for member in fused for x in member.results]
         for result in op.results:
             if (t := number[result]) in step.option.resident:
                 on_chip[t] = result
-                retyped.append((result, step.addresses[t]))
+                retyped.append((result, accel.resident_type(result, step.addresses[t])))
                 if t in plan.spilled:
                     append(spill := accel.SpillOp.make([result.type], source=result))
                     in_dram[t] = spill.result
     end.operands = [in_dram[number[x]] if x in number else x for x in end.operands]
-    for value, address in retyped:
-        Rewriter.replace_value_with_new_type(value, accel.resident_type(value, address))
+    for value, encoded in retyped:
+        Rewriter.replace_value_with_new_type(value, encoded)

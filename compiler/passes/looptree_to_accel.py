@@ -12,7 +12,6 @@ from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
-from accc.passes.tile import SCRATCHPAD
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,14 @@ def _convert(op: lt.NestedOp) -> None:
     match op:
         case lt.ForOp() if not op.operands and op.kind_name in ("sequential", "unrolled"):
             return
+        case lt.ForOp() if not op.operands and op.stages is not None and op.stages.data <= 2:
+            return
         case lt.AccumulateOp():
             return _expand_accumulate(op)
-        case lt.BufferOp() if op.level.data == SCRATCHPAD:
+        case lt.BufferOp() if op.level.data in accel.LEVELS:
+            memory = None if op.level.data == accel.SCRATCHPAD else op.level.data
             new = accel.BufferOp.make(
-                op.result_types, like=op.like, over=op.over, circular=op.circular
+                op.result_types, like=op.like, over=op.over, circular=op.circular, memory=memory
             )
         case lt.CopyOp():
             new = accel.DmaOp.make(source=op.source, target=op.target)
@@ -57,7 +59,8 @@ def _convert(op: lt.NestedOp) -> None:
         case _:
             raise PassFailedException(
                 f"in {program.describe(op)}: the accelerator cannot run this {op.name}; it has "
-                f"sequential loops with fixed bounds, and buffers in {SCRATCHPAD}"
+                "sequential loops with fixed bounds, pipelined ones of two stages, and buffers in "
+                + ", ".join(accel.LEVELS)
             )
     Rewriter.replace_op(op, new)
 

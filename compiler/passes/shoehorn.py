@@ -1,8 +1,8 @@
 """looptree-shoehorn"""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import combinations
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -11,65 +11,73 @@ from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import looptree as lt
 from accc.dialects import program
-from accc.dialects.attributes import bytes_of
-from accc.dialects.looptree.operator import read_operator
-from accc.passes.tiling_problem import is_tileable, pose
-from accc.scheduling.shoehorn import Shoehorn
-
-# How many tensors of one nest are considered for staying on chip: its result and the largest.
-_MAX_RESIDENT = 5
+from accc.dialects.looptree.operator import Operator, read_operator
+from accc.passes.chip import SETTINGS, Chip
+from accc.passes.residency import resident_choices, room_of
+from accc.passes.tiling_problem import can_overwrite, is_tileable, pose
+from accc.scheduling.shoehorn import Problem, Shoehorn
 
 
 @dataclass(frozen=True)
-class ShoehornPass(ModulePass):
+class ShoehornPass(ModulePass, Chip):
     """Attach to each untiled nest its menu: the least traffic for each amount of buffer space.
 
-    There is one Pareto front for each choice of the tensors that lie whole on chip.
+    There is one Pareto front for each choice of the tensors that lie whole on chip, and of the
+    operand that the result overwrites. Without `residency`, no tensor does.
     """
 
     name = "looptree-shoehorn"
     capacity: int
+    residency: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        solve = cache(lambda problem: Shoehorn(problem, self.capacity))
-        too_large: list[tuple[int, lt.NestOp]] = []
+        memories = self.memories(self.capacity)
+        solve = cache(lambda problem: Shoehorn(problem, list(memories.values())))
+        too_large: list[tuple[list[int], lt.NestOp]] = []
         for nest in [x for x in program.main_block(op).ops if isinstance(x, lt.NestOp)]:
             operator = read_operator(nest)
             if operator is None or not is_tileable(operator):
                 raise PassFailedException(
                     f"in {program.describe(nest)}: Shoehorn needs an untiled, linear nest"
                 )
-            if (least := solve(pose(operator, set(), False).problem).least_space) > self.capacity:
-                too_large.append((least, nest))
-                continue
-            tensors, offers = nest.tensors, []
-            candidates = self._candidates(nest)
-            for count in range(len(candidates) + 1):
-                for chosen in combinations(candidates, count):
-                    resident = {tensors[i] for i in chosen}
-                    room = self.capacity - sum(map(bytes_of, resident))
-                    if room < 0:
-                        continue
-                    front = solve(pose(operator, resident, tensors[-1] in resident).problem)
-                    if (fits := front.space <= room).any():
-                        columns = (tuple(x[fits].tolist()) for x in (front.space, front.traffic))
-                        offers.append(lt.Offer(chosen, *columns))
+            offers, needs = [], []
+            for chosen, overwritten, held, search in self._searches(nest, operator, solve):
+                if not chosen or not self.tiling:
+                    needs.append([held + search.least_space, *search.least_spaces[1:]])
+                if (fits := search.space <= self.capacity - held).any():
+                    space, traffic = (
+                        tuple(x[fits].tolist()) for x in (search.space, search.traffic)
+                    )
+                    offers.append(lt.Offer(chosen, space, traffic, overwritten))
+            if not offers or (self.tiling and offers[0].resident):
+                too_large.append((min(needs), nest))
             nest.menu = lt.MenuAttr(tuple(offers))
+        for i, (level, memory) in enumerate(memories.items() if too_large else ()):
+            least, nest = max(too_large, key=lambda entry: entry[0][i])
+            if least[i] > memory.size:
+                setting = SETTINGS[level]
+                raise PassFailedException(
+                    f"{'an' if setting[0] == 'a' else 'a'} {setting} of {memory.size} bytes is too "
+                    f"small for {program.describe(nest)}; "
+                    f"the smallest that works is --set {setting}={least[i]}"
+                )
         if too_large:
-            least, nest = max(too_large, key=lambda entry: entry[0])
+            where = program.describe(too_large[0][1])
             raise PassFailedException(
-                f"a buffer of {self.capacity} bytes is too small for {program.describe(nest)}; "
-                f"the smallest that works is --set buffer={least}"
+                f"no tiling of {where} fits all memories at once; enlarge one"
             )
 
-    def _candidates(self, nest: lt.NestOp) -> list[int]:
-        """Staying on chip can pay only for a tensor that another nest makes or reads as well."""
+    def _searches(
+        self, nest: lt.NestOp, operator: Operator, solve: Callable[[Problem], Shoehorn]
+    ) -> Iterator[tuple[tuple[int, ...], int | None, int, Shoehorn]]:
+        """Resident tensors, the one that is overwritten, the bytes of them all, and the tilings."""
         tensors = nest.tensors
-
-        def shared(i: int) -> bool:
-            others = [tensors[i].owner, *(use.operation.parent_op() for use in tensors[i].uses)]
-            return any(isinstance(x, lt.NestOp) and x is not nest for x in others)
-
-        fitting = [i for i, x in enumerate(tensors) if bytes_of(x) <= self.capacity and shared(i)]
-        fitting.sort(key=lambda i: (tensors[i].owner is not nest, -bytes_of(tensors[i])))
-        return sorted(fitting[:_MAX_RESIDENT])
+        replaceable = [i for i, x in enumerate(nest.sources) if can_overwrite(operator, x)]
+        for chosen in resident_choices([nest], self, self.capacity if self.residency else 0):
+            resident = {tensors[i] for i in chosen}
+            made = tensors[-1] in resident
+            for overwritten in (None, *(i for i in replaceable if made and i in chosen)):
+                held = sum(room_of(tensors[i], self.bank) for i in chosen if i != overwritten)
+                if held <= self.capacity or not self.tiling:
+                    posed = pose(operator, resident, made, self, overwritten is not None)
+                    yield chosen, overwritten, held, solve(posed.problem)

@@ -1,13 +1,18 @@
-"""Poses an operator to Shoehorn. Both the pass that offers tilings and the one that builds do."""
+"""Poses an operator to Shoehorn. Both the passes that offer tilings and the one that builds do."""
 
+from collections.abc import Collection, Iterable
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
+from math import prod
 
 from xdsl.ir import SSAValue
 
-from accc.dialects.attributes import format_of
+from accc.dialects import accel, nn
+from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.index import flatten
 from accc.dialects.looptree.geometry import Axis
-from accc.dialects.looptree.operator import Access, Operator
+from accc.dialects.looptree.operator import MAC, Access, Operator
+from accc.passes.chip import Chip
 from accc.runtime.formats import width
 from accc.scheduling import shoehorn
 
@@ -26,26 +31,79 @@ def is_tileable(operator: Operator) -> bool:
     return all(not a.lookups and all(index.is_linear for index in a.indices) for a in accesses)
 
 
-def _operand(access: Access) -> shoehorn.Operand:
-    axes = map(Axis.of, access.indices, access.shape)
-    return shoehorn.Operand(
-        tuple(shoehorn.Axis(axis.terms, axis.low, axis.high) for axis in axes), width(access.format)
+def is_weight(tensor: SSAValue | None) -> bool:
+    return tensor is not None and isinstance(tensor.owner, nn.WeightOp)
+
+
+def array_dims(
+    dims: Iterable[str], reductions: Iterable[str], second: Collection[str]
+) -> tuple[str | None, str | None]:
+    """What the rows and the columns of the array span in a product: the first reduced dimension,
+    and the last output dimension that the `second` factor uses."""
+    return next(iter(reductions), None), next((d for d in reversed([*dims]) if d in second), None)
+
+
+def can_overwrite(operator: Operator, tensor: SSAValue) -> bool:
+    """Whether each element of a tensor is read only to finish the result's at the same place."""
+
+    def place(access: Access) -> object:
+        return flatten(access.indices, access.shape, operator.extents)
+
+    reads = [access for access in operator.extras if access.source is tensor]
+    return (
+        width(format_of(tensor)) == width(format_of(operator.result_type))
+        and prod(shape_of(tensor)) == prod(operator.output.shape)
+        and not any(access.source is tensor for access in operator.inputs)
+        and all(x.fill is None and place(x) == place(operator.output) for x in reads)
     )
 
 
-def pose(operator: Operator, resident: AbstractSet[SSAValue], output_resident: bool) -> Posed:
+def _operand(access: Access, chip: Chip) -> shoehorn.Operand:
+    axes = map(Axis.of, access.indices, access.shape)
+    return shoehorn.Operand(
+        tuple(shoehorn.Axis(axis.terms, axis.low, axis.high) for axis in axes),
+        width(access.format),
+        chip.number(accel.WEIGHTS) if is_weight(access.source) else 0,
+    )
+
+
+def _multiples(operator: Operator, chip: Chip) -> dict[str, int]:
+    if not chip.tiling:
+        return operator.extents
+    multiples = {}
+    if operator.function == MAC:
+        spans = array_dims(operator.dims, operator.reductions, operator.inputs[1].dims)
+        sizes = zip(spans, (chip.rows, chip.columns), strict=True)
+        multiples = {dim: size for dim, size in sizes if dim and size > 1}
+    if operator.ordered:  # only cuts of the outermost reduction keep the order of the terms
+        multiples |= dict(list(operator.reductions.items())[1:])
+    return multiples
+
+
+def pose(
+    operator: Operator,
+    resident: AbstractSet[SSAValue],
+    output_resident: bool,
+    chip: Chip = Chip(),  # noqa: B008 (it is frozen)
+    overwrites: bool = False,
+) -> Posed:
+    """If the output `overwrites` an operand, sums cannot gather in it."""
     inputs = [i for i, access in enumerate(operator.inputs) if access.source not in resident]
     extras = [i for i, access in enumerate(operator.extras) if access.source not in resident]
-    result = format_of(operator.result_type)
-    in_place = operator.function is not None and operator.accumulator == result
-    accumulates_apart = operator.function is not None and not (in_place and output_resident)
+    result, own_memory = format_of(operator.result_type), chip.number(accel.ACCUMULATORS)
+    sums_are_results = operator.function is not None and operator.accumulator == result
+    in_output = sums_are_results and output_resident and not (overwrites or own_memory)
+    accumulates_apart = operator.function is not None and not in_output
     problem = shoehorn.Problem(
         tuple(operator.dims.items()),
         tuple(operator.reductions.items()),
-        tuple(_operand(operator.inputs[i]) for i in inputs),
-        tuple(_operand(operator.extras[i]) for i in extras),
+        tuple(_operand(operator.inputs[i], chip) for i in inputs),
+        tuple(_operand(operator.extras[i], chip) for i in extras),
         accumulator_width=width(operator.accumulator) if accumulates_apart else 0,
-        result_width=0 if in_place or output_resident else width(result),
+        result_width=0 if sums_are_results or output_resident else width(result),
         store_width=0 if output_resident else width(result),
+        multiples=tuple(_multiples(operator, chip).items()),
+        accumulator_memory=own_memory,
+        double_buffered=chip.double_buffer,
     )
     return Posed(problem, inputs, extras)

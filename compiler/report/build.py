@@ -51,8 +51,9 @@ def _bounds(module: ModuleOp, traffic: int, floor: int) -> dict[str, Any]:
         "floor_bytes": floor,
         "lower_bound_bytes": bound,
         "status": "optimal" if traffic == bound else "feasible",
+        "gap": (traffic - bound) / traffic if traffic else 0.0,
         "stop_reason": reason,
-    }
+    } | ({"budgets": schedule["budgets"]} if "budgets" in schedule else {})
 
 
 def _layer(op: Operation, device: str) -> dict[str, Any]:
@@ -77,6 +78,8 @@ def _layer(op: Operation, device: str) -> dict[str, Any]:
         reason = f"a matrix product on tensor cores ({units[0]})" if units else "a generic kernel"
     schedule = _schedule(op) if isinstance(op, lt.NestOp) else ""
     macs = note(program.MACS) or 0
+    if any(map(accel.is_band, op.results)):
+        layer["fused"] = True
     return layer | {"device": device, "reason": reason, "macs": macs, "schedule": schedule}
 
 
@@ -93,9 +96,12 @@ def _schedule(nest: lt.NestOp) -> str:
         for role, tensors in (("input", nest.sources), ("output", nest.outputs))
         if any(accel.resident_address(x) is not None for x in tensors)
     ]
-    return (" ".join(loops) or "one tile") + (
-        f"; {' and '.join(resident)} on chip" if resident else ""
-    )
+    notes = [" ".join(loops) or "one tile"]
+    notes += [f"{' and '.join(resident)} on chip"] if resident else []
+    written = {accel.resident_address(x) for x in nest.outputs} - {None}
+    notes += ["in place"] if written.intersection(map(accel.resident_address, nest.sources)) else []
+    notes += ["fused with the next"] if any(map(accel.is_band, nest.outputs)) else []
+    return "; ".join(notes)
 
 
 def _reduces(op: lt.LeafOp) -> bool:

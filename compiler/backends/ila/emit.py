@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,27 +12,33 @@ from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Operation, SSAValue
 
 from accc.backends.emitted import Emitted
-from accc.backends.ila.nests import NestEmitter, partials_bytes
+from accc.backends.ila.addresses import address_ranges, scratchpad_map
+from accc.backends.ila.estimates import Usage, estimate, roofline
+from accc.backends.ila.nests import Machine, nest_commands, partials_bytes
 from accc.backends.ila.stream import Commands, StreamBuilder
 from accc.backends.storage import Arena
 from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import bytes_of, format_of, shape_of
 from accc.dialects.weights import Weights
+from accc.passes.chains import band
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
 from accc.runtime.ila import language, npu
 from accc.runtime.ila.program import DESCRIPTORS, ILA, STREAM
 from accc.targets import Target
+from accc.targets.backends.ila import array_shape
 
 
 def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     block = program.main_block(module)
     scratch = {op: partials_bytes(op) for op in block.ops if isinstance(op, lt.NestOp)}
     arena, stream, emitted = Arena(block, 64, dict(scratch.items())), StreamBuilder(), Emitted()
+    memories, usages = address_ranges(module, target.settings), dict[Operation, Usage]()
+    machine = Machine(arena, memories, array_shape(target.settings["array"]), stream)
 
     def tensor(value: SSAValue) -> dict[str, Any]:
-        if accel.resident_address(value) is not None:
+        if accel.resident_address(value) is not None or accel.is_band(value):
             raise Error("the host cannot reach a tensor on chip; accel.spill it first")
         return {
             "address": arena.address(value),
@@ -40,9 +47,13 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         }
 
     steps: list[dict[str, Any]] = []
-    layers = itertools.count()
+    numbers = itertools.count()
     for op in block.ops:
         if isinstance(op, nn.WeightOp | nn.ReshapeOp | ReturnOp):
+            continue
+        if any(map(accel.is_band, op.results)):
+            band(op.results[0])  # which makes sure that a reader will run it
+            next(numbers)
             continue
         step: dict[str, Any] = {"name": next(iter(program.node_names(op)), op.name)}
         if isinstance(op, nn.TensorOp):
@@ -54,15 +65,14 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
             }
             emitted.layers[op] = {"dram_bytes": 0}
         else:
-            commands, dram_bytes = _commands(op, arena, stream)
+            commands, shares = _commands(op, machine)
             step["start"] = stream.length
             stream.append(commands)
             step["end"] = stream.length
-            layer = emitted.layers.setdefault(_charged(op), {"dram_bytes": 0, "instructions": 0})
-            layer["dram_bytes"] += dram_bytes
-            layer["instructions"] += len(commands.rows)
+            for layer, share in shares.items():
+                usages.setdefault(layer, Usage()).add(share)
         if not isinstance(op, accel.MoveOp):
-            step |= {"layer": next(layers), "stored": _stored(op.results[0], arena)}
+            step |= {"layer": next(numbers), "stored": _stored(op.results[0], arena)}
         steps.append(step)
 
     weights = [op for op in block.ops if isinstance(op, nn.WeightOp)]
@@ -73,16 +83,22 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         "outputs": [tensor(x) for x in program.returned(block)],
         "steps": steps,
     }
-    words = io.BytesIO()
+    words, on_chip = io.BytesIO(), max(memory.stop for memory in memories.values())
     np.save(words, stream.stream(), allow_pickle=False)
     emitted.files = {
-        ILA: json.dumps(language.to_json(npu.npu(target.settings["buffer"], arena.size))),
+        ILA: json.dumps(language.to_json(npu.npu(on_chip, arena.size))),
         DESCRIPTORS: stream.descriptors(),
         STREAM: words.getvalue(),
         PLAN: json.dumps(plan),
     }
-    for key in ("dram_bytes", "instructions"):
+    for op, usage in usages.items():
+        macs = program.from_attribute(op.attributes.get(program.MACS)) or 0
+        emitted.layers[op] = estimate(usage, macs, target.settings)
+    for key in ("dram_bytes", "instructions", "seconds", "joules"):
         emitted.totals[key] = sum(layer.get(key, 0) for layer in emitted.layers.values())
+    emitted.totals["roofline"] = roofline(target.settings)
+    layers = [op for op in block.ops if op in emitted.layers]
+    emitted.totals["scratchpad"] = scratchpad_map(block, layers, memories)
     return emitted
 
 
@@ -97,11 +113,10 @@ def _stored(value: SSAValue, arena: Arena) -> dict[str, Any]:
     }
 
 
-def _commands(op: Operation, arena: Arena, stream: StreamBuilder) -> tuple[Commands, int]:
-    """The commands of an op, and the bytes that they move to and from DRAM."""
+def _commands(op: Operation, machine: Machine) -> tuple[Commands, Mapping[Any, Usage]]:
+    """The commands of an op, and the share of each layer in them."""
     if isinstance(op, lt.NestOp):
-        emitter = NestEmitter(op, arena, stream)
-        return emitter.commands, emitter.dram_bytes
+        return nest_commands(op, machine)
     if not isinstance(op, accel.MoveOp):
         raise Error(f"{op.name} cannot run on the accelerator or on the host")
     fields: dict[str, Any] = {"op": "load" if isinstance(op, accel.FetchOp) else "store"}
@@ -109,11 +124,12 @@ def _commands(op: Operation, arena: Arena, stream: StreamBuilder) -> tuple[Comma
         address = accel.resident_address(value)
         fields |= {
             f"{port}.format": "uint8",
-            f"{port}.address": arena.address(value) if address is None else address,
+            f"{port}.address": machine.arena.address(value) if address is None else address,
             f"{port}.shape": [bytes_of(value)],
             f"{port}.strides": [1],
         }
-    return stream.commands(np.zeros(1, np.int64), fields), bytes_of(op.result)
+    usage = Usage(1, bytes_of(op.result), bytes_of(op.result))
+    return machine.stream.commands(np.zeros(1, np.int64), fields), {_charged(op): usage}
 
 
 def _charged(op: Operation) -> Operation:

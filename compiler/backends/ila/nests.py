@@ -1,13 +1,15 @@
 """Unrolls an `accel` nest into `npu` commands. Each op is visited once, for all its iterations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
 import numpy as np
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Operation, SSAValue
 
+from accc.backends.ila.chains import merge
+from accc.backends.ila.estimates import Usage, cycles_of
 from accc.backends.ila.stream import Commands, StreamBuilder, interleave
 from accc.backends.storage import Arena
 from accc.dialects import accel, program
@@ -16,6 +18,7 @@ from accc.dialects.attributes import format_of
 from accc.dialects.index import row_major_strides
 from accc.dialects.looptree.geometry import Axis, Ranges, axes_of, buffer_bytes, buffer_shape
 from accc.dialects.nn.scalar import to_body
+from accc.passes.chains import Band, band, band_loop
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array, width
 from accc.runtime.ila.npu import VECTOR_PORTS
@@ -60,37 +63,111 @@ class _Visits:
         return [first for first, _ in boxes], [count for _, count in boxes]
 
 
-class NestEmitter:
-    """`dram_bytes` counts what the DMA of the nest moves across the chip's boundary."""
+@dataclass(frozen=True)
+class Machine:
+    """Where things lie in DRAM and on chip, the array's shape, and the stream that is written."""
 
-    def __init__(self, nest: lt.NestOp, arena: Arena, stream: StreamBuilder) -> None:
-        self._nest, self._arena, self._stream = nest, arena, stream
-        self._partials = 0
-        self.dram_bytes = 0
-        whole = _Visits(Ranges.whole(nest.extents), np.zeros(1, bool))
-        self.commands = self._block(nest.body.block, whole)
+    arena: Arena
+    memories: Mapping[str, range]
+    array: tuple[int, int]
+    stream: StreamBuilder
+
+
+def nest_commands(nest: lt.NestOp, machine: Machine) -> tuple[Commands, dict[lt.NestOp, Usage]]:
+    """The commands of a nest and of those that are fused into it, and each one's share."""
+    members = accel.chain_of(nest)
+    bands = {x.outputs[0]: band(x.outputs[0]) for x in members[:-1]}
+    emitters = [_NestEmitter(member, machine, bands) for member in members]
+    if not bands:
+        commands = emitters[0].whole()
+    else:
+        if any(sum(map(accel.is_band, member.sources)) > 1 for member in members):
+            raise Error(f"in {program.describe(nest)}: a fused nest can read one band only")
+        starts, loops = zip(*(emitter.by_band() for emitter in emitters), strict=True)
+        owners = [x.turns.owners for x in bands.values()]
+        merged = merge(loops, owners, band_loop(nest).trips)
+        commands = interleave([*starts, merged])
+    return commands, {member: x.usage for member, x in zip(members, emitters, strict=True)}
+
+
+class _NestEmitter:
+    def __init__(self, nest: lt.NestOp, machine: Machine, bands: Mapping[SSAValue, Band]) -> None:
+        self._nest, self._machine, self._bands = nest, machine, bands
+        self._stream, self._partials = machine.stream, 0
+        self._start = _Visits(Ranges.whole(nest.extents), np.zeros(1, bool))
+        self.usage = Usage()
+
+    def whole(self) -> Commands:
+        commands = self._block(self._nest.body.ops, self._start)
+        self.usage.instructions = len(commands.rows)
+        return commands
+
+    def by_band(self) -> tuple[Commands, Commands]:
+        """The commands before the last loop, and those within it, by iteration."""
+        loop, shifts = band_loop(self._nest), []
+        start = self._block([op for op in self._nest.body.ops if op is not loop], self._start)
+        visits, _ = self._iterations(loop, self._start)
+        for op in self._nest.body.ops:
+            if isinstance(op, lt.WindowOp) and (own := self._bands.get(op.tensor)):
+                reads = isinstance(op, lt.ViewOp)
+                lowest = own.turns.lowest if reads else own.turns.lowest[own.turns.owners]
+                axis, place = own.read_axis if reads else own.made_axis, visits.tiles[op.result]
+                row = prod(op.shape.data[axis + 1 :]) * width(format_of(op.result))
+                visits.tiles[op.result] = replace(place, base=place.base - lowest * row)
+                shifts += [self._shift(op.tensor, own, row)] if reads else []
+        inside = interleave([self._block(loop.body.ops, visits), *shifts])
+        self.usage.instructions = len(start.rows) + len(inside.rows)
+        return start, inside
+
+    def _shift(self, tensor: SSAValue, own: Band, row: int) -> Commands:
+        """After an iteration, move the rows that the next still needs to the start of the band."""
+        turns, address = own.turns, self._band_address(tensor)
+        dropped, kept = np.diff(turns.lowest), turns.made[:-1] - turns.lowest[1:]
+        busy, pitch = np.flatnonzero((dropped > 0) & (kept > 0)), turns.height * row
+        fields: dict[str, Any] = {"op": "move"}
+        for port, offsets in (("out", 0 * busy), ("in0", dropped[busy] * row)):
+            shape = [own.size // pitch, kept[busy] * row]
+            fields |= _port(
+                port, format="uint8", address=address + offsets, shape=shape, strides=[pitch, 1]
+            )
+        self.usage.chip_bytes += 2 * int(kept[busy].sum()) * own.size // turns.height
+        return self._stream.commands(busy, fields)
+
+    def _band_address(self, tensor: SSAValue) -> int:
+        if (encoding := accel.band_of(tensor)) is None or encoding.data is None:
+            raise self._refuse("a band has no address; run accel-place-buffers")
+        return self._address(accel.SCRATCHPAD, encoding.data, self._bands[tensor].size)
+
+    def _address(self, level: str, offset: int, size: int) -> int:
+        memory = self._machine.memories.get(level, range(0))
+        if not 0 <= offset <= len(memory) - size:
+            raise self._refuse(
+                f"{size} bytes at {offset} are out of range: {level} has {len(memory)} bytes"
+            )
+        return memory.start + offset
 
     def _refuse(self, problem: str) -> Error:
         return Error(f"in {program.describe(self._nest)}: {problem}")
 
-    def _block(self, block: Block, visits: _Visits) -> Commands:
+    def _iterations(self, loop: lt.ForOp, visits: _Visits) -> tuple[_Visits, Array]:
+        if visits.ranges.count * loop.trips > _MAX_VISITS:
+            raise self._refuse(f"it has over {_MAX_VISITS:,} tiles; use a larger buffer")
+        ranges, parents = visits.ranges.split(loop.dim.data, loop.step.data)
+        repeated = np.diff(parents, prepend=-1) == 0
+        return replace(visits.take(parents), ranges=ranges, repeated=repeated), parents
+
+    def _block(self, ops: Iterable[Operation], visits: _Visits) -> Commands:
         parts: list[Commands] = []
-        for op in block.ops:
+        for op in ops:
             match op:
                 case lt.WindowOp() | accel.BufferOp() | accel.PartialsOp():
                     visits.tiles[op.result] = self._place(op, visits.ranges)
                 case lt.ForOp() if not op.operands:
-                    if visits.ranges.count * op.trips > _MAX_VISITS:
-                        raise self._refuse(
-                            f"it has over {_MAX_VISITS:,} tiles; use a larger buffer"
-                        )
-                    ranges, parents = visits.ranges.split(op.dim.data, op.step.data)
-                    repeated = np.diff(parents, prepend=-1) == 0
-                    inner = replace(visits.take(parents), ranges=ranges, repeated=repeated)
-                    parts.append(self._block(op.body.block, inner).regrouped(parents))
+                    inner, parents = self._iterations(op, visits)
+                    parts.append(self._block(op.body.ops, inner).regrouped(parents))
                 case accel.WhenOp():
                     chosen = np.flatnonzero(op.holds(*self._first_and_last(visits.ranges)))
-                    parts.append(self._block(op.body.block, visits.take(chosen)).regrouped(chosen))
+                    parts.append(self._block(op.body.ops, visits.take(chosen)).regrouped(chosen))
                 case accel.DmaOp():
                     parts += self._dma(op, visits)
                 case accel.InvokeOp():
@@ -109,23 +186,31 @@ class NestEmitter:
     def _place(self, op: lt.TileOp, ranges: Ranges) -> _Placement:
         axes, size = axes_of(op.result), width(format_of(op.result))
         if isinstance(op, lt.WindowOp):
-            address = accel.resident_address(op.tensor)
-            base = self._arena.address(op.tensor) if address is None else address
-            strides = [stride * size for stride in row_major_strides(op.shape.data)]
+            shape, address = list(op.shape.data), accel.resident_address(op.tensor)
+            if own := self._bands.get(op.tensor):
+                address = self._band_address(op.tensor)
+                shape[own.read_axis if isinstance(op, lt.ViewOp) else own.made_axis] = (
+                    own.turns.height
+                )
+            base = self._machine.arena.address(op.tensor) if address is None else address
+            strides = [stride * size for stride in row_major_strides(shape)]
             base += sum(axis.offset * stride for axis, stride in zip(axes, strides, strict=True))
             strides = [axis.scale * stride for axis, stride in zip(axes, strides, strict=True)]
             return _Placement(axes, np.full(ranges.count, base), strides)
         assert isinstance(op, lt.StorageOp)
         if isinstance(op, accel.PartialsOp):
-            base = self._arena.scratch_address(self._nest) + self._partials
+            places = [self._machine.arena.scratch_address(self._nest) + self._partials]
             self._partials += buffer_bytes(op)
         elif isinstance(op, accel.BufferOp) and op.offset is not None:
-            base = op.offset.data
+            offsets = (x.data for x in (op.offset, op.twin) if x is not None)
+            places = [self._address(op.level, offset, buffer_bytes(op)) for offset in offsets]
         else:
             raise self._refuse("a buffer has no address; run accel-place-buffers")
         strides = [stride * size for stride in row_major_strides(buffer_shape(op))]
         origin = sum(axis.stored(ranges)[0] * n for axis, n in zip(axes, strides, strict=True))
-        return _Placement(axes, np.full(ranges.count, base) - origin, strides)
+        return _Placement(
+            axes, np.array(places)[np.arange(ranges.count) % len(places)] - origin, strides
+        )
 
     def _dma(self, op: accel.DmaOp, visits: _Visits) -> list[Commands]:
         source, target = visits.tiles[op.source], visits.tiles[op.target]
@@ -144,9 +229,6 @@ class NestEmitter:
             firsts[axis], counts[axis] = firsts[axis] + kept, counts[axis] - kept
         on_chip = accel.is_on_chip(op.source), accel.is_on_chip(op.target)
         name = "move" if all(on_chip) else "store" if on_chip[0] else "load"
-        if name != "move":
-            elements = prod(counts, start=np.ones(visits.ranges.count, np.int64))
-            self.dram_bytes += int(elements.sum()) * width(format)
         return [*parts, self._transfer(name, format, source, target, firsts, counts)]
 
     def _transfer(
@@ -158,7 +240,9 @@ class NestEmitter:
         firsts: Sequence[Array],
         counts: Sequence[Array],
     ) -> Commands:
-        busy = np.flatnonzero(prod(counts, start=np.ones(len(source.base), np.int64)))
+        elements = prod(counts, start=np.ones(len(source.base), np.int64))
+        busy, moved = np.flatnonzero(elements), int(elements.sum()) * width(format)
+        self.usage.add(Usage(0, 0, 2 * moved) if name == "move" else Usage(0, moved, moved))
         moving = [i for i, axis in enumerate(source.axes) if axis.terms]
         fields: dict[str, Any] = {"op": name}
         for port, placement in (("out", target), ("in0", source)):
@@ -192,6 +276,10 @@ class NestEmitter:
         )
         for i, tile in enumerate(op.inputs):
             fields |= _port(f"in{i}", **_window(tile, dims, visits))
+        self.usage.cycles += cycles_of(op, visits.ranges, self._machine.array)
+        for tile in op.operands:
+            elements = prod(visits.box(tile)[1], start=np.ones(visits.ranges.count, np.int64))
+            self.usage.chip_bytes += int(elements.sum()) * width(format_of(tile))
         if op.value is not None:
             fields["value"] = op.value.data
         elif op.program is not None:

@@ -1,6 +1,6 @@
 """The types and attributes of `looptree`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import Attribute, ParametrizedAttribute, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
@@ -91,12 +91,16 @@ class AccessAttr(Compact[tuple[Index, ...]]):
 class Offer:
     """With the `resident` tensors on chip, `space` bytes of buffers cost `traffic` bytes.
 
-    Tensors are numbered as `NestOp.tensors` lists them.
+    Tensors are numbered as `NestOp.tensors` lists them. The result takes the place of the tensor
+    that it `overwrites`. `fuses` names a source whose nest runs band by band with this one, then a
+    source of that nest, and so on; tensors are then numbered as `accel.chain_tensors` lists them.
     """
 
     resident: tuple[int, ...]
     space: tuple[int, ...]
     traffic: tuple[int, ...]
+    overwrites: int | None = None
+    fuses: tuple[int, ...] = ()
 
 
 @irdl_attr_definition
@@ -115,6 +119,10 @@ class MenuAttr(Compact[tuple[Offer, ...]]):
             result = Offer(column("resident"), column("space"), column("traffic"))
             if len(result.space) != len(result.traffic):
                 parser.raise_error("an offer needs a traffic for each space")
+            if parser.parse_optional_keyword("overwrites"):
+                result = replace(result, overwrites=parser.parse_integer(allow_boolean=False))
+            if parser.parse_optional_keyword("fuses"):
+                result = replace(result, fuses=IntsAttr.parse_bare(parser))
             return result
 
         return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, offer))
@@ -122,6 +130,8 @@ class MenuAttr(Compact[tuple[Offer, ...]]):
     def bare(self) -> str:
         offers = (
             f"resident {list(o.resident)} space {list(o.space)} traffic {list(o.traffic)}"
+            + ("" if o.overwrites is None else f" overwrites {o.overwrites}")
+            + (f" fuses {list(o.fuses)}" if o.fuses else "")
             for o in self.data
         )
         return f"[{', '.join(offers)}]"

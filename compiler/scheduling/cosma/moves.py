@@ -2,7 +2,8 @@
 
 Sets of tensors and of operators are bit masks. Costs are reduced, so that none is negative and
 their sum along a plan is its traffic less a constant: an operator pays only what it moves beyond
-its best option, and a tensor that leaves the chip pays for its return at once.
+its best option, and a tensor that leaves the chip pays for its return at once. A byte costs `scale`
+and a fused operator costs 1, so that fusion, with its many small tiles, loses ties.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -64,7 +65,10 @@ class Moves:
                 best = front.options[-1]
                 for tensor in problem.reads(i, best) - best.resident:
                     returns[tensor] = min(returns[tensor], best.traffic)
-        self.size, self.room, self.back = map(Totals, (problem.sizes, problem.rooms, returns))
+        self.scale = len(menus) + 1
+        self.size = Totals([size * self.scale for size in problem.sizes])
+        self.back = Totals([size * self.scale for size in returns])
+        self.room = Totals(problem.rooms)
         fused = {m for menu in menus for _, _, fuses in menu for m in fuses}
         self.of: list[list[Move]] = []
         bases: list[int] = []
@@ -79,7 +83,7 @@ class Moves:
                 move.costs = [cost - bases[i] for cost in move.costs]
             self.of.append(moves)
         inputs = (t for t in range(len(problem.sizes)) if t not in problem.writer)
-        self.constant = sum(bases) + sum(returns[t] for t in inputs)
+        self.constant = sum(bases) + self.back[mask_of(inputs)]
 
     def _move(self, i: int, front: Front, bases: Sequence[int], sole: bool) -> Move:
         problem, option = self.problem, front.options[0]
@@ -87,7 +91,7 @@ class Moves:
         resident, members = mask_of(option.resident), mask_of((*option.fuses, i))
         results = mask_of(problem.results.intersection(problem.operators[i].writes)) & resident
         shift = self.back[writes & ~resident] + self.size[results] - self.back[reads & ~resident]
-        shift -= sum(bases[member] for member in option.fuses)
+        shift += sum(1 - bases[member] for member in option.fuses)
         return Move(
             operator=i,
             front=front,
@@ -99,7 +103,7 @@ class Moves:
             unsaved=writes & resident & ~results,
             overwritten=1 << option.overwrites[1] if option.overwrites else 0,
             free=problem.capacity - problem.held(option),
-            costs=[option.traffic + shift for option in front.options],
+            costs=[option.traffic * self.scale + shift for option in front.options],
             sole=sole,
         )
 

@@ -58,7 +58,7 @@ def relax(problem: Problem, menus: Menus, effort: float) -> Relaxed:
         steps.append(Step(state[4], state[5], {}, frozenset(bits(state[6])), 0))
         state = state[3]
     bound = search.moves.constant + max(states[0][0] - doubt, 0)
-    return Relaxed(with_spills(problem, steps[::-1]), max(int(bound), 0))
+    return Relaxed(with_spills(problem, steps[::-1]), max(int(bound) // search.moves.scale, 0))
 
 
 class _Search:
@@ -69,7 +69,7 @@ class _Search:
         self._unpaid = [
             (range(problem.writer.get(t, readers[0]) + 1, readers[-1] + 1), rest)
             for t, readers in problem.readers.items()
-            if readers and (rest := problem.sizes[t] - moves.back.each[t])
+            if readers and (rest := moves.size.each[t] - moves.back.each[t])
         ]
 
     @property
@@ -115,7 +115,7 @@ class _Search:
             {} for _ in range(len(segment) + 1)
         ]
         layers[0][(1 << segment.start) - 1] = {(x[1], x[2]): x for x in entries}
-        dropped, room, per_state = inf, self.moves.room, 20.0
+        dropped, size, per_state = inf, self.moves.size, 20.0
         for depth in range(len(segment)):
             begun = self.work
             groups = {done: self.undominated([*x.values()]) for done, x in layers[depth].items()}
@@ -125,7 +125,7 @@ class _Search:
             if count > (keep := int(max(min(width, affordable), 1))):
                 # A full chip is likely to spill soon.
                 ranked = [
-                    (x[0] + room[x[2]] // 2, done, x) for done in groups for x in groups[done]
+                    (x[0] + size[x[2]] // 2, done, x) for done in groups for x in groups[done]
                 ]
                 ranked.sort(key=itemgetter(0))
                 dropped = min(dropped, *(x[0] for _, _, x in ranked[keep:]))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from math import prod
+from math import isqrt, prod
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,41 @@ def _total(terms: Iterable[Any]) -> Any:
     return sum(sorted(terms, key=_size), np.int64(0))
 
 
+def least_steps(extent: int, unit: int) -> Array:
+    """For each number of tiles, the least multiple of `unit` that gives it; and the extent."""
+    units = -(-extent // unit)
+    few = np.arange(1, isqrt(units) + 2)
+    counts = np.concatenate([few, -(-units // few)])
+    steps: Array = np.minimum(np.unique(-(-units // counts)) * unit, extent)
+    return steps
+
+
+def window(extents: Mapping[str, int], axis: Axis, dim: str | None) -> tuple[int, int]:
+    """How far the other dimensions of an axis reach, down and up."""
+    reaches = [c * (extents[d] - 1) for d, c in axis.terms if d != dim]
+    return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
+
+
+def axis_loads(
+    extents: Mapping[str, int], axis: Axis, dim: str | None, step: int
+) -> tuple[int, int]:
+    """The positions that all tiles of an axis load, without and with keeping the halo."""
+    below, above = window(extents, axis, dim)
+    coefficient, extent = (dict(axis.terms)[dim], extents[dim]) if dim else (0, 1)
+    if coefficient == 1 and below == above == 0:
+        whole = max(min(extent - 1, axis.high) - max(0, axis.low) + 1, 0)
+        return whole, whole
+    starts = np.arange(0, extent, step)
+    ends = starts * coefficient, (np.minimum(starts + step, extent) - 1) * coefficient
+    first = np.maximum(ends[coefficient < 0] + below, axis.low)
+    last = np.minimum(ends[coefficient > 0] + above, axis.high)
+    plain = int(np.maximum(last - first + 1, 0).sum())
+    if coefficient < 0:
+        return plain, plain
+    first[1:] = np.maximum(first[1:], last[:-1] + 1)
+    return plain, int(np.maximum(last - first + 1, 0).sum())
+
+
 class CostModel:
     """Tile sizes are given as positions in `steps`, which has all that no other size dominates."""
 
@@ -77,53 +112,32 @@ class CostModel:
         A larger one can where it puts a cut so near an edge that the halo is padding.
         """
         extent, unit = self.extents[dim], self.problem.unit(dim)
-        units = -(-extent // unit)
-        least = np.minimum(np.unique(-(-units // np.arange(1, units + 1))) * unit, extent)
+        least = least_steps(extent, unit)
         useful = set(least.tolist())
         for operand in self.problem.inputs + self.problem.extras:
             for axis in operand.axes:
                 coefficient = abs(dict(axis.terms).get(dim, 0))
-                below, above = self._window(axis, dim)
-                if not coefficient or above - below + 1 == coefficient:
+                below, above = window(self.extents, axis, dim)
+                if not coefficient or above - below + 1 == coefficient:  # tiles just abut
                     continue
                 reach = dict(axis.terms)[dim] * (extent - 1)
                 if axis.low <= below + min(reach, 0) and above + max(reach, 0) <= axis.high:
                     continue
                 sizes = np.arange(unit, extent, unit)
                 usual = least[np.searchsorted(least, sizes, "right") - 1]
-                loads = np.array([self._loads(axis, dim, int(size)) for size in sizes])
+                loads = np.array([axis_loads(self.extents, axis, dim, int(size)) for size in sizes])
                 useful |= set(sizes[(loads < loads[usual // unit - 1]).any(1)].tolist())
         return np.array(sorted(useful), np.int64)
-
-    def _window(self, axis: Axis, dim: str | None) -> tuple[int, int]:
-        """How far the other dimensions of an axis reach, down and up."""
-        reaches = [c * (self.extents[d] - 1) for d, c in axis.terms if d != dim]
-        return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
-
-    def _loads(self, axis: Axis, dim: str | None, step: int) -> tuple[int, int]:
-        """The positions that all tiles of an axis load, without and with keeping the halo."""
-        below, above = self._window(axis, dim)
-        coefficient, extent = (dict(axis.terms)[dim], self.extents[dim]) if dim else (0, 1)
-        if coefficient == 1 and below == above == 0:
-            whole = max(min(extent - 1, axis.high) - max(0, axis.low) + 1, 0)
-            return whole, whole
-        starts = np.arange(0, extent, step)
-        ends = starts * coefficient, (np.minimum(starts + step, extent) - 1) * coefficient
-        first = np.maximum(ends[coefficient < 0] + below, axis.low)
-        last = np.minimum(ends[coefficient > 0] + above, axis.high)
-        plain = int(np.maximum(last - first + 1, 0).sum())
-        if coefficient < 0:
-            return plain, plain
-        first[1:] = np.maximum(first[1:], last[:-1] + 1)
-        return plain, int(np.maximum(last - first + 1, 0).sum())
 
     def table(self, axis: Axis, dim: str | None) -> tuple[Array, Array, Array]:
         """For each step of `dim`: an axis's span, and what its tiles load without and with halo."""
         if (axis, dim) not in self._tables:
-            below, above = self._window(axis, dim)
+            below, above = window(self.extents, axis, dim)
             steps = self.steps[dim] if dim else np.ones(1, np.int64)
             span = abs(dict(axis.terms).get(dim or "", 0)) * (steps - 1) + above - below + 1
-            plain, sliding = np.array([self._loads(axis, dim, n) for n in steps.tolist()]).T
+            plain, sliding = np.array(
+                [axis_loads(self.extents, axis, dim, n) for n in steps.tolist()]
+            ).T
             self._tables[axis, dim] = span, plain, sliding
         return self._tables[axis, dim]
 
