@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from xdsl.context import Context
@@ -60,13 +61,19 @@ class CosmaPass(ModulePass):
     def pose(self, block: Block) -> tuple[list[Operation], list[SSAValue], cosma.Problem]:
         """The ops and the tensors of a function, in the order in which the problem numbers them."""
         ops = [x for x in block.ops if not isinstance(x, nn.WeightOp | ReturnOp)]
-        used = (tensor for x in ops for tensor in (*accel.tensors_read(x), *x.results))
+        used = (tensor for x in ops for tensor in (*_values_read(x), *x.results))
         number = {tensor: i for i, tensor in enumerate(dict.fromkeys(used))}
         position = {x: i for i, x in enumerate(ops)}
-        operators = tuple(self._operator(x, number, position) for x in ops)
+        operators = [self._operator(x, number, position) for x in ops]
         results = frozenset(number[x] for x in program.returned(block) if x in number)
-        sizes = tuple(map(bytes_of, number))
-        problem = cosma.Problem(sizes, operators, results, self.capacity, self.bank)
+        ours = {y for x in ops if not _is_foreign(x) for y in (*_values_read(x), *x.results)}
+        sizes = [bytes_of(x) if x in ours else 0 for x in number]
+        # Other people's ops may have effects, so empty tensors keep them in their order.
+        for i, j in pairwise(position[x] for x in ops if _is_foreign(x)):
+            operators[i] = replace(operators[i], writes=(*operators[i].writes, len(sizes)))
+            operators[j] = replace(operators[j], reads=(*operators[j].reads, len(sizes)))
+            sizes.append(0)
+        problem = cosma.Problem(tuple(sizes), tuple(operators), results, self.capacity, self.bank)
         for x, operator in zip(ops, operators, strict=True):
             if not any(not o.fuses and problem.need(o) <= self.capacity for o in operator.options):
                 raise PassFailedException(
@@ -77,10 +84,8 @@ class CosmaPass(ModulePass):
     def _operator(
         self, op: Operation, number: Mapping[SSAValue, int], position: Mapping[Operation, int]
     ) -> cosma.Operator:
-        reads, writes = (
-            tuple(number[x] for x in xs) for xs in (accel.tensors_read(op), op.results)
-        )
-        if isinstance(op, nn.TensorOp):
+        reads, writes = (tuple(number[x] for x in xs) for xs in (_values_read(op), op.results))
+        if isinstance(op, nn.TensorOp) or _is_foreign(op):
             return cosma.Operator(reads, writes, (cosma.Option(frozenset(), 0, 0),))
         if not isinstance(op, lt.NestOp) or op.menu is None:
             raise PassFailedException(
@@ -101,6 +106,18 @@ class CosmaPass(ModulePass):
                 for space, traffic in zip(offer.space, offer.traffic, strict=True)
             ]
         return cosma.Operator(reads, writes, tuple(options))
+
+
+def _is_foreign(op: Operation) -> bool:
+    """An op of another dialect finds its tensors in DRAM, as one of the host does."""
+    return op.dialect_name() not in ("nn", "looptree", "accel")
+
+
+def _values_read(op: Operation) -> list[SSAValue]:
+    if not _is_foreign(op):
+        return accel.tensors_read(op)
+    operands = dict.fromkeys(x for inner in op.walk() for x in inner.operands)
+    return [x for x in operands if not op.is_ancestor(x.owner)]
 
 
 def _chain(nest: lt.NestOp, path: Sequence[int]) -> list[lt.NestOp]:
@@ -135,7 +152,7 @@ def _rewrite(
 
     for step, taken in zip(plan.steps, plan.occupied(problem), strict=True):
         *fused, op = members = [ops[i] for i in (*step.option.fuses, step.operator)]
-        for x in (x for member in members for x in accel.tensors_read(member)):
+        for x in (x for member in members for x in _values_read(member)):
             if isinstance(x.owner, nn.WeightOp) and x.owner in pending:  # before its first use
                 pending.remove(x.owner)
                 append(x.owner)
@@ -145,7 +162,7 @@ def _rewrite(
             on_chip[t] = fetch.result
         for member in members:
             append(member)
-            for reader in member.views if isinstance(member, lt.NestOp) else [member]:
+            for reader in member.views if isinstance(member, lt.NestOp) else member.walk():
                 for i, x in enumerate(reader.operands):
                     if x in number:
                         place = on_chip if number[x] in step.option.resident else in_dram

@@ -57,7 +57,7 @@ def test_plain_xdsl_opt_finds_the_passes():
     assert "looptree.nest" in python("-c", script, path, "-p", "convert-nn-to-looptree")
 
 
-@pytest.mark.parametrize("target", ["cuda", "opencl", "mlir"])
+@pytest.mark.parametrize("target", ["npu", "cuda", "opencl", "mlir"])
 def test_passes_leave_other_peoples_ops_alone(target):
     module, weights = import_onnx(SMALL["inverted_residual"]())
     block, ctx = program.main_block(module), new_context()

@@ -75,10 +75,10 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
             step |= {"layer": next(numbers), "stored": _stored(op.results[0], arena)}
         steps.append(step)
 
-    weights = [op for op in block.ops if isinstance(op, nn.WeightOp)]
+    constants = [op for op in block.ops if isinstance(op, nn.WeightOp)]
     plan = {
         "memory": npu.DRAM,
-        "weights": {op.handle.data: tensor(op.result) for op in weights},
+        "weights": {op.handle.data: tensor(op.result) for op in constants},
         "inputs": [tensor(x) for x in block.args],
         "outputs": [tensor(x) for x in program.returned(block)],
         "steps": steps,

@@ -76,7 +76,7 @@ class Machine:
 def nest_commands(nest: lt.NestOp, machine: Machine) -> tuple[Commands, dict[lt.NestOp, Usage]]:
     """The commands of a nest and of those that are fused into it, and each one's share."""
     members = accel.chain_of(nest)
-    bands = {x.outputs[0]: band(x.outputs[0]) for x in members[:-1]}
+    bands: dict[SSAValue, Band] = {x.outputs[0]: band(x.outputs[0]) for x in members[:-1]}
     emitters = [_NestEmitter(member, machine, bands) for member in members]
     if not bands:
         commands = emitters[0].whole()

@@ -1,6 +1,7 @@
 """Scratchpad accelerators of the `npu` family."""
 
 from dataclasses import replace
+from typing import Any
 
 from xdsl.passes import ModulePass
 
@@ -31,7 +32,7 @@ def pipeline(target: Target, options: Options) -> Pipeline:
         raise Error("with tiling=off all tensors are resident, so residency cannot be off too")
     memories = {key: settings[key] for key in ("weight_buffer", "accumulator_buffer", "bank")}
     rows, columns = array_shape(settings["array"]) if "align_tiles" in on else (1, 1)
-    chip = memories | {"rows": rows, "columns": columns}
+    chip: dict[str, Any] = memories | {"rows": rows, "columns": columns}
     chip |= {key: key in on for key in ("double_buffer", "tiling")}
 
     offers: list[ModulePass] = [ShoehornPass(capacity, "residency" in on, **chip)]

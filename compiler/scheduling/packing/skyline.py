@@ -199,7 +199,7 @@ class Skyline:
         """Which of the lowest buffers to branch on. `load` is what each section has to take yet."""
         score = self._rank[ids]
         if len(ids) > 1 and self._rule != "rank":
-            alive = self._table[ids, start : start + len(load)] > 0
+            alive = self._table[ids, start : start + len(load)].astype(bool)
             if self._rule == "fullest buffer":
                 fullest = (alive * load).max(1)
                 score = np.where(fullest == fullest.max(), score, -1)
