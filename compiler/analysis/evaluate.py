@@ -98,7 +98,9 @@ def score(
     return Scored(tally(outputs, expected, None), outputs, expected)
 
 
-def figures_of(scored: Scored, labels: Array | None, metric: Metric | None) -> Figures:
+def figures_of(
+    scored: Scored, labels: Array | None, metric: Metric | None, intervals: bool = True
+) -> Figures:
     if metric is None:
         return summarise(scored.tallies)
     outputs, expected = scored.outputs, scored.expected
@@ -106,7 +108,7 @@ def figures_of(scored: Scored, labels: Array | None, metric: Metric | None) -> F
         figures = summarise(tally(outputs, expected, labels))
     except Error:  # the labels are no class numbers
         figures = summarise(scored.tallies)
-    return figures | apply_metric(metric, outputs, expected, labels)
+    return figures | apply_metric(metric, outputs, expected, labels, intervals)
 
 
 def by_sample(runs: Array, size: int, count: int) -> Array:

@@ -5,6 +5,7 @@ Each sample is first reduced to a few sums, so that workers need not send whole 
 
 import math
 import runpy
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -21,7 +22,7 @@ Metric: TypeAlias = Callable[[Sequence[Array], Array | None], float]
 
 _Z = 1.959964
 _RESAMPLES = 200
-_RESAMPLED_ELEMENTS = 2_000_000_000
+_QUICK_METRIC_SECONDS = 0.1
 _SIDES = ("", "reference_")
 
 
@@ -187,14 +188,19 @@ def load_metric(reference: str) -> Metric:
 
 
 def apply_metric(
-    metric: Metric, outputs: Sequence[Array], expected: Sequence[Array], labels: Array | None
+    metric: Metric,
+    outputs: Sequence[Array],
+    expected: Sequence[Array],
+    labels: Array | None,
+    intervals: bool = True,
 ) -> Figures:
-    """Its interval comes from resampling, with a seed, unless the outputs are too large."""
+    """Its interval comes from resampling, with a seed, unless the metric is too slow for that."""
     count, figures = len(outputs[0]), {}
-    affordable = sum(x.size for x in outputs) * _RESAMPLES <= _RESAMPLED_ELEMENTS
-    draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES * affordable, count))
     for side, arrays in zip(_SIDES, (outputs, expected), strict=True):
+        start = time.process_time()
         figures[f"{side}metric"] = metric(arrays, labels)
+        affordable = intervals and time.process_time() - start < _QUICK_METRIC_SECONDS
+        draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES * affordable, count))
         try:
             values = [
                 metric([x[draw] for x in arrays], None if labels is None else labels[draw])

@@ -210,7 +210,7 @@ class _Samples:
     def figures(self, formats: Formats, metric: Metric | None, labelled: bool = True) -> Figures:
         labels = self.data.labels if labelled else None
         scored = score(self._outputs(formats), self._expected, labels, metric is not None)
-        return figures_of(scored, labels, metric)
+        return figures_of(scored, labels, metric, intervals=False)
 
 
 class _Program:
