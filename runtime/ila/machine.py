@@ -119,12 +119,6 @@ class Machine(Sequencer):
         """Make a write as the host does. It is no access by the accelerator, so nothing counts."""
         self._play(partial(*self._prepared(write, self.scope({}), counted=False)))
 
-    def evaluate(self, write: ila.Write) -> Array:
-        """What a write of the host's would store."""
-        compiled, words = self._compiled(write, self.scope({}))
-        shape = control(write.target.shape, {})
-        return np.broadcast_to(compiled.value(words), (self.lanes, *shape))
-
     def view(self, tile: ila.Tile) -> Array:
         """The elements of a tile with plain numbers for its geometry, as a writable view."""
         layout, address = self._locate(tile, self.scope({}))

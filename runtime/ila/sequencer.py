@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from accc.runtime.errors import SimulationError
+from accc.runtime.formats import Array
 from accc.runtime.ila import language as ila
 from accc.runtime.ila.control import Scope, control
 
@@ -63,5 +64,7 @@ class Sequencer(ABC):
                 raise SimulationError(each.message)
 
 
-def low_bytes(value: int, size: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
-    return np.frombuffer((int(value) % (1 << 8 * size)).to_bytes(size, "little"), np.uint8)
+def low_bytes(value: int | str, size: int) -> Array:
+    """Of a number, which may be given in hexadecimal."""
+    number = int(value, 16) if isinstance(value, str) else int(value)
+    return np.frombuffer((number % (1 << 8 * size)).to_bytes(size, "little"), np.uint8)

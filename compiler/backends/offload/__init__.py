@@ -1,0 +1,1 @@
+"""Programs that call accelerators from the host."""

@@ -1,0 +1,1 @@
+"""Flexible matching: an e-graph of `nn` ops, and the rules that saturate it."""

@@ -1,0 +1,1 @@
+"""Accelerators that are driven one operation at a time, and the mappings onto them."""
