@@ -1,4 +1,4 @@
-"""FlexASR's instructions: bus accesses to its buffers and registers, and the starts of its units."""
+"""FlexASR's instructions: accesses to its buffers and registers, and the starts of its units."""
 
 from functools import cache
 
