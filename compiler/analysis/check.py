@@ -21,6 +21,8 @@ from accc.targets.numerics import NodeFormats
 # The relative error that is allowed where the narrowest format in use is this one.
 _TOLERANCES = {"tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 _DEFAULT_TOLERANCE = 1e-4
+# VTA, FlexASR and HLSCNN round every layer's operands and results to about eight bits.
+_OFFLOAD_TOLERANCE = 0.25
 # With integer formats, this many steps of the narrowest one's range: 0.125 for eight bits.
 _STEPS = 32
 
@@ -38,6 +40,8 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def default_tolerance(manifest: Mapping[str, Any]) -> float:
+    if manifest["backend"] == "offload":
+        return _OFFLOAD_TOLERANCE
     settings = [manifest["target"].get(key) for key in ("format", "accumulator", "precision")]
     formats = [spec["dtype"] for spec in manifest["inputs"] + manifest["outputs"]]
     stored = [Spec.parse(settings[0] or "float32")]

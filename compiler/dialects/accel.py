@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, Block, Dialect, Operation, SSAValue
 from xdsl.parser import AttrParser
 from xdsl.traits import NoTerminator
 
+from accc.dialects import calls
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import (
     Compact,
@@ -268,6 +269,6 @@ class WhenOp(lt.NestedOp):
 
 ACCEL = Dialect(
     "accel",
-    [FetchOp, SpillOp, BufferOp, PartialsOp, DmaOp, InvokeOp, WhenOp],
+    [FetchOp, SpillOp, BufferOp, PartialsOp, DmaOp, InvokeOp, WhenOp, *calls.OPS],
     [ResidentAttr, BandAttr],
 )

@@ -60,7 +60,11 @@ def result_shape(operation: str, shapes: Sequence[Shape], options: dict[str, Any
     sizes = dimensions(operation, shapes)
     if operation == "conv2d":
         geometry = options["strides"], (1, 1), options["pads"]
-        return (shapes[0][0], shapes[1][0], *window_positions(shapes[0][2:], shapes[1][2:], *geometry))
+        return (
+            shapes[0][0],
+            shapes[1][0],
+            *window_positions(shapes[0][2:], shapes[1][2:], *geometry),
+        )
     if operation == "lstm":
         require(sizes["gates"] == 4, "an lstm has four gates")
         sizes["states"] = sizes["steps"] + 1

@@ -35,6 +35,7 @@ class EncodeCallsPass(ModulePass):
     target: str = ""
     calibration: str = ""
 
+    @accelerators.blaming_users()
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         found = accelerators.load(accelerators.target_of(op, self.target))
         block, weights = program.main_block(op), weights_of(ctx, op)

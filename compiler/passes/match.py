@@ -53,12 +53,15 @@ class MatchPass(ModulePass):
     name = "accel-match"
     target: str = ""
 
+    @accelerators.blaming_users()
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         target, block = accelerators.target_of(op, self.target), program.main_block(op)
         found, flexible = accelerators.load(target), target.settings["matching"] == "flexible"
         on_host, known = frozenset(target.settings["host"]), program.node_names(*block.ops)
         for name in sorted(on_host.difference(known)):
-            raise PassFailedException(f"host: the model has no node {name!r}; {suggestion(name, known)}")
+            raise PassFailedException(
+                f"host: the model has no node {name!r}; {suggestion(name, known)}"
+            )
         if any(each.mapping("linear") for each in found.values()) and not all(
             _takes_lstm(found, each, flexible) for each in block.ops if isinstance(each, nn.LstmOp)
         ):

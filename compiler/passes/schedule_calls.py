@@ -32,18 +32,23 @@ class ScheduleCallsPass(ModulePass):
     name = "accel-schedule-calls"
     target: str = ""
 
+    @accelerators.blaming_users()
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         target, block = accelerators.target_of(op, self.target), program.main_block(op)
         found = accelerators.load(target)
         keeper = next((name for name, each in found.items() if each.resident_bytes), None)
         ops = [x for x in block.ops if not isinstance(x, nn.WeightOp | ReturnOp)]
-        calls = [x for x in ops if isinstance(x, CallOp) and accelerators.mapping_of(x, found)[0] == keeper]
+        calls = [
+            x
+            for x in ops
+            if isinstance(x, CallOp) and accelerators.mapping_of(x, found)[0] == keeper
+        ]
         if keeper is None or not calls:
             return
         tensors = dict.fromkeys(x for each in ops for x in (*each.operands, *each.results))
         number = {x: i for i, x in enumerate(tensors)}
         # The solver counts in words, which keeps every address aligned.
-        sizes, menus = [1] * len(number), {}
+        sizes, menus = [1] * len(number), dict[CallOp, list[cosma.Option]]()
         for call in calls:
             mapping, own = accelerators.mapping_of(call, found)[1], (*call.inputs, call.result)
             menus[call] = []
@@ -53,14 +58,18 @@ class ScheduleCallsPass(ModulePass):
                     for x in resident:
                         sizes[number[x]] = _words(mapping.resident_bytes(shape_of(x)))
                     kept = frozenset(number[x] for x in resident)
-                    menus[call].append(cosma.Option(kept, _words(option.space), option.traffic // WORD))
+                    menus[call].append(
+                        cosma.Option(kept, _words(option.space), option.traffic // WORD)
+                    )
         capacity = found[keeper].resident_bytes // WORD
         whole = cosma.Option(frozenset(), capacity, 0)
         operators = tuple(
             cosma.Operator(
                 tuple(dict.fromkeys(number[x] for x in each.operands)),
                 tuple(number[x] for x in each.results),
-                tuple(menus[each] or [whole]) if isinstance(each, CallOp) and each in menus else (_NOTHING,),
+                tuple(menus[each] or [whole])
+                if isinstance(each, CallOp) and each in menus
+                else (_NOTHING,),
             )
             for each in ops
         )
@@ -68,7 +77,10 @@ class ScheduleCallsPass(ModulePass):
         problem = cosma.Problem(tuple(sizes), operators, results, capacity)
         solution = cosma.solve(problem, target.settings["effort"])
         _place(ops, number, problem, solution.plan, set(calls))
-        summary = {"gap": (solution.traffic - solution.lower_bound) * WORD, "stop_reason": solution.reason}
+        summary = {
+            "gap": (solution.traffic - solution.lower_bound) * WORD,
+            "stop_reason": solution.reason,
+        }
         op.attributes[program.SCHEDULE] = program.to_attribute(summary)
 
 

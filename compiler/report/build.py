@@ -30,7 +30,7 @@ def build_report(
         "offloaded_macs": sum(layer["macs"] for layer in layers if layer["device"] != "host"),
         **totals,
     }
-    if "dram_bytes" in totals:
+    if "dram_bytes" in totals and "floor_bytes" not in totals:
         shares = floor_bytes(block)
         for op, layer in zip(ops, layers, strict=True):
             layer["floor_bytes"] = shares[op]

@@ -13,6 +13,7 @@ from accc.runtime.errors import Error, suggestion
 
 _FOLDER = Path(__file__).parent
 _BACKENDS = "accc.targets.backends"
+_ENTRY_POINTS = "accc.targets"
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,17 @@ class Target:
         if backend not in (known := modules_of(_BACKENDS)):
             raise Error(f"{origin} needs `backend = ...`; {suggestion(backend, known)}")
         module = import_module(f"{_BACKENDS}.{backend}")
-        defaults = _read(builtin_file(module.DEFAULTS))
-        base = Target(name, backend, {}).changed({k: defaults[k] for k in module.SETTINGS}, origin)
+        if hasattr(module, "defaults"):  # its settings depend on the target
+            defaults = module.defaults(given, lambda each: _read(builtin_file(each)))
+        else:
+            file = _read(builtin_file(module.DEFAULTS))
+            defaults = {key: file[key] for key in module.SETTINGS}
+        base = Target(name, backend, defaults).changed(defaults, origin)
         return base.changed(given, origin)
 
     def changed(self, settings: Mapping[str, Any], origin: str) -> "Target":
-        parsers = import_module(f"{_BACKENDS}.{self.backend}").SETTINGS
+        module = import_module(f"{_BACKENDS}.{self.backend}")
+        parsers = module.parsers(self.settings) if hasattr(module, "parsers") else module.SETTINGS
         values = dict(self.settings)
         for given, value in settings.items():
             key = given.strip().lower()
@@ -60,12 +66,23 @@ def builtin_names() -> list[str]:
 
 
 def builtin_file(name: str) -> Path:
-    if name.lower() not in builtin_names():
+    """The file of a target that is built in, or that a package has registered."""
+    if name.lower() in builtin_names():
+        return _FOLDER / f"{name.lower()}.toml"
+    from importlib.metadata import entry_points
+
+    registered = {point.name.lower(): point for point in entry_points(group=_ENTRY_POINTS)}
+    if name.lower() not in registered:
         raise Error(
             f"{name!r} is neither a built-in target nor a file; "
-            + suggestion(name.lower(), builtin_names())
+            + suggestion(name.lower(), [*builtin_names(), *registered])
         )
-    return _FOLDER / f"{name.lower()}.toml"
+    try:
+        return Path(registered[name.lower()].load())
+    except Exception as error:  # it runs another package's code
+        raise Error(
+            f"the entry point of {name!r} must give a target file's path: {error}"
+        ) from error
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -80,11 +97,17 @@ def _read(path: Path) -> dict[str, Any]:
 def load_target(
     target: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
 ) -> Target:
-    """A built-in target or a target file, with some of its settings changed."""
+    """A named target, a target file, or several joined by commas, with some settings changed."""
+    offload = import_module(f"{_BACKENDS}.offload")
     name = os.fspath(target)
     is_file = name.lower() not in builtin_names() and os.path.isfile(name)
+    if "," in name and not is_file:
+        parts = [load_target(part.strip()).describe() for part in name.split(",")]
+        joined = Target.from_description(offload.joined(name, parts), name)
+        return joined.changed(settings or {}, "--set")
     path = Path(name) if is_file else builtin_file(name)
     description = _read(path)
     if "name" not in map(str.lower, description):
         description["name"] = path.stem
+    offload.take_python(description, path)
     return Target.from_description(description, str(path)).changed(settings or {}, "--set")

@@ -11,7 +11,6 @@ from accc.runtime.ila.datapath import (
     ANSWER,
     DATA,
     MODE,
-    RESPONSE,
     WORD,
     dense,
     lets,
@@ -56,12 +55,18 @@ START, INPUT_BASE, WEIGHT_BASE, OUTPUT_BASE, INPUT_SIZE, OUTPUT_SIZE, KERNEL, CH
 # Name -> (lowest bit, width).
 SIZE_FIELDS = {"columns": (0, 10), "rows": (10, 10), "channels": (20, 12)}
 KERNEL_FIELDS = {
-    "kernel_columns": (0, 8), "kernel_rows": (8, 8),
-    "column_stride": (16, 3), "row_stride": (19, 3),
+    "kernel_columns": (0, 8),
+    "kernel_rows": (8, 8),
+    "column_stride": (16, 3),
+    "row_stride": (19, 3),
 }
 CHANNEL_FIELDS = {
-    "bias": (0, 16), "use_bias": (16, 1), "relu": (17, 1), "accumulate": (18, 1),
-    "filters": (19, 8), "write_back": (27, 1),
+    "bias": (0, 16),
+    "use_bias": (16, 1),
+    "relu": (17, 1),
+    "accumulate": (18, 1),
+    "filters": (19, 8),
+    "write_back": (27, 1),
 }
 
 
@@ -228,7 +233,6 @@ def hlscnn(numerics: Numerics, weight_bytes: int = 128 << 10, output_bytes: int 
         Memory("block", output_bytes),
         Memory("sums", output_bytes // BLOCK),
         Memory("registers", 4 * REGISTERS, control=True),
-        RESPONSE,
     )
 
     def copy(port: Port) -> Instruction:

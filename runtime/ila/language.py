@@ -30,7 +30,7 @@ def apply(function: str, *operands: Operand) -> Vector:
 
 
 def format_of(node: Any) -> Control:
-    return format_of(node.tile) if isinstance(node, Pad | Slide) else node.format  # type: ignore[no-any-return]
+    return format_of(node.tile) if isinstance(node, Pad | Slide) else node.format
 
 
 def _binary(function: str, swapped: bool = False) -> Callable[[Arithmetic, Operand], Vector]:
@@ -52,7 +52,7 @@ class Arithmetic:
         raise TypeError("a tile has no truth value; use apply('select', ...)")
 
     def cast(self: Any, format: str) -> Vector:
-        return self if format_of(self) == format else Apply("cast", format, (self,))  # type: ignore[no-any-return]
+        return self if format_of(self) == format else Apply("cast", format, (self,))
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from accc.runtime.errors import SimulationError
 from accc.runtime.formats import Array, numpy_type, width
 from accc.runtime.ila import language as ila
 from accc.runtime.ila.control import Expression, Scope, control
+from accc.runtime.ila.datapath import RESPONSE
 from accc.runtime.ila.sequencer import Sequencer, low_bytes
 from accc.runtime.ila.vectors import Value, VectorCompiler, Words, broadcast
 
@@ -101,10 +102,10 @@ class Machine(Sequencer):
         self.lanes = lanes
         self.counters: Counter[str] = Counter()
         self.tape: Tape | None = None
-        self.memories = {memory.name: memory for memory in model.memories}
+        self.memories = {memory.name: memory for memory in (*model.memories, RESPONSE)}
         self.data = {
             m.name: np.zeros((lanes, -(-m.size // 64) * 64), np.uint8)
-            for m in model.memories
+            for m in self.memories.values()
             if not m.control
         }
         self._forms: dict[int, _Form] = {}
@@ -117,7 +118,7 @@ class Machine(Sequencer):
 
     def perform(self, write: ila.Write) -> None:
         """Make a write as the host does. It is no access by the accelerator, so nothing counts."""
-        self._play(partial(*self._prepared(write, self.scope({}), counted=False)))
+        self._play(self._prepared(write, self.scope({}), counted=False))
 
     def view(self, tile: ila.Tile) -> Array:
         """The elements of a tile with plain numbers for its geometry, as a writable view."""
@@ -131,7 +132,7 @@ class Machine(Sequencer):
 
     def _write(self, writes: Sequence[ila.Write], scope: Scope) -> None:
         if len(writes) == 1:
-            self._play(partial(*self._prepared(writes[0], scope, counted=True)))
+            self._play(self._prepared(writes[0], scope, counted=True))
             return
         pairs = [self._counted(write, scope) for write in writes]
 
@@ -142,20 +143,18 @@ class Machine(Sequencer):
 
         self._play(together)
 
-    def _prepared(
-        self, write: ila.Write, scope: Scope, counted: bool
-    ) -> tuple[Callable[[Words], None], Words]:
+    def _prepared(self, write: ila.Write, scope: Scope, counted: bool) -> Callable[[], None]:
         compiled, words = (self._counted if counted else self._compiled)(write, scope)
         if write.target.memory not in self.registers:
-            return compiled.run, words
+            return partial(compiled.run, words)
         values = compiled.value(words).copy()
         compiled.store(words, values[:1])
 
-        def check(words: Words) -> None:
+        def check() -> None:
             if (compiled.value(words) != values[:1]).any():
                 raise SimulationError(f"{write.target.memory} would differ between samples")
 
-        return check, words
+        return check
 
     def _counted(self, write: ila.Write, scope: Scope) -> tuple[_Compiled, Words]:
         compiled, words = self._compiled(write, scope)

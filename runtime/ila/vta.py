@@ -37,15 +37,35 @@ UOPS = 8192
 
 # Name -> (lowest bit, width).
 FIELDS = {
-    "opcode": (0, 3), "pop_prev": (3, 1), "pop_next": (4, 1),
-    "push_prev": (5, 1), "push_next": (6, 1),
-    "type": (7, 3), "sram": (10, 16), "dram": (26, 32),
-    "y_size": (64, 16), "x_size": (80, 16), "x_stride": (96, 16),
-    "y_pad0": (112, 4), "y_pad1": (116, 4), "x_pad0": (120, 4), "x_pad1": (124, 4),
-    "reset": (7, 1), "uop_begin": (8, 13), "uop_end": (21, 14),
-    "iter_out": (35, 14), "iter_in": (49, 14), "dst_out": (64, 11), "dst_in": (75, 11),
-    "src_out": (86, 11), "src_in": (97, 11), "wgt_out": (108, 10), "wgt_in": (118, 10),
-    "op": (108, 3), "use_imm": (111, 1), "imm": (112, 16),
+    "opcode": (0, 3),
+    "pop_prev": (3, 1),
+    "pop_next": (4, 1),
+    "push_prev": (5, 1),
+    "push_next": (6, 1),
+    "type": (7, 3),
+    "sram": (10, 16),
+    "dram": (26, 32),
+    "y_size": (64, 16),
+    "x_size": (80, 16),
+    "x_stride": (96, 16),
+    "y_pad0": (112, 4),
+    "y_pad1": (116, 4),
+    "x_pad0": (120, 4),
+    "x_pad1": (124, 4),
+    "reset": (7, 1),
+    "uop_begin": (8, 13),
+    "uop_end": (21, 14),
+    "iter_out": (35, 14),
+    "iter_in": (49, 14),
+    "dst_out": (64, 11),
+    "dst_in": (75, 11),
+    "src_out": (86, 11),
+    "src_in": (97, 11),
+    "wgt_out": (108, 10),
+    "wgt_in": (118, 10),
+    "op": (108, 3),
+    "use_imm": (111, 1),
+    "imm": (112, 16),
 }
 UOP_FIELDS = {"dst": (0, 11), "src": (11, 11), "wgt": (22, 10)}
 
@@ -89,7 +109,7 @@ def _rows(
 ) -> Tile:
     size = entry * _BYTES[format]
     strides = pitch * size, size, _BYTES[format]
-    return Tile(memory, format, first * size, (*shape, entry), strides)  # type: ignore[operator]
+    return Tile(memory, format, first * size, (*shape, entry), strides)
 
 
 def _load(kind: int) -> Instruction:

@@ -12,8 +12,8 @@ from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 from accc.runtime.host import HostOp
 from accc.runtime.ila import language as ila
-from accc.runtime.ila import traces
 from accc.runtime.ila.machine import Machine, Tape
+from accc.runtime.ila.traces import SUFFIXES, Case, to_text
 from accc.runtime.offload.operations import OffloadOp
 from accc.runtime.offload.routine import Routine
 
@@ -74,7 +74,9 @@ class Executor:
         return sum((machine.counters for machine in self._machines.values()), self._transfers)
 
     def run(self, inputs: Sequence[Array], runs: int) -> list[Array]:
-        largest = max((prod(op.shape) for op in self._hosts.values() if op.name != "windows"), default=1)
+        largest = max(
+            (prod(op.shape) for op in self._hosts.values() if op.name != "windows"), default=1
+        )
         memory = sum(m.size for model in self._models.values() for m in model.memories)
         most = max(min(_LANE_ELEMENTS // largest, _LANE_BYTES // (memory + 1), _MOST_LANES), 1)
         lanes = -(-runs // -(-runs // most))
@@ -92,14 +94,14 @@ class Executor:
 
     def traces(self, inputs: Sequence[Array], json_too: bool = True) -> dict[str, str]:
         """The text of each accelerator's trace for one sample, by the name of its file."""
-        cases: dict[str, list[traces.Case]] = {name: [] for name in self._models}
+        cases: dict[str, list[Case]] = {name: [] for name in self._models}
         try:
             self._reset(1)
             self._batch([x[None] for x in inputs], cases)
         finally:
             self._lanes = 0
         return {
-            name + traces.SUFFIXES[format]: traces.to_text(format, cases[name])
+            name + SUFFIXES[format]: to_text(format, cases[name])
             for name, model in self._models.items()
             for format in (model.trace, *["commands"] * (json_too and model.trace == "axi"))
         }
@@ -108,10 +110,10 @@ class Executor:
         self._lanes, self._tapes = lanes, {}
         self._machines = {name: Machine(model, lanes) for name, model in self._models.items()}
 
-    def _batch(
-        self, inputs: Sequence[Array], cases: dict[str, list[traces.Case]] | None
-    ) -> list[Array]:
-        values: dict[int, Any] = self._weights | dict(zip(self._plan["inputs"], inputs, strict=True))
+    def _batch(self, inputs: Sequence[Array], cases: dict[str, list[Case]] | None) -> list[Array]:
+        values: dict[int, Any] = self._weights | dict(
+            zip(self._plan["inputs"], inputs, strict=True)
+        )
         for i, step in enumerate(self._steps):
             operands = [values[x] for x in step["operands"]]
             try:
@@ -128,7 +130,7 @@ class Executor:
         return [np.broadcast_to(x, (self._lanes, *x.shape[1:])) for x in outputs]
 
     def _call(
-        self, i: int, operands: Sequence[Array | None], cases: dict[str, list[traces.Case]] | None
+        self, i: int, operands: Sequence[Array | None], cases: dict[str, list[Case]] | None
     ) -> Array | None:
         step = self._steps[i]
         machine, routine = self._machines[step["accelerator"]], self._routines[step["routine"]]
@@ -141,4 +143,4 @@ class Executor:
         else:
             machine.tape = self._tapes[i] = []
             routine.run(machine)
-        return routine.result and machine.view(routine.result).copy()
+        return None if routine.result is None else machine.view(routine.result).copy()

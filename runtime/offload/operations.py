@@ -163,5 +163,7 @@ class OffloadOp(HostOp):
                 value = _decode(self.attributes["number"], operands[0], self.format)
             else:
                 widened = (x.astype(np.result_type(np.float32, x.dtype)) for x in operands)
-                value = OPERATIONS[self.attributes["operation"]].reference(self.attributes, *widened)
+                value = OPERATIONS[self.attributes["operation"]].reference(
+                    self.attributes, *widened
+                )
             return value.astype(numpy_type(self.format), copy=False).reshape(self.shape)

@@ -6,10 +6,10 @@ those out.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Routine:
             if tile is not None:
                 machine.view(tile)[...] = value
 
-    def run(self, machine: Machine) -> None:
+    def run(self, machine: "Runner") -> None:
         for number, action in enumerate(self.actions):
             try:
                 _act(machine, action)
@@ -102,7 +102,15 @@ class Routine:
         return case
 
 
-def _act(machine: Machine, action: ila.Write | ila.Command) -> None:
+class Runner(Protocol):
+    """Either evaluator."""
+
+    def issue(self, fields: Mapping[str, Any]) -> None: ...
+
+    def perform(self, write: ila.Write) -> None: ...
+
+
+def _act(machine: Runner, action: ila.Write | ila.Command) -> None:
     if isinstance(action, ila.Write):
         machine.perform(action)
     else:

@@ -29,7 +29,9 @@ class OffloadSession(Session):
     def traces(self, input_feed: Mapping[str, Any]) -> dict[str, str]:
         """Each accelerator's trace for the first batch of inputs that `run` has accepted."""
         arrays = (input_feed[spec.name].astype(numpy_type(spec.dtype)) for spec in self._inputs)
-        first = (x.reshape(-1, *spec.shape)[0] for spec, x in zip(self._inputs, arrays, strict=True))
+        first = (
+            x.reshape(-1, *spec.shape)[0] for spec, x in zip(self._inputs, arrays, strict=True)
+        )
         return self._executor.traces(list(first))
 
 

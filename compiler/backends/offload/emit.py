@@ -43,6 +43,7 @@ class _Lowered:
     instructions: int
 
 
+@accelerators.blaming_users()
 def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     block, found, emitted = program.main_block(module), accelerators.load(target), Emitted()
     number: dict[SSAValue, int] = {x: i for i, x in enumerate(block.args)}
@@ -56,7 +57,9 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         if not isinstance(op, nn.TensorOp) or (isinstance(op, CallOp) and op.numbers is None):
             raise Error(f"{op.name} cannot run on an accelerator or on the host, as it stands")
         step = {"name": next(iter(program.node_names(op)), op.name)}
-        steps.append(step | {"operands": [number[x] for x in op.operands], "result": number[op.result]})
+        steps.append(
+            step | {"operands": [number[x] for x in op.operands], "result": number[op.result]}
+        )
         if not isinstance(op, CallOp):
             steps[-1]["host"] = op.to_host().to_json()
             continue
@@ -73,7 +76,9 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     models = {name: with_host(found[name].ila, sizes[name]) for name in found if name in sizes}
     routines = [each.routine for each in lowered.values()]
     plan = {
-        "weights": [[x.handle.data, number[x.result]] for x in block.ops if isinstance(x, nn.WeightOp)],
+        "weights": [
+            [x.handle.data, number[x.result]] for x in block.ops if isinstance(x, nn.WeightOp)
+        ],
         "inputs": [number[x] for x in block.args],
         "outputs": [number[x] for x in program.returned(block)],
         "steps": steps,
@@ -85,7 +90,10 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     }
     emitted.files = {name: json.dumps(x, separators=(",", ":")) for name, x in contents.items()}
     _report(module, found, weights, calls, emitted)
-    limit, size = target.settings["trace_limit"], sum(_trace_bytes(models[n], x) for _, n, x in calls)
+    limit, size = (
+        target.settings["trace_limit"],
+        sum(_trace_bytes(models[n], x) for _, n, x in calls),
+    )
     if calls and size <= limit:
         executor = Executor(plan, models, routines, weights.used_by(module))
         emitted.files |= _sample_traces(module, executor)
@@ -98,10 +106,12 @@ def _placement(op: CallOp) -> Placement | None:
     if (given := program.from_attribute(op.attributes.get(PLACEMENT))) is None:
         return None
     try:
-        placement = Placement(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})
+        numbers = int(given["workspace"]), int(given["space"])
+        lists = (tuple(map(int, given[key])) for key in ("addresses", "crossing"))
+        placement = Placement(*numbers, next(lists), next(lists))
         if len(placement.addresses) not in (0, len(op.inputs) + 1):
             raise TypeError("it needs an address, or -1, for each operand and the result")
-    except (TypeError, AttributeError) as error:
+    except (TypeError, KeyError, ValueError) as error:
         raise Error(f"in {program.describe(op)}: {PLACEMENT} is not valid: {error}") from None
     return placement
 
@@ -110,18 +120,28 @@ def _check_residents(block: Block, routines: dict[CallOp, Routine]) -> None:
     absent = {op.result for op, routine in routines.items() if routine.result is None}
     for op in block.ops:
         tiles = routines[op].operands if isinstance(op, CallOp) else op.operands
-        if any(x in absent and tile is not None for x, tile in zip(op.operands, tiles, strict=True)):
-            raise Error(f"in {program.describe(op)}: the host cannot reach a tensor that stays on chip")
+        if any(
+            x in absent and tile is not None for x, tile in zip(op.operands, tiles, strict=True)
+        ):
+            raise Error(
+                f"in {program.describe(op)}: the host cannot reach a tensor that stays on chip"
+            )
 
 
-def _lower(number: int, accelerator: Accelerator, layer: Layer, placement: Placement | None) -> _Lowered:
+def _lower(
+    number: int, accelerator: Accelerator, layer: Layer, placement: Placement | None
+) -> _Lowered:
     mapping, driver = accelerator.mapping(layer.operation), accelerator.drive(layer, placement)
     assert mapping is not None
     routine, placement = driver.routine(), driver.placement
     counted, shapes = routine.transfers(accelerator.ila), (*layer.shapes, layer.result)
-    instructions = counted["instructions"] + sum(isinstance(x, ila.Command) for x in routine.actions)
+    instructions = counted["instructions"] + sum(
+        isinstance(x, ila.Command) for x in routine.actions
+    )
     resident = {i for i in range(len(shapes)) if placement.address(i) is not None}
-    fitting = [x for x in mapping.menu(layer) if x.resident == resident and x.space <= placement.space]
+    fitting = [
+        x for x in mapping.menu(layer) if x.resident == resident and x.space <= placement.space
+    ]
     if fitting:
         crossing = sum(mapping.resident_bytes(shapes[i]) for i in placement.crossing)
         traffic = min(option.traffic for option in fitting) + crossing
@@ -135,7 +155,9 @@ def _lower(number: int, accelerator: Accelerator, layer: Layer, placement: Place
 def _trace_bytes(model: ila.Ila, lowered: _Lowered) -> int:
     if model.trace in _TRACE_BYTES_PER_COMMAND:
         return lowered.instructions * _TRACE_BYTES_PER_COMMAND[model.trace]
-    return 50 * lowered.instructions + 2 * sum(m.size for m in with_host(model, lowered.driver.sizes).memories if m.off_chip)
+    return 50 * lowered.instructions + 2 * sum(
+        m.size for m in with_host(model, lowered.driver.sizes).memories if m.off_chip
+    )
 
 
 def _sample_traces(module: ModuleOp, executor: Executor) -> dict[str, str]:
@@ -186,7 +208,9 @@ def _report(
             emitted.layers[op] = own | idle | {"reason": reason}
     schedule = program.from_attribute(module.attributes.get(program.SCHEDULE)) or {}
     traffic, floor = sum(x.dram_bytes for _, _, x in calls), floors.total()
-    searched = all(accelerators.mapping_of(op, found)[1].menu(accelerators.layer_of(op)) for op, _, _ in calls)
+    searched = all(
+        accelerators.mapping_of(op, found)[1].menu(accelerators.layer_of(op)) for op, _, _ in calls
+    )
     bound = max(traffic - schedule.get("gap", 0), floor) if searched else floor
     reason = schedule.get("stop_reason", "each layer has its tiling of least traffic")
     emitted.totals = {

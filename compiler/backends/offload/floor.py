@@ -48,10 +48,13 @@ def floor_bytes(block: Block, weights: Weights) -> Counter[Operation]:
                 count = min(count, prod(shape_of(source)))
             if source not in counted:
                 constant = weights.constant(source)
-                shares[op] += (count if constant is None else _unpadded(constant)) * width(format_of(x))
+                shares[op] += (count if constant is None else _unpadded(constant)) * width(
+                    format_of(x)
+                )
                 counted.add(source)
         if op.result in late:
-            y, count = op.result, prod(shape_of(op.result))
+            y: SSAValue = op.result
+            count = prod(shape_of(y))
             while isinstance(user := y.get_user_of_unique_use(), _MOVES):
                 y = user.results[0]
                 count = min(count, prod(shape_of(y)))

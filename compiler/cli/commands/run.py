@@ -13,16 +13,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--input", metavar="NAME=FILE", action="append", default=[], help="default: random")
     add("--seed", type=int, default=0, help="of the random inputs")
     add("-o", "--output", metavar="OUT.npz", help="save the outputs")
+    add("--trace", metavar="DIR", help="write each accelerator's trace into a new folder")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from accc.cli.console import show
     from accc.cli.execution import check_replaceable, run_folder, save_outputs
+    from accc.cli.traces import check_trace_folder, save_traces
     from accc.runtime.session import shape_text
 
     if arguments.output:
         check_replaceable(Path(arguments.output))
-    session, _, outputs, seconds = run_folder(arguments)
+    if arguments.trace:
+        check_trace_folder(Path(arguments.folder), Path(arguments.trace))
+    session, inputs, outputs, seconds = run_folder(arguments)
+    if arguments.trace:
+        save_traces(Path(arguments.trace), session, inputs)
     if arguments.output:
         save_outputs(Path(arguments.output), outputs)
     described = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in outputs.items()}

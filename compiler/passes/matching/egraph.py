@@ -65,7 +65,7 @@ class EGraph:
             op = op.next_op
         self._merged = True
         while self._merged:
-            self._merged, table = False, {}
+            self._merged, table = False, dict[Hashable, Operation]()
             for op, label in self._labels.items():
                 twin = table.setdefault((label, *map(self.find, op.operands)), op)
                 if twin is not op:
@@ -76,7 +76,9 @@ class EGraph:
     def live(self) -> list[Operation]:
         return [op for op in self.nodes if op not in self._duplicates]
 
-    def extract(self, cost: Callable[[Operation], int | None], effort: float) -> extraction.Solution:
+    def extract(
+        self, cost: Callable[[Operation], int | None], effort: float
+    ) -> extraction.Solution:
         """Leave the cheapest program in the block. An op without a cost cannot be part of it."""
         numbers: dict[SSAValue, int] = {}
 
@@ -116,7 +118,9 @@ class EGraph:
             op = pending[-1]
             if op not in kept or op.parent is not None:
                 pending.pop()
-            elif missing := [x.owner for x in op.operands if x.owner in kept and not x.owner.parent]:
+            elif missing := [
+                x.owner for x in op.operands if x.owner in kept and not x.owner.parent
+            ]:
                 pending += reversed(missing)
             else:
                 self.block.insert_op_before(op, self.end)

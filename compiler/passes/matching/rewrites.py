@@ -98,19 +98,27 @@ def sum_of_products(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
     """A linear layer that is written as a broadcast product and a sum."""
     if not (isinstance(op, nn.ReduceOp) and _plain(op) and m.wants("linear")):
         return
-    if op.function.data != "add" or len(op.axes.data) != 1 or not isinstance(op.input.owner, Operation):
+    if (
+        op.function.data != "add"
+        or len(op.axes.data) != 1
+        or not isinstance(op.input.owner, Operation)
+    ):
         return
     (axis,), full = op.axes.data, shape_of(op.input)
     for x, w in _binary(m, op.input.owner, "mul"):
         if not isinstance(w, np.ndarray) or w.shape[axis : axis + 1] != (full[axis],):
             continue
         others = [i for i in range(len(full)) if i != axis]
-        columns, rows = [i for i in others if w.shape[i] > 1], [i for i in others if w.shape[i] == 1]
+        columns, rows = (
+            [i for i in others if w.shape[i] > 1],
+            [i for i in others if w.shape[i] == 1],
+        )
         if shape(x)[axis] != full[axis] or any(shape(x)[i] > 1 for i in columns) or not columns:
             continue
         order = [*rows, *columns, axis]
         origin = replace(Origin.of(op).joined(op.input.owner), kind="matmul", macs=prod(full))
-        y = _linear(m, *(_matrix(m, m.b.transpose(v, order)) for v in (x, w)), origin=origin)  # type: ignore[misc]
+        left, right = (_matrix(m, m.b.transpose(v, order)) for v in (x, w))
+        y = _linear(m, left, right, origin)
         y_shape = [shape_of(op.result)[i] for i in order]
         yield m.b.transpose(m.b.reshape(y, y_shape), np.argsort(order).tolist())
 
@@ -123,7 +131,11 @@ def _linear_behind(
         if isinstance(op, CallOp):
             if op.operation.data == "linear" and op.accelerator is None:
                 yield op, path
-        elif isinstance(op, nn.ReshapeOp | nn.TransposeOp) and m.flexible and len(path) < _LONGEST_PATH:
+        elif (
+            isinstance(op, nn.ReshapeOp | nn.TransposeOp)
+            and m.flexible
+            and len(path) < _LONGEST_PATH
+        ):
             yield from _linear_behind(m, op.input, (op, *path))
 
 
@@ -174,7 +186,7 @@ def conv2d(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
         if isinstance(w, np.ndarray):
             spans = [(n - 1) * d + 1 for n, d in zip(w.shape[2:], dilations, strict=True)]
             spread = np.zeros((*w.shape[:2], *spans), w.dtype)
-            spread[(..., *(slice(None, None, d) for d in dilations))] = w
+            spread[tuple(slice(None, None, step) for step in (1, 1, *dilations))] = w
             w = spread
         pair: list[Value] = [x, w]
         if len(strides) == 1:
@@ -187,14 +199,18 @@ def im2col(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
     """A convolution is a linear layer on its windows."""
     if isinstance(op, nn.ConvOp) and _plain(op) and op.groups.data == 1 and m.wants("linear"):
         w, rank = m.b.known(op.filter), len(shape_of(op.filter))
-        weights = m.b.reshape(m.b.transpose(w, (0, *range(2, rank), 1)), (shape(w)[0], prod(shape(w)[1:])))
+        weights = m.b.reshape(
+            m.b.transpose(w, (0, *range(2, rank), 1)), (shape(w)[0], prod(shape(w)[1:]))
+        )
         rows = m.windows(op.input, op, shape(w)[2:], "zero")
         yield _channels_first(m, _linear(m, rows, weights, Origin.of(op)), shape_of(op.result))
 
 
 def groups(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
     """A grouped convolution is one convolution for each group."""
-    if not (isinstance(op, nn.ConvOp) and _plain(op) and 1 < (count := op.groups.data) <= _MOST_PARTS):
+    if not (
+        isinstance(op, nn.ConvOp) and _plain(op) and 1 < (count := op.groups.data) <= _MOST_PARTS
+    ):
         return
     w, (filters, channels) = m.b.known(op.filter), shape_of(op.filter)[:2]
     if channels < _FEWEST_GROUP_CHANNELS:
@@ -280,17 +296,27 @@ def attention(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
     if not (isinstance(op, nn.MatmulOp) and _plain(op) and m.wants("attention")):
         return
     softmax = _through_reshapes(op.left).owner
-    if not isinstance(softmax, nn.SoftmaxOp) or softmax.axis.data != len(shape_of(softmax.input)) - 1:
+    if (
+        not isinstance(softmax, nn.SoftmaxOp)
+        or softmax.axis.data != len(shape_of(softmax.input)) - 1
+    ):
         return
     scores, factor, covered = _through_reshapes(softmax.input).owner, 1.0, [softmax]
     for function in ("mul", "div") if m.flexible and isinstance(scores, nn.ElementwiseOp) else ():
         for x, constant in _binary(m, scores, function):  # type: ignore[arg-type]
             divides = function == "div" and scores.full_body.steps[-1].operands[0] == 0  # type: ignore[union-attr]
-            if isinstance(constant, np.ndarray) and constant.size == 1 and (function == "mul" or divides):
+            if (
+                isinstance(constant, np.ndarray)
+                and constant.size == 1
+                and (function == "mul" or divides)
+            ):
                 covered.append(scores)  # type: ignore[arg-type]
                 factor = 1 / constant.item() if divides and constant.item() else constant.item()
                 scores = _through_reshapes(x).owner
-    if not (isinstance(scores, nn.MatmulOp) and _plain(scores)) or prod(shape_of(op.right)[:-2]) > 1:
+    if (
+        not (isinstance(scores, nn.MatmulOp) and _plain(scores))
+        or prod(shape_of(op.right)[:-2]) > 1
+    ):
         return
     if prod(shape_of(scores.right)[:-2]) > 1 or not all(map(m.free, (*covered, scores))):
         return
@@ -313,7 +339,8 @@ def _transposes(m: Matcher, keys: SSAValue, values: SSAValue) -> bool:
         and flipped.permutation.data[-1] != len(flipped.permutation.data) - 1
         and sum(n > 1 for n in shape_of(flipped.input)) == 2
         and shape_of(flipped.input)[-2:] == shape_of(values)[-2:]
-        and m.graph.find(_through_reshapes(flipped.input)) is m.graph.find(_through_reshapes(values))
+        and m.graph.find(_through_reshapes(flipped.input))
+        is m.graph.find(_through_reshapes(values))
     )
 
 

@@ -82,7 +82,9 @@ class _Cell:
         return None
 
     def source(self, matrix: Array, besides: Source | None = None) -> Source | None:
-        found = (s for s, own in self.matrices.items() if s != besides and np.array_equal(own, matrix))
+        found = (
+            s for s, own in self.matrices.items() if s != besides and np.array_equal(own, matrix)
+        )
         return next(found, None)
 
 
@@ -165,7 +167,9 @@ class _Reader:
         joined, parts = self._term(op.left).value, [op.left]
         if joined is not None and isinstance(concat := joined.owner, nn.ConcatOp):
             widths = [shape_of(x)[-1] for x in concat.inputs]
-            parts = list(concat.inputs) if len(widths) == 2 and sum(widths) == w.shape[-2] else parts
+            parts = (
+                list(concat.inputs) if len(widths) == 2 and sum(widths) == w.shape[-2] else parts
+            )
         ends = np.cumsum([shape_of(x)[-1] for x in parts])
         form = _Affine()
         for x, matrix in zip(parts, np.split(w.reshape(w.shape[-2:]), ends[:-1]), strict=True):
@@ -179,7 +183,9 @@ def _sliced(whole: _Affine, op: nn.SliceOp) -> _Affine:
     sizes = shape_of(op.input)
     *leading, columns = (
         np.arange(count) * step + start
-        for start, step, count in zip(op.starts.data, op.steps.data, shape_of(op.result), strict=True)
+        for start, step, count in zip(
+            op.starts.data, op.steps.data, shape_of(op.result), strict=True
+        )
     )
     picked = np.ravel(np.arange(prod(sizes[:-1])).reshape(sizes[:-1])[np.ix_(*leading)]).tolist()
     every = len(columns) == sizes[-1] and op.steps.data[-1] > 0
@@ -217,7 +223,11 @@ def _chains(cells: list[_Cell]) -> list[_Chain]:
             continue
         (x,) = cell.matrices.keys() - {state}
         chain = ends.pop(state[0], None)
-        if not (chain and np.array_equal(chain.recurrence, cell.matrices[state]) and chain.takes(cell, state)):
+        if not (
+            chain
+            and np.array_equal(chain.recurrence, cell.matrices[state])
+            and chain.takes(cell, state)
+        ):
             chain = _Chain(cell.matrices[x], cell.matrices[state], state)
             chains.append(chain)
         chain.cells.append(cell)
@@ -226,8 +236,14 @@ def _chains(cells: list[_Cell]) -> list[_Chain]:
     for chain in chains:  # the first step has no step before it to tell its state from its input
         if first := chain.start and unchained.get(chain.start[0]):
             state = first.source(chain.recurrence) if len(first.matrices) == 2 else None
-            if (x := chain.takes(first, state)) and len(first.matrices) == 1 + (state is not None):
-                chain.start, chain.cells, chain.inputs = state, [first, *chain.cells], [x, *chain.inputs]
+            if (own := chain.takes(first, state)) and len(first.matrices) == 1 + (
+                state is not None
+            ):
+                chain.start, chain.cells, chain.inputs = (
+                    state,
+                    [first, *chain.cells],
+                    [own, *chain.inputs],
+                )
     return chains
 
 
@@ -262,7 +278,9 @@ def _replace(m: Matcher, chain: _Chain) -> None:
     states = m.call("lstm", [x, *parameters, *state], origin)
     for step, value in enumerate([*outputs, chain.cells[-1].cell.value]):
         if value is not None:
-            m.graph.equate(value, b.reshape(b.along(states, 0, range(step, step + 1)), shape_of(value)))
+            m.graph.equate(
+                value, b.reshape(b.along(states, 0, range(step, step + 1)), shape_of(value))
+            )
 
 
 def _between(results: list[SSAValue], sources: set[SSAValue | None]) -> list[Operation]:

@@ -2,6 +2,7 @@
 
 import traceback
 from collections import abc
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from runpy import run_path
@@ -57,7 +58,18 @@ def _accelerator(name: str, settings: abc.Mapping[str, Any]) -> Accelerator:
     return _loaded[key]
 
 
-def blame(error: Exception, path: Path | None) -> Error | None:
+@contextmanager
+def blaming_users() -> abc.Iterator[None]:
+    """A fault in a user's mapping is bad input, and is reported with its line."""
+    try:
+        yield
+    except Exception as error:
+        if blamed := next(filter(None, (_blame(error, key[0]) for key in _loaded)), None):
+            raise blamed from error
+        raise
+
+
+def _blame(error: Exception, path: Path) -> Error | None:
     """An error for the user, if their own file was running when `error` was raised."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if frame.filename == str(path)]
@@ -71,17 +83,21 @@ def _from_file(path: Path, settings: abc.Mapping[str, Any]) -> Accelerator:
         make = run_path(str(path), run_name=f"accc_target_{path.stem}").get("accelerator")
         made = make(dict(settings)) if callable(make) else None
     except Exception as error:
-        raise blame(error, path) or Error(f"{path}: {error}") from error
+        raise _blame(error, path) or Error(f"{path}: {error}") from error
     if not isinstance(made, Accelerator):
         raise Error(f"{path} must define `accelerator(settings)`, which returns an Accelerator")
     if made.ila.trace not in SUFFIXES:
         raise Error(f"{path}: no such trace format; {suggestion(made.ila.trace, SUFFIXES)}")
     for mapping in made.mappings:
         if (operation := getattr(mapping, "operation", "")) not in OPERATIONS:
-            raise Error(f"{path}: {operation!r} is no operation; {suggestion(operation, OPERATIONS)}")
+            raise Error(
+                f"{path}: {operation!r} is no operation; {suggestion(operation, OPERATIONS)}"
+            )
         dims = " ".join(OPERATIONS[operation].operands).split()
         for dim in {*mapping.multiples, *mapping.limits} - set(dims):
-            raise Error(f"{path}: {operation} has no dimension {dim!r}; {suggestion(dim, set(dims))}")
+            raise Error(
+                f"{path}: {operation} has no dimension {dim!r}; {suggestion(dim, set(dims))}"
+            )
     return made
 
 

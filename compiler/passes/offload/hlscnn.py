@@ -104,7 +104,9 @@ class Convolution(Mapping):
         kernel, blocks = dict(zip("rs", layer.shapes[1][2:], strict=True)), _blocks(layer)
         grid = tuple(
             shoehorn.Axis(((dim, stride), (tap, 1)), 0, _span(layer, i, range(extents[dim]))[-1])
-            for i, (dim, tap, stride) in enumerate(zip("pq", "rs", layer.options["strides"], strict=True))
+            for i, (dim, tap, stride) in enumerate(
+                zip("pq", "rs", layer.options["strides"], strict=True)
+            )
         )
         weights = tiles.operand(extents, "f", self._filter_bytes(layer), 1)
         fetches = shoehorn.Operand((*weights.axes, *grid), WORD * blocks, 0)
@@ -130,7 +132,9 @@ class Convolution(Mapping):
     def menu(self, layer: Layer) -> abc.Sequence[Option]:
         filters, rows, columns = self._tiles(layer)[0]
         weights = sum(-(-len(f) * self._filter_bytes(layer) // WORD) for f in filters)
-        grid = sum(len(_span(layer, 0, p)) * len(_span(layer, 1, q)) for p, q in product(rows, columns))
+        grid = sum(
+            len(_span(layer, 0, p)) * len(_span(layer, 1, q)) for p, q in product(rows, columns)
+        )
         images, count, height, breadth = layer.result
         words = weights + images * count * (grid * _blocks(layer) + height * breadth)
         return [Option(frozenset(), 0, words * WORD)]
@@ -189,7 +193,9 @@ class Convolution(Mapping):
                 layer.shapes[1][2:], (height, breadth), layer.options["strides"], strict=True
             )
         )
-        words = part(dense("outputs", "int16", 0, count, rows, columns, BLOCK), range(count), *centres)
+        words = part(
+            dense("outputs", "int16", 0, count, rows, columns, BLOCK), range(count), *centres
+        )
         axes = (count, 0, 1), (height, 1, 1), (breadth, 2, 1)
         lanes = window(words, (0, 0, 0, (count - 1) % BLOCK), *axes)
         driver.write(result, lanes.cast(str(result.format)))
@@ -211,7 +217,10 @@ class Convolution(Mapping):
 
     def examples(self) -> abc.Sequence[Layer]:
         shapes = ((1, 12, 2, 2), (2, 12, 2, 2)), ((1, 3, 4, 3), (1, 3, 3, 3))
-        options = {"strides": (1, 1), "pads": (0, 1, 0, 0)}, {"strides": (2, 1), "pads": (1, 0, 1, 0)}
+        options = (
+            {"strides": (1, 1), "pads": (0, 1, 0, 0)},
+            {"strides": (2, 1), "pads": (1, 0, 1, 0)},
+        )
         numbers = tuple(self.numbers(Layer("conv2d", ()), ()))
         return [Layer("conv2d", *case, numbers) for case in zip(shapes, options, strict=True)]
 

@@ -113,7 +113,9 @@ class Driver:
             verb = "write" if inwards else "read"
             raise Error(f"{self._model.name} has no port to {verb} its memory {tile.memory!r}")
         address, shape, strides, size = geometry(tile)
-        if strides[-1:] != (size,) or any(x % WORD for x in (address, shape[-1] * size, *strides[:-1])):
+        if strides[-1:] != (size,) or any(
+            x % WORD for x in (address, shape[-1] * size, *strides[:-1])
+        ):
             raise Error(f"a tile of {tile.memory!r} must be made of whole words of {WORD} bytes")
 
 

@@ -113,12 +113,19 @@ class _Program:
         self._on_chip: dict[tuple[int, ...], int] = {}
         self._free = 0
 
-    def move(self, opcode: int, kind: int, sram: int, dram: int, y: int, x: int, pitch: int) -> None:
+    def move(
+        self, opcode: int, kind: int, sram: int, dram: int, y: int, x: int, pitch: int
+    ) -> None:
         fields = {"sram": sram, "dram": dram, "y_size": y, "x_size": x, "x_stride": pitch}
         self._instructions.append({"opcode": opcode, "type": kind, **fields})
 
     def compute(
-        self, opcode: int, uops: abc.Sequence[tuple[int, int, int]], outer: int, inner: int, **fields: int
+        self,
+        opcode: int,
+        uops: abc.Sequence[tuple[int, int, int]],
+        outer: int,
+        inner: int,
+        **fields: int,
     ) -> None:
         """Micro-ops are (dst, src, wgt). They are loaded when first needed."""
         words = tuple(dst | src << 11 | wgt << 22 for dst, src, wgt in uops)
@@ -192,7 +199,9 @@ class _LinearProgram(_Program):
         n, k = (range(event.box[d].start // BLOCK, event.box[d].stop // BLOCK) for d in "nk")
         self._held[event.what] = {"m": m, "n": n, "k": k}
         if event.what in (_INPUT, _WEIGHTS):
-            kind, base, rows = (vta.INP, self._x, m) if event.what == _INPUT else (vta.WGT, self._w, n)
+            kind, base, rows = (
+                (vta.INP, self._x, m) if event.what == _INPUT else (vta.WGT, self._w, n)
+            )
             first = base + rows.start * self._k + k.start
             self.move(vta.LOAD, kind, 0, first, len(rows), len(k), self._k)
         elif event.what == _SUMS:

@@ -41,7 +41,9 @@ def _flag(value: object) -> bool:
 
 
 def _integer(value: object) -> int:
-    return int(str(value)) if re.fullmatch(r"\s*-?[0-9]{1,18}\s*", str(value)) else parse_size(value)
+    return (
+        int(str(value)) if re.fullmatch(r"\s*-?[0-9]{1,18}\s*", str(value)) else parse_size(value)
+    )
 
 
 SHARED: Parsers = {
@@ -70,7 +72,6 @@ BUILT_IN: Mapping[str, Parsers] = {
     },
 }
 DEFAULTS = "vta"
-SETTINGS = SHARED
 
 
 def python_file(accelerator: str) -> Path | None:
@@ -87,6 +88,7 @@ def take_python(description: dict[str, Any], path: Path) -> None:
         raise Error(f"{path}: {name!r} cannot name a new accelerator; set `name` to a plain word")
     _python_files[name] = (path.parent / str(description.pop(key))).resolve()
     description.setdefault("accelerators", [name])
+    description.setdefault("backend", NAME)
 
 
 def defaults(given: Mapping[str, Any], read: Callable[[str], Mapping[str, Any]]) -> dict[str, Any]:
@@ -128,7 +130,11 @@ def joined(name: str, parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if part["backend"] != NAME:
             raise Error(f"{part['name']!r} runs whole models, so it cannot join {name!r}")
         for key, value in part.items():
-            if merged.setdefault(key, value) != value and key not in (*SHARED, "name", "accelerators"):
+            if merged.setdefault(key, value) != value and key not in (
+                *SHARED,
+                "name",
+                "accelerators",
+            ):
                 raise Error(f"the targets of {name!r} give {key!r} different values")
     names = [accelerator for part in parts for accelerator in part["accelerators"]]
     if len(set(names)) < len(names):

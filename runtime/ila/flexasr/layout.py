@@ -66,13 +66,29 @@ class Register:
 
 
 _UNIT = {
-    "valid": (0, 1), "mode": (8, 3), "rnn": (16, 1), "region1": (32, 3), "region2": (40, 3),
-    "vectors1": (48, 8), "vectors2": (56, 8), "steps1": (64, 16), "steps2": (80, 16),
-    "b1": (96, 3), "b2": (104, 3), "b3": (112, 3), "b4": (120, 3),
+    "valid": (0, 1),
+    "mode": (8, 3),
+    "rnn": (16, 1),
+    "region1": (32, 3),
+    "region2": (40, 3),
+    "vectors1": (48, 8),
+    "vectors2": (56, 8),
+    "steps1": (64, 16),
+    "steps2": (80, 16),
+    "b1": (96, 3),
+    "b2": (104, 3),
+    "b3": (112, 3),
+    "b4": (120, 3),
 }
 _MANAGER = {
-    "zero_active": (0, 1), "b_weight": (8, 3), "b_bias": (16, 3), "b_input": (24, 3),
-    "inputs": (32, 8), "base_weight": (48, 16), "base_bias": (64, 16), "base_input": (80, 16),
+    "zero_active": (0, 1),
+    "b_weight": (8, 3),
+    "b_bias": (16, 3),
+    "b_input": (24, 3),
+    "inputs": (32, 8),
+    "base_weight": (48, 16),
+    "base_bias": (64, 16),
+    "base_input": (80, 16),
 }
 _COUNTS = ("vectors1", "vectors2", "steps1", "steps2")
 

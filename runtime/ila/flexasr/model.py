@@ -3,7 +3,7 @@
 from functools import cache
 
 from accc.runtime.ila.control import Peek
-from accc.runtime.ila.datapath import ADDRESS, ANSWER, DATA, MODE, RESPONSE, WORD, port_instructions
+from accc.runtime.ila.datapath import ADDRESS, ANSWER, DATA, MODE, WORD, port_instructions
 from accc.runtime.ila.flexasr import control, layout, numbers, units
 from accc.runtime.ila.flexasr.layout import CONFIGURATION, GLOBAL_BUFFER, PE_SPAN, PES, Register
 from accc.runtime.ila.language import (
@@ -60,7 +60,6 @@ def flexasr() -> Ila:
         *control.MEMORIES,
         Memory(CONFIGURATION, (1 + PES) * layout.SLOTS * WORD, control=True),
         Memory("interrupts", 4, control=True),
-        RESPONSE,
     )
     programs = control.control(), units.reduce(), units.norm(), units.zero_pad(), units.attention()
     wait = (

@@ -74,7 +74,7 @@ def quotient(a: Vector, b: Vector) -> Vector:
     return select(b.eq(0), 1023, apply("div", a << 8, b.max(1)) & 1023) << 12
 
 
-def scaled(x: Vector, down: Expression) -> Vector:
+def scaled(x: Vector, down: Expression | int) -> Vector:
     """Shifts right, or left by a negative distance."""
     return x << most(0 - down, 0) >> most(down, 0)
 

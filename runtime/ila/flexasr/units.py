@@ -101,7 +101,7 @@ def _sums(a: Vector, b: Vector, axes: tuple[int, ...]) -> Vector:
     return Dot(INTEGER(a), INTEGER(b), axes, "int32")
 
 
-def scores(memory: Vector, query: Vector, axes: tuple[int, ...], biases: Expression) -> Vector:
+def scores(memory: Vector, query: Vector, axes: tuple[int, ...], biases: Bias) -> Vector:
     """A score of exactly zero is taken for a padded timestep, and gets next to no weight."""
     total = _sums(memory, query, axes)
     return select(total.eq(0), _NO_SCORE, numbers.scaled(total, 8 - biases))
@@ -114,7 +114,7 @@ def softmax(x: Vector, axes: tuple[int, ...], bias: Bias) -> Vector:
 
 
 def weighted(
-    memory: Vector, shares: Vector, axes: tuple[int, ...], biases: Expression, bias: Bias
+    memory: Vector, shares: Vector, axes: tuple[int, ...], biases: Bias, bias: Bias
 ) -> Vector:
     total = wrap(numbers.scaled(_sums(memory, shares, axes), 8 - biases), 26)
     return numbers.encoded(total, SOFTMAX_FRACTION, bias)

@@ -51,7 +51,9 @@ def biases_of(layer: Layer) -> list[int]:
     return [int(Spec.parse(number).parameter or 0) + REGISTER_OFFSET for number in layer.numbers]
 
 
-def configure(driver: Driver, register: layout.Register, pe: int | None = None, **fields: int) -> None:
+def configure(
+    driver: Driver, register: layout.Register, pe: int | None = None, **fields: int
+) -> None:
     driver.poke(layout.partition(pe) + register.offset, register.pack(**fields))
 
 
@@ -90,9 +92,14 @@ class Region:
     def _pairs(self, matrix: Tile) -> Iterator[tuple[Tile, Tile]]:
         """The whole blocks of a matrix, and then its last rows, here and on the host."""
         rows, vectors = geometry(matrix)[1][0], self.columns // WORD
-        for first, blocks, steps in ((0, rows // STEPS, STEPS), (rows - rows % STEPS, 1, rows % STEPS)):
+        for first, blocks, steps in (
+            (0, rows // STEPS, STEPS),
+            (rows - rows % STEPS, 1, rows % STEPS),
+        ):
             if blocks and steps:
-                here = dense("large", "uint8", self.from_row(first).address, blocks, vectors, STEPS, WORD)
+                here = dense(
+                    "large", "uint8", self.from_row(first).address, blocks, vectors, STEPS, WORD
+                )
                 axes = (blocks, 0, STEPS), (vectors, 1, WORD), (steps, 0, 1), (WORD, 1, 1)
                 there = arranged(part(matrix, range(first, rows)), *axes)
                 yield part(here, range(blocks), range(vectors), range(steps)), there
@@ -109,7 +116,9 @@ class Region:
         """With rows of zeros up to a whole block."""
         rows = geometry(matrix)[1][0]
         spare = -rows % STEPS
-        self.send(driver, driver.hold(Pad(matrix, (0, 0), (spare, 0), 0), rows + spare, self.columns))
+        self.send(
+            driver, driver.hold(Pad(matrix, (0, 0), (spare, 0), 0), rows + spare, self.columns)
+        )
 
 
 def set_regions(driver: Driver, *regions: Region) -> None:

@@ -47,7 +47,9 @@ class Linear(FlexasrMapping):
     limits: ClassVar[abc.Mapping[str, int]] = {"inputs": _BIAS_VECTOR * WORD, "outputs": 63 * GROUP}
 
     def refusal(self, layer: Layer) -> str | None:
-        return None if self._front(layer, False, False) else "its buffers are too small for one tile"
+        return (
+            None if self._front(layer, False, False) else "its buffers are too small for one tile"
+        )
 
     def numbers(self, layer: Layer, ranges: abc.Sequence[Distribution]) -> abc.Sequence[str]:
         x, w, bias, y = map(common.covering, ranges)
@@ -197,7 +199,10 @@ class _Tiles:
         b_x, b_w, b_bias, b_y = _registers(*common.biases_of(self._layer))[0]
         skipped = {name: (n.start - held[name]["n"].start) // GROUP for name in ("w", "bias", "y")}
         manager = {"b_weight": b_w, "b_bias": b_bias, "b_input": b_x, "inputs": inputs}
-        manager |= {"base_weight": skipped["w"] * self._k, "base_bias": _BIAS_VECTOR + skipped["bias"]}
+        manager |= {
+            "base_weight": skipped["w"] * self._k,
+            "base_bias": _BIAS_VECTOR + skipped["bias"],
+        }
         for pe in range(PES):
             configure(driver, layout.CORE, pe, valid=1, use_bias=1, managers=1, outputs=outputs)
             configure(driver, layout.MANAGERS[0], pe, **manager)

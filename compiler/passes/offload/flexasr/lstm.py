@@ -61,7 +61,11 @@ class Lstm(FlexasrMapping):
 
     def lower(self, layer: Layer, driver: Driver) -> None:
         x, _, _, _, first_hidden, first_cell = driver.operands
-        (steps, batch, inputs), hidden, placement = layer.shapes[0], layer["hidden"], driver.placement
+        (steps, batch, inputs), hidden, placement = (
+            layer.shapes[0],
+            layer["hidden"],
+            driver.placement,
+        )
         shares = tiles.pieces(range(hidden), hidden // PES)
         for pe, share in enumerate(shares):
             self._set_up(layer, driver, pe, share)
@@ -71,30 +75,50 @@ class Lstm(FlexasrMapping):
         common.set_regions(driver, source, target)
         for sample in range(batch):
             for pe, share in enumerate(shares):
-                driver.write(common.in_pe("inputs", pe, inputs // WORD, hidden), part(first_hidden, sample))
-                driver.write(common.in_pe("state", pe, 0, len(share)), part(first_cell, sample, share))
+                driver.write(
+                    common.in_pe("inputs", pe, inputs // WORD, hidden), part(first_hidden, sample)
+                )
+                driver.write(
+                    common.in_pe("state", pe, 0, len(share)), part(first_cell, sample, share)
+                )
             # The PEs keep the state, so a long sequence can go through in parts.
             for times in tiles.pieces(range(steps), span):
                 source.send(driver, part(x, times, sample))
-                sizes = {"vectors1": inputs // WORD, "vectors2": hidden // WORD, "steps1": len(times)}
+                sizes = {
+                    "vectors1": inputs // WORD,
+                    "vectors2": hidden // WORD,
+                    "steps1": len(times),
+                }
                 common.start(driver, layout.CONTROL, rnn=1, region2=1, **sizes)
                 target.receive(driver, part(driver.result, times, sample))
             for pe, share in enumerate(shares):
-                driver.write(part(driver.result, steps, sample, share), common.in_pe("state", pe, 0, len(share)))
+                driver.write(
+                    part(driver.result, steps, sample, share),
+                    common.in_pe("state", pe, 0, len(share)),
+                )
         driver.schedule = f"t:{span}" if span < steps else "one tile"
 
     def _set_up(self, layer: Layer, driver: Driver, pe: int, share: range) -> None:
         """A PE's inputs are x, h, the biases, and zeros for the bias that manager 1 must add."""
         _, w, r, bias, _, _ = driver.operands
         b_x, b_w, b_r, b_bias, b_state, _, _ = common.biases_of(layer)
-        inputs, hidden, outputs = layer["inputs"] // WORD, layer["hidden"] // WORD, len(share) // WORD
+        inputs, hidden, outputs = (
+            layer["inputs"] // WORD,
+            layer["hidden"] // WORD,
+            len(share) // WORD,
+        )
         biases, zeros, second = inputs + hidden, inputs + 2 * hidden, hidden * inputs * WORD
         for position, gate in enumerate(_ORDER):
             for matrix, vectors, base in ((w, inputs, 0), (r, hidden, second)):
                 place = common.in_pe("weights", pe, base, outputs, 4, vectors, WORD, WORD)
                 axes = (outputs, 0, WORD), (vectors, 1, WORD), (WORD, 0, 1), (WORD, 1, 1)
-                driver.write(part(place, range(outputs), position), arranged(part(matrix, gate, share), *axes))
-            place = part(common.in_pe("inputs", pe, biases, outputs, 4, WORD), range(outputs), position)
+                driver.write(
+                    part(place, range(outputs), position),
+                    arranged(part(matrix, gate, share), *axes),
+                )
+            place = part(
+                common.in_pe("inputs", pe, biases, outputs, 4, WORD), range(outputs), position
+            )
             driver.write(place, arranged(part(bias, gate, share), (outputs, 0, WORD), (WORD, 0, 1)))
         driver.write(common.in_pe("inputs", pe, zeros, hidden * WORD), Splat(0, "uint8"))
         configure(driver, layout.CORE, pe, valid=1, use_bias=1, managers=2, outputs=4 * outputs)
@@ -116,7 +140,10 @@ class Lstm(FlexasrMapping):
             return arranged(tile, samples, (hidden, 1, 1), ONE)
 
         def product(v: Tile, matrix: Tile, size: int, biases: int, added: Vector) -> Vector:
-            pair = arranged(v, samples, ONE, (size, 1, 1)), arranged(matrix, ONE, units, (size, 1, 1))
+            pair = (
+                arranged(v, samples, ONE, (size, 1, 1)),
+                arranged(matrix, ONE, units, (size, 1, 1)),
+            )
             total = Dot(numbers.INTEGER(pair[0]), numbers.INTEGER(pair[1]), (2,), "int32")
             return numbers.finished(total, FIXED_FRACTION - biases, added)
 

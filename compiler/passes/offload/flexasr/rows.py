@@ -86,7 +86,7 @@ class LayerNorm(FlexasrMapping):
         driver.write(arranged(driver.result, *axes), y)
 
     def examples(self) -> abc.Sequence[Layer]:
-        numbers = common.spelled(4, 3, 1, 5)
+        numbers = common.spelled(4, 3, 2, 5)
         return [Layer("layer_norm", ((2, 32), (32,), (32,)), {"epsilon": "0"}, numbers)]
 
 
@@ -121,7 +121,10 @@ class PoolRows(FlexasrMapping):
         return [Option(frozenset(), self._unit(layer) * layer["columns"], traffic)]
 
     def lower(self, layer: Layer, driver: Driver) -> None:
-        region, rounds = Region(driver.placement.workspace, layer["columns"]), layer.options["rounds"]
+        region, rounds = (
+            Region(driver.placement.workspace, layer["columns"]),
+            layer.options["rounds"],
+        )
         mode = units.MAX if layer.options["function"] == "max" else units.MEAN
         common.set_regions(driver, region)
         for rows in _spans(layer, driver, self._unit(layer)):
@@ -129,7 +132,9 @@ class PoolRows(FlexasrMapping):
             for done in range(rounds):
                 sizes = {"vectors1": region.columns // WORD, "steps1": len(rows) >> done}
                 common.start(driver, layout.REDUCE, mode=mode, **sizes)
-            region.receive(driver, part(driver.result, range(rows.start >> rounds, rows.stop >> rounds)))
+            region.receive(
+                driver, part(driver.result, range(rows.start >> rounds, rows.stop >> rounds))
+            )
 
     def specify(self, layer: Layer, driver: Driver) -> None:
         x, (rows, columns) = driver.operands[0], layer.shapes[0]
@@ -137,12 +142,19 @@ class PoolRows(FlexasrMapping):
             a, b = (part(x, range(first, rows, 2)) for first in (0, 1))
             largest = layer.options["function"] == "max"
             rows //= 2
-            x = driver.hold(_larger(a, b) if largest else units.combined(units.MEAN, a, b), rows, columns)
+            x = driver.hold(
+                _larger(a, b) if largest else units.combined(units.MEAN, a, b), rows, columns
+            )
         driver.write(driver.result, x)
 
     def examples(self) -> abc.Sequence[Layer]:
         return [
-            Layer("pool_rows", ((rows, 16),), {"function": function, "rounds": rounds}, common.spelled(3, 3))
+            Layer(
+                "pool_rows",
+                ((rows, 16),),
+                {"function": function, "rounds": rounds},
+                common.spelled(3, 3),
+            )
             for function, rows, rounds in (("max", 2, 1), ("mean", 8, 2))
         ]
 
@@ -183,8 +195,12 @@ class Attention(FlexasrMapping):
         b_query, b_memory, b_result = common.biases_of(layer)
         padded = Pad(memory, (0, 0), (-steps % STEPS, 0), 0)
         for query in range(layer["queries"]):
-            q, y = (arranged(part(x, query), ONE, (columns, 0, 1)) for x in (queries, driver.result))
-            shares = units.softmax(units.scores(padded, q, (1,), b_memory + b_query), (0,), _SHARE_BIAS)
+            q, y = (
+                arranged(part(x, query), ONE, (columns, 0, 1)) for x in (queries, driver.result)
+            )
+            shares = units.softmax(
+                units.scores(padded, q, (1,), b_memory + b_query), (0,), _SHARE_BIAS
+            )
             driver.write(y, units.weighted(padded, shares, (0,), b_memory + _SHARE_BIAS, b_result))
 
     def examples(self) -> abc.Sequence[Layer]:
