@@ -2,7 +2,8 @@
 
 import logging
 import tempfile
-from collections import Counter
+import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,16 +18,17 @@ from accc.pruning.channels import ChannelSpace
 from accc.pruning.layers import node_macs
 from accc.pruning.network import Network, edited
 from accc.pruning.space import Cost
+from accc.report.totals import seconds_of, traffic_of
 from accc.runtime.data import Data
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 from accc.targets import load_target
 
-# The report's key for each measure.
-_KEYS = {"dram_bytes": "dram_bytes", "latency": "seconds"}
+_READERS = {"dram_bytes": traffic_of, "latency": seconds_of}
 # Kernels of these back ends read channels in vectors.
 _MULTIPLES = {"cuda": 8, "opencl": 8}
 
+_SCALE_SAMPLES = 8
 _RANDOM_PROBES = 3
 _SETTLING_STEPS, _CLOSE_ENOUGH = 6, 0.985
 _NO_NODE = -1
@@ -65,25 +67,34 @@ class Compiler:
             with tempfile.TemporaryDirectory(prefix="accc-") as scratch:
                 calibrate = None
                 if "calibrate" in pipeline_for(self.target, Options()).takes:
-                    np.savez(calibrate := Path(scratch, "data.npz"), **samples[:8].inputs)  # type: ignore[arg-type]
+                    calibrate = _saved(samples[:_SCALE_SAMPLES], Path(scratch, "data.npz"))
                 model, folder = numbered.to_model(), Path(scratch, "out")
                 program = compile(
                     model, folder, target, settings, {**shapes, **given}, calibrate=calibrate
                 )
         finally:
             logger.setLevel(level)
-        key, report = _KEYS[measure], program.report
-        if not any(key in layer for layer in report["layers"]):
+        read, report = _READERS[measure], program.report
+        if all(read(layer) is None for layer in report["layers"]):
             raise Error(
                 f"the target {self.target.name!r} does not report its {measure.replace('_', ' ')}; "
                 "choose another target or budget"
             )
-        layers: Counter[int] = Counter()
+        layers: dict[int, float] = defaultdict(float)
         for layer in report["layers"]:
             found = [positions[name] for name in layer["nodes"] if name in positions]
             main = max(found, key=lambda i: node_macs(network, network.nodes[i]), default=_NO_NODE)
-            layers[main] += layer.get(key) or 0
-        return Measurement(report.get(key) or layers.total(), layers)
+            layers[main] += read(layer) or 0
+        return Measurement(read(report) or sum(layers.values()), layers)
+
+
+def _saved(samples: Data, path: Path) -> Path:
+    """`numpy.savez` would take an input called `file` for its own argument."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in samples.inputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+    return path
 
 
 def _is_open(network: Network, name: str) -> bool:
