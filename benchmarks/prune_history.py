@@ -2,9 +2,9 @@
 
     python benchmarks/prune_history.py --runs FOLDER [--transfers ratio network] [--jobs 2]
 
-Runs are stored in FOLDER as they go: a second call resumes, or only prints the tables. The goal is
-the median of the cold starts' final rewards. A cold start counts the episodes to its own final
-reward; a run with history counts those to the goal, and stops there.
+Runs are stored in FOLDER as they go: a second call resumes, or only prints the tables. "To match N"
+is the median number of episodes to reach the median reward of cold starts of N episodes. For a cold
+start it is the episode in which it found its own best. A run with history stops at the last goal.
 
 The transfers `resnet18` and `mobilenet_v1` need the files that prune_imagenet.py puts in FOLDER.
 """
@@ -17,7 +17,7 @@ import argparse
 import multiprocessing
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -42,7 +42,7 @@ TRANSFERS = {
     "mobilenet_v1": (("resnet20", 0.5), ("mobilenet_v1", 0.5)),
 }
 VARIANTS = {"all three": WAYS, **{f"{way} only": (way,) for way in WAYS}}
-EARLY = 10
+SOURCE_EPISODES, EARLY = 100, 10
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,10 @@ def work(task: Task, deadline: float) -> None:
 
 
 def complete(tasks: Sequence[Task], jobs: int, deadline: float) -> None:
-    if not (tasks := [task for task in tasks if not task.is_done()]):
+    # Of two tasks in one folder the longer counts. The slowest networks start first.
+    longest = {task.folder: task for task in sorted(tasks, key=lambda task: task.episodes)}
+    tasks = [task for task in longest.values() if not task.is_done()]
+    if not (tasks := sorted(tasks, key=lambda task: task.network == "resnet20")):
         return
     for task in tasks:
         problem_of(task.network, task.runs)  # before the fork, so that the jobs share it
@@ -112,50 +115,58 @@ def complete(tasks: Sequence[Task], jobs: int, deadline: float) -> None:
         raise SystemExit("out of time; run it again to resume")
 
 
-def row(name: str, tasks: Sequence[Task], goal: float | None, cold: float | None) -> float:
-    """Prints a line of the table, and returns the median number of episodes."""
-    curves, most = [task.curve() for task in tasks], tasks[0].episodes
-    needed = [
-        next((i for i, best in enumerate(curve, 1) if best >= (goal or curve[-1])), np.inf)
-        for curve in curves
-    ]
-    middle = median(needed)
-    each = ", ".join(f"{n}" if n <= most else "-" for n in needed)
-    cells = [name, f"{middle:g}" if middle <= most else f"over {most}", each]
-    cells.append(f"{(cold or middle) / middle:.1f}" if middle <= most else "-")
-    for episode in (1, EARLY, most):
-        ran = all(len(curve) >= episode for curve in curves)
-        cells.append(f"{median(curve[episode - 1] for curve in curves):.4f}" if ran else "-")
-    print(f"| {' | '.join(cells)} |", flush=True)
-    return middle
+def needed(curve: Sequence[float], goal: float) -> float:
+    return next((i for i, best in enumerate(curve, 1) if best >= goal), np.inf)
 
 
-def measure(transfer: str, arguments: argparse.Namespace, deadline: float) -> None:
-    def tasks(problem: tuple[str, float], variant: str, episodes: int) -> list[Task]:
-        return [
-            Task(arguments.runs, *problem, variant, s, episodes) for s in range(arguments.seeds)
-        ]
-
-    (source, target), episodes = TRANSFERS[transfer], arguments.episodes
-    sources, colds = tasks(source, "cold", 100), tasks(target, "cold", episodes)
-    randoms = [] if arguments.brief else tasks(target, "random", episodes)
-    complete([*sources, *colds, *randoms], arguments.jobs, deadline)
-    goal = median(task.curve()[-1] for task in colds)
-    warm = {
-        variant: [
-            Task(arguments.runs, *target, variant, x.seed, episodes, x, goal) for x in sources
-        ]
-        for variant in list(VARIANTS)[: 1 if arguments.brief else None]
-    }
-    complete([task for each in warm.values() for task in each], arguments.jobs, deadline)
+def print_table(transfer: str, runs: dict[str, list[Task]], episodes: int) -> None:
+    source, target = TRANSFERS[transfer]
+    curves = {variant: [task.curve() for task in tasks] for variant, tasks in runs.items()}
+    lengths = [episodes // 4, episodes // 2, episodes]
     print("\nFrom {} at {} of its MACs to {} at {}\n".format(*source, *target))
-    headings = ["Search", "Episodes", "Each seed", "Times fewer", "Reward after 1"]
-    print(f"| {' | '.join(headings)} | After {EARLY} | After {episodes} |\n" + "|---" * 7 + "|")
-    cold = row("Cold start", colds, None, None)
-    for variant, each in warm.items():
-        row(f"History, {variant}", each, goal, cold)
-    if randoms:
-        row("Random search", randoms, goal, cold)
+    headings = ["Search", *(f"To match {n}" for n in lengths), f"Each seed, to match {episodes}"]
+    headings += ["Reward after 1", f"After {EARLY}", f"After {episodes}"]
+    print(f"| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|")
+    for variant, own in curves.items():
+        cells = [variant]
+        for length in lengths:
+            finals = [curve[length - 1] for curve in curves["cold"]]
+            cold = list(map(needed, curves["cold"], finals))
+            each = cold if variant == "cold" else [needed(x, median(finals)) for x in own]
+            middle = median(each)
+            saving = "" if variant == "cold" else f" ({median(cold) / middle:.1f}x)"
+            cells.append(f"{middle:g}{saving}" if middle <= episodes else f"over {episodes}")
+        cells.append(", ".join(f"{n}" if n <= episodes else "-" for n in each))
+        for episode in (1, EARLY, episodes):
+            ran = all(len(curve) >= episode for curve in own)
+            cells.append(f"{median(curve[episode - 1] for curve in own):.4f}" if ran else "-")
+        print(f"| {' | '.join(cells)} |")
+
+
+def measure(arguments: argparse.Namespace) -> None:
+    def tasks(problem: tuple[str, float], variant: str, episodes: int) -> list[Task]:
+        seeds = range(arguments.seeds)
+        return [Task(arguments.runs, *problem, variant, seed, episodes) for seed in seeds]
+
+    def complete_all(more: Sequence[Task] = ()) -> None:
+        every = [task for runs in found.values() for each in runs.values() for task in each]
+        complete([*every, *more], arguments.jobs, deadline)
+
+    deadline, episodes = time.time() + arguments.seconds, arguments.episodes
+    baselines = ["cold"] if arguments.brief else ["cold", "random"]
+    sources = {x: tasks(TRANSFERS[x][0], "cold", SOURCE_EPISODES) for x in arguments.transfers}
+    found = {x: {v: tasks(TRANSFERS[x][1], v, episodes) for v in baselines} for x in sources}
+    complete_all([task for each in sources.values() for task in each])
+    for transfer, runs in found.items():
+        goal = median(task.curve()[-1] for task in runs["cold"])
+        for variant in list(VARIANTS)[: 1 if arguments.brief else None]:
+            runs[variant] = [
+                replace(cold, variant=variant, source=source, goal=goal)
+                for cold, source in zip(runs["cold"], sources[transfer], strict=True)
+            ]
+    complete_all()
+    for transfer, runs in found.items():
+        print_table(transfer, runs, episodes)
 
 
 def main() -> None:
@@ -167,10 +178,7 @@ def main() -> None:
     parser.add_argument("--brief", action="store_true", help="only cold, and all three ways")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=np.inf, help="stop after this long")
-    arguments = parser.parse_args()
-    deadline = time.time() + arguments.seconds
-    for transfer in arguments.transfers:
-        measure(transfer, arguments, deadline)
+    measure(parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import block_diag, cholesky, solve_triangular
 
 from accc.pruning.mlp import Mlp
 from accc.pruning.states import View
@@ -22,16 +23,51 @@ _CURVATURE = 2.0
 _CRITIC_PRIOR, _ACTOR_PRIOR = 1e-3, 0.05
 # How firmly the actor is held near the best episode, where the critic has seen most.
 _TRUST = 2.0
-_REPLAYED = 256
+_REPLAYED = 160
+# The height is in deviations of an episode's noise.
+_KNOTS, _BUMP_WIDTH, _BUMP_HEIGHT = np.linspace(0, 1, 17), 0.09, 1.5
 
 
 @dataclass(frozen=True)
 class Experience:
-    """Episodes of one run, which share a baseline. `actions` is [episode, part]."""
+    """Episodes of one run, which share a baseline. `actions` is [episode, part].
+
+    `ratios` are those that really ran, if they ran on this network.
+    """
 
     actions: Array
     returns: Array
+    ratios: Array | None
     weight: float = 1.0
+
+    def best(self, count: int) -> "Experience":
+        order = np.argsort(-self.returns, kind="stable")[:count]
+        ratios = None if self.ratios is None else self.ratios[order]
+        return Experience(self.actions[order], self.returns[order], ratios, self.weight)
+
+    def covariance(self) -> Array:
+        """Of the unknown baseline and the noise. A parabola fits the worst episodes least."""
+        gaps = self.returns.max() - self.returns
+        noise = 1 + (gaps / (np.median(gaps) + 1e-3)) ** 2
+        return np.asarray(1e4 + np.diag(noise / self.weight))
+
+
+class _Bumps:
+    """What the parabolas miss: a part's channels are few, and some matter more than others.
+
+    It is linear in narrow tents over each part's ratio. Ratios of NaN give nothing.
+    """
+
+    def __init__(self, view: View) -> None:
+        self._scales = _BUMP_HEIGHT * np.sqrt(view.shares)[:, None]
+        self.weights = np.zeros(len(view.shares) * len(_KNOTS))
+
+    def features(self, ratios: Array) -> Array:
+        tents = np.fmax(1 - np.abs(ratios[..., None] - _KNOTS) / _BUMP_WIDTH, 0)
+        return np.asarray((tents * self._scales).reshape(len(ratios), -1))
+
+    def at(self, ratios: Array) -> Array:
+        return np.asarray(self.features(ratios) @ self.weights)
 
 
 def returns_of(rewards: Sequence[float]) -> Array:
@@ -50,7 +86,7 @@ def weight_shapes(states: Array) -> dict[str, tuple[int, ...]]:
 
 class Agent:
     def __init__(self, view: View, random: np.random.Generator) -> None:
-        self._view = view
+        self._view, self._bumps = view, _Bumps(view)
         self._actor, self._critic = Mlp(view.states, 1, random), Mlp(view.states, 2, random)
         self._target = Mlp(view.states, 2, random)
         self._target.parameters[:] = self._critic.parameters
@@ -70,21 +106,33 @@ class Agent:
         """An action for each part, from its state."""
         return self._actor()[:, 0]
 
-    def value(self, actions: Array) -> float:
-        """The sum of the actions' advantages."""
-        slope, curvature = _coefficients(self._target)
-        return float(self._view.shares @ (slope * actions - curvature * actions**2))
+    def values(self, actions: Array) -> Array:
+        """The critic's sum of advantages, for each row of actions."""
+        smooth = self._terms(actions) @ np.concatenate(_coefficients(self._target))
+        ratios = self._view.budget.even + self._view.span * actions
+        return np.asarray(smooth + self._bumps.at(ratios))
 
     def learn(self, replay: Sequence[Experience], anchor: Array) -> None:
         """`anchor` holds the best actions that are known."""
-        self._train_critic([x for x in replay if len(x.returns) > 1])
+        if replay := [x.best(_REPLAYED) for x in replay if len(x.returns) > 1]:
+            self._train_critic(replay)
         self._train_actor(anchor)
 
+    def _terms(self, actions: Array) -> Array:
+        """What multiplies the parabolas' coefficients."""
+        return np.column_stack([self._view.shares * actions, -self._view.shares * actions**2])
+
     def _train_critic(self, replay: Sequence[Experience]) -> None:
-        if not replay:
-            return
-        rows = np.concatenate([self._centred(experience) for experience in replay])
-        terms, returns = rows[:, :-1], rows[:, -1]
+        """Generalised least squares, in which baselines and bumps count as correlated noise."""
+        ratios = [
+            np.full(x.actions.shape, np.nan) if x.ratios is None else x.ratios for x in replay
+        ]
+        bumps = self._bumps.features(np.concatenate(ratios))
+        covariance = bumps @ bumps.T + block_diag(*(x.covariance() for x in replay))
+        factor = cholesky(covariance, lower=True, check_finite=False)
+        rows = [np.column_stack([self._terms(x.actions), x.returns - x.returns[0]]) for x in replay]
+        whitened = solve_triangular(factor, np.concatenate(rows), lower=True, check_finite=False)
+        terms, returns = whitened[:, :-1], whitened[:, -1]
         for _ in range(_CRITIC_STEPS):
             slope, curvature = _coefficients(self._critic)
             residuals = terms @ np.concatenate([slope, curvature]) - returns
@@ -94,21 +142,8 @@ class Agent:
             self._target.parameters += _TARGET_RATE * (
                 self._critic.parameters - self._target.parameters
             )
-
-    def _centred(self, experience: Experience) -> Array:
-        """A weighted row for each episode: what multiplies the coefficients, then the return."""
-        best = np.argsort(-experience.returns, kind="stable")[:_REPLAYED]
-        actions, returns, shares = (
-            experience.actions[best],
-            experience.returns[best],
-            self._view.shares,
-        )
-        # A parabola fits only near the top, so the worst episodes count less.
-        gaps = returns[0] - returns
-        weights = 1 / (1 + (gaps / (np.median(gaps) + 1e-9)) ** 2)
-        rows = np.column_stack([shares * actions, -shares * actions**2, returns])
-        rows -= weights @ rows / weights.sum()
-        return np.asarray(rows * np.sqrt(weights * experience.weight)[:, None])
+        left = returns - terms @ np.concatenate(_coefficients(self._target))
+        self._bumps.weights = solve_triangular(factor, left, trans="T", lower=True) @ bumps
 
     def _train_actor(self, anchor: Array) -> None:
         view, (low, high) = self._view, self._view.bounds

@@ -14,6 +14,7 @@ class Budget:
 
     def __init__(self, parts: Sequence[Part], cost: Cost, limit: float) -> None:
         self.parts, self.cost, self.limit = parts, cost, limit
+        self.layout = [(part.name, part.size) for part in parts]
         self.sizes = np.array([part.size for part in parts])
         self._steps = np.array([part.step for part in parts])
         low, high = 0.0, 1.0
@@ -32,37 +33,38 @@ class Budget:
         """The cost with one step of every part left."""
         return self.cost(self._steps / self.sizes)
 
-    def allows(self, counts: Array) -> bool:
-        return self.cost(counts / self.sizes) <= self.limit
+    def allows(self, counts: Array) -> Array:
+        """For each row of counts. The slack is for the rounding of floats."""
+        return np.asarray(self.cost.each(counts / self.sizes) <= self.limit * (1 + 1e-13))
 
     def _round(self, ratios: Array, least: Array) -> Array:
         counts = np.rint(ratios * self.sizes / self._steps).astype(np.int64) * self._steps
         return np.asarray(np.where(ratios >= 1, self.sizes, np.clip(counts, least, self.sizes)))
 
     def fit(self, ratios: Array) -> Array:
-        """Add one number to all ratios, the largest that fits. A ratio of infinity stays whole."""
-        finite = ratios[np.isfinite(ratios)]
-        low, high = -finite.max(), 1 - finite.min()
-        ratios = np.minimum(ratios, 2 - low)
-        for _ in range(24):
-            middle = (low + high) / 2
-            fits = self.allows(self._round(ratios + middle, self._least))
-            low, high = (middle, high) if fits else (low, middle)
-        counts = self._round(ratios + low, self._least)
+        """Add one number to all ratios, the largest that fits. A ratio of 3 or more stays whole.
+
+        Several rows of ratios are fitted each by itself.
+        """
+        rows = np.atleast_2d(ratios)
+        shift = np.full((len(rows), 1), -2.0)
+        for step in 2.0 ** -np.arange(-1, 16):
+            shift += step * self.allows(self._round(rows + shift + step, self._least))[:, None]
+        counts = self._round(rows + shift, self._least)
         # What is left goes to the parts that rounding took most from.
-        for i in np.argsort(counts / self.sizes - ratios, kind="stable"):
+        for parts in np.argsort(counts / self.sizes - rows, kind="stable").T:
             more = counts.copy()
-            more[i] = min(counts[i] + self._steps[i], self.sizes[i])
-            if self.allows(more):
-                counts = more
-        return counts
+            more[np.arange(len(rows)), parts] += self._steps[parts]
+            more = np.minimum(more, self.sizes)
+            counts = np.where(self.allows(more)[:, None], more, counts)
+        return counts.reshape(ratios.shape)
 
     def uniform(self) -> list[Array]:
         """One ratio for all parts; and one for those outside residual streams, if that can fit."""
         coupled = np.array([part.coupled for part in self.parts])
         choices = [self.fit(np.full(len(coupled), self.even))]
         if coupled.any() and not coupled.all():
-            choices.append(self.fit(np.where(coupled, np.inf, self.even)))
+            choices.append(self.fit(np.where(coupled, 3.0, self.even)))
         return [counts for counts in choices if self.allows(counts)]
 
 

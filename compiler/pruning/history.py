@@ -21,10 +21,12 @@ _GUIDES, _ELITE = 3, 5
 
 @dataclass(frozen=True)
 class Record:
-    """An earlier run. `actions` is [episode, part]. Only an agent's run has `weights`."""
+    """An earlier run. `layout` names and sizes its parts. Its choices are [episode, part]."""
 
     name: str
     states: Array
+    layout: Sequence[tuple[str, int]]
+    ratios: Array
     actions: Array
     rewards: Sequence[float]
     weights: Mapping[str, Array] | None
@@ -71,7 +73,9 @@ def adapt(view: View, records: Sequence[Record], ways: Collection[str]) -> Lesso
     nearest = sorted(usable, key=lambda record: _distance(view, record))[:_RUNS_USED]
     weights, replay, guides = None, [], []
     for record in nearest:
-        parts, returns = view.nearest(record.states), returns_of(record.rewards)
+        same = list(record.layout) == view.budget.layout
+        parts = np.arange(len(view.states)) if same else view.nearest(record.states)
+        returns = returns_of(record.rewards)
         likeness = 1 / (1 + _distance(view, record) / _NEAR)
         if "agent" in ways and record.weights and weights is None:
             # What was peculiar to a part holds only for one that is much the same.
@@ -83,8 +87,8 @@ def adapt(view: View, records: Sequence[Record], ways: Collection[str]) -> Lesso
         trend = _trend(record.states, record.actions[best].mean(axis=0))
         actions = record.actions[:, parts] + (view.states - record.states[parts]) @ trend
         if "replay" in ways:
-            fitted = np.array([view.actions(view.counts(episode)) for episode in actions])
-            replay.append(Experience(fitted, returns, likeness / len(nearest)))
+            fitted, ran = view.actions(view.counts(actions)), record.ratios if same else None
+            replay.append(Experience(fitted, returns, ran, likeness))
         if "guide" in ways:
             # The mean of the best episodes has shed their noise.
             guides.append([actions[best].mean(axis=0), actions[best[0]]])

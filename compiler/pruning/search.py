@@ -15,12 +15,13 @@ STRATEGIES = ("ddpg", "uniform", "random")
 # The deviation of the exploring noise, in actions: at first, its decay an episode, and at last.
 _NOISE, _DECAY, _LEAST_NOISE = 0.18, 0.98, 0.04
 # Episodes before a new agent starts to learn, and how many an inherited one counts as having seen.
-_WARM_UP, _HEAD_START = 5, 50
+_WARM_UP, _HEAD_START = 5, 40
 # Every so many episodes, the actor runs without noise.
 _GREEDY_EVERY = 3
-_ROUNDINGS, _ROUNDING_NOISE = 12, 0.025
-_GUIDED_EPISODES = 12
-# Episodes after which those of earlier runs count half as much as at first.
+_REFINEMENTS, _NEIGHBOURS, _MOVE, _LEASH = 3, 64, 0.08, 1.0
+_GUIDED_EPISODES = 6
+# What a replayed episode counts at first, and the episodes after which it counts half of that.
+# Those of a less similar problem count less, and fade sooner.
 _REPLAY_WEIGHT, _REPLAY_HALF_LIFE = 0.5, 10
 
 
@@ -38,9 +39,11 @@ class Search:
         self.view, self.episodes = view, list[Episode]()
         self._seed = seed
 
-    def _noise(self, deviation: float, draw: int = 0) -> Array:
-        random = np.random.default_rng([self._seed, len(self.episodes), draw])
-        return random.normal(0, deviation, len(self.view.states))
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng([self._seed, len(self.episodes)])
+
+    def _noise(self, deviation: float) -> Array:
+        return self._random().normal(0, deviation, len(self.view.states))
 
     def propose(self) -> Array:
         return self.view.counts(self._noise(_NOISE))
@@ -73,8 +76,11 @@ class AgentSearch(Search):
             self._agent.learn(self._earlier(), view.actions(view.counts(self._agent.act())))
 
     def _earlier(self) -> list[Experience]:
-        fading = _REPLAY_WEIGHT / (1 + len(self.episodes) / _REPLAY_HALF_LIFE)
-        return [replace(x, weight=x.weight * fading) for x in self._lessons.replay]
+        age = len(self.episodes) / _REPLAY_HALF_LIFE
+        return [
+            replace(x, weight=_REPLAY_WEIGHT * x.weight / (1 + age / x.weight))
+            for x in self._lessons.replay
+        ]
 
     def _best(self) -> Array:
         return self.view.actions(np.array(self.ranked()[0].counts))
@@ -89,19 +95,37 @@ class AgentSearch(Search):
             actions += (1 - done / _GUIDED_EPISODES) * (guide - actions)
         age = done + (_HEAD_START if self._lessons.weights else 0)
         deviation = max(_NOISE * _DECAY**age, _LEAST_NOISE)
-        if (done - len(guides)) % _GREEDY_EVERY == 0:
-            # Channels are whole, so the critic chooses among a few roundings that are still new.
-            seen = {episode.counts for episode in self.episodes}
-            near = [actions + self._noise(_ROUNDING_NOISE * (i > 0), i) for i in range(_ROUNDINGS)]
-            if new := [x for x in map(self.view.counts, near) if tuple(x) not in seen]:
-                return max(new, key=lambda counts: self._agent.value(self.view.actions(counts)))
+        if (done - len(guides)) % _GREEDY_EVERY == 0 and self._has_learnt():
+            return self._refined(actions)
         return self.view.counts(actions + self._noise(deviation))
+
+    def _has_learnt(self) -> bool:
+        return len(self.episodes) >= _WARM_UP or bool(self._lessons.sources)
+
+    def _refined(self, actions: Array) -> Array:
+        """Channels are whole, so the critic picks among untried counts near the actor's choice."""
+        view, random = self.view, self._random()
+        seen, shape = {x.counts for x in self.episodes}, (_NEIGHBOURS, len(actions))
+        centre = actions
+        for _ in range(_REFINEMENTS):
+            moves = random.normal(0, _MOVE, shape) * (random.random(shape) < 0.25)
+            moves[0] = 0
+            near = view.counts(centre + moves)
+            found = view.actions(near)
+            values = self._agent.values(found) - _LEASH * (found - actions) ** 2 @ view.shares
+            values -= 1e3 * np.array([tuple(counts) in seen for counts in near.tolist()])
+            centre = found[best := int(values.argmax())]
+        return np.asarray(near[best])
 
     def observe(self, episode: Episode) -> None:
         super().observe(episode)
-        if len(self.episodes) >= _WARM_UP or self._lessons.sources:
-            actions = self.view.actions(np.array([x.counts for x in self.episodes]))
-            own = Experience(actions, returns_of([x.reward for x in self.episodes]))
+        if self._has_learnt():
+            counts = np.array([x.counts for x in self.episodes])
+            returns, ratios = (
+                returns_of([x.reward for x in self.episodes]),
+                counts / self.view.budget.sizes,
+            )
+            own = Experience(self.view.actions(counts), returns, ratios)
             self._agent.learn([own, *self._earlier()], self._best())
 
     def weights(self) -> Mapping[str, Array]:

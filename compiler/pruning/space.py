@@ -42,14 +42,22 @@ class Cost:
     outputs: Array
 
     def basis(self, ratios: Array) -> Array:
-        i, o = 1 - self.inputs @ (1 - ratios), 1 - self.outputs @ (1 - ratios)
+        i, o = self._kept(ratios)
         return np.array([np.ones_like(i), i, o, i * o]).T
 
+    def _kept(self, ratios: Array) -> tuple[Array, Array]:
+        return 1 - (1 - ratios) @ self.inputs.T, 1 - (1 - ratios) @ self.outputs.T
+
+    def each(self, ratios: Array) -> Array:
+        """For each row of ratios."""
+        (i, o), (a, b, c, d) = self._kept(ratios), self.terms.T
+        return np.asarray(a.sum() + i @ b + o @ c + (i * o) @ d)
+
     def __call__(self, ratios: Array) -> float:
-        return float((self.terms * self.basis(ratios)).sum())
+        return float(self.each(ratios))
 
     def slopes(self, ratios: Array) -> Array:
-        (_, i, o, _), (_, b, c, d) = self.basis(ratios).T, self.terms.T
+        (i, o), (_, b, c, d) = self._kept(ratios), self.terms.T
         return np.asarray((b + d * o) @ self.inputs + (c + d * i) @ self.outputs)
 
 

@@ -51,7 +51,7 @@ class View:
         return np.asarray(slopes / slopes.sum())
 
     def counts(self, actions: Array) -> Array:
-        return self.budget.fit(self.budget.even + self.span * actions)
+        return self.budget.fit(np.clip(self.budget.even + self.span * actions, -1, 2))
 
     def actions(self, counts: Array) -> Array:
         return np.asarray((counts / self.budget.sizes - self.budget.even) / self.span)

@@ -113,7 +113,11 @@ def read_run(folder: Path) -> tuple[dict[str, Any], Record]:
         ratios = np.array([x.counts for x in episodes]).reshape(-1, len(sizes)) / sizes
         actions = (ratios - header["even"]) / header["span"]
         weights = safetensors.numpy.load_file(folder / AGENT) if (folder / AGENT).exists() else None
-        record = Record(str(folder), states, actions, [x.reward for x in episodes], weights)
+        layout, rewards = (
+            list(zip(header["names"], sizes, strict=True)),
+            [x.reward for x in episodes],
+        )
+        record = Record(str(folder), states, layout, ratios, actions, rewards, weights)
         record.check()
         return dict(header["settings"]), record
     except _DAMAGE as error:

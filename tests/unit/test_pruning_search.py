@@ -52,7 +52,7 @@ def cold():
     return searched(view_of(8, 0.5), 50)
 
 
-@given(st.lists(st.floats(-2, 3), min_size=5, max_size=5), st.sampled_from([1, 8]))
+@given(st.lists(st.floats(-1, 2), min_size=5, max_size=5), st.sampled_from([1, 8]))
 def test_any_ratios_use_up_the_budget(ratios, step):
     budget = view_of(5, 0.45, step).budget
     counts = budget.fit(np.array(ratios))
@@ -82,7 +82,8 @@ def test_the_agent_nears_the_optimum_and_beats_the_baselines(cold):
 def test_each_way_of_history_helps_alone(cold, way, count, share):
     actions = cold.view.actions(np.array([x.counts for x in cold.episodes]))
     rewards = [x.reward for x in cold.episodes]
-    record = Record("earlier", cold.view.states, actions, rewards, cold.weights())
+    ratios, layout = np.array([x.counts for x in cold.episodes]) / 60, cold.view.budget.layout
+    record = Record("earlier", cold.view.states, layout, ratios, actions, rewards, cold.weights())
     view = view_of(count, share)
     lessons = adapt(view, [record], [way])
     used = {"agent": lessons.weights, "replay": lessons.replay, "guide": lessons.guides}
