@@ -1,6 +1,7 @@
 """Runs an OpenCL program: its kernels in order, on one queue."""
 
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,13 @@ import numpy as np
 from accc.runtime.artifact import PLAN, Artifact
 from accc.runtime.errors import UnavailableError
 from accc.runtime.formats import Array, numpy_type
-from accc.runtime.opencl.device import build_program, context_of, find_device, import_opencl
+from accc.runtime.opencl.device import (
+    build_program,
+    context_of,
+    find_device,
+    import_opencl,
+    kind_of,
+)
 from accc.runtime.session import Session
 
 
@@ -93,11 +100,22 @@ class OpenclSession(Session):
         return outputs
 
     def _kernel_seconds(self) -> list[float]:
-        """Run again on the last inputs, and give each launch's time by the device's own clock."""
+        """Run again on the last inputs, and give each launch's time by the device's own clock.
+
+        On a CPU, the share of the time in which other programs had the cores is taken out.
+        """
         with self._using_device():
+            start = time.process_time()
             events = self._launch_kernels()
             self._queue.finish()
-            return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+            used = time.process_time() - start
+        times = [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+        if kind_of(self._device) != "cpu" or not used:
+            return times
+        blocks = np.array([total // each for _, (total,), (each,) in self._launches])
+        cores = blocks / np.ceil(blocks / self._device.max_compute_units)
+        share = used / max(float(cores @ times), used)
+        return [seconds * share for seconds in times]
 
 
 def _numbered(artifact: Artifact, name: str) -> str:

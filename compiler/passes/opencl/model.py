@@ -141,6 +141,8 @@ def _on_cpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, 
     contiguous = stride(operator, operator.output, problem.columns[-1]) == 1
     ending = _loads(problem, c, operator.extras) + sums * (1 + len(operator.body.steps))
     ending = ending + (0 if contiguous else c.item_m * c.item_n) + 3 * c.item_m + 40
+    # A transposition fetches a cache line for each column, however few rows use it.
+    ending = ending + len(problem.transposed) * 12 * c.item_n
     # Drivers turn a work-group into loops over its work-items, around each barrier and inner loop.
     threads = c.group_m * c.group_n
     looped = np.where(c.local > 0, 2.2, np.where(threads > 1, 1.25, 1))

@@ -42,7 +42,7 @@ def _choices(problem: Problem, device: Device) -> dict[str, Sequence[Any]]:
     if device.is_cpu:
         widths = {1, 4, lanes, *(lanes * i for i in (2, 3, 4, 8))}
         choices |= {"group_m": [1, 4], "group_n": [1, 2], "item_n": sorted(widths)}
-        choices |= {"item_m": [1, 2, 3, 4, 5, 6, 7, 8, 12, 14], "vector": sorted({1, 4, lanes})}
+        choices |= {"item_m": [1, 2, 3, 4, 5, 6, 7, 8, 12, 16], "vector": sorted({1, 4, lanes})}
     else:
         choices |= {"group_m": [1, 2, 4, 8, 16, 32], "group_n": [4, 8, 16, 32, 64, 128]}
         choices |= {"item_m": [1, 2, 4, 8], "item_n": [1, 2, 4, 8], "vector": [1, 2, 4]}
