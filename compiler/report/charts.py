@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from accc.report.totals import Report, block_size, seconds_of, traffic_of
+from accc.report.totals import Report, traffic_of
 from accc.report.units import is_number, metric, quantity, size
 
 T = TypeVar("T")
@@ -96,8 +96,8 @@ def timelines(report: Report) -> Iterator[Chart]:
         yield _bars(layers, "traffic", "Traffic of each layer", "bytes", traffic_of)
     if report.get("scratchpad") and layers:
         yield _scratchpad(report["scratchpad"], layers)
-    if any(map(seconds_of, layers)):
-        yield _bars(layers, "time", "Time of each layer", "seconds", seconds_of)
+    if any(x.get("seconds") for x in layers):
+        yield _bars(layers, "time", "Time of each layer", "seconds", lambda x: x.get("seconds"))
     elif any(x["macs"] for x in layers) and not any(map(traffic_of, layers)):
         yield _bars(layers, "work", "Work of each layer", "macs", lambda x: x["macs"])
     if any(x.get("relative_error") for x in layers):
@@ -141,22 +141,23 @@ def _bars(
 
 def _scratchpad(scratchpad: Report, layers: Sequence[Report]) -> Chart:
     blocks, capacity = scratchpad["blocks"], scratchpad["capacity"]
-    top = max((x["address"] + block_size(x) for x in blocks), default=capacity)
+    top = max((x["address"] + x["size"] for x in blocks), default=capacity)
     # A small model in a large memory would be a line along the bottom.
     scale = _Scale(0, capacity if top > capacity / 4 else max(top, 1) * 1.1)
     slot, marks = 100 / len(layers), []
     for block in blocks:
         first, last, address = block["first"], block["last"], block["address"]
-        kind = "resident" if block["kind"] in ("tensor", "weight") else "tile"
+        kind = {"tensor": "resident", "band": "band"}.get(block["kind"], "tile")
         kind = "spilled" if block.get("spilled") else "fetched" if block.get("fetched") else kind
         when = f"layer {first + 1}" if first == last else f"layers {first + 1} to {last + 1}"
         events = "".join(f", {event}" for event in ("fetched", "spilled") if block.get(event))
-        tip = f"{block['name']}: {size(block_size(block))} at {address:,}, {when}{events}"
-        y, height = scale.down(address + block_size(block)), scale.across(block_size(block))
+        tip = f"{block['name']}: {size(block['size'])} at {address:,}, {when}{events}"
+        y, height = scale.down(address + block["size"]), scale.across(block["size"])
         marks.append(Mark(kind, tip, first * slot, y, (last + 1 - first) * slot, height, first))
     legend = {
         "tile": "tiles",
         "resident": "tensor that stays on chip",
+        "band": "rows between fused layers",
         "fetched": "fetched from DRAM",
         "spilled": "spilled to DRAM",
     }
@@ -164,6 +165,9 @@ def _scratchpad(scratchpad: Report, layers: Sequence[Report]) -> Chart:
     if scale.high < capacity:
         title += f" (the first {size(scale.high)} of {size(capacity)})"
     ticks = [(scale.down(x), size(x)) for x in scale.values(True, 4)]
+    if len(memories := scratchpad.get("memories", ())) > 1:
+        starts = (f"{x['name']} from {size(x['address'])}" for x in memories)
+        title += f" ({', '.join(starts)})"
     return Chart("scratchpad", title, marks, ticks, legend)
 
 
@@ -180,7 +184,7 @@ def _roofline(roof: Report, layers: Sequence[Report]) -> Chart | None:
     points = []
     for i, layer in enumerate(layers):
         if layer["macs"] and (traffic := traffic_of(layer)) and layer["device"] != "host":
-            intensity, seconds = layer["macs"] / traffic, seconds_of(layer)
+            intensity, seconds = layer["macs"] / traffic, layer.get("seconds")
             rate = layer["macs"] / seconds if seconds else min(peak, intensity * bandwidth)
             points.append((i, intensity, rate))
     if not points:

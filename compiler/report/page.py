@@ -16,7 +16,6 @@ _COLUMNS = {
     "traffic_bytes": "Traffic",
     "floor_bytes": "Floor",
     "seconds": "Time",
-    "latency_seconds": "Time",
     "relative_error": "Error",
 }
 _IN_THE_ROW = ("name", "op", "device", "schedule", "nest", "reason", "shape", *_COLUMNS)

@@ -21,12 +21,6 @@ class Total:
     excess: bool = False
 
 
-def seconds_of(entry: Report) -> float | None:
-    """The time of a layer or of the whole, as the back end models it."""
-    seconds: float | None = entry.get("seconds", entry.get("latency_seconds"))
-    return seconds
-
-
 def traffic_of(layer: Report) -> int | None:
     traffic: int | None = layer.get("dram_bytes", layer.get("traffic_bytes"))
     return traffic
@@ -52,7 +46,7 @@ def other_totals(report: Report) -> Iterator[Total]:
         if spills := sum(bool(block.get("spilled")) for block in scratchpad["blocks"]):
             notes.append(f"{spills:,} spilled to DRAM")
         yield Total("Scratchpad, at its fullest", size(used), notes, used / capacity)
-    if seconds := seconds_of(report):
+    if seconds := report.get("seconds"):
         yield _time(report, seconds)
     for name, entry in report.get("resources", {}).items():
         used, limit = entry["used"], entry["limit"]
@@ -84,7 +78,7 @@ def _peak(scratchpad: Report, steps: int) -> int:
     live: list[list[tuple[int, int]]] = [[] for _ in range(steps)]
     for block in scratchpad["blocks"]:
         for step in live[block["first"] : block["last"] + 1]:
-            step.append((block["address"], block["address"] + block_size(block)))
+            step.append((block["address"], block["address"] + block["size"]))
 
     def covered(spans: list[tuple[int, int]]) -> int:
         spans.sort()
@@ -94,20 +88,17 @@ def _peak(scratchpad: Report, steps: int) -> int:
     return max(map(covered, live), default=0)
 
 
-def block_size(block: Report) -> int:
-    return int(block.get("bytes", block.get("size")))
-
-
 def _time(report: Report, seconds: float) -> Total:
     roof = report.get("roofline")
+    energy = [f"energy: {metric(report['joules'], 'J')}"] if "joules" in report else []
     if not roof:
-        return Total("Time, modelled", metric(seconds, "s"))
+        return Total("Time, modelled", metric(seconds, "s"), energy)
     least = sum(
         max(x["macs"] / roof["macs_per_second"], (traffic_of(x) or 0) / roof["bytes_per_second"])
         for x in report["layers"]
         if x["device"] != "host"
     )
-    notes = [f"the roofline allows {metric(least, 's')}"]
+    notes = [f"the roofline allows {metric(least, 's')}", *energy]
     return Total(
         f"Time, {roof['basis']}", metric(seconds, "s"), notes, min(least / seconds, 1), True
     )

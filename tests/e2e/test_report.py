@@ -49,9 +49,7 @@ def test_the_page_shows_the_report(browser, compiled):
     first = find(browser, "#totals .card")[0].text
     assert size(report["dram_bytes"]) in first and size(report["floor_bytes"]) in first
     assert "the accelerator has no matmul" in find(browser, "#places")[0].text
-    assert len(find(browser, "#scratchpad rect")) == len(
-        report.get("scratchpad", {"blocks": []})["blocks"]
-    )
+    assert len(find(browser, "#scratchpad rect")) == len(report["scratchpad"]["blocks"])
     heights = [
         sum(bar.rect["height"] for bar in find(browser, f'#traffic [data-layer="{i + 1}"]'))
         for i in range(len(report["layers"]))
@@ -73,7 +71,7 @@ def large(report, count=700):
         for i in range(count)
     ]
     layers[432] |= {"dram_bytes": 10**6}
-    block = {"name": "x", "kind": "tensor", "address": 0, "bytes": 3000, "fetched": False}
+    block = {"name": "x", "kind": "tensor", "address": 0, "size": 3000, "fetched": False}
     blocks = [block | {"first": i, "last": i + 1, "spilled": i == 8} for i in range(0, count, 2)]
     points = [{"x": x, "y": y, "chosen": x == 2} for x, y in ((1, 9), (2, 4), (3, 5), (4, 1))]
     return report | {
@@ -104,6 +102,7 @@ def test_700_layers_stay_readable(browser, compiled, tmp_path):
 
     find(browser, "#zoom")[0].send_keys(Keys.END)
     assert find(browser, '#traffic [data-layer="433"]')[0].rect["width"] > 20
+    assert len(find(browser, "#traffic .x span")) == 350
     next(x for x in find(browser, ".heading button") if x.text == "Traffic").click()
     assert find(browser, "#layers details")[0].get_attribute("id") == "layer433"
     find(browser, "#filter")[0].send_keys("block69")

@@ -20,17 +20,18 @@ _MOST_SERIES = 12
 def plot(results: Sequence[Result]) -> bytes:
     """The cost against the first size that varies, and the quality against the cost."""
     objectives = Objectives.of(results)
-    panels = [(key, objectives.cost) for key in objectives.sizes[:1]]
-    panels += [(objectives.cost, objectives.quality)] if objectives.quality else []
+    cost = objectives.costs[0]
+    panels = [(key, cost) for key in objectives.sizes[:1]]
+    panels += [(cost, objectives.quality)] if objectives.quality else []
     figure = Figure((6.5 * max(len(panels), 1), 4.8), dpi=120, layout="constrained")
     areas = figure.subplots(1, max(len(panels), 1), squeeze=False)[0]
     for axes, (x, y) in zip(areas, panels, strict=False):
         _scatter(axes, results, x, y, objectives.sizes[:1])
     if not panels:
-        costs = [x.number(objectives.cost) for x in results]
+        costs = [x.number(cost) for x in results]
         areas[0].barh(range(len(results)), costs, tick_label=[_name(x, results) for x in results])
-        areas[0].xaxis.set_major_formatter(lambda value, _: quantity(objectives.cost, value))
-        areas[0].set_xlabel(label(objectives.cost))
+        areas[0].xaxis.set_major_formatter(lambda value, _: quantity(cost, value))
+        areas[0].set_xlabel(label(cost))
     with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
         figure.savefig(image := io.BytesIO(), format="png")
     return image.getvalue()

@@ -12,8 +12,9 @@ import numpy as np
 from accc.analysis.sweep.point import FAILED, Row
 from accc.report.units import is_number
 
-# Of each kind, the first figure that every point has is an objective.
-_COSTS = ("dram_bytes", "seconds", "latency_seconds", "arena_bytes", "macs")
+_COSTS = ("dram_bytes", "seconds")
+# Of each of these kinds, only the first figure that every point has is an objective.
+_LAST_RESORTS = ("arena_bytes", "macs")
 _QUALITIES = ("accuracy", "relative_error")
 
 
@@ -35,20 +36,25 @@ class Result:
 
 @dataclass(frozen=True)
 class Objectives:
-    """`sizes` are the settings that vary and are numbers, such as the buffer's size."""
+    """`sizes` are the settings that vary and are numbers, such as the buffer's size.
+
+    `costs` that vary come first.
+    """
 
     sizes: list[str]
-    cost: str
+    costs: list[str]
     quality: str | None
 
     @staticmethod
     def of(results: Sequence[Result]) -> "Objectives":
-        def first(keys: Sequence[str]) -> str | None:
-            return next((key for key in keys if all(key in x.figures for x in results)), None)
+        def known(keys: Sequence[str]) -> list[str]:
+            return [key for key in keys if all(key in x.figures for x in results)]
 
         columns = {key: [x.values[key] for x in results] for key in results[0].values}
         sizes = [key for key, xs in columns.items() if all(map(is_number, xs)) and len({*xs}) > 1]
-        return Objectives(sizes, first(_COSTS) or _COSTS[-1], first(_QUALITIES))
+        costs = known(_COSTS) or known(_LAST_RESORTS)[:1]
+        costs.sort(key=lambda key: len({x.figures[key] for x in results}) == 1)
+        return Objectives(sizes, costs, next(iter(known(_QUALITIES)), None))
 
 
 def succeeded(results: Sequence[Result]) -> list[Result]:
@@ -59,7 +65,7 @@ def to_rows(results: Sequence[Result]) -> list[Row]:
     optimal = set()
     if good := succeeded(results):
         objectives = Objectives.of(good)
-        keys = [*objectives.sizes, objectives.cost, *filter(None, [objectives.quality])]
+        keys = [*objectives.sizes, *objectives.costs, *filter(None, [objectives.quality])]
         costs = np.array([[x.cost(key) for key in keys] for x in good])
         for result, own in zip(good, costs, strict=True):
             if not ((costs <= own).all(1) & (costs < own).any(1)).any():

@@ -8,7 +8,7 @@ from typing import Any
 SUMMARY = "compile, and with --data evaluate, every combination of settings"
 EXAMPLE = "accc sweep resnet20.onnx --set buffer=16KiB,64KiB --set format=float16,int8 -o sweep"
 
-_SHOWN = ("status", "dram_bytes", "seconds", "latency_seconds", "accuracy", "relative_error")
+_SHOWN = ("status", "dram_bytes", "seconds", "accuracy", "relative_error")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
