@@ -21,7 +21,7 @@ from accc.driver.pipelines import Options, Pipeline, pipeline_for
 from accc.driver.source import Source, UpstreamModule, diagnostic, ir_path, open_source
 from accc.frontend.onnx_file import Model
 from accc.report.build import build_report
-from accc.report.page import to_html
+from accc.report.page import PAGE, to_html
 from accc.runtime import artifact
 from accc.runtime.errors import Error, suggestion
 
@@ -113,7 +113,7 @@ def compile_observed(
         report = build_report(
             module, source.target, pipeline.device, emitted.totals, emitted.layers
         )
-        files = {**emitted.files, "report.html": to_html(report)}
+        files = {**emitted.files, PAGE: to_html(report)}
         if pipeline.build:
             observer.step("compile kernels")
             pipeline.build(emitted)

@@ -68,6 +68,25 @@ def publish(
         ) from error
 
 
+def amend(folder: Path, files: Mapping[str, str]) -> None:
+    """Give files that accc wrote, and that nobody has edited, new content: all or none."""
+    check_destination(folder := folder.resolve())
+    opened = artifact.Artifact(folder)
+    try:
+        with _scratch_beside(folder) as scratch:
+            draft = shutil.copytree(folder, scratch / "new", symlinks=True)
+            for name, content in files.items():
+                path = draft / opened.path(name).relative_to(folder)
+                path.unlink()
+                path.write_bytes(content.encode())
+                opened.manifest["files"][name] = artifact.digest(path)
+            (draft / artifact.MANIFEST).unlink()
+            (draft / artifact.MANIFEST).write_text(json.dumps(opened.manifest, indent=1) + "\n")
+            _swap(draft, folder)
+    except OSError as error:
+        raise Error(f"cannot write {folder}: {error.strerror or error}") from error
+
+
 @contextmanager
 def _scratch_beside(folder: Path) -> Iterator[Path]:
     """A folder to work in, locked while in use. What killed compilations left is removed."""

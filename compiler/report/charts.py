@@ -100,9 +100,6 @@ def timelines(report: Report) -> Iterator[Chart]:
         yield _bars(layers, "time", "Time of each layer", "seconds", lambda x: x.get("seconds"))
     elif any(x["macs"] for x in layers) and not any(map(traffic_of, layers)):
         yield _bars(layers, "work", "Work of each layer", "macs", lambda x: x["macs"])
-    if any(x.get("relative_error") for x in layers):
-        title = "Relative error after each layer"
-        yield _bars(layers, "error", title, "", lambda x: x.get("relative_error"))
 
 
 def _bars(

@@ -9,6 +9,8 @@ import jinja2
 from accc.report import charts, units
 from accc.report.totals import Report, totals
 
+PAGE = "report.html"
+
 # The layers' figures that get a column, if any layer has them. Other keys are in a row's details.
 _COLUMNS = {
     "macs": "MACs",
@@ -16,7 +18,6 @@ _COLUMNS = {
     "traffic_bytes": "Traffic",
     "floor_bytes": "Floor",
     "seconds": "Time",
-    "relative_error": "Error",
 }
 _IN_THE_ROW = ("name", "op", "device", "schedule", "nest", "reason", "shape", *_COLUMNS)
 _DRAWN = ("target", "layers", "scratchpad", "roofline", "pareto", "resources", "accuracy")

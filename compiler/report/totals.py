@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -56,15 +57,17 @@ def other_totals(report: Report) -> Iterator[Total]:
     accuracy = report.get("accuracy", {})
     for entry in accuracy.get("metrics", ()):
         name, reference = entry["name"], entry.get("reference")
-        notes = [] if reference is None else [f"float model: {quantity(name, reference)}"]
+        share = entry["value"] if name.endswith("accuracy") else None
+        spell = partial(quantity, name) if share is None else "{:.2%}".format
+        notes = [] if reference is None else [f"float model: {spell(reference)}"]
         notes.append(f"on {accuracy['samples']:,} samples")
-        yield Total(label(name), quantity(name, entry["value"]), notes)
+        yield Total(label(name), spell(entry["value"]), notes, share)
 
 
 def _traffic(report: Report) -> Total:
     traffic, floor, notes = report["dram_bytes"], report.get("floor_bytes"), []
     if bound := report.get("lower_bound_bytes"):
-        gap = "optimal" if report.get("status") == "optimal" else f"gap {traffic / bound - 1:.2%}"
+        gap = "optimal" if report.get("status") == "optimal" else f"gap {1 - bound / traffic:.2%}"
         notes.append(f"lower bound {size(bound)}: {gap}")
     if floor:
         notes.append(f"{traffic / floor:.3f} times the floor of {size(floor)}")

@@ -1,17 +1,21 @@
 """report.html, in a real browser."""
 
+import json
 import shutil
 from itertools import pairwise
 
 import pytest
+import tutorial_files
 from browser import chromium, resize
 from models import SMALL
 from selenium.webdriver import Keys
 
 import accc
+from accc.cli.main import main
 from accc.report.charts import pareto_front
 from accc.report.page import to_html
 from accc.report.units import metric, size
+from accc.targets import builtin_names
 
 HOSTILE = '</script><img src=x onerror="document.title=1">{{ 7 * 7 }}'
 
@@ -67,8 +71,7 @@ def test_the_page_shows_the_report(browser, compiled):
 def large(report, count=700):
     """Every kind of chart, over many layers."""
     layers = [
-        report["layers"][i % 3] | {"name": f"block{i}", "seconds": 1e-5, "relative_error": i / 1e5}
-        for i in range(count)
+        report["layers"][i % 3] | {"name": f"block{i}", "seconds": 1e-5} for i in range(count)
     ]
     layers[432] |= {"dram_bytes": 10**6}
     block = {"name": "x", "kind": "tensor", "address": 0, "size": 3000, "fetched": False}
@@ -109,6 +112,31 @@ def test_700_layers_stay_readable(browser, compiled, tmp_path):
     assert find(browser, "#count")[0].text == "11 of 700"
     assert len(find(browser, "#layers details:not([hidden])")) == 11
     assert not browser.get_log("browser")
+
+
+def test_eval_adds_the_accuracy(tmp_path, monkeypatch, capsys):
+    tutorial_files.write(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    folder = accc.compile("model.onnx", "out", settings={"residency": "off"}).path
+    (folder / "notes.txt").write_text("mine")
+    words = "eval out --model model.onnx --data data.npz --limit 8 --report"
+    assert [main(words.split()) for _ in range(2)] == [0, 0]
+    accuracy = json.loads((folder / "report.json").read_text())["accuracy"]
+    assert accuracy["samples"] == 8
+    assert accuracy["metrics"][0] == {"name": "accuracy", "value": 1, "reference": 1}
+    assert "float model: 100.00%" in (folder / "report.html").read_text("utf-8")
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("target", builtin_names())
+@pytest.mark.slow
+def test_every_target_has_a_page_and_a_summary(target, tmp_path, capsys):
+    tutorial_files.write(tmp_path)
+    assert (
+        main([str(tmp_path / "model.onnx"), "-o", str(tmp_path / "out"), "--target", target]) == 0
+    )
+    assert "995,648" in capsys.readouterr().out
+    assert "conv3" in (tmp_path / "out/report.html").read_text("utf-8")
 
 
 def test_units_and_fronts():

@@ -33,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--limit", metavar="N", type=int, help="use the first N samples")
     add("--metric", metavar="FILE.py:FUNCTION", help="also score with FUNCTION(outputs, labels)")
     add("--cluster", metavar="ADDRESS", help="run on the workers of this Dask scheduler")
+    add("--report", action="store_true", help="add the figures to the folder's report")
     add("--diagnose", action="store_true", help="rank what loses accuracy, and search for formats")
     add("--calibrate", metavar="DATA.npz", help="with --diagnose: inputs that give new scales")
     add("-o", "--output", metavar="FILE", type=Path, help="default: DIR/formats.toml")
@@ -52,6 +53,10 @@ def execute(arguments: argparse.Namespace) -> int:
         options = {"limit": arguments.limit, "metric": metric, "workers": pool, "step": step}
         result: dict[str, Any] = dict(evaluate(*files, **options))
         lines = _table(result)
+        if arguments.report:
+            from accc.analysis.accuracy_report import add_accuracy
+
+            add_accuracy(Path(arguments.folder), result)
         if arguments.diagnose:
             from accc.analysis.diagnosis.diagnose import diagnose
             from accc.analysis.diagnosis.saving import save
