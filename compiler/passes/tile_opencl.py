@@ -1,6 +1,6 @@
 """looptree-tile-opencl"""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from math import prod
 
 from xdsl.context import Context
@@ -25,6 +25,7 @@ from accc.tuning.task import Task
 
 # Below this many operations, the launch is all that a kernel costs.
 _WORTH_TILING = 4096
+_PLAIN_HANDICAP = 1.2
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,11 @@ class TileOpenclPass(ModulePass):
         family = "opencl product 1" if problem.product else "opencl tiles 1"
         features = dict(zip(("batch", "rows", "columns", "depth"), problem.sizes, strict=True))
         features["window"] = prod(problem.window)
-        return Task(family, task_key(operator), features, *space.pruned_space(problem, self.device))
+        configs, estimates = space.pruned_space(problem, self.device)
+        if configs and not problem.product:  # where memory is the limit, tiles may gain nothing
+            configs.append(asdict(Config("plain")))
+            estimates.append(_PLAIN_HANDICAP * estimates[0])
+        return Task(family, task_key(operator), features, configs, estimates)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         positive = min(self.units, self.max_threads, self.local_bytes) > 0

@@ -102,7 +102,7 @@ class OpenclSession(Session):
     def _kernel_seconds(self) -> list[float]:
         """Run again on the last inputs, and give each launch's time by the device's own clock.
 
-        On a CPU, the share of the time in which other programs had the cores is taken out.
+        A CPU gives one total, less the share of it in which other programs had the cores.
         """
         with self._using_device():
             start = time.process_time()
@@ -114,8 +114,7 @@ class OpenclSession(Session):
             return times
         blocks = np.array([total // each for _, (total,), (each,) in self._launches])
         cores = blocks / np.ceil(blocks / self._device.max_compute_units)
-        share = used / max(float(cores @ times), used)
-        return [seconds * share for seconds in times]
+        return [sum(times) * used / max(float(cores @ times), used)]
 
 
 def _numbered(artifact: Artifact, name: str) -> str:
