@@ -97,7 +97,7 @@ def test_a_language_model_runs_its_lstms_on_flexasr(tmp_path):
 
 @pytest.mark.parametrize("size", ["1MiB", "6KiB"])
 def test_cosma_keeps_tensors_in_the_global_buffer(tmp_path, size):
-    g = Graph()
+    g = Graph(seed=1)
     hidden = g.op("Relu", g.linear(g.input("x", [20, 64]), "a", 64, 64))
     model = g.model(
         g.linear(g.linear(hidden, "b", 64, 64), "c", 64, 64), g.linear(hidden, "d", 64, 64)

@@ -24,7 +24,7 @@ def packed(fields, **values):
     return sum(int(value) << fields[name][0] for name, value in values.items())
 
 
-@pytest.mark.parametrize(("rounding", "overflow"), zip(ROUNDINGS, OVERFLOWS * 2, strict=False))
+@pytest.mark.parametrize(("rounding", "overflow"), [*zip(ROUNDINGS, OVERFLOWS * 2, strict=False)])
 def test_the_language_rounds_as_the_number_library_does(rounding, overflow):
     machine = Machine(ila.Ila("toy", (ila.Memory("m", 4096),), ()))
     x, values = dense("m", "int32", 0, 600), np.arange(-300, 300)

@@ -72,7 +72,7 @@ def test_the_piecewise_linear_functions(tables, machine):
     assert np.array_equal(roots, tables["inv_sqrt_delta"].cumsum())
 
 
-@pytest.mark.parametrize(("mode", "name"), enumerate(["pair_max", "pair_mean", "pair_add"]))
+@pytest.mark.parametrize(("mode", "name"), [(0, "pair_max"), (1, "pair_mean"), (2, "pair_add")])
 def test_the_reductions(tables, machine, mode, name):
     machine.view(dense("small", "uint8", 0, 256))[:] = np.arange(256)
     a, b = dense("small", "uint8", 0, 256, 1), dense("small", "uint8", 0, 1, 256)

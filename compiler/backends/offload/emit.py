@@ -195,12 +195,13 @@ def _report(
             "shape": list(shape_of(op.result)),
             **mapping.describe(accelerators.layer_of(op)),
         }
-    offloaded = set(program.node_names(*(op for op, _, _ in calls)))
+    listed = set(program.node_names(*(op for op, _, _ in calls)))
     for op in block.ops:
         if not isinstance(op, nn.TensorOp) or isinstance(op, CallOp | nn.ReshapeOp):
             continue
         names = program.node_names(op)
-        nodes = names if op.macs else [name for name in names if name not in offloaded]
+        nodes = names if op.macs else [name for name in names if name not in listed]
+        listed.update(nodes)
         if nodes or op.macs or program.HOST in op.attributes:
             reason = program.from_attribute(op.attributes.get(program.HOST))
             own = {"name": nodes[0] if nodes else op.kind, "nodes": nodes}

@@ -291,6 +291,19 @@ def _through_reshapes(x: SSAValue) -> SSAValue:
     return x
 
 
+def _scaled(m: Matcher, x: SSAValue) -> tuple[object, float, list[Operation]]:
+    """The op that `x` is a constant multiple of, that constant, and the op that applies it."""
+    if m.flexible and isinstance(op := x.owner, nn.ElementwiseOp):
+        for function in ("mul", "div"):
+            for y, constant in _binary(m, op, function):
+                if isinstance(constant, np.ndarray) and constant.size == 1 and constant.item():
+                    if function == "mul":
+                        return _through_reshapes(y).owner, constant.item(), [op]
+                    if op.full_body.steps[-1].operands[0] == list(op.inputs).index(y):
+                        return _through_reshapes(y).owner, 1 / constant.item(), [op]
+    return x.owner, 1.0, []
+
+
 def attention(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
     """softmax(q @ memory.T) @ memory, with one matrix as both the keys and the values."""
     if not (isinstance(op, nn.MatmulOp) and _plain(op) and m.wants("attention")):
@@ -301,24 +314,11 @@ def attention(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
         or softmax.axis.data != len(shape_of(softmax.input)) - 1
     ):
         return
-    scores, factor, covered = _through_reshapes(softmax.input).owner, 1.0, [softmax]
-    for function in ("mul", "div") if m.flexible and isinstance(scores, nn.ElementwiseOp) else ():
-        for x, constant in _binary(m, scores, function):  # type: ignore[arg-type]
-            divides = function == "div" and scores.full_body.steps[-1].operands[0] == 0  # type: ignore[union-attr]
-            if (
-                isinstance(constant, np.ndarray)
-                and constant.size == 1
-                and (function == "mul" or divides)
-            ):
-                covered.append(scores)  # type: ignore[arg-type]
-                factor = 1 / constant.item() if divides and constant.item() else constant.item()
-                scores = _through_reshapes(x).owner
-    if (
-        not (isinstance(scores, nn.MatmulOp) and _plain(scores))
-        or prod(shape_of(op.right)[:-2]) > 1
-    ):
+    scores, factor, scaling = _scaled(m, _through_reshapes(softmax.input))
+    if not (isinstance(scores, nn.MatmulOp) and _plain(scores)):
         return
-    if prod(shape_of(scores.right)[:-2]) > 1 or not all(map(m.free, (*covered, scores))):
+    covered, batches = [*scaling, softmax], (prod(shape_of(x.right)[:-2]) for x in (scores, op))
+    if max(batches) > 1 or not all(map(m.free, (*covered, scores))):
         return
     if _transposes(m, scores.right, op.right):
         queries = _matrix(m, scores.left if factor == 1 else m.b.apply("mul", scores.left, factor))
