@@ -80,9 +80,13 @@ def passes() -> Iterator[str]:
 def pipelines() -> Iterator[str]:
     yield "## Pipelines\n\nThe passes that lead to each stage, with default settings.\n"
     yield "| Target | Stage | Passes |\n|---|---|---|"
+    alike: dict[tuple[str, ...], list[str]] = {}
     for name in builtin_names():
-        for stage, steps in pipeline_for(load_target(name), Options()).stages.items():
-            yield f"| `{name}` | `{stage}` | {', '.join(f'`{step.name}`' for step in steps)} |"
+        stages = pipeline_for(load_target(name), Options()).stages.items()
+        rows = (f"`{stage}` | {', '.join(f'`{x.name}`' for x in steps)}" for stage, steps in stages)
+        alike.setdefault(tuple(rows), []).append(f"`{name}`")
+    for rows, names in alike.items():
+        yield from (f"| {'' if i else ', '.join(names)} | {row} |" for i, row in enumerate(rows))
 
 
 if __name__ == "__main__":

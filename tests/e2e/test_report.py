@@ -15,7 +15,6 @@ from accc.cli.main import main
 from accc.report.charts import pareto_front
 from accc.report.page import to_html
 from accc.report.units import metric, size
-from accc.targets import builtin_names
 
 HOSTILE = '</script><img src=x onerror="document.title=1">{{ 7 * 7 }}'
 
@@ -128,9 +127,9 @@ def test_eval_adds_the_accuracy(tmp_path, monkeypatch, capsys):
     assert (folder / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("target", builtin_names())
+@pytest.mark.parametrize("target", ["vta,flexasr,hlscnn", "cuda", "opencl", "fpga"])
 @pytest.mark.slow
-def test_every_target_has_a_page_and_a_summary(target, tmp_path, capsys):
+def test_every_back_end_has_a_page_and_a_summary(target, tmp_path, capsys):
     tutorial_files.write(tmp_path)
     assert (
         main([str(tmp_path / "model.onnx"), "-o", str(tmp_path / "out"), "--target", target]) == 0

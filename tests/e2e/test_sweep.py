@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import sys
 import pytest
 import tutorial_files
 from cluster import dask_cluster, wait_until
-from support import command
+from support import ROOT, command
 
 import accc
 from accc.cli.main import main
@@ -95,6 +96,22 @@ def test_a_cluster_gives_the_same_table_even_if_a_worker_is_killed(local, here):
             assert process.wait() == 0
     for name in ("whole", "killed"):
         assert (here / name / "sweep.csv").read_bytes() == (local / "sweep.csv").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_cluster_gets_target_files_and_compiled_folders(here, capsys):
+    def result(*words):
+        assert main([*words, "--json"]) == 0
+        return json.loads(capsys.readouterr().out) | {"seconds": 0}
+
+    shutil.copytree(ROOT / "examples/custom_target", here / "mine")
+    accc.compile("model.onnx", "program", settings={"residency": "off"})
+    evaluation = ("eval", "program", "--model", "model.onnx", "--data", "data.npz", "--limit", "8")
+    sweep = ("sweep", "model.onnx", "--target", "mine/rowdot.toml,hlscnn", "--set", "effort=1")
+    with dask_cluster(here, 1) as (address, _):
+        assert result(*evaluation, "--cluster", address) == pytest.approx(result(*evaluation))
+        remote = result(*sweep, "-o", "remote", "--cluster", address)
+    assert remote["points"] == result(*sweep, "-o", "local")["points"]
 
 
 def test_what_resumes_and_what_is_left_alone(here, capsys):

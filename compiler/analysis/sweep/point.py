@@ -21,9 +21,9 @@ FAILED = "failed"
 
 @dataclass(frozen=True)
 class Point:
-    """`target` is a name, unless the sweep's files have a target."""
+    """`targets` are joined. The one at position i is a name, unless there is a file `target{i}`."""
 
-    target: str
+    targets: Sequence[str]
     settings: Mapping[str, Any]
     shapes: Mapping[str, Sequence[int]]
     limit: int | None
@@ -51,7 +51,7 @@ def run_point(files: Paths, point: Point) -> Row:
 
 
 def _figures(files: Paths, point: Point, folder: Path) -> Row:
-    target = files.get("target", point.target)
+    target = ",".join(str(files.get(f"target{i}", x)) for i, x in enumerate(point.targets))
     quantised = "calibrate" in pipeline_for(load_target(target, point.settings), Options()).takes
     calibrate = files.get("calibrate", files.get("data")) if quantised else None
     report = compile(

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -57,7 +58,8 @@ def run_sweep(
     step: Callable[[str], None] = lambda _: None,
 ) -> Outcome:
     target = sweep.target or DEFAULT_TARGET
-    files = _files(sweep, target)
+    parts = [target] if os.path.isfile(target) else [x.strip() for x in target.split(",")]
+    files = _files(sweep, parts)
     inputs = [__version__, _digests(files), sweep.shapes, sweep.limit]
     figures: dict[str, Row] = {}
     pending: dict[str, Point] = {}
@@ -68,7 +70,7 @@ def run_sweep(
             # As the target read them, so a setting that names a file need not find it on a worker.
             values = {name: chosen.settings.get(name, text) for name, text in given.items()}
             key = _key([inputs, chosen.describe()])
-            pending[key] = Point(target, values, sweep.shapes, sweep.limit)
+            pending[key] = Point(parts, values, sweep.shapes, sweep.limit)
         except Error as error:
             values, key = {}, _key(given)
             figures[key] = failure(str(error))
@@ -100,7 +102,7 @@ def run_sweep(
     return Outcome(rows, resumed, folder / TABLE, folder / PLOT if good else None)
 
 
-def _files(sweep: Sweep, target: str) -> Paths:
+def _files(sweep: Sweep, targets: Sequence[str]) -> Paths:
     """Refuses now what every point would."""
     if sweep.limit is not None and (sweep.data is None or sweep.limit < 1):
         raise Error("--limit takes a positive number of samples, and needs --data")
@@ -109,8 +111,9 @@ def _files(sweep: Sweep, target: str) -> Paths:
     elif sweep.data:
         raise Error("--data needs an ONNX model, which onnxruntime runs as the reference")
     given = {"model": sweep.model, "data": sweep.data, "calibrate": sweep.calibrate}
-    if target.lower() not in builtin_names() and Path(target).is_file():
-        given["target"] = Path(target)
+    for i, target in enumerate(targets):
+        if target.lower() not in builtin_names() and os.path.isfile(target):
+            given[f"target{i}"] = Path(target)
     return {key: path.absolute() for key, path in given.items() if path is not None}
 
 
