@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from accc.report.totals import Report, traffic_of
+from accc.report.totals import Report, seconds_of, traffic_of
 from accc.report.units import is_number, metric, quantity, size
 
 T = TypeVar("T")
@@ -96,8 +96,8 @@ def timelines(report: Report) -> Iterator[Chart]:
         yield _bars(layers, "traffic", "Traffic of each layer", "bytes", traffic_of)
     if report.get("scratchpad") and layers:
         yield _scratchpad(report["scratchpad"], layers)
-    if any(x.get("seconds") for x in layers):
-        yield _bars(layers, "time", "Time of each layer", "seconds", lambda x: x.get("seconds"))
+    if any(map(seconds_of, layers)):
+        yield _bars(layers, "time", "Time of each layer", "seconds", seconds_of)
     elif any(x["macs"] for x in layers) and not any(map(traffic_of, layers)):
         yield _bars(layers, "work", "Work of each layer", "macs", lambda x: x["macs"])
 
@@ -181,7 +181,7 @@ def _roofline(roof: Report, layers: Sequence[Report]) -> Chart | None:
     points = []
     for i, layer in enumerate(layers):
         if layer["macs"] and (traffic := traffic_of(layer)) and layer["device"] != "host":
-            intensity, seconds = layer["macs"] / traffic, layer.get("seconds")
+            intensity, seconds = layer["macs"] / traffic, seconds_of(layer)
             rate = layer["macs"] / seconds if seconds else min(peak, intensity * bandwidth)
             points.append((i, intensity, rate))
     if not points:

@@ -22,6 +22,10 @@ class Total:
     excess: bool = False
 
 
+def seconds_of(layer: Report) -> float | None:
+    return layer.get("seconds")
+
+
 def traffic_of(layer: Report) -> int | None:
     traffic: int | None = layer.get("dram_bytes", layer.get("traffic_bytes"))
     return traffic
