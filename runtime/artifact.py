@@ -47,6 +47,12 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def signature_digest(manifest: Mapping[str, Any]) -> str:
+    """Of the manifest's inputs and outputs, which must go on agreeing with the program."""
+    parts = [manifest.get(key) for key in ("inputs", "outputs", "batched_inputs", "empty")]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
 def damaged(folder: Path, cause: object) -> Error:
     return Error(f"the compiled folder {folder} is damaged ({cause}); compile the model again")
 
@@ -80,6 +86,8 @@ class Artifact:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
+        if self.manifest.get("signature") != signature_digest(self.manifest):
+            raise damaged(folder, f"the inputs or outputs in {MANIFEST} have changed")
 
     def path(self, name: str) -> Path:
         """Where a file of the folder is, once it is known to be whole."""

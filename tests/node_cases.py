@@ -4,6 +4,7 @@ python tests/node_cases.py [--target NAME] [PATTERN]    prints what does not pas
 """
 
 import argparse
+import contextlib
 import re
 import sys
 import warnings
@@ -13,6 +14,7 @@ import numpy as np
 import onnx
 
 import accc
+from accc.analysis.check import reference
 from accc.analysis.onnx_backend import AcccBackend
 from accc.frontend import onnx_graph
 from accc.frontend.onnx_ops import IMPORTERS
@@ -35,32 +37,48 @@ def cases():
         return [case for case in collect_testcases(None) if supported(case.model.graph.node)]
 
 
+def _array(value):
+    is_proto = isinstance(value, onnx.TensorProto)
+    return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
+
+
+def difference(case, results, outputs):
+    """The first one, at the tolerances of ONNX's own runner."""
+    for actual, expected in zip(results, map(_array, outputs), strict=True):
+        if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            return f"{actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}"
+        rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+        if expected.dtype.kind in "biu":
+            close = actual == expected
+        else:
+            wide = (x.astype(np.float64) for x in (actual, expected))
+            close = np.isclose(*wide, rtol, case.atol, equal_nan=True)
+        if not close.all():
+            return f"{actual[~close][:4]}, not {expected[~close][:4]}"
+    return None
+
+
 def outcome(case, target="npu"):
-    """`passed`, `refused` or `wrong`, and why. Tolerances are those of ONNX's own runner."""
+    """`passed`, `refused` or `wrong`, and why.
+
+    Some cases expect more precision than their own graph has. Such a case is `as onnxruntime` if
+    that misses it too, and accc agrees with it.
+    """
     settings = {"effort": 0} if target == "npu" else {}
     prepared = AcccBackend.prepare(case.model, target=target, settings=settings)
+    graph = case.model.graph
     for inputs, outputs in case.data_sets:
         try:
             results = prepared.run(inputs)
         except accc.Error as error:
             return "refused", str(error)
-        for actual, expected in zip(results, outputs, strict=True):
-            if isinstance(expected, onnx.TensorProto):
-                expected = onnx.numpy_helper.to_array(expected)
-            expected = np.asarray(expected)
-            if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-                return (
-                    "wrong",
-                    f"{actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}",
-                )
-            rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
-            if expected.dtype.kind in "biu":
-                close = actual == expected
-            else:
-                wide = (x.astype(np.float64) for x in (actual, expected))
-                close = np.isclose(*wide, rtol, case.atol, equal_nan=True)
-            if not close.all():
-                return "wrong", f"{actual[~close][:4]}, not {expected[~close][:4]}"
+        if problem := difference(case, results, outputs):
+            feed = {value.name: _array(x) for value, x in zip(graph.input, inputs, strict=True)}
+            with contextlib.suppress(accc.Error):
+                peer = reference(case.model, feed, [value.name for value in graph.output])
+                if difference(case, peer, outputs) and not difference(case, results, peer):
+                    return "as onnxruntime", problem
+            return "wrong", problem
     return "passed", ""
 
 

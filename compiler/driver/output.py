@@ -127,7 +127,8 @@ def _write(
     artifact.write_weights(draft / artifact.WEIGHTS, weights)
     digests = {name: artifact.digest(draft / name) for name in sorted([*files, artifact.WEIGHTS])}
     versions = {"format_version": artifact.FORMAT_VERSION, "accc_version": __version__}
-    text = json.dumps({**versions, **manifest, "files": digests}, indent=1)
+    checks = {"signature": artifact.signature_digest(manifest), "files": digests}
+    text = json.dumps({**versions, **manifest, **checks}, indent=1)
     (draft / artifact.MANIFEST).write_text(text + "\n", "utf-8")
 
 

@@ -1,9 +1,10 @@
 """One model of each kind of ordinary file, on every target."""
 
+import networks
 import numpy as np
 import onnx
 import pytest
-from support import ROOT, assert_close
+from support import ROOT, assert_close, assert_runs_right
 from targets import every_target
 
 import accc
@@ -43,3 +44,11 @@ def test_kind_compiles_for_cuda(kind, tmp_path):
     program = accc.compile(CASES / kind / "model.onnx", tmp_path / "out", "cuda")
     assert program.report["offloaded_macs"] == program.report["macs"]
     assert all((program.path / layer["kernel"]).is_file() for layer in program.report["layers"])
+
+
+@pytest.mark.slow
+def test_the_steps_of_a_recurrence_share_their_kernels(tmp_path):
+    model = networks.lstm(steps=40, size=8, layers=1, words=10)
+    program = accc.compile(model, tmp_path / "out", "opencl")
+    assert_runs_right(program, model)
+    assert len({layer["kernel"] for layer in program.report["layers"]}) < 16

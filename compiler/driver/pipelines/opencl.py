@@ -12,6 +12,7 @@ from accc.driver.tuning.configure import Tunable
 from accc.passes.assign_layouts import AssignLayoutsPass
 from accc.passes.decompose import DecomposePass
 from accc.passes.fuse import FusePass
+from accc.passes.index_slices import IndexSlicesPass
 from accc.passes.nn_to_looptree import NnToLooptreePass
 from accc.passes.opencl.nests import VECTOR_WIDTHS
 from accc.passes.tile_opencl import TileOpenclPass
@@ -27,7 +28,7 @@ def pipeline(target: Target, options: Options) -> Pipeline:
     name, device = _device(target.settings["device"], required=options.tune is not None)
     tile = TileOpenclPass(**asdict(device))
     stages: dict[str, list[ModulePass]] = {
-        "fused": [DecomposePass(), FusePass()],
+        "fused": [DecomposePass(), IndexSlicesPass(), FusePass()],
         "untiled": [NnToLooptreePass(), AssignLayoutsPass()],
         "looptree": [tile],
     }

@@ -4,6 +4,8 @@ from functools import partial, reduce
 
 import numpy as np
 
+from accc.dialects import nn
+from accc.dialects.attributes import format_of
 from accc.dialects.nn.builder import NnBuilder, Value, format
 from accc.dialects.nn.expression import Scalar, call, select
 from accc.frontend.element_types import ElementType
@@ -26,7 +28,19 @@ _BINARY = {
 
 @imports(*_UNARY)
 def _unary(b: NnBuilder, node: Node) -> Value:
-    return b.apply(node.op_type.lower(), node[0])
+    return b.cast(b.apply(node.op_type.lower(), _unrounded(b, node[0])), format(node[0]))
+
+
+def _unrounded(b: NnBuilder, x: Value) -> Value:
+    """A sum of 16-bit floats as it was accumulated: its root or logarithm fits where it may not."""
+    if isinstance(x, np.ndarray) or not isinstance(op := x.owner, nn.ReduceOp):
+        return x
+    if format(x) not in FLOATS or format_of(op.accumulator) == format(x):
+        return x
+    here, b.location = b.location, op.location
+    total = b.reduce(op.function.data, op.input, op.axes.data, format_of(op.accumulator))
+    b.location = here
+    return total
 
 
 @imports(*_BINARY)
