@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--outputs", metavar="TENSOR,...", help="cut the graph at these tensors")
     add("--calibrate", metavar="DATA.npz", help="inputs that give quantised formats their scales")
     add("--tune", metavar="SECONDS", type=float, help="measure kernels on the device for this long")
-    add("--emit", metavar="STAGE", help="stop at nn, fused, untiled, looptree or accel; write IR")
+    add("--emit", metavar="STAGE", help="stop at a stage, such as nn or looptree, and write IR")
     add("--print-ir-after-all", action="store_true", help="print the IR after every pass")
     add("--version", action="version", version=f"accc {__version__}")
 
