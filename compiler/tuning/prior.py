@@ -134,6 +134,9 @@ def _regress(space: Space, levels: Array, values: Array, level: float, wanted: A
     support, reach = space.embed(levels[order]), np.float32(1 + len(space.parameters) / 4)
     kernel = np.exp(-squared_distances(support, support) / reach) + 0.03 * np.eye(len(order))
     factors = np.linalg.solve(kernel, values[order] - level).astype(np.float32)
-    near = np.exp(-squared_distances(space.points[wanted], support) / reach)
-    predicted: Array = level + (near @ factors).astype(np.float64)
+    parts = [
+        np.exp(-squared_distances(space.points[some], support) / reach) @ factors
+        for some in np.array_split(wanted, 1 + len(wanted) // 4096)
+    ]
+    predicted: Array = level + np.concatenate(parts).astype(np.float64)
     return predicted

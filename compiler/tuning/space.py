@@ -18,6 +18,7 @@ _ABSENT = object()
 # How much of the squared distance between two ordered values comes from their merely differing.
 # Kernels are not smooth: 32 can be fast, and 48 beside it slow.
 _ROUGHNESS = 0.5
+_MANY = 64
 
 
 def _hashable(value: Any) -> Hashable:
@@ -64,8 +65,10 @@ class Parameter:
         """Points whose squared distance is 1 between the two most different values."""
         count = len(self.values)
         rough = _ROUGHNESS if self.ordered and count > 2 else 1.0
-        if self.ordered and count > 64:  # as good as continuous
-            return levels[:, None] / (count - 1)
+        if count > _MANY:
+            if self.ordered:  # as good as continuous
+                return levels[:, None] / (count - 1)
+            levels, count = levels % _MANY, _MANY  # a few categories pass for each other
         same: Array = (levels[:, None] == np.arange(count)) * np.sqrt(rough / 2)
         if rough == 1:
             return same

@@ -133,7 +133,7 @@ def _on_cpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, 
             + 0.08 * loads
             + 0.1 / np.minimum(c.unroll, 4)
         )
-        step = step + 6 / _inner_run(problem, c) + 0.6 * np.maximum(c.item_m - 7, 0)
+        step = step + 3 / _inner_run(problem, c) + 0.6 * np.maximum(c.item_m - 7, 0)
     else:
         live = sums + 2
         step = np.maximum((sums + _loads(problem, c, operator.inputs)) / 2, 4) + 1 / c.unroll
