@@ -95,7 +95,8 @@ def _scores(x: Array, axis: int, places: tuple[int, ...]) -> Array:
     x = np.asarray(x, np.float32 if x.itemsize < 4 else np.promote_types(x.dtype, np.float32))
     if axis == -1:
         return np.asarray(x.reshape(*places, -1))
-    return np.asarray(x.reshape(len(x), -1, places[1]).swapaxes(1, 2))
+    swapped: Array = x.reshape(len(x), -1, places[1]).swapaxes(1, 2)
+    return swapped
 
 
 def _surprise(scores: Array, own: Array, are_probabilities: Array) -> Array:

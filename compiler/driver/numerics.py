@@ -37,7 +37,10 @@ def _formats_pass(target: Target, options: Options) -> ModulePass:
             raise Error(f"{format} cannot be summed in {accumulator}; add --set format=int8")
         accumulator = "float32" if accumulator == AUTO else accumulator
         return AssignFormatsPass(format, accumulator, convert_on_host=True)
-    unpacks = {"elementwise", "slice", "concat"} <= set(settings["ops"])
+    # Unpacked weights are a tensor, which must be able to stay on chip.
+    unpacks = {"elementwise", "slice", "concat"} <= set(settings["ops"]) and settings[
+        "residency"
+    ] == "on"
     return QuantizePass(
         format,
         accumulator,

@@ -8,7 +8,7 @@ from accc.runtime.errors import Error
 from accc.runtime.numbers.adaptivfloat import AdaptivFloat
 from accc.runtime.numbers.base import NumberFormat
 from accc.runtime.numbers.integers import Fixed, Scaled
-from accc.runtime.numbers.rounding import OVERFLOWS, ROUNDINGS, check_modes, holder
+from accc.runtime.numbers.rounding import OVERFLOWS, ROUNDINGS, check_modes, holder, limits
 from accc.runtime.numbers.small_floats import SMALL_FLOATS, SmallFloat
 
 _SCALE = r"(?:\*([0-9.]+(?:e[-+]?[0-9]+)?))?"
@@ -92,6 +92,13 @@ class Spec:
         if self.parameter is None:
             return 1.0
         return 2.0**-self.parameter if self.family == "fixed" else self.parameter
+
+    @property
+    def largest(self) -> float:
+        format = self.format()
+        if isinstance(format, AdaptivFloat | SmallFloat):
+            return format.largest
+        return limits(self.bits, self.signed)[1] * self.step
 
     def covering(self, largest: float) -> "Spec":
         """With an open parameter chosen for magnitudes up to `largest`."""

@@ -26,6 +26,7 @@ from accc.dialects.weights import attach_weights
 from accc.driver.compile import compile
 from accc.driver.numerics import float_passes
 from accc.driver.pipelines import PORTABLE_STAGE, Options, pipeline_for
+from accc.driver.source import DEFAULT_TARGET
 from accc.driver.workers import Workers
 from accc.frontend.onnx_file import read_model
 from accc.frontend.onnx_importer import import_onnx
@@ -34,7 +35,7 @@ from accc.runtime.artifact import REPORT, Artifact
 from accc.runtime.data import Data, read_data
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
-from accc.targets import Target
+from accc.targets import Target, load_target
 from accc.targets.numerics import NodeFormats
 
 _LOG = logging.getLogger(__name__)
@@ -44,8 +45,10 @@ _LOG = logging.getLogger(__name__)
 _TOLERANCE, _UNLABELLED_ERROR = 0.01, 0.05
 # The search sees few samples, on which a lucky accuracy says little; so it asks for these too.
 _SEARCH_AGREEMENT, _SEARCH_ERROR = 0.98, 0.15
+_NEAR = 1.1
 _CONFIRMATIONS = 4
 _HELD_OUT = 128
+_IDENTITY = ("name", "backend", "accelerators")
 # The least and most samples of a phase, and the work (about multiply-accumulates) that it may take.
 _RANKING, _SEARCH = (2, 16, 1e9), (16, 200, 1.2e10)
 
@@ -107,38 +110,29 @@ def diagnose(
     step("rank the tensors")
     few = _Samples(graph, artifact.manifest, scored, _RANKING)
     result = {"ranked_on": len(few.data), **rank(graph, design.current, few.feeds)}
+    result["together_error"] = few.figures(design.current, None, labelled=False)["relative_error"]
     step("measure how sensitive each tensor is")
     chain = candidates(design, few.feeds)
     many = _Samples(graph, artifact.manifest, scored, _SEARCH)
 
-    def passes(choice: Choice) -> bool:
-        widths = (f"{bits:.1f}-bit {name}" for name, bits in _mean_bits(design, choice).items())
-        step(f"try {' and '.join(widths)}")
-        formats = design.formats(choice)
-        if few.figures(formats, None, labelled=False)["relative_error"] > 2 * _SEARCH_ERROR:
-            return False
-        figures = many.figures(formats, metric)
-        agrees = "perplexity" in figures or figures.get("agreement", 1) >= _SEARCH_AGREEMENT
-        return restored(figures) and agrees and figures["relative_error"] <= _SEARCH_ERROR
-
-    index = first_that_passes(len(chain), lambda i: passes(chain[i].choice))
+    search = _Search(design, few, many, metric, step, chain[-1].choice)
+    index = first_that_passes(len(chain), lambda i: search.passes(chain[i].choice))
     choice = chain[index].choice
     for knob, spec in cheaper_roundings(choice):
-        if passes(cheaper := {**choice, knob: spec}):
+        if search.passes(cheaper := {**choice, knob: spec}):
             choice = cheaper
-    for attempt in range(_CONFIRMATIONS):
+    for attempt in range(1, _CONFIRMATIONS + 1):
         proposal = design.propose(choice, many.feeds[: 4 * len(few.feeds)])
         if not proposal.settings:
             figures = many.figures(design.formats(choice), metric)
             break
         step("compile and run the proposal")
         figures = program.evaluate(proposal, scored, calibration, metric, workers)
-        if restored(figures) or choice is chain[-1].choice or attempt == _CONFIRMATIONS - 1:
+        hopeless = search.least_error is not None or choice is chain[-1].choice
+        if restored(figures) or hopeless or attempt == _CONFIRMATIONS:
             break
-        wanted = chain[index].loss / 2 ** (attempt + 1)
-        index = next(
-            (i for i in range(index, len(chain)) if chain[i].loss < wanted), len(chain) - 1
-        )
+        wanted = chain[index].loss / 2**attempt
+        index = next((i for i, x in enumerate(chain) if x.loss < wanted), len(chain) - 1)
         choice = chain[index].choice
     result["proposal"] = {
         "formats": dict(proposal.formats),
@@ -213,6 +207,44 @@ class _Samples:
         return figures_of(scored, labels, metric, intervals=False)
 
 
+class _Search:
+    """Judges choices on the float model.
+
+    If not even the `widest` keeps the result, a choice passes by coming near its `least_error`.
+    """
+
+    def __init__(
+        self,
+        design: Design,
+        few: _Samples,
+        many: _Samples,
+        metric: Metric | None,
+        step: Callable[[str], None],
+        widest: Choice,
+    ) -> None:
+        self._design, self._few, self._many = design, few, many
+        self._metric, self._step = metric, step
+        figures = many.figures(design.formats(widest), metric)
+        self.least_error = None if self._is_good(figures) else figures["relative_error"]
+
+    @staticmethod
+    def _is_good(figures: Figures) -> bool:
+        agrees = "perplexity" in figures or figures.get("agreement", 1) >= _SEARCH_AGREEMENT
+        return restored(figures) and agrees and figures["relative_error"] <= _SEARCH_ERROR
+
+    def passes(self, choice: Choice) -> bool:
+        bits = _mean_bits(self._design, choice)
+        self._step("try " + " and ".join(f"{n:.1f}-bit {name}" for name, n in bits.items()))
+        formats = self._design.formats(choice)
+        glimpse = self._few.figures(formats, None, labelled=False)["relative_error"]
+        if glimpse > 2 * max(_SEARCH_ERROR, self.least_error or 0):
+            return False
+        figures = self._many.figures(formats, self._metric)
+        if self.least_error is None:
+            return self._is_good(figures)
+        return figures["relative_error"] <= _NEAR * self.least_error
+
+
 class _Program:
     """How a folder was compiled, so that it can be done again."""
 
@@ -227,7 +259,8 @@ class _Program:
     def graph(self, fused: bool) -> Graph:
         module, weights = import_onnx(self._model, self._shapes, self._outputs)
         attach_weights(ctx := new_context(), weights)
-        passes = pipeline_for(self.target, Options()).stages[PORTABLE_STAGE]
+        # Every target shares this stage, and a user's own may not be at hand.
+        passes = pipeline_for(load_target(DEFAULT_TARGET), Options()).stages[PORTABLE_STAGE]
         for each in [*passes, *(float_passes(self.target) if fused else ())]:
             each.apply(ctx, module)
         return Graph(module, weights)
@@ -245,10 +278,11 @@ class _Program:
         target = self.target.changed({**quick, **proposal.settings}, "the proposal")
         with tempfile.TemporaryDirectory(prefix="accc-") as scratch:
             described, scales, folder = (Path(scratch, x) for x in ("target.toml", "x.npz", "out"))
-            head = {"name": target.name, "backend": target.backend}
+            # These keys decide which others a target has.
+            head = {k: v for k, v in target.describe().items() if k in _IDENTITY}
             described.write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in head.items()))
             calibration.save(scales)
-            calibrated = "calibrate" in pipeline_for(target, Options()).takes
+            calibrated = target.settings.get("accelerators") != ["hlscnn"]  # which has no scales
             compile(
                 self._model,
                 folder,

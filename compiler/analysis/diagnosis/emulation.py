@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from accc.dialects import nn, program
-from accc.dialects.attributes import format_of
+from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.weights import Weights
 from accc.passes.calibration import input_specs, tensor_ops, work_of
 from accc.runtime.formats import Array, numpy_type
@@ -30,7 +30,7 @@ class Site:
     """A place where a tensor is rounded: the `role` that it has for the op which gives `result`.
 
     Inputs and weights are that op's `operand`. With a `block`, a convolution rounds the sum of
-    each so many channels of each tap, and not just its result.
+    each so many channels of each tap, and a mean rounds that of each so many values, in turns.
     """
 
     layer: str
@@ -130,6 +130,8 @@ def _execute(
         if site.operand is not None:
             operands[site.operand] = store(site, operands[site.operand])
     later = sorted((s for s in sites if s.operand is None), key=lambda s: s.role == "output")
+    if isinstance(op, nn.ReduceOp) and later and later[0].block:
+        return _sum_by_means(op, operands[0], later[0], store)
     inner = [site for site in later if site.block or site.role == "accumulator"]
     if inner:
         assert isinstance(op, nn.AccumulatingOp)
@@ -150,6 +152,18 @@ def _execute(
         if site.role == "output":
             result = store(site, result)
     return result
+
+
+def _sum_by_means(
+    op: nn.ReduceOp, x: Array, site: Site, store: Callable[[Site, Array], Array]
+) -> Array:
+    axes = op.axes.data
+    x = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*shape_of(op.result), -1)
+    count = x.shape[-1]
+    while x.shape[-1] > 1:
+        size = x.shape[-1] if x.shape[-1] % site.block else site.block
+        x = store(site, x.reshape(*x.shape[:-1], -1, size).mean(-1))
+    return np.asarray(x[..., 0] * count)
 
 
 def _partial_sums(conv: HostOp, x: Array, w: Array, block: int) -> Array:

@@ -14,7 +14,8 @@ from accc.dialects import nn, program
 from accc.dialects.attributes import format_of
 from accc.passes.calibration import Distribution
 from accc.passes.quantize.activations import moved_operands
-from accc.runtime.formats import FLOATS
+from accc.runtime.formats import FLOATS, Array
+from accc.runtime.numbers import AdaptivFloat
 from accc.runtime.numbers.spec import Spec
 
 _PRODUCTS = ("conv", "matmul", "lstm")
@@ -22,6 +23,15 @@ _SETTING = {"input": "activations", "output": "activations", "weights": "weights
 _MOST_SUM_BITS = 32
 # Binary points are tried from the one that covers every value to this many places further.
 _POINTS = 5
+
+
+class _OnChip(AdaptivFloat):
+    def encode(self, x: Array) -> Array:
+        return self.encode_hardware(x)
+
+
+def _is_sum(op: nn.TensorOp) -> bool:
+    return isinstance(op, nn.ReduceOp) and op.function.data == "add" and op.epilogue is None
 
 
 class OffloadDesign(Design):
@@ -55,7 +65,9 @@ class OffloadDesign(Design):
         ops = [op for op in self.graph.ops if not nodes.isdisjoint(program.node_names(op))]
         ops = [op for op in ops if format_of(op.result) in FLOATS and op.kind != "reshape"]
         products = [op for op in ops if op.kind in _PRODUCTS]
-        computing = [op for op in ops if isinstance(op, nn.PoolOp) or not moved_operands(op)]
+        computing = [
+            op for op in ops if isinstance(op, nn.AccumulatingOp) or not moved_operands(op)
+        ]
         for op in products or computing[:1]:
             name = program.node_names(op)[0]
             for i, x in enumerate(op.operands[: {"lstm": 3}.get(op.kind, 2 if products else 1)]):
@@ -68,13 +80,26 @@ class OffloadDesign(Design):
                 for role in ("accumulator", "output") if block else ("output",):
                     if role in formats:
                         yield Site(name, role, op.result, block=block), formats[role]
+            elif layer["device"] == "flexasr" and _is_sum(op):  # it averages pairs
+                yield Site(name, "output", op.result, block=2), formats["output"]
             elif "output" in formats and op is (products or computing[:1])[-1]:
                 yield Site(name, "output", computing[-1].result), formats["output"]
 
     def bind(self, site: Site, spec: Spec) -> Stored:
+        """An open format keeps the compiled range, unless that is far from the values' own."""
         if spec.is_open:
-            spec = spec.covering(self.values_of(site).largest)
-        return Stored(str(spec), spec.format())
+            largest, own = self.values_of(site).largest, self._specs[site]
+            compiled = own.largest if own.family == spec.family else 0
+            spec = spec.covering(compiled if largest / 2 < compiled < largest * 2 else largest)
+        format = spec.format()
+        if isinstance(format, AdaptivFloat) and site.role == "output":
+            format = _OnChip(format.bias, format.bits)
+        return Stored(str(spec), format)
+
+    def values_of(self, site: Site) -> Distribution:
+        op = site.result.owner
+        means = site.block and isinstance(op, nn.ReduceOp)
+        return super().values_of(replace(site, operand=0) if means else site)
 
     def knobs(self) -> list[Knob]:
         shared: dict[tuple[str, str], list[Site]] = defaultdict(list)

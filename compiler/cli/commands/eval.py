@@ -136,6 +136,7 @@ def _ranking(diagnosis: Mapping[str, Any]) -> list[str]:
         "",
         f"The worst of {len(tensors)} tensors, each alone, on {diagnosis['ranked_on']} samples:",
         *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+        f"All tensors together: {diagnosis['together_error']:.2%}",
         f"The worst layers: {', '.join(layers)}",
     ]
 
@@ -144,7 +145,7 @@ def _proposal(proposal: Mapping[str, Any]) -> list[str]:
     verdict = "The narrowest formats found that keep the float model's result"
     if not proposal["restored"]:
         verdict = (
-            "No formats were found that keep the float model's result. The last that were tried"
+            "No formats were found that keep the float model's result. These come close to the best"
         )
     bits = ", ".join(f"{name} {width:.1f}" for name, width in proposal["bits"].items())
     if proposal["simulated"]:
