@@ -81,7 +81,7 @@ def import_onnx(
 
     function = FuncOp("main", (block.arg_types, [x.type for x in results]), Region(block))
     fed = {name: sizes[name] for name in arguments.values()}
-    batched = batched_inputs(fed, symbolic, [shape_of(x) for x in results])
+    batched = batched_inputs(fed, symbolic, [shape_of(x) for x in results], nodes)
     for key, value in ((program.INPUTS, fed), (program.OUTPUTS, names), (program.BATCHED, batched)):
         function.attributes[key] = program.to_attribute(list(value))
     if empty:

@@ -75,9 +75,18 @@ def _bound_symbols(
 
 
 def batched_inputs(
-    shapes: Mapping[str, Sequence[int]], symbolic: Sequence[str], outputs: Sequence[Sequence[int]]
+    shapes: Mapping[str, Sequence[int]],
+    symbolic: Sequence[str],
+    outputs: Sequence[Sequence[int]],
+    nodes: Sequence[onnx.NodeProto],
 ) -> list[str]:
     """The inputs whose first axis holds samples, as that of every output must."""
+    for node in nodes:  # a longer sequence must not be run as several short ones
+        by_time = not any(
+            attribute.name == "layout" and attribute.i for attribute in node.attribute
+        )
+        if node.op_type in ("LSTM", "GRU", "RNN") and by_time and node.input[0] in shapes:
+            return []
     leading = {name: shape[0] for name, shape in shapes.items() if shape}
     names = [name for name in symbolic if name in leading] or list(leading)
     batch = leading[names[0]] if names else None

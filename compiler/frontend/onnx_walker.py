@@ -1,7 +1,7 @@
 """Imports the nodes of a graph in order, and those of the functions and subgraphs within them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -65,6 +65,8 @@ class Walker:
     captured: Mapping[str, Entry | None] | None = None
     depth: int = 0
     anonymous: bool = False
+    # The initializers of the node's subgraphs, which all rounds of a loop share.
+    constants: dict[int, Scope] = field(default_factory=dict)
 
     @property
     def folder(self) -> Path | None:
@@ -126,7 +128,7 @@ class Walker:
         where = "" if self.anonymous else f"node {name!r} ({kind}): "
         try:
             captured = {each: self.look_up(scope, each) for each in reads}
-            inner = replace(self, name=name, captured=captured, depth=self.depth + 1)
+            inner = replace(self, name=name, captured=captured, depth=self.depth + 1, constants={})
             operands = [captured.get(each) for each in proto.input]
             attributes = self._attributes(proto)
             if function is not None and (kind not in IMPORTERS or proto.domain):
@@ -179,7 +181,8 @@ class Walker:
             raise Error(f"its subgraph takes {len(graph.input)} inputs, and gets {len(operands)}")
         own = {name for node in graph.node for name in node.output}
         scope: Scope = {k: v for k, v in (self.captured or {}).items() if k not in own}
-        scope |= initializers(graph)
+        own_constants = self.constants.setdefault(id(graph), initializers(graph))
+        scope |= {name: self.look_up(own_constants, name) for name in own_constants}
         scope.update(zip((value.name for value in graph.input), operands, strict=True))
         return self._evaluate(graph.node, [value.name for value in graph.output], scope)
 

@@ -109,6 +109,32 @@ def test_layer_norms_are_recognised_and_nothing_else(rest, kinds):
     assert found == ["elementwise", *kinds] if kinds else "layer_norm" not in found
 
 
+def test_a_weight_is_stored_once_however_often_it_is_turned():
+    body = "w = Constant <value = float[2,8] {1,2,3,4,5,6,7,8,1,2,3,4,5,6,7,8}> () "
+    body += "f = Flatten <axis = 2> (x) a = Gemm <transB = 1> (f, w) n = Neg(f) "
+    module, weights = import_onnx(parse(body + "b = Gemm <transB = 1> (n, w) y = Sub(a, b)"))
+    assert len(weights.used_by(module)) == 1
+
+
+def test_time_is_not_taken_for_a_batch():
+    model = parse(
+        "w = Constant <value = float[1,1,8] {1,2,3,4,5,6,7,8}> () "
+        "r = Constant <value = float[1,1,1] {1}> () y = RNN <hidden_size = 1> (x, w, r)"
+    )
+    function = program.main_function(import_onnx(model)[0])
+    assert program.from_attribute(function.attributes[program.BATCHED]) == []
+
+
+def test_ops_that_early_exporters_wrote():
+    body = """s = Constant <value = int64[4] {1, 2, 6, 4}> () r = Reshape(x, s)
+        a = ImageScaler <scale = 0.5, bias = [1.0, 2.0]> (r)
+        b = Affine <alpha = 2.0, beta = 1.0> (a)
+        c = Crop <border = [1, 0, 0, 1]> (b) y = Crop <border = [1, 2, 0, 0], scale = [3, 2]> (c)"""
+    model = parse(body)
+    model.opset_import[0].version = 9
+    simplified(model)
+
+
 def test_an_ordinary_lstm_stays_one_op():
     module, _ = import_onnx(lstm(steps=500, size=8, words=10))
     kinds = [op.kind for op in module.walk() if isinstance(op, nn.TensorOp)]

@@ -87,6 +87,7 @@ class NnBuilder:
         self._builder = Builder(point)
         self._weights = weights
         self._handles: dict[int, SSAValue] = {}
+        self._views: dict[tuple[Any, ...], tuple[Array, Array]] = {}
         self._budget: int | None = None
 
     def allow(self, given: Value) -> None:
@@ -153,14 +154,17 @@ class NnBuilder:
         return self._builder.insert(new).result
 
     def _fold(self, kind: type[nn.TensorOp], operands: Sequence[Array], op: HostOp) -> Array:
-        if kind in (nn.TransposeOp, nn.SliceOp):  # these are views
-            return op(*operands)
+        dense = kind is nn.ReshapeOp and operands[0].flags.c_contiguous
+        if dense or kind in (nn.TransposeOp, nn.SliceOp):
+            # A view costs nothing, and the same view of a weight is the same weight.
+            key = id(operands[0]), op.name, op.shape, *op.attributes.values()
+            if key not in self._views:  # the entry keeps the operand, and so its id, alive
+                self._views[key] = operands[0], op(*operands)
+            return self._views[key][1]
         made = op.shape
         if kind is nn.ElementwiseOp:  # what is only broadcast stays so
             operands = list(map(_compact, operands))
             made = broadcast(*(x.shape for x in operands))
-        elif kind is nn.ReshapeOp and operands[0].flags.c_contiguous:
-            return op(*operands)
         elif kind is nn.ReshapeOp and _compact(operands[0]).size == 1:
             return np.broadcast_to(_compact(operands[0]).reshape(()), op.shape)
         check_folded_size(op.shape, op.format)
@@ -188,9 +192,9 @@ class NnBuilder:
 
     @staticmethod
     def _smallest(x: Array) -> Array:
-        """The same array where it has no repeats, so that its uses share one weight."""
+        """A mask that is only broadcast is stored without its repeats. A bias stays as it is."""
         compact = _compact(x)
-        return x if compact.shape == x.shape else compact
+        return x if compact.shape == x.shape or x.size in x.shape else compact
 
     def apply(self, function: str, *operands: Value | Number) -> Value:
         """A scalar function. Python numbers take the format of the last tensor among operands."""

@@ -201,7 +201,7 @@ class Node:
         elif isinstance(value, list):
             value = [text(x) if isinstance(x, bytes) else x for x in value]
         value = text(value) if isinstance(value, bytes) else value
-        if type(default) in (int, float, str) and not isinstance(value, type(default) | int):
+        if self.schema is None and not _suits(value, default):
             raise Error(f"the attribute {name!r} has the wrong type; export the model again")
         return value
 
@@ -225,6 +225,17 @@ class Node:
             return [int(x) for x in self.constant(position).ravel()]
         value = self.attribute(name, None)
         return None if value is None else list(value)
+
+
+def _suits(value: Any, default: Any) -> bool:
+    """For ops that onnx has no schema of: whether an attribute is of its default's kind."""
+    if isinstance(default, list):
+        return isinstance(value, list) and all(isinstance(x, int | float) for x in value)
+    if isinstance(default, int | float | str):
+        return isinstance(value, type(default)) or (
+            isinstance(default, float) and type(value) is int
+        )
+    return True
 
 
 def known(value: Value, problem: str) -> Array:
