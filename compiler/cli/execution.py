@@ -48,6 +48,9 @@ def check_replaceable(path: Path) -> None:
 
 def save_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
     """As `numpy.savez`, which cannot take every name."""
+    for name in arrays:
+        if "\0" in name:
+            raise Error(f"an NPZ file cannot hold the name {name!r}; rename that output")
     try:
         with tempfile.TemporaryDirectory(prefix=".accc-", dir=path.parent) as scratch:
             with zipfile.ZipFile(draft := Path(scratch, "new"), "w") as archive:

@@ -1,6 +1,7 @@
 """The `accc` command: finds the subcommand, and turns errors into messages and exit codes."""
 
 import argparse
+import io
 import json
 import logging
 import sys
@@ -70,6 +71,8 @@ def parse(words: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     as_json = "--json" in words
     try:
         command, arguments = parse(words)

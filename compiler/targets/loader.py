@@ -89,7 +89,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
         encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return tomllib.loads(data.decode(encoding))
+        return tomllib.loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
     except (OSError, ValueError, RecursionError) as error:
         raise Error(f"cannot read the target file {path}, as TOML in UTF-8: {error}") from error
 

@@ -1,13 +1,14 @@
 """`accc check --layers`, and inputs as users have them."""
 
 import json
+import os
 
 import numpy as np
 import onnx
 import pytest
 from models import SMALL
 from networks import Graph
-from support import ROOT
+from support import ROOT, command
 
 import accc
 from accc.cli.main import main
@@ -109,3 +110,11 @@ def test_empty_inputs_and_outputs(tmp_path, capsys):
     feed = {"past": np.zeros((1, 0, 2)), "new": np.ones((1, 3, 2))}
     y, nothing = accc.runtime.load(tmp_path / "out").run(None, feed)
     assert (y == -1).all() and nothing.shape == (1, 0, 2)
+
+
+@pytest.mark.slow
+def test_names_on_a_terminal_without_their_letters(tmp_path):
+    g = Graph()
+    accc.compile(g.model(g.op("Relu", g.input("x", [3]), name="é\x1b[2J")), tmp_path / "out")
+    done = command("run", tmp_path / "out", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and "'\\xe9\\x1b[2J': 3 float32" in done.stdout
