@@ -8,9 +8,10 @@ import numpy as np
 
 from accc.runtime.artifact import PLAN, Artifact
 from accc.runtime.errors import Error
-from accc.runtime.formats import Array
+from accc.runtime.formats import Array, numpy_type
 from accc.runtime.host import HostOp
 from accc.runtime.ila import language, program
+from accc.runtime.ila.memory import Pattern
 from accc.runtime.ila.simulator import Simulator
 from accc.runtime.session import Session
 
@@ -65,12 +66,34 @@ class IlaSession(Session):
                     results = [op(*(x[i, ...] for x in operands)) for i in range(simulator.lanes)]
                     put(step["result"], np.stack(results))
                 else:
-                    simulator.execute(self._stream[step["start"] : step["end"]])
+                    self._execute(simulator, step)
             except Error as error:
                 raise type(error)(f"in {step['name']!r}: {error}") from None
             if self.watch and "stored" in step:
                 self.watch(step["layer"], get(step["stored"])[0, ...])
         return [get(tensor).copy() for tensor in plan["outputs"]]
+
+    def _execute(self, simulator: Simulator, step: dict[str, Any]) -> None:
+        """For a watcher, the commands pause wherever a fused layer has made some more rows."""
+        commands, done = self._stream[step["start"] : step["end"]], 0
+        bands = step.get("bands", []) if self.watch else []
+        results = [np.zeros(band["shape"], numpy_type(band["format"])) for band in bands]
+        pauses = [(end, b, i) for b, band in enumerate(bands) for i, end in enumerate(band["ends"])]
+        for end, b, i in sorted(pauses):
+            simulator.execute(commands[done:end])
+            band, done = bands[b], end
+            rows = results[b][:, i * band["step"] :][:, : band["step"]]
+            size, inner = rows.itemsize, rows.shape[2] * rows.itemsize
+            memory, strides = (
+                simulator.memories[band["memory"]],
+                [band["height"] * inner, inner, size],
+            )
+            piece = Pattern(memory, band["format"], rows.shape, strides)
+            rows[...] = piece.peek(band["address"] + band["places"][i] * inner)[0]
+        simulator.execute(commands[done:])
+        for band, result in zip(bands, results, strict=True):
+            assert self.watch is not None
+            self.watch(band["layer"], result)
 
 
 SESSION = IlaSession

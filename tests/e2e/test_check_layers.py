@@ -46,6 +46,21 @@ def test_the_first_node_that_departs_is_named(target, settings, tmp_path, capsys
         assert "a.bn" in next(x["nodes"] for x in result["layers"] if x["node"] == "a")
 
 
+def test_layers_that_run_band_by_band_are_observed(tmp_path, capsys):
+    g = Graph()
+    x = g.input("x", [1, 2, 21, 16])
+    for i, (c, k, stride) in enumerate([(2, 8, 1), (8, 8, 2), (8, 2, 1)]):
+        x = g.op(
+            "Conv", x, g.parameter([k, c, 3, 3]), name=f"c{i}", pads=[1] * 4, strides=[stride, 1]
+        )
+    onnx.save(g.model(x), path := tmp_path / "model.onnx")
+    program = accc.compile(path, tmp_path / "out", settings={"buffer": "8KiB"})
+    assert program.report["layers"][0]["fused"]
+    result = call(capsys, "check", program.path, "--model", path, "--layers")
+    assert [layer["node"] for layer in result["layers"]] == ["c0", "c1", "c2"]
+    assert result["first_departure"] is None
+
+
 def test_a_program_that_cannot_be_watched_is_compiled_again(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("accc.runtime.ila.session.IlaSession.WATCHES", False)
     onnx.save(SMALL["residual_block"](), path := tmp_path / "model.onnx")

@@ -1,7 +1,6 @@
 """Writes the ILA program of a function: the model, the commands, and the plan that joins them."""
 
 import io
-import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Operation, SSAValue
 
 from accc.backends.emitted import Emitted
+from accc.backends.ila import watching
 from accc.backends.ila.addresses import address_ranges, scratchpad_map
 from accc.backends.ila.estimates import Usage, estimate, roofline
 from accc.backends.ila.nests import Machine, nest_commands, partials_bytes
@@ -47,13 +47,14 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         }
 
     steps: list[dict[str, Any]] = []
-    numbers = itertools.count()
+    numbers: dict[Operation, int] = {}
     for op in block.ops:
         if isinstance(op, nn.WeightOp | nn.ReshapeOp | ReturnOp):
             continue
+        if not isinstance(op, accel.MoveOp):
+            numbers[op] = len(numbers)
         if any(map(accel.is_band, op.results)):
             band(op.results[0])  # which makes sure that a reader will run it
-            next(numbers)
             continue
         step: dict[str, Any] = {"name": next(iter(program.node_names(op)), op.name)}
         if isinstance(op, nn.TensorOp):
@@ -71,8 +72,11 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
             step["end"] = stream.length
             for layer, share in shares.items():
                 usages.setdefault(layer, Usage()).add(share)
-        if not isinstance(op, accel.MoveOp):
-            step |= {"layer": next(numbers), "stored": _stored(op.results[0], arena)}
+            if isinstance(op, lt.NestOp):
+                base = memories[accel.SCRATCHPAD].start
+                step["bands"] = watching.bands_of(op, commands, base, numbers)
+        if op in numbers:
+            step |= {"layer": numbers[op], "stored": watching.stored(op.results[0], arena)}
         steps.append(step)
 
     constants = [op for op in block.ops if isinstance(op, nn.WeightOp)]
@@ -100,17 +104,6 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     layers = [op for op in block.ops if op in emitted.layers]
     emitted.totals["scratchpad"] = scratchpad_map(block, layers, memories)
     return emitted
-
-
-def _stored(value: SSAValue, arena: Arena) -> dict[str, Any]:
-    """Where a layer's result lies when the layer ends, for whoever watches the run."""
-    address = accel.resident_address(value)
-    return {
-        "memory": npu.DRAM if address is None else npu.SCRATCHPAD,
-        "address": arena.address(value) if address is None else address,
-        "shape": shape_of(value),
-        "format": format_of(value),
-    }
 
 
 def _commands(op: Operation, machine: Machine) -> tuple[Commands, Mapping[Any, Usage]]:
