@@ -8,6 +8,7 @@ Every latency is the fine model's estimate.
 import argparse
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -47,15 +48,18 @@ def main():
     )
     describe("winner", winner, winner)
 
-    # Both baselines get the best buffers and tilings, like the winner.
+    # These need not fit the board. They have the winner's buffers, and their own best tilings.
     design = winner.design
-    side = math.isqrt(design.rows * design.columns * design.lanes)
-    scalar = network.short_list(network.survey(f"{side}x{side}x1"))[0]
-    describe("square array of as many multipliers", scalar, winner)
+    for lanes in sorted({1, 4, design.lanes}):
+        side = math.ceil(math.sqrt(design.rows * design.columns * design.lanes / lanes))
+        square = replace(design, rows=side, columns=side, lanes=lanes)
+        describe("square, with at least as many multipliers", network.judge(square), winner)
     square = np.flatnonzero(survey.designs.rows == survey.designs.columns)
     used = {name: counts[square] for name, counts in survey.used.items()}
     squares = Survey(len(square), survey.designs.take(square), survey.seconds[square], used)
-    describe("best square array of any size and lanes", network.short_list(squares)[0], winner)
+    describe(
+        "best square that fits, of any size and buffers", network.short_list(squares)[0], winner
+    )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -18,13 +19,17 @@ from accc.passes.contraction import own_axis, storage_order
 from accc.passes.fpga import products
 from accc.runtime.scalar import Body
 
+# With fewer channels than this, most lanes of a word would be idle.
+_FEW_CHANNELS = 8
+
 
 @dataclass(frozen=True)
 class LayOutFpgaPass(ModulePass):
     """Lay out what the FPGA's engine reads and writes, so that it moves whole words.
 
     Operands have their channels last, and results their columns. A weight is rearranged now, under
-    a new handle; any other tensor by a nest of its own.
+    a new handle; any other tensor by a nest of its own. Where channels are few, as in an image, a
+    row of the window joins them.
     """
 
     name = "looptree-lay-out-fpga"
@@ -39,7 +44,8 @@ class LayOutFpgaPass(ModulePass):
             if format and products.engine_format(operator) == format:
                 operator = products.oriented(operator)
                 if roles := products.roles_of(operator):
-                    layout.for_engine(nest, operator, roles)
+                    operator = layout.with_deeper_words(nest, operator, roles)
+                    layout.for_engine(nest, operator, products.roles_of(operator) or roles)
                     continue
             layout.for_stream(nest, operator)
         program.erase_unused(block)
@@ -76,6 +82,48 @@ class _Layout:
             )
         if tuple(inputs) != operator.inputs:
             Rewriter.replace_op(nest, build_untiled(replace(operator, inputs=tuple(inputs))))
+
+    def with_deeper_words(
+        self, nest: Operation, operator: Operator, roles: products.Roles
+    ) -> Operator:
+        """A convolution over few channels, with its last taps and its channels as one dimension."""
+        (a, b), extents = operator.inputs, operator.extents
+        taps = [dim for dim in operator.reductions if dim != roles.depth]
+        if not taps or extents.get(roles.depth or "", 1) >= _FEW_CHANNELS or b.source is None:
+            return operator
+        joined = [*filter(None, [roles.depth]), taps[-1]]
+        axes = [own_axis(b, dim) for dim in joined]
+        moving = [i for i, index in enumerate(a.indices) if index.variables & set(joined)]
+        kept = [i for i in range(len(a.shape)) if i not in moving]
+        places = sorted({d for i in moving for d in a.indices[i].variables} - set(joined))
+        array = self._weights.constant(b.source)
+        if (
+            array is None
+            or not (products.is_plain(a) and b.fill is None and set(joined) <= a.dims)
+            or any(i is None or b.shape[i] != extents[d] for i, d in zip(axes, joined, strict=True))
+            or any(d in operator.reductions for d in places)
+        ):
+            return operator
+        depth = prod(extents[dim] for dim in joined)
+
+        names = {i: f"axis{i}" for i in kept}
+        dims = {names[i]: a.shape[i] for i in kept} | {d: extents[d] for d in (*places, *joined)}
+        indices = tuple(Index.of(names.get(i, index)) for i, index in enumerate(a.indices))
+        shape = (*list(dims.values())[: -len(joined)], depth)
+        rows = _copy(nest, dims, replace(a, indices=indices), tensor_type(shape, a.format))
+        at = (*(a.indices[i] for i in kept), *map(Index.of, (*places, taps[-1])))
+
+        order = [i for i in range(len(b.shape)) if i not in axes]
+        rest = b.permuted(order)
+        turned = array.reshape(b.shape).transpose([*order, *(i for i in axes if i is not None)])
+        weight = self._weights.add(turned.reshape(*rest.shape, depth).copy())
+        Rewriter.insert_op([rows, weight], InsertPoint.before(nest))
+        inputs = (
+            Access(rows.results[0], shape, at, a.fill),
+            Access(weight.result, (*rest.shape, depth), (*rest.indices, Index.of(taps[-1]))),
+        )
+        reductions = {dim: extents[dim] for dim in taps[:-1]} | {taps[-1]: depth}
+        return replace(operator, inputs=inputs, reductions=reductions)
 
     def for_engine(self, nest: Operation, operator: Operator, roles: products.Roles) -> None:
         def laid_out(access: Access, dim: str | None, may_pad: bool) -> Access:

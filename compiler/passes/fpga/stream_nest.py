@@ -1,14 +1,12 @@
 """A kernel beside the engine: one work-item that streams through any operator."""
 
 from contextlib import ExitStack
-from math import prod
 
 from accc.dialects import looptree as lt
 from accc.dialects.looptree.operator import Access, NestBuilder, Operator
 from accc.passes.contraction import storage_order
 from accc.passes.fpga.addresses import offset_of, stride_of
 from accc.passes.thread_tiling import finish, fused_dims, in_registers
-from accc.runtime.formats import FLOATS
 
 # Partial sums in a shift register: as many as a float addition takes cycles.
 _INTERLEAVED = 8
@@ -60,9 +58,14 @@ def build(operator: Operator, vector: int) -> lt.NestOp:
     elif last:
         steps[last] = min(vector, extents[last], _MOST_PORTS)
 
-    waits = operator.function not in (None, "max", "min") and operator.accumulator in FLOATS
+    # Several vectors go through each step of a reduction, which also makes their reads a burst.
     tile = dict(steps)
-    if waits and last and prod(operator.reductions.values()) > 1 and extents[last] > steps[last]:
+    if (
+        last
+        and operator.reductions
+        and extents[last] > steps[last]
+        and not (along and steps[along] > 1)
+    ):
         tile[last] *= min(_INTERLEAVED, -(-extents[last] // steps[last]))
     interleaved = [dim for dim in order if tile[dim] > steps[dim]]
 
