@@ -21,7 +21,7 @@ def of_nest(
     tree: Tree, layer: EngineLayer | None, board: Board, model: Model, clock_mhz: float
 ) -> dict[str, Any]:
     timing = model.fine_timing(tree, board, clock_mhz)
-    limits = {"pipeline": timing.busy}
+    limits = {"pipeline": timing.limits["busy"]}
     said = {"reason": "a single work-item kernel beside the engine"}
     if layer is not None:
         array = Design(layer.rows, layer.columns, layer.lanes, 0, 0, 0)
@@ -37,7 +37,7 @@ def of_nest(
             "reason": "a product on the systolic engine",
             "schedule": f"{' '.join(loops)} k:{tiling.k * layer.lanes}{kept[layer.kept]}",
         }
-    limits |= {"DDR": timing.ddr, "launch": model.constants["launch_us"] * clock_mhz}
+    limits |= {"DDR": timing.limits["ddr"], "launch": model.constants["launch_us"] * clock_mhz}
     return said | {
         "seconds": float(seconds_of(tree, board, model, clock_mhz)),
         "estimated_cycles": round(float(timing.cycles)),

@@ -101,12 +101,21 @@ def distance(each: Transfer, power: Count) -> Count:
     return np.minimum(each.jump / _PAGE_BYTES, _FARTHEST) ** power
 
 
-def cycles(tree: Tree, board: Board, constants: Constants, clock_mhz: Count) -> Count:
+@dataclass(frozen=True)
+class Timing:
+    """`cycles` in all, and what each of the `limits` alone would give."""
+
+    cycles: Count
+    limits: Mapping[str, Count]
+
+
+def timing(tree: Tree, board: Board, constants: Constants, clock_mhz: Count) -> Timing:
     span = _block(tree.body, tree.threaded, constants)
     pipeline = np.maximum(span.busy, span.latency) if tree.threaded else span.total
-    memory = _ddr_ns(tree, board, constants) * clock_mhz / 1000
+    ddr = _ddr_ns(tree, board, constants) * clock_mhz / 1000
     # The slower of the two decides, but near a tie each also stalls the other.
-    return np.sqrt(np.sqrt(np.square(np.square(pipeline)) + np.square(np.square(memory))))
+    cycles = np.sqrt(np.sqrt(np.square(np.square(pipeline)) + np.square(np.square(ddr))))
+    return Timing(cycles, {"busy": span.busy, "latency": span.latency, "ddr": ddr})
 
 
 def _ddr_ns(tree: Tree, board: Board, c: Constants) -> Count:

@@ -14,13 +14,31 @@ _MARGIN = 2.5
 
 
 @dataclass(frozen=True)
-class Correction:
-    """It applies to designs like the measured ones: every feature near its range in `known`.
+class Recipe:
+    """`trees` of `depth`, with `leaf` designs or more in a leaf, each added in at `rate`.
 
-    A tree is a leaf's value, or `[feature's position, threshold, tree if at most, tree if above]`.
-    The values add up to the logarithm of the factor.
+    Errors count for at most `clip`, so that a few wild designs do not bend the rest.
     """
 
+    trees: int
+    depth: int
+    leaf: int
+    rate: float
+    clip: float
+    doubt: float = 0.0
+
+
+@dataclass(frozen=True)
+class Correction:
+    """It applies to designs of the measured `styles`, with each feature near its `known` range.
+
+    A tree is a leaf's value, or `[feature's position, threshold, tree if at most, tree if above]`.
+    The values add up to the logarithm of the factor. Sums below `doubt` fade towards 0: they are
+    mostly noise, which would shuffle the designs that the model itself ranks closely.
+    """
+
+    styles: Sequence[str]
+    doubt: float
     known: Mapping[str, Sequence[float]]
     trees: Sequence[Any]
 
@@ -31,28 +49,37 @@ class Correction:
         if not np.any(inside):
             return 1.0
         columns = [features[name] for name in self.known]
-        return np.where(inside, np.exp(sum(_value(tree, columns) for tree in self.trees)), 1.0)
+        total = sum(_value(tree, columns) for tree in self.trees)
+        if self.doubt:
+            total = total**3 / (total**2 + self.doubt**2)
+        return np.where(inside, np.exp(total), 1.0)
 
     @staticmethod
-    def fit(features: Mapping[str, Array], ratios: Array, trees: int, depth: int) -> "Correction":
-        """Learn `ratios`, the measured values over the modelled ones."""
-        from sklearn.tree import DecisionTreeRegressor
+    def fit(
+        styles: Sequence[str], features: Mapping[str, Array], ratios: Array, recipe: Recipe
+    ) -> "Correction":
+        """Learn `ratios`, the measured values over the modelled ones. Equal rows count once.
 
-        table = np.stack(list(features.values()), axis=1).astype(np.float32)
-        residual, random, found = np.log(ratios), np.random.default_rng(0), []
-        rate = min(12 / trees, 0.5)
-        for seed in range(trees):
-            rows = random.random(len(table)) < 0.8
-            rows[seed % len(rows)] = True
-            learner = DecisionTreeRegressor(
-                max_depth=depth, min_samples_leaf=2, max_features=0.4, random_state=seed
+        Thresholds are drawn at random, which carries over to new designs better than the best do.
+        """
+        from sklearn.tree import ExtraTreeRegressor
+
+        rows = np.unique(np.stack([*features.values(), np.log(ratios)], axis=1), axis=0)
+        table, residual = rows[:, :-1].astype(np.float32), rows[:, -1]
+        random, found = np.random.RandomState(0), []
+        for _ in range(recipe.trees):
+            some = random.permutation(len(table))[: len(table) - len(table) // 5]
+            learner = ExtraTreeRegressor(
+                max_depth=recipe.depth,
+                min_samples_leaf=recipe.leaf,
+                max_features=0.5,
+                random_state=random,
             )
-            # Clipping keeps a few wild designs from bending the rest.
-            learner.fit(table[rows], np.clip(residual[rows], -0.3, 0.3))
-            residual = residual - rate * learner.predict(table)
-            found.append(_as_lists(learner.tree_, 0, rate))
+            learner.fit(table[some], np.clip(residual[some], -recipe.clip, recipe.clip))
+            residual = residual - recipe.rate * learner.predict(table)
+            found.append(_as_lists(learner.tree_, 0, recipe.rate))
         known = {name: [_short(x.min()), _short(x.max())] for name, x in features.items()}
-        return Correction(known, found)
+        return Correction(styles, recipe.doubt, known, found)
 
 
 def _value(tree: Any, columns: Sequence[Count]) -> Count:

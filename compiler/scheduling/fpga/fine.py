@@ -1,7 +1,6 @@
 """The fine model: it schedules each loop body, and follows every access to RAM and to DDR."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from accc.scheduling.fpga.coarse import (
     SUSTAINED,
     Constants,
     Span,
+    Timing,
     distance,
     in_turn,
     misses,
@@ -43,7 +43,7 @@ PRIORS = {
     "ordered_store_cycles": 30.0,  # for each further store that must wait for the one before
     # Stalls, as a share of a cycle.
     "write_port_stall": 0.3,  # for each word written to one bank
-    "read_port_stall": 0.02,  # for each word that SIMD lanes read beyond the bank's replicas
+    "read_port_stall": 0.02,  # for each SIMD lane beyond a bank's ports, and doubling of its words
     "loop_exit_stall": 0.5,  # for each entry to a loop in a loop of work-items
     # DDR.
     "load_ns": 10.0,
@@ -57,21 +57,10 @@ PRIORS = {
 }
 # A multiple of a multiplication's latency, for what the measured kernels do not have.
 _LIKE_A_MULTIPLY = {"float_function": 4.0, "narrow_multiply": 0.6, "wide_multiply": 0.8}
-# Reads that replication serves without arbitration.
-_READ_PORTS = 4
+# Reads that a double-pumped bank serves without arbitration.
+_READ_PORTS = 3
 # The same norm for tasks, whose queues absorb more of the stalls.
 _TASK_SHARPNESS = 4
-
-
-@dataclass(frozen=True)
-class Timing:
-    """`cycles` in all. The others are what each limit alone would give."""
-
-    cycles: Count
-    busy: Count
-    latency: Count
-    ddr: Count
-    ddr_jumps: Count
 
 
 def timing(tree: Tree, board: Board, constants: Constants, clock_mhz: Count) -> Timing:
@@ -81,7 +70,7 @@ def timing(tree: Tree, board: Board, constants: Constants, clock_mhz: Count) -> 
     parts = [span.busy, waiting, ddr] if tree.threaded else [span.total, ddr]
     top, norm = largest(parts), constants["sharpness"] if tree.threaded else _TASK_SHARPNESS
     cycles = top * sum((part / top) ** norm for part in parts) ** (1 / norm)
-    return Timing(cycles, span.busy, waiting, ddr, jumps)
+    return Timing(cycles, {"busy": span.busy, "latency": waiting, "ddr": ddr, "jumps": jumps})
 
 
 def _ddr_ns(tree: Tree, board: Board, c: Constants) -> tuple[Count, Count]:
@@ -131,8 +120,12 @@ class Schedule:
             if use.store:
                 waits.append(np.where(words > 1, words * c["write_port_stall"], 1))
             else:
-                beyond = np.maximum(words - _READ_PORTS, 0) * (trips_of(loops, "simd") > 2)
-                waits.append(1 + beyond * c["read_port_stall"])
+                # Straight code gets a port for each read. In a rolled loop, lanes share them.
+                kinds = [loop.kind for loop in loops]
+                own = loops[kinds.index("simd") :] if "simd" in kinds else ()
+                rolled = trips_of(own, "sequential", "pipelined") > 1
+                beyond = np.maximum(trips_of(loops, "simd") - _READ_PORTS, 0) * rolled
+                waits.append(1 + beyond * np.log2(2 * words + 1) * c["read_port_stall"])
         return largest(waits, 1.0)
 
     def _depth(self, step: Step, loops: Sequence[Loop]) -> Count:

@@ -6,17 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from accc.runtime.formats import Array
-from accc.scheduling.fpga import coarse, fine, resources
+from accc.scheduling.fpga import coarse, features, fine, resources
 from accc.scheduling.fpga.board import RESOURCES, Board
-from accc.scheduling.fpga.correction import Correction
+from accc.scheduling.fpga.correction import Correction, Recipe
 from accc.scheduling.fpga.model import Model
 from accc.scheduling.fpga.tree import Count, Forest, Tree
 
 # What leaving a prior by a factor of e costs, in designs that are wrong by that factor.
 _TRUST = 0.5
 _STEP = 1e-5
-# A norm below 1 is none.
+_RESOURCE = Recipe(trees=40, depth=5, leaf=2, rate=0.3, clip=0.2)
+_CLOCK = Recipe(trees=60, depth=4, leaf=10, rate=0.12, clip=0.1)
+_COARSE = Recipe(trees=100, depth=6, leaf=6, rate=0.25, clip=0.2)
+_FINE = Recipe(trees=150, depth=6, leaf=10, rate=0.2, clip=0.2, doubt=0.13)
+# How far a constant may move, as a power of e. A norm below 1 is none.
+_REACH = 4
 _LEAST = {"sharpness": 1.0}
+_MOST = {"distance": 1.0, "coarse_distance": 1.0}
 
 
 def fit_constants(
@@ -44,12 +50,13 @@ def fit_constants(
         rows = residuals(np.vstack([point, point + _STEP * np.eye(len(keys))]))
         return np.asarray((rows[1:] - rows[0]).T / _STEP)
 
-    lower = np.array([np.log(_LEAST[key]) if key in _LEAST else -np.inf for key in keys])
+    lower = np.maximum(start - _REACH, np.log([_LEAST.get(key, 1e-30) for key in keys]))
+    upper = np.minimum(start + _REACH, np.log([_MOST.get(key, 1e30) for key in keys]))
     found = least_squares(
         lambda point: residuals(point[None])[0],
-        np.maximum(start, lower + _STEP),
+        start,
         slopes,
-        bounds=(lower, np.inf),
+        bounds=(lower, upper),
         loss="soft_l1",
         f_scale=0.1,
         ftol=1e-4,
@@ -74,6 +81,7 @@ def fit(trees: Sequence[Tree], measured: Mapping[str, Array], board: Board) -> M
         names = dict.fromkeys(name for row in rows for name in row)
         return {name: forest.gather([row.get(name, 0) for row in rows]) for name in names}
 
+    styles = sorted({features.style(tree) for _, tree in forest.groups})
     parts = table(lambda tree, _: resources.inventory(tree, board.hard_float))
     counted = [name for name in RESOURCES if name in measured]
     for name in counted:
@@ -94,10 +102,10 @@ def fit(trees: Sequence[Tree], measured: Mapping[str, Array], board: Board) -> M
     model = fit_constants(model, resources.CLOCK_PRIORS, clock_of, measured["clock"])
     seen = table(lambda tree, _: model.circuit_features(tree, board))
     corrections = {
-        name: Correction.fit(seen, np.maximum(measured[name], 1) / used[name], 40, 5)
+        name: Correction.fit(styles, seen, np.maximum(measured[name], 1) / used[name], _RESOURCE)
         for name in counted
     }
-    corrections["clock"] = Correction.fit(seen, measured["clock"] / clock_of(model), 100, 5)
+    corrections["clock"] = Correction.fit(styles, seen, measured["clock"] / clock_of(model), _CLOCK)
     clock = clock_of(model) * corrections["clock"].factor(seen)
 
     def coarse_cycles(trial: Model) -> Array:
@@ -108,6 +116,17 @@ def fit(trees: Sequence[Tree], measured: Mapping[str, Array], board: Board) -> M
 
     model = fit_constants(model, coarse.PRIORS, coarse_cycles, measured["cycles"])
     model = fit_constants(model, fine.PRIORS, fine_cycles, measured["cycles"])
-    seen = table(lambda tree, at: model.run_features(tree, board, clock[at]))
-    corrections["cycles"] = Correction.fit(seen, measured["cycles"] / fine_cycles(model), 150, 6)
+
+    def coarse_features(tree: Tree, at: Array) -> dict[str, Count]:
+        timing = coarse.timing(tree, board, model.constants, clock[at])
+        return model.coarse_features(tree, timing, clock[at])
+
+    def fine_features(tree: Tree, at: Array) -> dict[str, Count]:
+        return model.fine_features(
+            tree, board, model.fine_timing(tree, board, clock[at]), clock[at]
+        )
+
+    ratios = measured["cycles"] / coarse_cycles(model), measured["cycles"] / fine_cycles(model)
+    corrections["coarse"] = Correction.fit(styles, table(coarse_features), ratios[0], _COARSE)
+    corrections["fine"] = Correction.fit(styles, table(fine_features), ratios[1], _FINE)
     return replace(model, corrections=corrections)

@@ -1,13 +1,16 @@
 """The models with their constants: what a design takes and how fast it runs."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from accc.scheduling.fpga import coarse, features, fine, resources
 from accc.scheduling.fpga.board import RESOURCES, Board
+from accc.scheduling.fpga.coarse import Timing
 from accc.scheduling.fpga.correction import Correction
 from accc.scheduling.fpga.tree import Count, Tree
 
@@ -35,7 +38,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Model:
-    """`corrections` are named after what they correct: a resource, "clock" or "cycles"."""
+    """`corrections` are named after what they correct: a resource, "clock", "coarse" or "fine"."""
 
     constants: Mapping[str, Count] = field(default_factory=lambda: PRIORS)
     corrections: Mapping[str, Correction] = field(default_factory=dict)
@@ -62,8 +65,10 @@ class Model:
     def changed(self, constants: Mapping[str, Count]) -> "Model":
         return replace(self, constants={**self.constants, **constants})
 
-    def _factor(self, name: str, seen: Mapping[str, Count]) -> Count:
-        return self.corrections[name].factor(seen) if name in self.corrections else 1.0
+    def _factor(self, name: str, tree: Tree, seen: Callable[[], Mapping[str, Count]]) -> Count:
+        correction = self.corrections.get(name)
+        applies = correction and features.style(tree) in correction.styles
+        return correction.factor(seen()) if correction and applies else 1.0
 
     def circuit_features(self, tree: Tree, board: Board) -> dict[str, Count]:
         parts = resources.inventory(tree, board.hard_float)
@@ -79,23 +84,37 @@ class Model:
         parts = resources.inventory(tree, board.hard_float)
         used, clock = self.assembly(parts, board)
         seen = features.of_circuit(tree, parts, used)
-        corrected = {name: used[name] * self._factor(name, seen) for name in RESOURCES}
-        return corrected, clock * self._factor("clock", seen)
+        corrected = {
+            name: used[name] * self._factor(name, tree, lambda: seen) for name in RESOURCES
+        }
+        return corrected, clock * self._factor("clock", tree, lambda: seen)
+
+    def coarse_features(self, tree: Tree, timing: Timing, clock_mhz: Count) -> dict[str, Count]:
+        return features.of_loops(tree) | features.of_run(
+            tree, timing.limits, timing.cycles, clock_mhz
+        )
+
+    def fine_features(
+        self, tree: Tree, board: Board, timing: Timing, clock_mhz: Count
+    ) -> dict[str, Count]:
+        run = features.of_run(tree, timing.limits, timing.cycles, clock_mhz)
+        return self.circuit_features(tree, board) | run
 
     def coarse_cycles(self, tree: Tree, board: Board, clock_mhz: Count) -> Count:
-        cycles = coarse.cycles(tree, board, self.constants, clock_mhz)
-        return cycles * self.constants["cycles_scale"]
+        timing = coarse.timing(tree, board, self.constants, clock_mhz)
+        factor = self._factor("coarse", tree, lambda: self.coarse_features(tree, timing, clock_mhz))
+        return timing.cycles * (factor * self.constants["cycles_scale"])
 
-    def run_features(self, tree: Tree, board: Board, clock_mhz: Count) -> dict[str, Count]:
+    def fine_timing(self, tree: Tree, board: Board, clock_mhz: Count) -> Timing:
         timing = fine.timing(tree, board, self.constants, clock_mhz)
-        return self.circuit_features(tree, board) | features.of_run(tree, timing, clock_mhz)
-
-    def fine_timing(self, tree: Tree, board: Board, clock_mhz: Count) -> fine.Timing:
-        timing = fine.timing(tree, board, self.constants, clock_mhz)
-        factor = self.constants["cycles_scale"]
-        if "cycles" in self.corrections:
-            factor = factor * self._factor("cycles", self.run_features(tree, board, clock_mhz))
-        return replace(timing, cycles=timing.cycles * factor)
+        factor = self._factor(
+            "fine", tree, lambda: self.fine_features(tree, board, timing, clock_mhz)
+        )
+        cycles = timing.cycles * factor
+        if np.any(factor < 1):  # but never faster than the loops' trips allow
+            trips = coarse.timing(tree, board, self.constants, clock_mhz).limits["busy"]
+            cycles = np.maximum(cycles, trips)
+        return replace(timing, cycles=cycles * self.constants["cycles_scale"])
 
     def predict(self, tree: Tree, board: Board) -> Prediction:
         used, clock = self.circuit(tree, board)
