@@ -1,5 +1,6 @@
 """What the report says of a design and of each layer. Every time in it is an estimate."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -73,6 +74,8 @@ def of_design(
     if not explored:
         return totals
     designs = [_listed(point) for point in explored["front"]]
+    if not math.isclose(designs[0]["seconds"], totals["seconds"], rel_tol=0.01):
+        totals["design"] += ", edited by hand"
     points = [
         {
             "x": round(100 * float(fullness(each, board)), 2),

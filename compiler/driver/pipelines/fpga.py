@@ -12,13 +12,14 @@ from accc.passes.fpga.explore import ExploreFpgaPass
 from accc.passes.fpga.keep_on_device import KeepOnDevicePass
 from accc.passes.fpga.lay_out import LayOutFpgaPass
 from accc.passes.fuse import FusePass
+from accc.passes.index_slices import IndexSlicesPass
 from accc.passes.nn_to_looptree import NnToLooptreePass
 from accc.passes.quantize.rewrite import QuantizePass
 from accc.targets import Target
 
 
 def pipeline(target: Target, options: Options) -> Pipeline:
-    fused: list[ModulePass] = [DecomposePass(), FusePass()]
+    fused: list[ModulePass] = [DecomposePass(), IndexSlicesPass(), FusePass()]
     quantised = target.settings["format"] == "int8"
     if quantised:
         data = None if options.calibrate is None else os.fspath(options.calibrate)

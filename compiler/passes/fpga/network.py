@@ -91,9 +91,9 @@ class Network:
         parts: list[resources.Inventory] = [
             resources.inventory(x, board.hard_float) for x, _ in kernels
         ]
-        if self._products:  # the widest words need the most masks
-            table = self._at(int(np.max(design.lanes)))[1]
-            parts.append(epilogue_parts(table, design.columns, board))
+        for lanes in np.unique(design.lanes) if self._products else ():
+            own = epilogue_parts(self._at(int(lanes))[1], design.columns, board)
+            parts.append({part: count * (design.lanes == lanes) for part, count in own.items()})
         return resources.combined(parts)
 
     def _layers(
