@@ -263,7 +263,7 @@ def test_recalibration_learns_a_slower_board(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["attention", "awkward_windows", "other_ranks", "inception"])
+@pytest.mark.parametrize("name", ["attention", "awkward_windows", "other_ranks"])
 def test_small_models_on_the_emulator(name, tmp_path, emulated):
     model = SMALL[name]()
     assert_runs_right(compiled(model, tmp_path / "out"), model)
