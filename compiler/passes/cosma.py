@@ -49,6 +49,11 @@ class CosmaPass(ModulePass):
             problem = replace(problem, capacity=max(sizes[self.budget], self.bank))
         solution = cosma.solve(problem, self.effort)
         _rewrite(block, ops, tensors, problem, solution.plan)
+        alone = [
+            [o.traffic for o in x.options if not (o.resident or o.fuses)] for x in problem.operators
+        ]
+        if all(alone):
+            summary["layer_by_layer_bytes"] = sum(map(min, alone))
         summary = {
             "traffic": solution.traffic,
             "lower_bound": solution.lower_bound,

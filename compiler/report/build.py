@@ -53,7 +53,7 @@ def _bounds(module: ModuleOp, traffic: int, floor: int) -> dict[str, Any]:
         "status": "optimal" if traffic == bound else "feasible",
         "gap": (traffic - bound) / traffic if traffic else 0.0,
         "stop_reason": reason,
-    } | ({"budgets": schedule["budgets"]} if "budgets" in schedule else {})
+    } | {key: schedule[key] for key in ("layer_by_layer_bytes", "budgets") if key in schedule}
 
 
 def _layer(op: Operation, device: str) -> dict[str, Any]:

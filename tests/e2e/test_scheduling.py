@@ -122,7 +122,7 @@ def test_fusion_and_working_in_place_reach_the_floor(tmp_path):
     unfused = compiled(tmp_path, model, buffer="40KiB", fusion="off")["dram_bytes"]
     assert unfused == report["dram_bytes"] + 2 * 65536
     apart = compiled(tmp_path, model, buffer="40KiB", residency="off")["dram_bytes"]
-    assert apart >= unfused + 7 * 16384
+    assert report["layer_by_layer_bytes"] == apart >= unfused + 7 * 16384
 
 
 def test_a_fused_chain_resumes_from_text_and_can_be_edited(tmp_path):

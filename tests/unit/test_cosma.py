@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import accc
 from accc.scheduling import arena
 from accc.scheduling.cosma import Operator, Option, Problem, budgets, relaxation, search, solve
+from accc.scheduling.cosma.beam import Scope
 from accc.scheduling.cosma.greedy import EVICTIONS, baseline
 from accc.scheduling.cosma.menus import menus_of
 from accc.scheduling.cosma.validate import validate
@@ -112,6 +113,11 @@ def brute_force(problem):
     return best(frozenset(), frozenset(), frozenset({0}))
 
 
+def narrow(monkeypatch, width):
+    monkeypatch.setattr(relaxation, "_FIRST", Scope(width))
+    monkeypatch.setattr(relaxation, "_LATER", ())
+
+
 SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))]
 
 
@@ -122,7 +128,7 @@ def test_the_plan_is_that_of_brute_force(seed, count, tiled, monkeypatch):
     least, solution = brute_force(problem), solve(problem)
     assert solution.lower_bound == solution.traffic == least <= solve(problem, 0).traffic
     # The integer program gets there by itself too, from a relaxation that is next to useless.
-    monkeypatch.setattr(relaxation, "_WIDTHS", (1,))
+    narrow(monkeypatch, 1)
     monkeypatch.setattr(search, "packed", lambda *_: None)
     alone = solve(problem)
     assert alone.lower_bound == alone.traffic == least
@@ -133,7 +139,7 @@ def test_the_plan_is_that_of_brute_force(seed, count, tiled, monkeypatch):
 def test_a_work_limit_leaves_a_plan_and_a_true_bound(seed, tiled, monkeypatch):
     problem = random_problem(seed, 30, tiled)
     thorough = solve(problem, 1)
-    monkeypatch.setattr(relaxation, "_WIDTHS", (2,))
+    narrow(monkeypatch, 2)
     hasty = solve(problem, 0.05)
     assert hasty == solve(problem, 0.05)
     assert hasty.lower_bound <= thorough.traffic and thorough.lower_bound <= hasty.traffic

@@ -50,7 +50,8 @@ def full_memory(draw, capacity, alignments):
 
 @pytest.mark.parametrize("alignments", [[1], [1, 1, 1, 2]])
 def test_the_search_agrees_with_brute_force(alignments, monkeypatch):
-    monkeypatch.setattr(search, "_first_fit", lambda part: None)
+    monkeypatch.setattr(search, "first_fit", lambda part: None)
+    monkeypatch.setattr(search, "_GREEDY_SHARE", 0)
     draw, verdicts = random.Random(0), set()
     for _ in range(150 if alignments == [1] else 30):
         buffers = full_memory(draw, capacity := draw.randint(5, 7), alignments)

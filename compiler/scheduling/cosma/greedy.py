@@ -10,14 +10,12 @@ from typing import Literal, TypeAlias
 
 from accc.scheduling.arena import first_fit
 from accc.scheduling.cosma.menus import Menus
-from accc.scheduling.cosma.plans import settled, using_free_space
+from accc.scheduling.cosma.plans import WORKSPACE, settled, using_free_space
 from accc.scheduling.cosma.problem import Option, Plan, Problem, Step
 
 # Belady evicts what is needed last. Greedy evicts whatever frees the room at the least cost.
 Eviction: TypeAlias = Literal["belady", "greedy"]
 EVICTIONS: tuple[Eviction, ...] = ("belady", "greedy")
-
-_WORKSPACE = -1
 
 
 def baseline(problem: Problem, menus: Menus, order: Iterable[int], eviction: Eviction) -> Plan:
@@ -34,15 +32,20 @@ def follow(
     menus: Menus,
     agenda: Sequence[tuple[int, Sequence[Option]]],
     eviction: Eviction,
+    wishes: Sequence[Mapping[int, int]] = (),
 ) -> Plan:
-    """Run the operators of an agenda in order, each with one of the options that it lists."""
+    """Run the operators of an agenda in order, each with one of the options that it lists.
+
+    `wishes` has, for each of them, addresses to use where that is possible.
+    """
     uses: dict[int, list[int]] = {tensor: [] for tensor in range(len(problem.sizes))}
     for time, (i, options) in enumerate(agenda):
         for tensor in problem.reads(i, options[0]):
             uses[tensor].append(time)
     chip, steps = _Chip(problem, eviction, uses, {}, set()), []
     for time, (i, options) in enumerate(agenda):
-        attempts = (chip.attempt(time, i, option) for option in options)
+        wish = wishes[time] if wishes else {}
+        attempts = (chip.attempt(time, i, option, wish) for option in options)
         _, step, chip = min(attempts, key=lambda attempt: attempt[0])
         steps.append(step)
     return using_free_space(problem, menus, settled(problem, steps))
@@ -58,13 +61,16 @@ class _Chip:
     addresses: Mapping[int, int]
     unsaved: set[int]
 
-    def attempt(self, time: int, i: int, option: Option) -> tuple[int, Step, "_Chip"]:
+    def attempt(
+        self, time: int, i: int, option: Option, wish: Mapping[int, int]
+    ) -> tuple[int, Step, "_Chip"]:
         """What an option costs now, with the return of what it evicts; its step; the chip after."""
         problem, writes = self.problem, set(self.problem.operators[i].writes)
         # Operands that lie badly leave no gap for the rest, and then everything has to go.
-        placed = self._place(time, option, self.addresses) or self._place(time, option, {})
-        assert placed is not None
-        workspace = placed.pop(_WORKSPACE)
+        kept = {t: at for t, at in self.addresses.items() if wish.get(t, at) == at}
+        tries = (kept, wish), (self.addresses, {}), ({}, wish), ({}, {})
+        placed = next(filter(None, (self._place(time, option, *how) for how in tries)))
+        workspace = placed.pop(WORKSPACE)
         addresses = {t: placed[t] for t in option.resident}
         fetched = {t for t in option.resident - writes if self.addresses.get(t) != placed[t]}
         if option.overwrites:
@@ -84,12 +90,14 @@ class _Chip:
         later = bisect_right(self.uses[tensor], time)
         return self.uses[tensor][later] if later < len(self.uses[tensor]) else None
 
-    def _place(self, time: int, option: Option, start: Mapping[int, int]) -> dict[int, int] | None:
+    def _place(
+        self, time: int, option: Option, start: Mapping[int, int], wish: Mapping[int, int]
+    ) -> dict[int, int] | None:
         """Where everything lies once the option's tensors and buffers are in."""
         placed, capacity = dict(start), self.problem.capacity
         rooms = {t: self.problem.rooms[t] for t in (*start, *option.resident)}
-        rooms[_WORKSPACE] = self.problem.aligned(option.space)
-        own, (new, old) = {*option.resident, _WORKSPACE}, option.overwrites or (None, None)
+        rooms[WORKSPACE] = self.problem.aligned(option.space)
+        own, (new, old) = {*option.resident, WORKSPACE}, option.overwrites or (None, None)
 
         def fit(size: int, tensors: Iterable[int]) -> int | None:
             return first_fit([(placed[t], rooms[t]) for t in tensors], size, capacity)
@@ -97,11 +105,14 @@ class _Chip:
         def under(at: int, size: int) -> set[int]:
             return {t for t, x in placed.items() if max(at, x) < min(at + size, x + rooms[t])}
 
-        for block in sorted(own - placed.keys(), key=lambda t: (t == _WORKSPACE, -rooms[t], t)):
+        arriving = sorted(own - placed.keys(), key=lambda t: (t == WORKSPACE, -rooms[t], t))
+        for block in sorted(arriving, key=lambda t: t not in wish):
             if block == new:
                 continue
             size = rooms[block]
-            at = fit(size, placed)
+            at = wish.get(block)
+            if at is None or at + size > capacity or under(at, size) & own:
+                at = fit(size, placed)
             if at is None and self.eviction == "belady":
                 victims = sorted(
                     placed.keys() - own, key=lambda t: (self._next_use(t, time) or 0, t)

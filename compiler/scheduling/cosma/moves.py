@@ -6,14 +6,15 @@ its best option, and a tensor that leaves the chip pays for its return at once. 
 and a fused operator costs 1, so that fusion, with its many small tiles, loses ties.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from accc.scheduling.cosma.menus import Front, Menus
 from accc.scheduling.cosma.problem import Option, Problem, bits
 
-# Beyond this many sets of tensors to evict for one step, a few likely ones stand for all.
-_MAX_EVICTIONS = 400
+# The work after which the sets of tensors to evict for one step count as too many.
+_MAX_EVICTIONS = 2000
 
 Eviction = tuple[int, int, Option]  # the tensors, their return and the option's cost, the option
 
@@ -30,7 +31,11 @@ class Totals(dict[int, int]):
         self.each = values
 
     def __missing__(self, mask: int) -> int:
-        self[mask] = total = sum(self.each[i] for i in bits(mask))
+        total, rest = 0, mask
+        while rest:
+            highest = rest.bit_length() - 1
+            total, rest = total + self.each[highest], rest ^ 1 << highest
+        self[mask] = total
         return total
 
 
@@ -50,7 +55,7 @@ class Move:
     free: int  # what is left of the chip beside the resident tensors
     costs: list[int]
     sole: bool  # all options of the operator are alike, but for writing in place
-    evictions: dict[int, tuple[list[Eviction], bool]] = field(default_factory=dict)
+    evictions: dict[int, list[Eviction] | None] = field(default_factory=dict)
 
 
 class Moves:
@@ -113,48 +118,51 @@ class Moves:
         used = bits(move.taken | move.streamed | move.made)
         return sum(1 << t for t in used if not self.readers[t] & left)
 
-    def evictions(self, move: Move, bystanders: int) -> tuple[list[Eviction], bool]:
-        """The sets of bystanders whose leaving lets a better option fit, and if those are all."""
+    def evictions(self, move: Move, bystanders: int) -> list[Eviction] | None:
+        """The sets of bystanders whose leaving lets a better option fit; None if they are many."""
         if bystanders not in move.evictions:
-            free, found = move.free - self.room[bystanders], list[Eviction]()
+            front, found = move.front, list[Eviction]()
             tensors = sorted(bits(bystanders), key=lambda t: -self.room.each[t])
-            complete = True
-            for count, (evicted, level) in enumerate(self._subsets(move, tensors, free)):
-                self.work += 1
-                if count == _MAX_EVICTIONS:
-                    found, complete = list(self._likely(move, tensors, free)), False
-                    break
-                if level >= 0:
-                    found.append(self._eviction(move, evicted, level))
-            move.evictions[bystanders] = found, complete
+            rooms = [self.room.each[t] for t in tensors]
+            rest = [*accumulate(reversed(rooms))][::-1]
+            stack, stop = [(0, 0, 0, move.free - sum(rooms), -1)], self.work + _MAX_EVICTIONS
+            while stack and self.work < stop:
+                self.work += 2
+                start, evicted, price, free, before = stack.pop()
+                if (level := front.level(free)) > before:  # or its smallest tensor leaves in vain
+                    found.append((evicted, price + move.costs[level], front.options[level]))
+                for i in range(start, len(tensors) if level < len(front.spaces) - 1 else 0):
+                    if free + rest[i] >= front.spaces[level + 1]:
+                        more = evicted | 1 << tensors[i], price + self.back.each[tensors[i]]
+                        stack.append((i + 1, *more, free + rooms[i], level))
+            self.work += 4
+            move.evictions[bystanders] = None if stack else found
         return move.evictions[bystanders]
 
-    def _eviction(self, move: Move, evicted: int, level: int) -> Eviction:
-        return evicted, self.back[evicted] + move.costs[level], move.front.options[level]
-
-    def _subsets(self, move: Move, tensors: Sequence[int], free: int) -> Iterator[tuple[int, int]]:
-        """Subsets, each with the level that it reaches; -1 if its smallest tensor gains nothing."""
-        rooms, front = [self.room.each[t] for t in tensors], move.front
-        stack = [(0, 0, free, -1)]
-        while stack:
-            start, evicted, free, before = stack.pop()
-            level = front.level(free)
-            yield evicted, level if level > before else -1
-            if level < len(front.spaces) - 1:
-                lacking = front.spaces[level + 1] - free
-                for i in range(start, len(tensors)):
-                    if sum(rooms[i:]) >= lacking:
-                        stack.append((i + 1, evicted | 1 << tensors[i], free + rooms[i], level))
-
-    def _likely(self, move: Move, tensors: Sequence[int], free: int) -> Iterator[Eviction]:
-        """Evict the largest first, the oldest first, or those that the default order needs last."""
-
-        def next_use(tensor: int) -> int:
-            return next(bits(self.readers[tensor] >> move.operator), 0)
-
-        for order in (tensors, sorted(tensors), sorted(tensors, key=next_use, reverse=True)):
-            before = -1
+    def likely_evictions(
+        self, move: Move, bystanders: int, unsaved: int, waiting: Sequence[int]
+    ) -> list[Eviction]:
+        """A few good ones. `waiting` lists tensors from the one that is needed last."""
+        rooms, front = self.room.each, move.front
+        latest = [t for t in waiting if bystanders >> t & 1]
+        free, found = move.free - self.room[bystanders], dict[int, Eviction]()
+        lacking = front.spaces[-1] - free
+        orders = [latest, sorted(latest, key=lambda t: unsaved >> t & 1)]
+        orders.append(sorted(latest, key=lambda t: abs(rooms[t] - lacking) << (rooms[t] < lacking)))
+        self.work += 6 + len(latest) // 2
+        for order in orders:
+            freed, before = free, -1
             for count in range(len(order) + 1):
-                evicted = mask_of(order[:count])
-                if (level := move.front.level(free + self.room[evicted])) > before:
-                    yield self._eviction(move, evicted, before := level)
+                freed += rooms[order[count - 1]] if count else 0
+                if (level := front.level(freed)) > before:
+                    spare, before, evicted = freed - front.spaces[level], level, 0
+                    for t in reversed(order[:count]):
+                        if rooms[t] <= spare:
+                            spare -= rooms[t]
+                        else:
+                            evicted |= 1 << t
+                    price = self.back[evicted] + move.costs[level]
+                    found[evicted] = evicted, price, front.options[level]
+                    if level == len(front.spaces) - 1:
+                        break
+        return list(found.values())

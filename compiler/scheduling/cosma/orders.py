@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 
 from accc.scheduling.cosma.problem import Option, Problem, bits
 
-_MOVES_PER_SECOND = 200_000
+MOVES_PER_SECOND = 150_000
 
 
 @dataclass(frozen=True)
@@ -31,21 +31,16 @@ def budgets(problem: Problem, effort: float = 10) -> Budgets:
 
     A tensor takes room from its first use to its last. Gaps between tensors are not counted.
     """
-    orders = _Orders(problem)
+    orders = Orders(problem)
     minimum = max((min(map(problem.need, options)) for options in orders.options), default=0)
-    peak, live, order, exact = minimum, 0, list[int](), True
+    peak, order, exact = minimum, list[int](), True
     for segment in problem.segments:
-        limit = max(int(effort * _MOVES_PER_SECOND), 2 * len(segment) ** 2)
-        reached, found = orders.search(segment, peak, live, limit)
-        while found is None:  # a peak that is easier to meet ends the search sooner
-            exact, limit = False, max(limit // 4, 2 * len(segment) ** 2)
-            reached, found = orders.search(segment, reached + reached // 16 + 1, live, limit)
-        peak, live = found[0], found[1]
-        order += found[2]
+        least, peak, own = orders.least_peak(segment, peak, effort * MOVES_PER_SECOND)
+        order, exact = order + own, exact and least == peak
     return Budgets(minimum, peak, tuple(order), exact)
 
 
-class _Orders:
+class Orders:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.readers = [sum(1 << i for i in readers) for readers in problem.readers.values()]
@@ -55,15 +50,43 @@ class _Orders:
             most = max((option.resident for option in own), key=len)
             self.options.append([option for option in own if option.resident == most])
         self.held = frozenset().union(*(options[0].resident for options in self.options))
+        self.work = 0
+        self._used = [self.held.intersection(op.reads + op.writes) for op in problem.operators]
+        self._next = [
+            sorted({reader for t in op.writes for reader in problem.readers[t]})
+            for op in problem.operators
+        ]
 
-    def moves(self, segment: range, done: int, live: int) -> Iterator[tuple[int, int, int]]:
+    def live_before(self, segment: range) -> list[int]:
+        """The tensors that are used both before a segment and from its start on."""
+        done = (1 << segment.start) - 1
+        waiting = (t for t in self.held if self.readers[t] & ~done)
+        writer = self.problem.writer
+        return [
+            t
+            for t in waiting
+            if self.readers[t] & done or writer.get(t, segment.start) < segment.start
+        ]
+
+    def least_peak(self, segment: range, enough: int, limit: float) -> tuple[int, int, list[int]]:
+        """A bound on the least peak of a segment, and the peak of an order, neither below `enough`;
+        and that order."""
+        live, shortest = (
+            sum(self.problem.rooms[t] for t in self.live_before(segment)),
+            2 * len(segment) ** 2,
+        )
+        least, order = self._search(segment, enough, live, max(limit, shortest))
+        peak = least
+        while order is None:  # a peak that is easier to meet ends the search sooner
+            limit /= 4
+            peak, order = self._search(segment, peak + peak // 16 + 1, live, max(limit, shortest))
+        return least, peak, order
+
+    def _moves(self, ready: int, done: int, live: int) -> Iterator[tuple[int, int, int]]:
         """Each operator that can run, with the bytes in use while it runs and after it."""
         problem, rooms = self.problem, self.problem.rooms
-        for i in bits(~done & ((1 << segment.stop) - 1)):
-            if problem.relatives[0][i] & ~done:
-                continue
-            op, left = problem.operators[i], ~(done | 1 << i)
-            used = self.held.intersection(op.reads + op.writes)
+        for i in bits(ready):
+            used, left = self._used[i], ~(done | 1 << i)
             new = [t for t in used if problem.writer.get(t, i) == i and not self.readers[t] & done]
             dead = [t for t in used if not self.readers[t] & left]
             during = live + sum(rooms[t] for t in new)
@@ -74,15 +97,19 @@ class _Orders:
             )
             yield i, during + extra, during - sum(rooms[t] for t in dead)
 
-    def search(
-        self, segment: range, allowed: int, live: int, limit: int
-    ) -> tuple[int, tuple[int, int, list[int]] | None]:
-        """The lowest peak not yet ruled out; and, within the limit, that peak, the bytes that stay,
-        and the order. Sets of finished operators are visited by peak, and then deepest first."""
+    def _search(
+        self, segment: range, allowed: int, live: int, limit: float
+    ) -> tuple[int, list[int] | None]:
+        """The lowest peak that is not ruled out, and within the limit an order that has it.
+
+        Sets of finished operators are visited by peak, and then deepest first.
+        """
+        before, stop = self.problem.relatives[0], self.work + limit
         start, goal = (1 << segment.start) - 1, (1 << segment.stop) - 1
-        queue, came_by = [(allowed, 0, live, start, -1)], dict[int, int]()
-        while limit > 0:
-            allowed, depth, live, done, last = heappop(queue)
+        ready = sum(1 << i for i in segment if not before[i] & ~start)
+        queue, came_by = [(allowed, 0, live, start, ready, -1)], dict[int, int]()
+        while self.work < stop:
+            allowed, depth, live, done, ready, last = heappop(queue)
             if done in came_by:
                 continue
             came_by[done] = last
@@ -91,13 +118,14 @@ class _Orders:
                 while done != start:
                     order.append(came_by[done])
                     done ^= 1 << order[-1]
-                return allowed, (allowed, live, order[::-1])
-            moves = list(self.moves(segment, done, live))
-            limit -= len(moves)
+                return allowed, order[::-1]
+            if last >= 0:
+                ready ^= sum(1 << i for i in self._next[last] if not before[i] & ~done) | 1 << last
+            moves = list(self._moves(ready & goal, done, live))
+            self.work += len(moves)
             # An operator that fits and frees room is never worth putting off.
-            for i, during, after in [m for m in moves if m[1] <= allowed and m[2] <= live][
-                :1
-            ] or moves:
-                if done | 1 << i not in came_by:
-                    heappush(queue, (max(allowed, during), depth - 1, after, done | 1 << i, i))
+            harmless = [move for move in moves if move[1] <= allowed and move[2] <= live]
+            for i, during, after in harmless[:1] or moves:
+                if (then := done | 1 << i) not in came_by:
+                    heappush(queue, (max(allowed, during), depth - 1, after, then, ready, i))
         return allowed, None

@@ -7,6 +7,10 @@ from accc.scheduling import packing
 from accc.scheduling.arena import largest_gap
 from accc.scheduling.cosma.menus import Menus, kind_of
 from accc.scheduling.cosma.problem import Plan, Problem, Step
+from accc.scheduling.packing.search import place_most
+
+# Stands for an operator's buffers, among the numbers of tensors.
+WORKSPACE = -1
 
 
 def needed_in_dram(problem: Problem, steps: Iterable[Step]) -> set[int]:
@@ -44,8 +48,8 @@ def settled(problem: Problem, steps: Iterable[Step]) -> Plan:
     return with_spills(problem, done)
 
 
-def packed(problem: Problem, plan: Plan, effort: float) -> Plan | None:
-    """A plan that lacks only addresses, with addresses; or None if the packer finds none."""
+def _blocks(problem: Problem, plan: Plan) -> tuple[list[packing.Buffer], list[dict[int, int]]]:
+    """The stays and workspaces of a plan, and for each step which of them its tensors use."""
     blocks: list[list[int]] = []  # first step, end and size
     current: dict[int, int] = {}
     uses = []
@@ -60,16 +64,28 @@ def packed(problem: Problem, plan: Plan, effort: float) -> Plan | None:
             current[new] = current[old]
         for t in option.resident:
             blocks[current[t]][1] = time + 1
-        uses.append(({t: current[t] for t in option.resident}, len(blocks)))
+        uses.append({WORKSPACE: len(blocks), **{t: current[t] for t in option.resident}})
         blocks.append([time, time + 1, problem.aligned(option.space)])
-    offsets = packing.solve([packing.Buffer(*x) for x in blocks], problem.capacity, effort).offsets
-    if offsets is None:
+    return [packing.Buffer(*block) for block in blocks], uses
+
+
+def packed(problem: Problem, plan: Plan, effort: float) -> Plan | None:
+    """A plan that lacks only addresses, with addresses; or None if the packer finds none."""
+    blocks, uses = _blocks(problem, plan)
+    if (offsets := packing.solve(blocks, problem.capacity, effort).offsets) is None:
         return None
-    steps = (
-        replace(step, addresses={t: offsets[b] for t, b in own.items()}, workspace=offsets[work])
-        for step, (own, work) in zip(plan.steps, uses, strict=True)
-    )
+    steps = []
+    for step, own in zip(plan.steps, uses, strict=True):
+        addresses = {t: offsets[own[t]] for t in step.option.resident}
+        steps.append(replace(step, addresses=addresses, workspace=offsets[own[WORKSPACE]]))
     return settled(problem, steps)
+
+
+def most_addresses(problem: Problem, plan: Plan, effort: float) -> list[dict[int, int]]:
+    """For each step of such a plan, addresses for its tensors and workspace, but for a few."""
+    blocks, uses = _blocks(problem, plan)
+    offsets = place_most(blocks, problem.capacity, effort)
+    return [{t: at for t, i in own.items() if (at := offsets[i]) is not None} for own in uses]
 
 
 def using_free_space(problem: Problem, menus: Menus, plan: Plan) -> Plan:

@@ -141,14 +141,17 @@ class Problem:
 
     @cached_property
     def segments(self) -> list[range]:
-        """Runs of operators such that every valid order finishes one before it starts the next."""
+        """Runs of operators such that every valid order finishes one before it starts the next.
+
+        All but the last end in an operator that needs all before it.
+        """
         segments: list[range] = []
         end = reach = len(self.operators)
         for i in reversed(range(end)):
             unrelated = ~self.relatives[0][i] & ((1 << i) - 1)
             fused = (m for option in self.operators[i].options for m in option.fuses)
             reach = min(reach, next(bits(unrelated), i), *fused)
-            if reach == i:
+            if reach == i and (i == 0 or self.relatives[0][i - 1].bit_count() == i - 1):
                 segments.append(range(i, end))
                 end = i
         return segments[::-1]

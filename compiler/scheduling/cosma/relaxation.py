@@ -1,30 +1,31 @@
-"""Solves COSMA's problem without addresses, by dynamic programming. That gives a bound and a plan.
+"""Solves COSMA's problem without addresses, segment by segment. That gives a bound and a plan.
 
-A state is the operators that are done, the tensors on chip, and which of those are nowhere else.
-The graph is cut into segments, which hand their undominated states on. Where a segment has too many
-states the least promising are dropped, and the bound gives up what they could have gained.
+Each segment hands its undominated states on to the next. Where one has too many states to try them
+all, beams look for a good plan, and the bound gives up what the other states could have gained.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
-from math import inf
-from operator import and_, itemgetter
-from typing import Any, TypeAlias
+from math import gcd, inf
 
+from accc.scheduling.cosma.beam import ALL, Beam, Reference, Scope, State
 from accc.scheduling.cosma.menus import Menus
-from accc.scheduling.cosma.moves import Move, Moves
+from accc.scheduling.cosma.moves import Moves, mask_of
+from accc.scheduling.cosma.orders import Orders
 from accc.scheduling.cosma.plans import with_spills
 from accc.scheduling.cosma.problem import Plan, Problem, Step, bits
 
-_WORK_PER_SECOND = 700_000
-# The states kept after each number of operators, in successive tries at a segment.
-_WIDTHS = (16, 256, inf)
-# How many of the cheapest states of the same operators each other one is compared with.
-_RIVALS = 12
-
-# Cost, tensors on chip, unsaved ones; then the state before, and the operator, option and fetches.
-State: TypeAlias = tuple[int, int, int, Any, int, Any, int]
+_WORK_PER_SECOND = 550_000
+_WORK_PER_ORDER_MOVE = 4
+_START: State = (0, 0, 0, None, 0, None, 0)
+# The runs at a segment, until one is exact or the work is spent. Each refers to the best order yet.
+_FIRST = Scope(16)
+_AFTER_LEAST_PEAK = Scope(48, 4, 3)
+_LATER = (
+    *(Scope(96, 4, 6), Scope(64, ALL, 2), Scope(), Scope(128, 2), Scope(384, 4, 9)),
+    *(Scope(256, 16, 3), Scope(2048, 4, 12), Scope(1024, 32, 3), Scope(16384, 4)),
+)
+_LOOSENING = (Scope(64, 3, 5), Scope(128, 2, 9))
 
 
 @dataclass(frozen=True)
@@ -36,182 +37,129 @@ class Relaxed:
 
 
 def relax(problem: Problem, menus: Menus, effort: float) -> Relaxed:
-    search, limit = _Search(Moves(problem, menus)), effort * _WORK_PER_SECOND
-    states: list[State] = [(0, 0, 0, None, 0, None, 0)]
-    doubt, ahead = 0.0, sum(len(segment) ** 2 for segment in problem.segments)
+    moves = Moves(problem, menus)
+    search, limit = _Search(moves), effort * _WORK_PER_SECOND
+    states, doubt, bound = [_START], 0.0, 0.0
+    ahead = sum(len(segment) ** 2 for segment in problem.segments)
     for segment in problem.segments:
         share = max(limit - search.work, 0) * len(segment) ** 2 / ahead
-        stop, ahead = search.work + max(share, 500 * len(segment)), ahead - len(segment) ** 2
-        exits: list[State] = []
-        enough, bound = inf, 0.0
-        for width in _WIDTHS:
-            found, dropped = search.run(segment, states, width, enough, stop)
-            exits = search.undominated(exits + found)
-            enough, bound = min(search.ceiling(segment, x) for x in exits), max(bound, dropped)
-            if bound >= enough or search.work >= stop:
-                break
-        doubt += max(enough - bound, 0)
-        states = exits
+        states, least, gap = search.solve(segment, states, max(share, 500 * len(segment)))
+        bound = max(bound, min(least, states[0][0]) - doubt)
+        doubt, ahead = doubt + gap, ahead - len(segment) ** 2
+    return Relaxed(_plan(problem, states[0]), max(int(moves.constant + bound) // moves.scale, 0))
 
-    steps, state = [], states[0]
-    while state[3] is not None:
-        steps.append(Step(state[4], state[5], {}, frozenset(bits(state[6])), 0))
+
+def loosened(problem: Problem, menus: Menus, plan: Plan, price: float, effort: float) -> Plan:
+    """A plan near this one that is easier to give addresses, since fewer steps fill the chip.
+
+    Each byte in the last fifth of the chip costs `price` bytes of traffic at each step.
+    """
+    moves = Moves(problem, menus)
+    beam, states = Beam(moves, price), [_START]
+    order = [i for step in plan.steps for i in (*sorted(step.option.fuses), step.operator)]
+    for segment in problem.segments:
+        share = effort * _WORK_PER_SECOND * len(segment) / len(order)
+        reference, exits, stop = (
+            Reference(order[segment.start : segment.stop]),
+            [],
+            beam.work + share,
+        )
+        for scope in (Scope(16, ALL, 1), *_LOOSENING):
+            found, _ = beam.run(
+                segment, states, scope, reference, inf, max(stop, beam.work + share / 8)
+            )
+            exits = beam.undominated(exits + found)
+            reference = _reference(exits[0], segment)
+        states = exits
+    return _plan(problem, states[0])
+
+
+def _plan(problem: Problem, state: State) -> Plan:
+    path = list(_path(state))[::-1]
+    steps = [Step(i, option, {}, frozenset(bits(fetched)), 0) for *_, i, option, fetched in path]
+    return with_spills(problem, steps)
+
+
+def _reference(state: State, segment: range) -> Reference:
+    path = list(_path(state, segment.start))[::-1]
+    order = [i for x in path for i in (*sorted(x[5].fuses), x[4])]
+    return Reference(order, {x[4]: x[0] - x[3][0] for x in path})
+
+
+def _path(state: State, first: int = 0) -> Iterator[State]:
+    """The states that led to one, from it back to the operators from `first` on."""
+    while state[3] is not None and state[4] >= first:
+        yield state
         state = state[3]
-    bound = search.moves.constant + max(states[0][0] - doubt, 0)
-    return Relaxed(with_spills(problem, steps[::-1]), max(int(bound) // search.moves.scale, 0))
 
 
 class _Search:
     def __init__(self, moves: Moves) -> None:
-        self.moves = moves
-        self._work = 0
-        problem = moves.problem
-        self._unpaid = [
-            (range(problem.writer.get(t, readers[0]) + 1, readers[-1] + 1), rest)
-            for t, readers in problem.readers.items()
-            if readers and (rest := moves.size.each[t] - moves.back.each[t])
-        ]
+        self._moves, self._beam, self._orders = moves, Beam(moves), Orders(moves.problem)
 
     @property
     def work(self) -> int:
-        return self._work + self.moves.work
+        return self._beam.work + self._orders.work * _WORK_PER_ORDER_MOVE
 
-    def ceiling(self, segment: range, state: State) -> int:
-        """The cost from which on this state dominates any other at the end of a segment."""
-        moves, last = self.moves, segment[-1]
-        cost, chip, unsaved = state[:3]
-        if moves.problem.relatives[0][last] == (1 << last) - 1:
-            # What the last operator always leaves on chip makes no difference.
-            always = reduce(and_, (move.made for move in moves.of[last]))
-            chip, unsaved = chip & ~always, unsaved & ~always
-        # A tensor that may be read in part has not paid for all of its return.
-        unpaid = sum(rest for span, rest in self._unpaid if segment.stop in span)
-        return cost + moves.size[unsaved] + moves.back[chip] + unpaid
+    def solve(
+        self, segment: range, entries: list[State], share: float
+    ) -> tuple[list[State], float, float]:
+        """The best states at a segment's end; the least cost of any that was missed; and what such
+        a one could gain on them by the end of the graph."""
+        beam, stop = self._beam, self.work + share
+        exits: list[State] = []
+        enough, bound = inf, float(entries[0][0])
 
-    def undominated(self, states: list[State]) -> list[State]:
-        """By rising cost, those that no cheaper one can turn into for the difference."""
-        if len(states) < 2:
-            return states
-        size, back = self.moves.size, self.moves.back
-        kept: list[State] = []
-        states.sort(key=itemgetter(0))
-        for state in states:
+        def run(scope: Scope, reference: Reference, part: float) -> None:
+            nonlocal exits, enough, bound
+            limit = beam.work + (stop - self.work) * part
+            found, dropped = beam.run(segment, entries, scope, reference, enough, limit)
+            exits = beam.undominated(exits + found)
+            enough, bound = min(beam.ceiling(segment, x) for x in exits), max(bound, dropped)
+
+        run(_FIRST, Reference(segment), 1)
+        if bound < enough and self._is_whole(segment):
+            capacity, limit = self._moves.problem.capacity, share / 4 / _WORK_PER_ORDER_MOVE
+            least, _, order = self._orders.least_peak(segment, capacity, limit)
+            bound = max(bound, self._forced(segment, entries, least - capacity))
+            run(_AFTER_LEAST_PEAK, Reference(order), 1)
+        for scope in _LATER:
+            if bound >= enough or self.work >= stop:
+                break
+            run(scope, _reference(exits[0], segment), 0.9 if scope == Scope() else 0.6)
+        return exits, bound, max(enough - bound, 0)
+
+    def _is_whole(self, segment: range) -> bool:
+        """Whether each operator needs on chip all of its tensors that are ever there."""
+        for i in segment:
+            op = self._moves.problem.operators[i]
+            used = mask_of(self._orders.held.intersection(op.reads + op.writes))
+            if not all(move.sole and move.taken | move.made == used for move in self._moves.of[i]):
+                return False
+        return True
+
+    def _forced(self, segment: range, entries: list[State], excess: int) -> int:
+        """The least cost after a segment of whole operators that needs `excess` bytes too many in
+        every order: tensors of that size leave and return, unless they have left already."""
+        moves, problem = self._moves, self._moves.problem
+        ops = problem.operators[segment.start : segment.stop]
+        entering = mask_of(self._orders.live_before(segment))
+        used = {t for op in ops for t in op.reads + op.writes} & self._orders.held
+        waiting = [
+            t
+            for t in {*used, *bits(entering)}
+            if len(problem.readers[t]) + (t in problem.writer) > 1
+        ]
+        if problem.alignment > 1 or any(moves.back.each[t] < moves.size.each[t] for t in waiting):
+            return 0
+        unit = gcd(*(problem.sizes[t] for t in waiting)) or 1
+        saved = moves.size[
+            mask_of(t for t in waiting if t not in problem.writer or t in problem.results)
+        ]
+
+        def paid(state: State) -> int:
             cost, chip, unsaved = state[:3]
-            for rival in kept[:_RIVALS]:
-                spare = cost - rival[0] - size[rival[2] & ~unsaved] - back[rival[1] & ~chip]
-                if spare >= 0 and spare >= size[lacks := chip & ~rival[1]] - back[lacks]:
-                    break
-            else:
-                kept.append(state)
-        self._work += len(states) * min(len(kept), _RIVALS) // 6
-        return kept
+            leaving = max((excess + -excess % unit) * moves.scale - moves.size[entering & ~chip], 0)
+            return cost + leaving + max(leaving - saved - moves.size[entering & ~unsaved], 0)
 
-    def run(
-        self, segment: range, entries: list[State], width: float, enough: float, stop: float
-    ) -> tuple[list[State], float]:
-        """The states that end a segment for less than `enough`, and the least cost of any that was
-        dropped on the way. Fewer than `width` are kept where the work would pass `stop`."""
-        layers: list[dict[int, dict[tuple[int, int], State]]] = [
-            {} for _ in range(len(segment) + 1)
-        ]
-        layers[0][(1 << segment.start) - 1] = {(x[1], x[2]): x for x in entries}
-        dropped, size, per_state = inf, self.moves.size, 20.0
-        for depth in range(len(segment)):
-            begun = self.work
-            groups = {done: self.undominated([*x.values()]) for done, x in layers[depth].items()}
-            layers[depth] = {}
-            count = sum(map(len, groups.values()))
-            affordable = (stop - begun) / per_state / max((len(segment) - depth) / 3, 1)
-            if count > (keep := int(max(min(width, affordable), 1))):
-                # A full chip is likely to spill soon.
-                ranked = [
-                    (x[0] + size[x[2]] // 2, done, x) for done in groups for x in groups[done]
-                ]
-                ranked.sort(key=itemgetter(0))
-                dropped = min(dropped, *(x[0] for _, _, x in ranked[keep:]))
-                groups, count = {}, keep
-                for _, done, state in ranked[:keep]:
-                    groups.setdefault(done, []).append(state)
-            begun = self.work
-            for done, states in groups.items():
-                ready = [
-                    (move, dying, layers[depth + move.members.bit_count()])
-                    for move, dying in self._ready(segment, done)
-                ]
-                dropped = min(dropped, self._expand(done, states, ready, enough))
-            per_state = 1.3 * (self.work - begun) / count + 1 if count else per_state
-        return [x for states in layers[-1].values() for x in states.values()], dropped
-
-    def _ready(self, segment: range, done: int) -> Iterator[tuple[Move, int]]:
-        waiting = ~done
-        self._work += len(segment) // 8
-        for i in bits(waiting & ((1 << segment.stop) - 1)):
-            for move in self.moves.of[i]:
-                if not (move.needs & waiting or move.members & done):
-                    self._work += 2
-                    yield move, self.moves.dying(move, done)
-
-    def _is_harmless(self, move: Move, dying: int, chip: int, unsaved: int) -> bool:
-        """Whether a move costs nothing now, and leaves results that can stand in for an operand."""
-        moves = self.moves
-        if move.taken & ~chip or move.overwritten & ~dying or move.costs[0]:
-            return False
-        if move.streamed & unsaved or moves.back[move.streamed & (chip | ~dying)]:
-            return False
-        if moves.room[chip & ~move.taken] + move.front.spaces[0] > move.free:
-            return False
-        made = moves.size[move.made]
-        return not made or (
-            move.made.bit_count() == 1
-            and any(moves.size.each[t] >= made for t in bits(move.taken & dying & unsaved))
-        )
-
-    def _expand(
-        self,
-        done: int,
-        states: list[State],
-        ready: list[tuple[Move, int, dict[int, dict[tuple[int, int], State]]]],
-        enough: float,
-    ) -> float:
-        """Add the successors of some states. The result is the least cost of any that was left."""
-        moves, dropped, work = self.moves, inf, 0
-        size, back = moves.size, moves.back
-        shrinking = [
-            entry
-            for entry in ready
-            if entry[0].sole and size[entry[0].made] <= size[entry[0].taken & entry[1]]
-        ]
-        for state in states:
-            so_far, chip, unsaved = state[:3]
-            chosen = ready
-            for entry in shrinking:
-                if self._is_harmless(entry[0], entry[1], chip, unsaved):
-                    chosen = [entry]
-                    break
-            for move, dying, layer in chosen:
-                fetched, lost = move.taken & ~chip, move.overwritten & ~dying
-                cost = so_far + size[fetched] - back[fetched]
-                saved = (move.streamed | lost) & unsaved
-                if move.streamed or lost:
-                    cost += size[saved] + back[move.streamed & (chip | ~dying) | lost]
-                work += 1
-                if cost >= enough:
-                    continue
-                bystanders = chip & ~(move.taken | dying)
-                evictions, complete = move.evictions.get(bystanders) or moves.evictions(
-                    move, bystanders
-                )
-                if not complete:
-                    dropped = min(dropped, cost)
-                after = (chip | move.taken | move.made) & ~(dying | lost)
-                fresh = (unsaved & ~saved | move.unsaved) & after
-                successors = layer.setdefault(done | move.members, {})
-                work += len(evictions)
-                for evicted, price, option in evictions:
-                    total = cost + price + size[evicted & fresh]
-                    if total < enough:
-                        key = after ^ evicted, fresh & ~evicted
-                        if key not in successors or total < successors[key][0]:
-                            successors[key] = (total, *key, state, move.operator, option, fetched)
-        self._work += work
-        return dropped
+        return min(map(paid, entries))

@@ -5,17 +5,21 @@ from collections.abc import Sequence
 from accc.scheduling.cosma.greedy import EVICTIONS, baseline, follow
 from accc.scheduling.cosma.menus import Menus, kind_of, menus_of
 from accc.scheduling.cosma.orders import budgets
-from accc.scheduling.cosma.plans import packed, using_free_space
+from accc.scheduling.cosma.plans import most_addresses, packed, using_free_space
 from accc.scheduling.cosma.problem import Option, Plan, Problem, Solution, Step
-from accc.scheduling.cosma.relaxation import relax
+from accc.scheduling.cosma.relaxation import loosened, relax
 from accc.scheduling.cosma.validate import validate
 from accc.scheduling.errors import expect
 
-# One program takes this many options and links between uses; a larger graph is taken in windows.
+# One program takes this many steps, and options and links between uses. A larger graph is taken in
+# windows.
+_LONGEST = 60
 _MAX_CHOICES = 4_000
+# What a byte of a nearly full chip costs, in successive tries at a plan that can be packed.
+_PRICES = (0, 0.01, 0.15, 0.6)
 _WINDOWS = (10, 20)
 # A deterministic second of CP-SAT lasts about this many real ones on these programs.
-_CP_SAT_SECOND = 4
+_CP_SAT_SECOND = 5
 
 
 def solve(problem: Problem, effort: float = 10) -> Solution:
@@ -28,8 +32,8 @@ def solve(problem: Problem, effort: float = 10) -> Solution:
         if all(fuses for _, _, fuses in menu):
             need = min(problem.need(o) for o in problem.operators[i].options if not o.fuses)
             expect(False, f"operator {i} needs {need} bytes, and there are {problem.capacity}")
-    relaxed = relax(problem, menus, 0.6 * effort)
-    search = _Search(problem, menus, relaxed.plan, relaxed.bound, 0.4 * effort)
+    relaxed = relax(problem, menus, 0.5 * effort)
+    search = _Search(problem, menus, relaxed.plan, relaxed.bound, 0.2 * effort)
     if effort > 0:
         plan, reason = search.run(effort), "the work limit was reached"
     else:
@@ -58,7 +62,7 @@ class _Search:
 
     def run(self, effort: float) -> Plan:
         problem, menus = self.problem, self.menus
-        plan = self._best(packed(problem, self.guide, effort / 20) or self._repaired())
+        plan = self._addressed(effort)
         if not self._is_optimal(plan):
             orders = {tuple(range(len(menus))), budgets(problem, effort / 10).order}
             starts = (baseline(problem, menus, o, e) for o in sorted(orders) for e in EVICTIONS)
@@ -67,7 +71,7 @@ class _Search:
             plan = self._by_windows(plan, length)
         choices = sum(len(front.options) for menu in menus for front in menu.values())
         choices += sum(len(readers) ** 2 for readers in problem.readers.values())
-        if not self._is_optimal(plan) and choices <= _MAX_CHOICES:
+        if not self._is_optimal(plan) and len(plan.steps) <= _LONGEST and choices <= _MAX_CHOICES:
             everything = {
                 i: [option for front in menus[i].values() for option in front.options]
                 for i in _operators(plan.steps)
@@ -94,16 +98,30 @@ class _Search:
         self._left -= spent + 0.005
         return self._best(plan, found), bound
 
-    def _repaired(self) -> Plan:
-        """Addresses for the relaxation's order and residency, at the least extra traffic."""
-        steps = self.guide.steps
+    def _addressed(self, effort: float) -> Plan:
+        """The relaxation's plan if the packer can place it, or else the best of some near it."""
+        problem, guide, found = self.problem, self.guide, list[Plan]()
+        for price in _PRICES:
+            if price:
+                guide = loosened(problem, self.menus, guide, price, effort / 12)
+            if found and guide.traffic(problem) >= min(plan.traffic(problem) for plan in found):
+                break
+            if plan := packed(problem, guide, effort / (8 if price else 20)):
+                return self._best(plan, *found)
+            found.append(self._repaired(guide, effort / 50))
+        return self._best(*found)
+
+    def _repaired(self, guide: Plan, effort: float) -> Plan:
+        """Addresses for a plan's order and residency, at the least extra traffic."""
+        steps = guide.steps
         agenda = [(step.operator, self._up_to(step)) for step in steps]
-        plan = self._best(*(follow(self.problem, self.menus, agenda, e) for e in EVICTIONS))
+        wishes = most_addresses(self.problem, guide, effort)
+        plan = self._best(*(follow(self.problem, self.menus, agenda, e, wishes) for e in EVICTIONS))
         options = {
             i: list(dict.fromkeys([*own, step.option]))
             for (i, own), step in zip(agenda, plan.steps, strict=True)
         }
-        if not self._is_optimal(plan):
+        if not self._is_optimal(plan) and len(steps) <= _LONGEST:
             plan, _ = self._improve(plan, range(len(steps)), options, False, self._left / 3)
         return plan
 

@@ -1,7 +1,8 @@
-"""Splits a packing problem into independent parts, and tries first fit before the full search."""
+"""Splits a problem into independent parts, and tries quick methods before the full search."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from math import gcd
 
@@ -9,9 +10,13 @@ import numpy as np
 
 from accc.runtime.formats import Array
 from accc.scheduling.errors import expect
+from accc.scheduling.packing.greedy import first_fit, squeaky_wheel
 from accc.scheduling.packing.problem import LARGEST, Buffer, Solution
 from accc.scheduling.packing.skyline import OutOfWork, Part, Skyline, Work
 from accc.scheduling.packing.validate import validate
+
+# What repeated first fit may take of the work that is left.
+_GREEDY_SHARE = 0.15
 
 
 def solve(buffers: Sequence[Buffer], capacity: int, effort: float = 60) -> Solution:
@@ -28,8 +33,7 @@ def solve(buffers: Sequence[Buffer], capacity: int, effort: float = 60) -> Solut
     for members in _independent(buffers, real):
         order, unit, part = _normalised([buffers[i] for i in members], capacity)
         try:
-            found = _first_fit(part)
-            found = Skyline(part, work).solve() if found is None else found
+            found = _search(part, work)
         except OutOfWork:
             return Solution(None, peak, False, "the work limit was reached")
         if found is None:
@@ -40,6 +44,34 @@ def solve(buffers: Sequence[Buffer], capacity: int, effort: float = 60) -> Solut
             offsets[members[position]] = offset * unit
     validate(buffers, offsets, capacity)
     return Solution(tuple(offsets), peak, True, "every buffer is placed")
+
+
+def _search(part: Part, work: Work) -> Array | None:
+    """Each method has problems that it alone finds easy. The last is complete."""
+    found = first_fit(part)
+    if found is not None or (found := squeaky_wheel(part, work, _GREEDY_SHARE)).min() >= 0:
+        return found
+    skyline = Skyline(part)
+    with suppress(OutOfWork):
+        return skyline.solve(Work(work.take(0.3, 2)))
+    if seconds := work.take(0.8, 3):
+        from accc.scheduling.packing.program import solve_program
+
+        if (found := solve_program(part, seconds)) is not None:
+            return found
+    return skyline.solve(work)
+
+
+def place_most(buffers: Sequence[Buffer], capacity: int, effort: float) -> list[int | None]:
+    """Offsets for as many buffers as a quick search can place, and None for the others."""
+    offsets: list[int | None] = [0] * len(buffers)
+    real = [i for i, buffer in enumerate(buffers) if buffer.size and buffer.lower < buffer.upper]
+    for members in _independent(buffers, real):
+        order, unit, part = _normalised([buffers[i] for i in members], capacity)
+        found = squeaky_wheel(part, Work(effort), len(members) / len(real))
+        for position, offset in zip(order.tolist(), found.tolist(), strict=True):
+            offsets[members[position]] = None if offset < 0 else offset * unit
+    return offsets
 
 
 def _peak(buffers: Sequence[Buffer]) -> tuple[int, int]:
@@ -83,23 +115,3 @@ def _normalised(buffers: Sequence[Buffer], capacity: int) -> tuple[Array, int, P
     table, order = min(directions, key=lambda direction: direction[0])
     first, end, size, alignment, duration = np.array(table, np.int64)
     return order, unit, Part(first, end, size, alignment, duration, capacity // unit)
-
-
-def _first_fit(part: Part) -> Array | None:
-    """Each buffer in the lowest gap that holds it: the largest first, or else the longest."""
-    length = part.end - part.first
-    for keys in ((-length, -part.size), (-part.size, -length)):
-        offsets = np.full(len(length), -1)
-        for i in np.lexsort(keys).tolist():
-            met = (offsets >= 0) & (part.first < part.end[i]) & (part.end > part.first[i])
-            others = np.flatnonzero(met)
-            others = others[np.argsort(offsets[others])]
-            tops = np.maximum.accumulate(np.append(0, offsets[others] + part.size[others]))
-            tops += -tops % part.alignment[i]
-            gaps = np.flatnonzero(np.append(offsets[others], part.capacity) - tops >= part.size[i])
-            if not len(gaps):
-                break
-            offsets[i] = tops[gaps[0]]
-        else:
-            return offsets
-    return None

@@ -9,7 +9,7 @@ Run times have a heavy tail, so short runs with different branching rules take t
 failure they jump back over placements that had no part in it.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from itertools import count, pairwise
 from random import Random
@@ -23,6 +23,7 @@ from accc.runtime.formats import Array
 _CELLS_PER_SECOND = 300_000_000
 _CELLS_PER_NODE = 30_000
 _LARGEST_TABLE = 30_000_000
+_MOST_ROUNDS = 100
 
 # How a run picks among the lowest buffers, and how it ranks them.
 _STRATEGIES = (
@@ -59,6 +60,18 @@ class Work:
         if self._left < 0:
             raise OutOfWork
 
+    def take(self, share: float, most: float) -> float:
+        """Set a share of what is left aside, and say how many seconds that is; `most` at most."""
+        seconds = min(max(self._left, 0) * share / _CELLS_PER_SECOND, most)
+        self._left -= seconds * _CELLS_PER_SECOND
+        return seconds
+
+    def rounds(self, share: float, cells: int) -> Iterator[None]:
+        """As many rounds of so many cells as a share of what is left pays for, up to a limit."""
+        for _ in range(min(int(self._left * share / cells), _MOST_ROUNDS)):
+            self._left -= cells
+            yield
+
 
 @dataclass(frozen=True)
 class Part:
@@ -80,11 +93,11 @@ def _luby(run: int) -> int:
 
 
 class Skyline:
-    def __init__(self, part: Part, work: Work) -> None:
+    def __init__(self, part: Part) -> None:
         sections = np.arange(part.end.max())
         if len(sections) * len(part.size) > _LARGEST_TABLE:
             raise OutOfWork
-        self._part, self._work = part, work
+        self._part, self._work, self._runs, self._random = part, Work(0), count(), Random(0)
         largest = max(part.capacity, int(part.alignment.max()))
         self._size = part.size.astype(np.int32 if largest < 1 << 28 else np.int64)
         self._alignment = part.alignment.astype(self._size.dtype)
@@ -96,10 +109,10 @@ class Skyline:
         self._blame = np.zeros(len(part.size))
         self._rule, self._nodes_left, self._jumps = "", 0, True
 
-    def solve(self) -> Array | None:
-        """The offsets, or None if there are none."""
-        part, random, size = self._part, Random(0), len(self._size)
-        for run in count():
+    def solve(self, work: Work) -> Array | None:
+        """The offsets, or None if there are none. After `OutOfWork`, a call goes on searching."""
+        part, random, size, self._work = self._part, self._random, len(self._size), work
+        for run in self._runs:
             turn, strategy = divmod(run, len(_STRATEGIES))
             self._rule, ranking = _STRATEGIES[strategy]
             noise = np.array([random.uniform(0.85, 1.15) for _ in range(size)])

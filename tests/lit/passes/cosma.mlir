@@ -8,7 +8,7 @@ func.func @main(%x: tensor<4x4xf32>) -> (tensor<4x4xf32>, tensor<4x4xf32>) {
 }
 
 // The input comes in once, and each result leaves once.
-// CHECK: accc.schedule = {traffic = 192 : i64, lower_bound = 192 : i64, stop_reason = "the plan meets the bound", capacity = 300 : i64}
+// CHECK: accc.schedule = {traffic = 192 : i64, lower_bound = 192 : i64, stop_reason = "the plan meets the bound", capacity = 300 : i64, layer_by_layer_bytes = 320 : i64}
 // CHECK: [[X:%.*]] = accel.fetch %x : tensor<4x4xf32, #accel.at<{{.*}}>>
 // CHECK: %y = looptree.nest [d0 = 4, d1 = 4] space {{.*}} : tensor<4x4xf32, #accel.at<{{.*}}>>
 // CHECK: [[Y:%.*]] = accel.spill %y

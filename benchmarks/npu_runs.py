@@ -1,0 +1,38 @@
+"""Compiles for `npu` and simulates, for the benchmarks of traffic."""
+
+import logging
+import time
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+import accc
+from accc.driver.compile import Observer, compile_observed
+from accc.runtime.data import random_inputs
+
+# Scales come from random inputs here, since they do not change the traffic.
+logging.getLogger("accc").setLevel(logging.ERROR)
+
+
+def simulate(folder: Path, expected: int) -> None:
+    session = accc.runtime.load(folder / "out")
+    session.run(None, random_inputs(session.get_inputs(), 0))
+    assert session.counters["dram_bytes"] == expected
+
+
+def compile_and_run(
+    model: onnx.ModelProto, folder: Path, settings: dict[str, Any], run: bool = True
+) -> tuple[dict[str, Any], int, Counter[str]]:
+    """The report; the bytes moved, which the simulator must confirm; each step's CPU seconds."""
+    marks: list[tuple[str, float]] = []
+    observer = Observer(step=lambda name: marks.append((name, time.process_time())))
+    program = compile_observed(observer, model, folder / "out", "npu", settings)
+    seconds: Counter[str] = Counter()
+    for (name, start), (_, end) in pairwise([*marks, ("", time.process_time())]):
+        seconds[name] += end - start
+    if run:
+        simulate(folder, program.report["dram_bytes"])
+    return program.report, program.report["dram_bytes"], seconds
