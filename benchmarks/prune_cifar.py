@@ -21,7 +21,7 @@ import onnxruntime
 VISION = Path(os.environ.get("ACCC_DATA", Path(__file__).parents[2] / "shared" / "data"), "vision")
 OPTIONS = ["--macs 0.5 --strategy uniform", "--macs 0.5"]
 HEADING = (
-    "| Network | Options | MACs | Zeros | Dense, % | Pruned, % | Agreement, % | Episode, s |\n"
+    "| Network | Options | Zeros | MACs | Dense, % | Pruned, % | Agreement, % | Episode, s |\n"
     + "|---" * 8
     + "|"
 )
@@ -52,21 +52,26 @@ def classes(model: Path, test: Path) -> np.ndarray:
     return np.load(stored)
 
 
+def scores(model: Path, out: Path, test: Path) -> list[str]:
+    """The share of MACs; the dense and the pruned model's accuracy and their agreement, in %."""
+    onnx.checker.check_model(pruned := onnx.load(out), full_check=True)
+    labels, before, after = np.load(test)["labels"], classes(model, test), classes(out, test)
+    percents = [
+        f"{100 * x.mean():.1f}" for x in (before == labels, after == labels, after == before)
+    ]
+    return [f"{macs(pruned) / macs(onnx.load(model)):.4f}", *percents]
+
+
 def measure(model: Path, data: Path, test: Path, options: str, folder: Path) -> None:
     name = "-".join([model.stem, *(word.strip("-").replace(":", "of") for word in options.split())])
     out, stored = folder / f"{name}.onnx", folder / f"{name}.json"
     if not stored.exists():
         words = ["prune", model, "--data", data, "-o", out, *options.split(), "--json"]
         stored.write_bytes(subprocess.check_output([sys.executable, "-m", "accc", *words]))
-    result, pruned = json.loads(stored.read_bytes()), onnx.load(out)
-    onnx.checker.check_model(pruned, full_check=True)
-    labels, before, after = np.load(test)["labels"], classes(model, test), classes(out, test)
-    cells = [
-        *(model.stem, f"`{options}`", f"{macs(pruned) / macs(onnx.load(model)):.4f}"),
-        f"{1 - result['nonzero_weights']['pruned'] / result['weights']['pruned']:.3f}",
-        *(f"{100 * x.mean():.1f}" for x in (before == labels, after == labels, after == before)),
-        f"{result['seconds_per_episode']:.2f}",
-    ]
+    result = json.loads(stored.read_bytes())
+    zeros = 1 - result["nonzero_weights"]["pruned"] / result["weights"]["pruned"]
+    cells = [model.stem, f"`{options}`", f"{zeros:.3f}", *scores(model, out, test)]
+    cells.append(f"{result['seconds_per_episode']:.2f}")
     print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -5,8 +5,6 @@
 Runs are stored in FOLDER as they go: a second call resumes, or only prints the tables. "To match N"
 is the median number of episodes to reach the median reward of cold starts of N episodes. For a cold
 start it is the episode in which it found its own best. A run with history stops at the last goal.
-
-The transfers `resnet18` and `mobilenet_v1` need the files that prune_imagenet.py puts in FOLDER.
 """
 
 import os
@@ -169,15 +167,21 @@ def measure(arguments: argparse.Namespace) -> None:
         print_table(transfer, runs, episodes)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def common_options(description: str, seeds: int, episodes: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--runs", type=Path, required=True)
-    parser.add_argument("--transfers", nargs="+", choices=TRANSFERS, default=["ratio", "network"])
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--episodes", type=int, default=100)
-    parser.add_argument("--brief", action="store_true", help="only cold, and all three ways")
+    parser.add_argument("--seeds", type=int, default=seeds)
+    parser.add_argument("--episodes", type=int, default=episodes)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=np.inf, help="stop after this long")
+    return parser
+
+
+def main() -> None:
+    transfers = ["ratio", "network"]
+    parser = common_options(__doc__, seeds=5, episodes=50)
+    parser.add_argument("--transfers", nargs="+", choices=transfers, default=transfers)
+    parser.add_argument("--brief", action="store_true", help="only cold, and all three ways")
     measure(parser.parse_args())
 
 

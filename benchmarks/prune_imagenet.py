@@ -1,36 +1,39 @@
-"""Prunes ResNet-18 and MobileNet v1 to half their MACs, uniformly and with the agent.
+"""Prunes ResNet-18 and MobileNet v1 to half their MACs, with and without history from ResNet-20.
 
     python benchmarks/prune_imagenet.py --runs FOLDER [--networks resnet18 mobilenet_v1]
 
 Half of the ImageNet sample serves the search, and the other half the final score. ResNet-18 is
 pretrained. MobileNet v1 has seeded weights, so only its agreement with the dense model counts.
-With --files-only it just writes the models and the data, which prune_history.py takes too.
+All runs on a network share one calibration, and the best episode of all is refitted and scored.
 """
 
+import prune_history  # first, since it sets the number of threads
+
+# isort: split
 import argparse
 import io
-import os
 import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
 from PIL import Image
-from prune_cifar import HEADING, measure
+from prune_cifar import scores
 
+from accc.pruning import store
 from accc.pruning.execution import Stepper
 from accc.pruning.loading import read_network
+from accc.pruning.output import write_model
 from accc.runtime.formats import Array
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import networks
 
-VISION = Path(os.environ.get("ACCC_DATA", Path(__file__).parents[2] / "shared" / "data"), "vision")
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
 
 def write_data(folder: Path) -> None:
-    sample = np.load(VISION / "imagenet_sample_1000.npz")
+    sample = np.load(prune_history.VISION / "imagenet_sample_1000.npz")
     jpegs = np.split(sample["jpeg_bytes"], sample["offsets"][1:-1])
     for name, start in (("test", 1), ("search", 0)):
         images = np.empty((500, 3, 224, 224), np.float16)
@@ -65,7 +68,7 @@ def mobilenet_v1(images: Array) -> onnx.ModelProto:
     return network.to_model()
 
 
-def write_model(name: str, folder: Path) -> None:
+def write_dense(name: str, folder: Path) -> None:
     if name == "resnet18":
         model = networks.resnet(18, networks.pretrained_weights(name))
     else:
@@ -74,30 +77,33 @@ def write_model(name: str, folder: Path) -> None:
     onnx.save(model, folder / f"{name}.onnx")
 
 
+def finish(name: str, folder: Path) -> None:
+    model, out = folder / f"{name}.onnx", folder / f"{name}-pruned.onnx"
+    if not out.exists():
+        records = [store.read_run(run)[1] for run in folder.glob(f"{name}-0.5-*")]
+        best = max(records, key=lambda record: max(record.rewards))
+        space = prune_history.problem_of(name, folder).space
+        counts = np.rint(best.ratios[np.argmax(best.rewards)] * space.sizes).astype(np.int64)
+        write_model(space.finish(counts), out, model)
+    print(f"\n{name}: share of MACs, dense and pruned accuracy, agreement: ", end="")
+    print(*scores(model, out, folder / "imagenet_test.npz"), flush=True)
+
+
 def main() -> None:
     names = ["resnet18", "mobilenet_v1"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=Path, required=True)
+    parser = prune_history.common_options(__doc__, seeds=3, episodes=20)
     parser.add_argument("--networks", nargs="+", choices=names, default=names)
-    parser.add_argument("--strategies", nargs="+", default=["uniform", "ddpg"])
-    parser.add_argument("--episodes", type=int, default=40)
-    parser.add_argument("--files-only", action="store_true")
     arguments = parser.parse_args()
     folder = arguments.runs
     folder.mkdir(parents=True, exist_ok=True)
-    data, test = folder / "imagenet_search.npz", folder / "imagenet_test.npz"
-    if not data.exists():
+    if not (folder / "imagenet_search.npz").exists():
         write_data(folder)
     for name in arguments.networks:
         if not (folder / f"{name}.onnx").exists():
-            write_model(name, folder)
-    if arguments.files_only:
-        return
-    print(HEADING)
-    for name in arguments.networks:
-        for strategy in arguments.strategies:
-            options = f"--macs 0.5 --strategy {strategy} --episodes {arguments.episodes}"
-            measure(folder / f"{name}.onnx", data, test, f"{options} --reward-samples 16", folder)
+            write_dense(name, folder)
+        prune_history.measure(argparse.Namespace(**vars(arguments), transfers=[name], brief=True))
+        finish(name, folder)
+        prune_history.problem_of.cache_clear()
 
 
 if __name__ == "__main__":

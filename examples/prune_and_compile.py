@@ -103,7 +103,7 @@ def main() -> None:
     for name in ("model", "data", "test", "folder"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--episodes", type=int, default=60)
+    parser.add_argument("--episodes", type=int, default=30)
     parser.add_argument("--batch", type=int, default=1000, help="on the GPU")
     parser.add_argument("--precision", default="float32", help="on the GPU")
     arguments = parser.parse_args()

@@ -12,6 +12,9 @@ from accc.pruning.refit import Calibration, dense_solver, restoring_gain
 from accc.pruning.space import Cost, Part, Space
 from accc.runtime.formats import Array
 
+# onnxruntime's fast convolution takes only such numbers of channels.
+_FAST_MULTIPLE = 4
+
 
 class ChannelSpace(Space):
     """Each group's units are ranked once, and a part keeps the first ones."""
@@ -80,19 +83,24 @@ class ChannelSpace(Space):
         return self._dependences.remove(self._keep(counts))
 
     def sketch(self, counts: Array) -> Network:
-        keep, network = self._keep(counts), self.cut(counts)
+        """Some removed channels are still computed, and then read with weights of zero."""
+        padded = counts + -counts % _FAST_MULTIPLE
+        keep, present, network = self._keep(counts), self._keep(padded), self.cut(padded)
         for layer in self._mixing:
             if (columns := keep[self._columns[layer]]).all():
                 continue
             statistics = self._calibration.statistics[layer]
-            rows = self._kept_outputs(layer, keep)[: statistics.moments.shape[1]]
+            rows = self._kept_outputs(layer, present)[: statistics.moments.shape[1]]
             dense = layer.matrices(self._network.constants[layer.weight]).compress(rows, 1)
             moments = statistics.moments.compress(rows, 1)
             solve = dense_solver(statistics.gram.compress(columns, 1).compress(columns, 2))
             weights = solve(kept := moments.compress(columns, 2))
             weights *= restoring_gain(dense * moments, weights * kept)
             shift = dense @ statistics.mean - weights @ statistics.mean[:, columns]
-            layer.store(network, weights, network.constants[layer.bias] + shift.ravel())
+            read = columns[present[self._columns[layer]]]
+            filled = np.zeros((*weights.shape[:2], len(read)), np.float32)
+            filled[:, :, read] = weights
+            layer.store(network, filled, network.constants[layer.bias] + shift.ravel())
         return network
 
     def finish(self, counts: Array) -> Network:

@@ -100,6 +100,7 @@ def prune(request: Request, progress: Progress) -> dict[str, Any]:
     episodes = len(baselines) if request.strategy == "uniform" else request.episodes
     if resumed := min(len(run.episodes), episodes):
         _log.info("resuming after episode %d of %d, from %s", resumed, episodes, folder)
+    progress.step("search")
     for _ in problem.explore(search, run, episodes):
         progress.episode(len(search.episodes), episodes, search.ranked()[0].reward)
     uniform = max(map(problem.reward, baselines))

@@ -107,7 +107,9 @@ class Layer:
     def outputs(self, y: Array, positions: Array) -> Array:
         """A tensor shaped like the output, at the same positions, as [channel, column]."""
         if not self.is_conv:
-            return np.asarray(y.reshape(-1, y.shape[-1])[positions].T, np.float32)
+            # The positions wrap if the layer's rows do not grow with the batch.
+            rows = np.take(y.reshape(-1, y.shape[-1]), positions, axis=0, mode="wrap")
+            return np.asarray(rows.T, np.float32)
         taken = np.take(y.reshape(*y.shape[:2], -1), positions, axis=2)
         return np.asarray(taken.transpose(1, 0, 2).reshape(y.shape[1], -1), np.float32)
 

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, inliner
 
 from accc.frontend.onnx_file import Model, read_model, read_tensor
 from accc.pruning.execution import fixed_batch, run
@@ -22,6 +22,8 @@ _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dequantize", "Sequence",
 
 def read_network(model: Model) -> Network:
     proto, folder = read_model(model)
+    if proto.functions:
+        proto = inliner.inline_local_functions(proto)
     graph = proto.graph
     if graph.sparse_initializer:
         raise Error("the model has sparse initializers; export it with dense ones")

@@ -109,6 +109,13 @@ def odd_windows(g, x):
     return conv(g, y, 6, 4, dilations=[2, 1], strides=[1, 2], pads=[2, 0, 1, 1])
 
 
+def tokens(g, x):
+    rows = g.op("Reshape", g.op("Transpose", x, perm=[0, 2, 3, 1]), ints(g, 0, 36, 8))
+    rows = g.op("LayerNormalization", rows, g.parameter([8], mean=1))
+    hidden = g.op("Add", g.parameter([12]), linear(g, rows, 8, 12))
+    return g.op("Add", rows, linear(g, g.op("Mul", hidden, g.op("Erf", hidden)), 12, 8))
+
+
 def softmax(g, x):
     return conv(g, conv(g, g.op("Softmax", x, axis=1), 8, 6), 6, 4)
 
@@ -136,6 +143,7 @@ CASES = {
     resized: [8],
     shared_weights: [8, 8, 8],
     odd_windows: [6, 8],
+    tokens: [12],
     softmax: [6],
     shuffle: [6],
 }
@@ -156,12 +164,11 @@ def counted_macs(model):
     dims = {t.name: list(t.dims) for t in graph.initializer}
     total = 0
     for node in graph.node:
-        if node.op_type == "Conv":
+        if node.op_type in ("Conv", "Gemm", "MatMul"):
             value = next(v for v in [*graph.value_info, *graph.output] if v.name == node.output[0])
-            image = [d.dim_value for d in value.type.tensor_type.shape.dim[2:]]
-            total += np.prod(dims[node.input[1]] + image)
-        elif node.op_type in ("Gemm", "MatMul"):
-            total += np.prod(dims[node.input[1]])
+            shape = [d.dim_value for d in value.type.tensor_type.shape.dim]
+            places = shape[2:] if node.op_type == "Conv" else shape[1:-1]
+            total += np.prod(dims[node.input[1]] + places)
     return total
 
 
@@ -190,7 +197,7 @@ def test_removal_equals_zeroing_the_readers(body):
 
 
 @pytest.mark.parametrize("body", CASES, ids=lambda body: body.__name__)
-def test_refit_helps_and_macs_are_exact(body):
+def test_refit_helps_and_macs_are_exact(body, monkeypatch):
     model = build(body)
     problem = Problem(read_network(model), DATA)
     problem.calibrate()
@@ -200,6 +207,9 @@ def test_refit_helps_and_macs_are_exact(body):
     counts = space.sizes // 2
     cut, fitted = (make(counts).to_model() for make in (space.cut, space.finish))
     assert relative_error(run(fitted)[0], dense) < relative_error(run(cut)[0], dense)
+    padded = space.sketch(counts).to_model()
+    monkeypatch.setattr("accc.pruning.channels._FAST_MULTIPLE", 1)
+    assert relative_error(run(padded)[0], run(space.sketch(counts).to_model())[0]) < 1e-5
     assert space.cost(counts / space.sizes) == pytest.approx(counted_macs(fitted))
 
 
@@ -213,6 +223,22 @@ def test_copies_of_channels_go_first_and_cost_nothing(batch):
     problem.calibrate()
     for make in (problem.space.sketch, problem.space.finish):
         assert problem.scorer(make(np.array([4]))).relative_error < 0.02
+
+
+def test_half_precision_probabilities_and_an_open_image_size():
+    g = Graph()
+    x = g.op("Relu", conv(g, g.input("x", ["n", 3, "h", "w"], "float16"), 3, 12))
+    pooled = g.op("Flatten", g.op("GlobalMaxPool", conv(g, x, 12, 6)))
+    for tensor in g.initializers:
+        half = onnx.numpy_helper.to_array(tensor).astype(np.float16)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(half, tensor.name))
+    data = Data({"x": DATA.inputs["x"].astype(np.float16)})
+    problem = Problem(read_network(g.model(g.op("Softmax", pooled))), data)
+    problem.calibrate()
+    pruned = problem.space.finish(np.array([10]))
+    onnx.checker.check_model(pruned.to_model(), full_check=True)
+    assert problem.scorer(pruned).reward > 0.7
+    assert run(pruned.to_model(), {"x": np.ones([1, 3, 9, 7], np.float16)})[0].shape == (1, 6)
 
 
 def recorded(path, kind):

@@ -146,10 +146,9 @@ def execute(arguments: argparse.Namespace) -> int:
         def episode(done: int, episodes: int, best: float) -> None:
             nonlocal printed
             line = f"episode {done} of {episodes}, best reward {best:.4f}"
-            step(line if sys.stderr.isatty() else "search")
-            if not sys.stderr.isatty() and (
-                time.monotonic() > printed + _PAUSE or done == episodes
-            ):
+            if sys.stderr.isatty():
+                step(line)
+            elif time.monotonic() > printed + _PAUSE or done == episodes:
                 print(f"accc: {line}", file=sys.stderr)
                 printed = time.monotonic()
 
