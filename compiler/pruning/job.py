@@ -73,7 +73,7 @@ def prune(request: Request, progress: Progress) -> dict[str, Any]:
     progress.step("read the model and the data")
     original = read_network(request.model)
     data = read_samples(request.data, original)
-    multiple = compiler.multiple if compiler else 1
+    multiple = compiler.multiple(request.measure) if compiler else 1
     problem = Problem(original, data, request.pattern, request.reward_samples, multiple)
     tester = None
     if request.test_data:

@@ -31,9 +31,9 @@ def plot(rewards: Sequence[float], uniform: float, parts: Sequence[Part], counts
             bars.bar(np.flatnonzero(chosen), ratios[chosen], label=label)
     names = [printable(part.name)[-32:] for part in parts]
     bars.set_xticks(range(len(parts)), names, rotation=90, fontsize=8, parse_math=False)
-    bars.set(title="Ratio of each layer", ylabel="Share kept", ylim=(0, 1))
+    bars.set(title="Ratio of each layer", ylabel="Share kept", ylim=(0, 1.15))
     if coupled.any():
-        bars.legend(loc="lower left")
+        bars.legend(loc="upper left", ncols=2, frameon=False)
     image = io.BytesIO()
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # of missing glyphs
         figure.savefig(image, format="png", dpi=100)

@@ -6,6 +6,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import gcd
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +24,12 @@ from accc.runtime.data import Data
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 from accc.targets import load_target
+from accc.targets.backends.ila import array_shape
 
 _READERS = {"dram_bytes": traffic_of, "latency": seconds_of}
 # Kernels of these back ends read channels in vectors.
 _MULTIPLES = {"cuda": 8, "opencl": 8}
+_LARGEST_MULTIPLE = 16
 
 _SCALE_SAMPLES = 8
 _RANDOM_PROBES = 3
@@ -50,7 +53,12 @@ class Compiler:
     ) -> None:
         self._arguments = target, settings, shapes
         self.target = load_target(target, settings)
-        self.multiple = _MULTIPLES.get(self.target.backend, 1)
+
+    def multiple(self, measure: str) -> int:
+        """The step of channel counts. An array takes as long for part of its width as for all."""
+        if measure == "latency" and self.target.backend == "ila":
+            return gcd(*array_shape(self.target.settings["array"]), _LARGEST_MULTIPLE)
+        return _MULTIPLES.get(self.target.backend, 1)
 
     def measure(self, network: Network, samples: Data, measure: str) -> Measurement:
         numbered = network.copy()

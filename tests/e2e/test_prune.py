@@ -14,6 +14,7 @@ import accc
 from accc.cli.main import main
 from accc.pruning.history import WAYS
 from accc.pruning.problem import Problem
+from accc.report.totals import seconds_of
 
 
 @pytest.fixture(autouse=True)
@@ -128,6 +129,19 @@ def test_dram_bytes_are_the_compilers(prune):
     ]
     assert list(result["dram_bytes"].values()) == moved
     assert 0.54 < moved[1] / moved[0] <= 0.6
+
+
+@pytest.mark.slow
+def test_latency_is_the_compilers(prune):
+    result = prune("--latency 0.7 --set format=int8 --set array=8x8 --set effort=0")
+    assert all(layer["kept"] % 8 == 0 for layer in result["layers"])
+    settings, calibrate = {"format": "int8", "array": "8x8", "effort": 0}, "data.npz"
+    seconds = [
+        seconds_of(accc.compile(model, "program", settings=settings, calibrate=calibrate).report)
+        for model in ("model.onnx", "out.onnx")
+    ]
+    assert list(result["latency"].values()) == seconds
+    assert 0.5 < seconds[1] / seconds[0] <= 0.7
 
 
 @pytest.mark.parametrize(
