@@ -49,14 +49,12 @@ def _channels_first(m: Matcher, rows: Value, result: Sequence[int]) -> Value:
 
 
 def matmul(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
-    """A product of two matrices is a linear layer. So is one with batch axes, or with its weights
-    on the left, once it is reshaped, transposed or cut up."""
+    """Rows times one matrix are a linear layer. So is a product with its weights on the left, once
+    it is transposed, and each entry of a batched one."""
     if not (isinstance(op, nn.MatmulOp) and _plain(op) and m.wants("linear")):
         return
     b, origin, result = m.b, Origin.of(op), shape_of(op.result)
     left, right = b.known(op.left), b.known(op.right)
-    if len(result) > 2 and not m.flexible:
-        return
     swap = (*range(len(result) - 2), len(result) - 1, len(result) - 2)
     constant = isinstance(left, np.ndarray) or prod(shape(right)[:-2]) > 1
     if m.flexible and prod(shape(left)[:-2]) == 1 and constant:
@@ -65,7 +63,7 @@ def matmul(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
     elif prod(shape(right)[:-2]) == 1:
         weights = _matrix(m, b.transpose(right, swap))
         yield b.reshape(_linear(m, _matrix(m, left), weights, origin), result)
-    elif (count := prod(result[:-2])) <= _MOST_PARTS:
+    elif m.flexible and (count := prod(result[:-2])) <= _MOST_PARTS:
         pair = left, b.transpose(right, swap)
 
         def entry(x: Value, index: Sequence[int]) -> Value:
@@ -131,11 +129,7 @@ def _linear_behind(
         if isinstance(op, CallOp):
             if op.operation.data == "linear" and op.accelerator is None:
                 yield op, path
-        elif (
-            isinstance(op, nn.ReshapeOp | nn.TransposeOp)
-            and m.flexible
-            and len(path) < _LONGEST_PATH
-        ):
+        elif isinstance(op, nn.ReshapeOp | nn.TransposeOp) and len(path) < _LONGEST_PATH:
             yield from _linear_behind(m, op.input, (op, *path))
 
 
@@ -268,7 +262,7 @@ def layer_norm(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
     if not (isinstance(op, nn.LayerNormOp) and m.wants("layer_norm")):
         return
     sizes, extras = shape_of(op.input), [m.b.known(x) for x in op.extras]
-    if any(prod(shape(x)[:-1]) > 1 for x in extras) or (len(sizes) != 2 and not m.flexible):
+    if any(prod(shape(x)[:-1]) > 1 for x in extras):
         return
     zeros = _zeros(op.input, sizes[-1])
     given = [m.b.expand(m.b.reshape(x, shape(x)[-1:]), sizes[-1:]) for x in extras]
