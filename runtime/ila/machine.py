@@ -4,10 +4,11 @@ Samples run side by side in lanes, under one control flow. That flow cannot depe
 so the writes of one run can be put on a tape, and played again for the next samples.
 """
 
+import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -232,30 +233,29 @@ class Machine(Sequencer):
         """A function's value on every bit pattern."""
         if (name, parameters) not in self._tables:
             function = self.model.definition(name)
-            if not 0 < function.bits <= _MOST_TABLE_BITS:
-                raise SimulationError(f"{name} must take 1 to {_MOST_TABLE_BITS} bits")
-            scope = self.scope(dict(zip(function.parameters, parameters, strict=True)))
-            value = _TableCompiler(self, function.bits, scope).with_sharing(function.body)
-            self._tables[name, parameters] = np.ascontiguousarray(value.get(())[0])
+            text = json.dumps(ila.to_json((function, parameters)))
+            self._tables[name, parameters] = _tabulated(text)
         return self._tables[name, parameters]
 
 
-class _Compiler(VectorCompiler):
-    def __init__(self, machine: Machine, scope: Scope) -> None:
-        super().__init__(machine.model)
-        self._machine, self._scope = machine, scope
+@lru_cache(maxsize=32)
+def _tabulated(text: str) -> Array:
+    """Keyed by the text of a function and its parameters, so that machines share their tables."""
+    function, parameters = ila.from_json(json.loads(text))
+    if not 0 < function.bits <= _MOST_TABLE_BITS:
+        raise SimulationError(f"{function.name} must take 1 to {_MOST_TABLE_BITS} bits")
+    scope = Scope(dict(zip(function.parameters, parameters, strict=True)), {})
+    value = _TableCompiler(function.bits, scope).with_sharing(function.body)
+    return np.ascontiguousarray(value.get(())[0])
+
+
+class _TableCompiler(VectorCompiler):
+    def __init__(self, bits: int, scope: Scope) -> None:
+        super().__init__(ila.Ila("a function's body", (), ()))
+        self._bits, self._scope = bits, scope
 
     def _control(self, expression: ila.Control) -> Any:
-        return _frozen(control(expression, self._scope))
-
-    def _table(self, call: ila.Call) -> Array:
-        return self._machine.table(call.name, self._control(call.parameters))
-
-
-class _TableCompiler(_Compiler):
-    def __init__(self, machine: Machine, bits: int, scope: Scope) -> None:
-        super().__init__(machine, scope)
-        self._bits = bits
+        return control(expression, self._scope)
 
     def _leaf(self, node: ila.Tile | ila.Bytes | ila.Argument) -> Value:
         if not isinstance(node, ila.Argument):
@@ -266,14 +266,20 @@ class _TableCompiler(_Compiler):
         return Value(patterns.shape, node.format, lambda _: patterns.astype(node.format)[None])
 
 
-class _WriteCompiler(_Compiler):
+class _WriteCompiler(VectorCompiler):
     def __init__(
         self, machine: Machine, form: _Form, layouts: Sequence[_Layout], scope: Scope
     ) -> None:
-        super().__init__(machine, scope)
-        self._form, self._layouts = form, layouts
+        super().__init__(machine.model)
+        self._machine, self._scope, self._form, self._layouts = machine, scope, form, layouts
         leaves: list[ila.Vector] = [*form.tiles, *form.data]
         self._slots = {id(leaf): slot for slot, leaf in enumerate(leaves)}
+
+    def _control(self, expression: ila.Control) -> Any:
+        return _frozen(control(expression, self._scope))
+
+    def _table(self, call: ila.Call) -> Array:
+        return self._machine.table(call.name, self._control(call.parameters))
 
     def compile(self) -> _Compiled:
         value, (target, *sources) = self.with_sharing(self._form.write.value), self._layouts
@@ -282,11 +288,8 @@ class _WriteCompiler(_Compiler):
             raise SimulationError(
                 f"cannot write {value.format}{list(value.shape)} to {target.format}{list(shape)}"
             )
-        get = value.get
-        if shape and not value.shape:  # one number for each lane
-            get = lambda words: value.get(words).reshape(-1, *[1] * len(shape))  # noqa: E731
         store = self._machine.writer(target)
-        return _Compiled(get, store, sum(map(self._traffic, sources)), self._traffic(target))
+        return _Compiled(value.get, store, sum(map(self._traffic, sources)), self._traffic(target))
 
     def _traffic(self, layout: _Layout) -> int:
         off_chip = self._machine.memories[layout.memory].off_chip

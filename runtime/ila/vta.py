@@ -130,13 +130,21 @@ def _load(kind: int) -> Instruction:
 
 
 def _store() -> Instruction:
+    """Where rows overlap in DRAM, the later one stays."""
     rows, columns = _field("y_size"), _field("x_size")
-    target = _rows(DRAM, "int8", BLOCK, _field("dram"), _field("x_stride"), rows, columns)
-    source = _rows("acc", "int32", BLOCK, _field("sram"), columns, rows, columns)
+    pitch, row = _field("x_stride"), Field("row")
+
+    def write(first: Expression | int, height: Expression | int) -> Write:
+        target = _rows(DRAM, "int8", BLOCK, _field("dram") + first * pitch, pitch, height, columns)
+        sums = _rows(
+            "acc", "int32", BLOCK, _field("sram") + first * columns, columns, height, columns
+        )
+        return Write(target, sums.cast("int8"))
+
     copy = (
         Require(_field("type").eq(OUT), f"a store has the type {OUT}"),
         Require(Field("word").bits(112, 16).eq(0), "a store cannot pad"),
-        Write(target, source.cast("int8")),
+        If(pitch >= columns, (write(0, rows),), (For("row", rows, (write(row, 1),)),)),
     )
     program = If(rows * columns, copy), *_tokens(_STORE_QUEUE)
     return Instruction("store", _field("opcode").eq(STORE), program=program)
@@ -225,8 +233,11 @@ def vta(
         Memory("acc", accumulator_bytes),
     )
     operations = {MIN: "min", MAX: "max", ADD: "add", SHR: "shr", MUL: "mul"}
+    no_buffer = _field("type").eq(OUT) | (_field("type") > ACC_8BIT)
+    empty = _field("opcode").eq(LOAD) & no_buffer & _field("x_size").eq(0)
     instructions = (
         *map(_load, _LOADS),
+        Instruction("load nothing", empty, program=_tokens(_COMPUTE_QUEUE)),
         _store(),
         _gemm(),
         *(_alu(op, name) for op, name in operations.items()),

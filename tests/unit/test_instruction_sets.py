@@ -91,6 +91,14 @@ def test_vta_refuses_what_it_cannot_do(fields, message):
         Machine(vta.vta()).issue({"word": packed(vta.FIELDS, **fields)})
 
 
+def test_vta_stores_overlapping_rows_in_order():
+    machine = Machine(vta.vta())
+    machine.view(dense("acc", "int32", 0, 6, 16))[0] = np.arange(6)[:, None]
+    sizes = {"y_size": 2, "x_size": 3, "x_stride": 1}
+    machine.issue({"word": packed(vta.FIELDS, opcode=vta.STORE, type=vta.OUT, **sizes)})
+    assert machine.view(dense("dram", "int8", 0, 4, 16))[0, :, 0].tolist() == [0, 3, 4, 5]
+
+
 def test_control_cannot_differ_between_samples():
     machine = Machine(vta.vta(), lanes=2)
     machine.view(dense("dram", "uint8", 0, 1))[1] = 1
@@ -253,6 +261,14 @@ def test_flexasr_reads_back_only_the_fields_of_a_register():
             poke(machine, address, written)
         machine.issue({"mode": "R", "address": address, "data": 0})
         assert int.from_bytes(machine.view(ANSWER).tobytes(), "little") == expected
+
+
+def test_flexasr_folds_and_ignores_addresses_as_its_decoders_do():
+    machine = Machine(flexasr())
+    poke(machine, 0x35601010, 7)
+    poke(machine, 0x35400060, 9)
+    machine.issue({"mode": "R", "address": 0x35600010, "data": 0})
+    assert machine.view(ANSWER)[0, 0] == 7
 
 
 def test_what_would_hang_flexasr_is_an_error():

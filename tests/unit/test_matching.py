@@ -116,6 +116,13 @@ def test_pooling_becomes_steps_over_rows(kind, attributes, exact):
     assert len(matched(model, "flexasr", matching="exact")[0]) == exact
 
 
+def test_a_maximum_whose_index_is_wanted_stays_exact():
+    g = Graph()
+    g.op("MaxPool", g.input("x", [1, 2, 4, 16]), name="y", kernel_shape=[2, 2])
+    g.nodes[-1].output.append("where")
+    assert matched(g.model("y", "where"), "flexasr")[0] == []
+
+
 def test_attention_needs_one_matrix_for_keys_and_values():
     for same in (True, False):
         g = Graph()

@@ -233,12 +233,24 @@ def _pool_rows(m: Matcher, windows: Value, function: str, origin: Origin) -> Val
     return y if function == "max" else m.b.apply("mul", y, 1 << rounds)
 
 
+def _searched_for(x: SSAValue) -> bool:
+    """Whether a tensor is tested for equality, as a maximum is to find its index. Rounded, it
+    would equal nothing."""
+    for user in (use.operation for use in x.uses):
+        if isinstance(user, nn.ElementwiseOp):
+            if any(step.function == "eq" for step in user.full_body.steps):
+                return True
+        elif isinstance(user, nn.ReshapeOp | nn.TransposeOp) and _searched_for(user.result):
+            return True
+    return False
+
+
 def pooling(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
     """Pooling over pairs of rows. Any other window is laid out as rows, and halved in steps."""
     if not (isinstance(op, nn.PoolOp | nn.ReduceOp) and _plain(op) and m.wants("pool_rows")):
         return
     function, sizes, result = op.function.data, shape_of(op.input), shape_of(op.result)
-    if function not in ("max", "add") or len(sizes) < 3:
+    if function not in ("max", "add") or len(sizes) < 3 or _searched_for(op.result):
         return
     if isinstance(op, nn.ReduceOp):
         if m.flexible and op.axes.data == tuple(range(2, len(sizes))) and prod(sizes[2:]) > 1:

@@ -1,8 +1,9 @@
 """FlexASR's instructions: accesses to its buffers and registers, and the starts of its units."""
 
+from collections.abc import Sequence
 from functools import cache
 
-from accc.runtime.ila.control import Peek
+from accc.runtime.ila.control import Equal, Expression, Peek
 from accc.runtime.ila.datapath import ADDRESS, ANSWER, DATA, MODE, WORD, port_instructions
 from accc.runtime.ila.flexasr import control, layout, numbers, units
 from accc.runtime.ila.flexasr.layout import CONFIGURATION, GLOBAL_BUFFER, PE_SPAN, PES, Register
@@ -19,6 +20,7 @@ from accc.runtime.ila.language import (
     Write,
 )
 
+_PAGE = 1 << 20
 _INTERRUPTS = Peek("interrupts", 0, 0, 32)
 _IN_EACH_PE = {
     "weights": (layout.WEIGHTS, layout.WEIGHT_VECTORS * WORD),
@@ -43,6 +45,22 @@ def _start(unit: Register, program: tuple[Statement, ...]) -> Instruction:
     return Instruction(f"start {unit.name}", decode, program=(work,))
 
 
+def _folded(port: Port) -> Expression:
+    """A buffer sees only as many address bits as it needs, so it repeats through its page."""
+    return ADDRESS - ADDRESS % _PAGE // port.size * port.size if port.size < _PAGE else ADDRESS
+
+
+def _unused(ports: Sequence[Port], others: Sequence[Instruction]) -> Instruction:
+    """The chip ignores a write to any other address of its own."""
+    decode = MODE.eq("W")
+    for page in [port.base // _PAGE for port in ports]:
+        decode &= (ADDRESS // _PAGE).eq(page).eq(False)
+    decode &= (ADDRESS >= GLOBAL_BUFFER) & (layout.partition(PES) > ADDRESS)
+    for other in others:
+        decode &= Equal(other.decode, False)
+    return Instruction("write nothing", decode)
+
+
 @cache
 def flexasr() -> Ila:
     ports = (
@@ -62,14 +80,15 @@ def flexasr() -> Ila:
         Memory("interrupts", 4, control=True),
     )
     programs = control.control(), units.reduce(), units.norm(), units.zero_pad(), units.attention()
+    controls = *map(_access, layout.REGISTERS), *map(_start, layout.UNITS, programs)
     wait = (
         Require(_INTERRUPTS > 0, "no unit has run, so no interrupt comes"),
         Set("interrupts", 0, 4, _INTERRUPTS - 1),
     )
     instructions = (
-        *(instruction for port in ports for instruction in port_instructions(port)),
-        *map(_access, layout.REGISTERS),
-        *map(_start, layout.UNITS, programs),
+        *(each for port in ports for each in port_instructions(port, _folded(port))),
+        *controls,
+        _unused(ports, controls),
         Instruction("wait", MODE.eq("Q"), program=wait),
     )
     reset = tuple(
