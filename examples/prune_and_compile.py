@@ -108,7 +108,9 @@ def main() -> None:
     parser.add_argument("--precision", default="float32", help="on the GPU")
     arguments = parser.parse_args()
     results = [prune(name, arguments) for name in arguments.variants]
-    dense = dram_bytes(arguments.model, arguments.folder)
+    if not (stored := arguments.folder / "dense.json").exists():
+        stored.write_text(json.dumps(dram_bytes(arguments.model, arguments.folder)))
+    dense = json.loads(stored.read_text())
     rows = [("dense", results[0]["test_data"]["dense"]["accuracy"], 1.0, dense)]
     for name, result in zip(arguments.variants, results, strict=True):
         accuracy, macs = result["test_data"]["pruned"]["accuracy"], result["macs"]
