@@ -29,6 +29,11 @@ def _headlines(report: Report) -> list[tuple[str, str]]:
     for total in other_totals(report):
         notes = f" ({'; '.join(total.notes)})" if total.notes else ""
         lines += [(total.title, total.value + notes)]
+    if "design" in report:
+        lines += [("Design", f"{report['design']}, at about {report['clock_mhz']:.0f} MHz")]
+    for i, point in enumerate(report.get("designs", ())):
+        about = f"{point['seconds'] * 1e3:.3g} ms, {point['dsps']:,} DSPs"
+        lines += [("" if i else "Pareto front", f"{point['design']}: {about}")]
     return lines + ([("Basis", report["basis"])] if "basis" in report else [])
 
 

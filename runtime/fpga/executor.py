@@ -26,9 +26,9 @@ class Executor:
         self._cl = cl = import_opencl()
         self._plan = plan = artifact.json(PLAN)
         self._outputs = [TensorSpec.from_json(spec) for spec in artifact.manifest["outputs"]]
-        self._device, self._is_portable = device, program is None
-        self._spills = self._is_portable and plan["on_chip_bytes"] > device.local_mem_size
-        if self._is_portable:
+        self._device, self.is_portable = device, program is None
+        self._spills = self.is_portable and plan["on_chip_bytes"] > device.local_mem_size
+        if self.is_portable:
             if plan["float64"] and not device.double_fp_config:
                 raise UnavailableError(f"the program uses float64, which {self._name} lacks")
             source = artifact.path(PORTABLE).read_text("utf-8")
@@ -70,7 +70,7 @@ class Executor:
                 made.set_arg(i, value)
             return made
 
-        if not (layer and self._is_portable):
+        if not (layer and self.is_portable):
             return [(kernel(name, buffers), (1,), (1,)) for name, buffers in step["calls"]]
         engine = kernel("engine", [x for _, buffers in step["calls"] for x in buffers], self._chips)
         most = engine.get_work_group_info(

@@ -74,8 +74,10 @@ class FpgaSession(Session):
 
     def __init__(self, artifact: Artifact) -> None:
         super().__init__(artifact)
-        self._steps = len(artifact.json(PLAN)["steps"])
         self._runner, self._lock = _start(artifact), threading.Lock()
+        portable = isinstance(self._runner, Executor) and self._runner.is_portable
+        steps = artifact.json(PLAN)["steps"]
+        self._launches = sum(1 if portable else len(step["calls"]) for step in steps)
 
     def _run_stacks(self, inputs: Sequence[Array], runs: int) -> list[Array]:
         def after(layer: int, fetch: Callable[[], Array]) -> None:
@@ -87,7 +89,7 @@ class FpgaSession(Session):
                 self._runner.run([x[run, ...] for x in inputs], after if self.watch else None)
                 for run in range(runs)
             ]
-        self.counters = {"layers_run": runs * self._steps}
+        self.counters = {"kernel_launches": runs * self._launches}
         return [np.stack(each) for each in zip(*results, strict=True)]
 
 
