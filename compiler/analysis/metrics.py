@@ -95,8 +95,7 @@ def _scores(x: Array, axis: int, places: tuple[int, ...]) -> Array:
     x = np.asarray(x, np.float32 if x.itemsize < 4 else np.promote_types(x.dtype, np.float32))
     if axis == -1:
         return np.asarray(x.reshape(*places, -1))
-    swapped: Array = x.reshape(len(x), -1, places[1]).swapaxes(1, 2)
-    return swapped
+    return np.asarray(x.reshape(len(x), -1, places[1]).swapaxes(1, 2))
 
 
 def _surprise(scores: Array, own: Array, are_probabilities: Array) -> Array:
@@ -104,7 +103,8 @@ def _surprise(scores: Array, own: Array, are_probabilities: Array) -> Array:
     with np.errstate(all="ignore"):
         top = scores.max(-1, keepdims=True)
         of_logits = np.log(np.exp(scores - top).sum(-1)) + (top - own)[..., 0]
-        return np.where(are_probabilities, -np.log(own[..., 0] / scores.sum(-1)), of_logits)
+        of_probabilities = -np.log(own[..., 0] / scores.sum(-1))
+        return np.asarray(np.where(are_probabilities, of_probabilities, of_logits))
 
 
 def joined(parts: Sequence[Tallies]) -> Tallies:

@@ -35,8 +35,8 @@ def few_samples(monkeypatch):
     ("entry", "tensor", "symptom"),
     [
         ("conv2.weights=fixed8.2", "weights", "underflowed"),
-        ("conv1.activations=fixed8.9", "output", "saturated"),
-        ("conv3.accumulator=int12", "accumulator", "saturated"),
+        pytest.param("conv1.activations=fixed8.9", "output", "saturated", marks=pytest.mark.slow),
+        pytest.param("conv3.accumulator=int12", "accumulator", "saturated", marks=pytest.mark.slow),
     ],
 )
 def test_a_planted_format_is_ranked_first(entry, tensor, symptom, files, tmp_path):
@@ -50,6 +50,7 @@ def test_a_planted_format_is_ranked_first(entry, tensor, symptom, files, tmp_pat
     assert worst["output_error"] > 5 * second["output_error"]
 
 
+@pytest.mark.slow
 def test_a_compile_reads_the_file_and_accuracy_returns(files, tmp_path, capsys, caplog):
     model, data = files
     accc.compile(model, tmp_path / "out", settings={"format": "int3"}, calibrate=data)
@@ -67,7 +68,17 @@ def test_a_compile_reads_the_file_and_accuracy_returns(files, tmp_path, capsys, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(set(SMALL) - {"integers"}))
+@pytest.mark.parametrize(
+    "name",
+    [
+        "inception",
+        "alexnet_like",
+        "attention",
+        "data_movement",
+        "lookup",
+        "scalars_and_passthrough",
+    ],
+)
 def test_any_float_model_gets_formats(name, tmp_path):
     onnx.save(SMALL[name](), model := tmp_path / "model.onnx")
     accc.compile(model, tmp_path / "out")

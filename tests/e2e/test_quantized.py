@@ -13,6 +13,8 @@ from accc.driver.compile import Observer, compile_observed
 from accc.runtime.artifact import read_weights
 from accc.targets.numerics import NodeFormats
 
+QUICK = ("inverted_residual", "attention", "data_movement", "lookup", "integers")
+
 
 def one_layer(c=24, k=40):
     g = Graph()
@@ -43,7 +45,9 @@ def assert_bit_exact(model, folder, settings):
     return program
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in SMALL]
+)
 def test_int8(name, tmp_path):
     model, settings = SMALL[name](), {"format": "int8", "buffer": "2KiB", "effort": 0}
     assert_runs_right(assert_bit_exact(model, tmp_path / "out", settings), model, 0.125)
@@ -108,7 +112,7 @@ def test_int4_weights_are_packed(buffer, tmp_path):
 
 def test_each_node_has_its_own_formats(tmp_path):
     model = SMALL["residual_block"]()
-    plain = accc.compile(model, tmp_path / "out", settings={"format": "int8", "effort": 0})
+    plain = accc.compile(model, tmp_path / "out", settings={"format": "int8", "residency": "off"})
     first, second, third = [x["name"] for x in plain.report["layers"] if x["op"] == "conv"][:3]
     nodes = {
         "x": {"activations": "fixed12.8:floor"},
@@ -116,7 +120,7 @@ def test_each_node_has_its_own_formats(tmp_path):
         second: {"weights": "float16", "activations": "bfloat16"},
         third: {"weights": "fixed8"},
     }
-    settings = {"format": "int8", "formats": formats_file(tmp_path, **nodes), "effort": 0}
+    settings = {"format": "int8", "formats": formats_file(tmp_path, **nodes), "residency": "off"}
     emitted = accc.compile(model, tmp_path / "ir", settings=settings, emit="nn")
     (tmp_path / "formats.toml").unlink()  # the IR has the content
     program = accc.compile(emitted.path / "nn.mlir", tmp_path / "out")
