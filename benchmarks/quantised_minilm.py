@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import networks
 
 TOKENS, SAMPLES = 32, 16
-SETTINGS = {"effort": 0}
+SETTINGS = {"residency": "off"}
 
 
 def sample(seed: int) -> dict[str, np.ndarray]:

@@ -64,7 +64,7 @@ def outcome(case, target="npu"):
     Some cases expect more precision than their own graph has. Such a case is `as onnxruntime` if
     that misses it too, and accc agrees with it.
     """
-    settings = {"effort": 0} if target == "npu" else {}
+    settings = {"residency": "off"} if target == "npu" else {}
     prepared = AcccBackend.prepare(case.model, target=target, settings=settings)
     graph = case.model.graph
     for inputs, outputs in case.data_sets:

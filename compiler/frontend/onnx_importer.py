@@ -66,7 +66,8 @@ def import_onnx(
 
     block, weights = Block(), Weights()
     walker = Walker(
-        Shared(NnBuilder(InsertPoint.at_end(block), weights), functions, folder), opsets
+        Shared(NnBuilder(InsertPoint.at_end(block), weights, limited=True), functions, folder),
+        opsets,
     )
     try:
         sizes, symbolic = input_shapes(inputs, shapes or {})

@@ -226,6 +226,10 @@ _LOOP = """go = Constant <value = bool {1}> ()
             "limit of 1,000 rounds",
         ),
         (parse(many_constants(50)), "'Det'"),
+        (
+            parse(many_constants(0).replace("Det(a0)", "MatMul(a0, a0)")),
+            "together exceed the limit",
+        ),
     ],
     ids=[
         "functions",
@@ -237,6 +241,7 @@ _LOOP = """go = Constant <value = bool {1}> ()
         "loop",
         "endless",
         "broadcasts",
+        "product",
     ],
 )
 def test_limits_are_refused_without_allocating(refusal, model, message):

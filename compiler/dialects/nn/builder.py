@@ -74,28 +74,43 @@ def check_working_size(sizes: Sequence[int]) -> None:
         )
 
 
+def _folding_work(op: HostOp, operands: Sequence[Array]) -> int:
+    """What folding costs beside its result, in bytes. 64 multiply-accumulates count as one."""
+    if op.name == "matmul":
+        return prod(op.shape) * operands[0].shape[-1] // 64
+    if op.name not in ("conv", "pool"):
+        return 0
+    (n, c, *sizes), pads = operands[0].shape, op.attributes["pads"]
+    padded = [size + sum(pads[axis :: len(sizes)]) for axis, size in enumerate(sizes)]
+    window = op.attributes.get("window") or operands[1].shape[2:]
+    for each in (padded, (*op.shape[2:], *window)):
+        check_folded_size((n, c, *each), op.attributes["accumulator"])
+    return prod(op.shape) * prod(window) * (operands[1].shape[1] if operands[1:] else 1) // 64
+
+
 def _compact(x: Array) -> Array:
     """Without the repeats along the axes over which it is only broadcast."""
     return np.asarray(x[tuple(slice(None if stride else 1) for stride in x.strides)])
 
 
 class NnBuilder:
-    """Inserts ops at one point, at the current `location`. Bad operands raise VerifyException."""
+    """Inserts ops at one point, at the current `location`. Bad operands raise VerifyException.
 
-    def __init__(self, point: InsertPoint, weights: Weights) -> None:
+    If it is `limited`, all that it folds counts against a budget.
+    """
+
+    def __init__(self, point: InsertPoint, weights: Weights, limited: bool = False) -> None:
         self.location: LocationAttr = UnknownLoc()
         self._builder = Builder(point)
         self._weights = weights
         self._handles: dict[int, SSAValue] = {}
         self._views: dict[tuple[Any, ...], tuple[Array, Array]] = {}
-        self._budget: int | None = None
+        self._budget = 2 * MAX_FOLDED_BYTES if limited else None
 
     def allow(self, given: Value) -> None:
-        """From now on, folding may make only so much, in proportion to the constants `given`."""
-        size = given.nbytes if isinstance(given, np.ndarray) else 0
-        self._budget = (
-            2 * MAX_FOLDED_BYTES if self._budget is None else self._budget
-        ) + size * _FOLDING_GROWTH
+        """The budget grows with each constant that the model gives."""
+        if self._budget is not None and isinstance(given, np.ndarray):
+            self._budget += given.nbytes * _FOLDING_GROWTH
 
     def _spend(self, size: int) -> None:
         if self._budget is not None:
@@ -168,7 +183,7 @@ class NnBuilder:
         elif kind is nn.ReshapeOp and _compact(operands[0]).size == 1:
             return np.broadcast_to(_compact(operands[0]).reshape(()), op.shape)
         check_folded_size(op.shape, op.format)
-        self._spend(prod(made) * width(op.format))
+        self._spend(prod(made) * width(op.format) + _folding_work(op, operands))
         return op(*operands)
 
     def elementwise(

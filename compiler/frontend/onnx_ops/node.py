@@ -146,8 +146,9 @@ class Node:
                 raise Error(
                     f"opset {self.opset} gives it no attribute {name!r}; export the model again"
                 )
-            if attribute.type != declared[name].type.value:
-                expected = AttributeProto.AttributeType.Name(declared[name].type.value)
+            kind: Any = declared[name].type
+            if attribute.type != int(kind):
+                expected = AttributeProto.AttributeType.Name(int(kind))
                 raise Error(f"the attribute {name!r} must be {expected}; export the model again")
 
     def wants(self, output: int) -> bool:
