@@ -3,6 +3,7 @@
 Nothing is unfused for this. A layer is judged by the result of the last ONNX node that it holds.
 """
 
+import json
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -135,8 +136,9 @@ def _recompiled(
     settings = dict(manifest["target"])
     with tempfile.TemporaryDirectory(prefix="accc-") as scratch:
         target = Path(scratch, "target.toml")
-        target.write_text(f'backend = "{settings.pop("backend")}"\n')
-        settings.pop("name")
+        keys = [key for key in ("name", "backend", "accelerators") if key in settings]
+        lines = [f"{key} = {json.dumps(settings.pop(key), ensure_ascii=False)}" for key in keys]
+        target.write_text("\n".join(lines), "utf-8")
         shapes = {name: x.shape for name, x in feed.items()}
         try:
             program = compile(

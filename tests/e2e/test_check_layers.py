@@ -61,12 +61,14 @@ def test_layers_that_run_band_by_band_are_observed(tmp_path, capsys):
     assert result["first_departure"] is None
 
 
-def test_a_program_that_cannot_be_watched_is_compiled_again(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("accc.runtime.ila.session.IlaSession.WATCHES", False)
-    onnx.save(SMALL["residual_block"](), path := tmp_path / "model.onnx")
-    accc.compile(path, tmp_path / "out", settings={"format": "float16"})
-    arguments = "check", tmp_path / "out", "--model", path, "--layers", "--tolerance", "1e-6"
-    assert call(capsys, *arguments, status=1)["first_departure"] == "stem"
+def test_a_program_that_cannot_be_watched_is_compiled_again(tmp_path, capsys):
+    model = CASES / "asymmetric_pads" / "model.onnx"
+    program = accc.compile(model, tmp_path / "out", "hlscnn", {"trace_limit": 0})
+    arguments = "check", program.path, "--model", model, "--layers", "--tolerance", "1e-4"
+    assert (
+        call(capsys, *arguments, status=1)["first_departure"]
+        in program.report["layers"][0]["nodes"]
+    )
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "qdq", "conv_transpose", "embedding_gather"])
