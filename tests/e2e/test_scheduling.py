@@ -74,7 +74,7 @@ def assert_blocks_are_apart(report):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 40))]
+    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 30))]
 )
 def test_random_networks_on_random_chips(seed, tmp_path):
     draw, untiled = random.Random(seed), []

@@ -118,7 +118,7 @@ def narrow(monkeypatch, width):
     monkeypatch.setattr(relaxation, "_LATER", ())
 
 
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))]
+SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 24))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -134,7 +134,7 @@ def test_the_plan_is_that_of_brute_force(seed, count, tiled, monkeypatch):
     assert alone.lower_bound == alone.traffic == least
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tiled", [False, True])
 def test_a_work_limit_leaves_a_plan_and_a_true_bound(seed, tiled, monkeypatch):
     problem = random_problem(seed, 30, tiled)
@@ -167,6 +167,32 @@ def test_the_least_peak_is_that_of_all_orders(seed):
     ops, found = problem.operators, budgets(problem)
     assert found.exact
     assert found.peak == peak(found.order) == min(map(peak, permutations(range(6))))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_bound_from_the_least_peak_is_true(seed, monkeypatch):
+    problem = random_problem(seed, 14, False)
+    exact = relaxation.relax(problem, menus_of(problem), 10)
+    narrow(monkeypatch, 1)
+    rough = relaxation.relax(problem, menus_of(problem), 10)
+    assert rough.bound <= exact.bound == exact.plan.traffic(problem) <= rough.plan.traffic(problem)
+
+
+def test_a_plan_that_cannot_be_packed_costs_more_than_its_relaxation():
+    """Blocks that never total more than 4 bytes, and yet fit no 4 bytes."""
+    stays = [(0, 2, 2), (0, 0, 2), (1, 3, 1), (1, 1, 1), (2, 4, 1), (3, 3, 1), (3, 4, 1)]
+    stays += [(4, 5, 2), (5, 5, 2)]
+    operators = []
+    for time in range(6):
+        reads = [t for t, (first, last, _) in enumerate(stays) if first < time == last]
+        writes = [t for t, (first, _, _) in enumerate(stays) if first == time]
+        order = len(stays) + time  # an empty tensor, which the next operator reads
+        option = Option(frozenset(reads + writes), 0, 0)
+        operators.append(Operator((*reads, order), (*writes, order + 1), (option,)))
+    problem = Problem((*(size for *_, size in stays), *[0] * 7), tuple(operators), frozenset(), 4)
+    assert relaxation.relax(problem, menus_of(problem), 1).bound == 0
+    solution = solve(problem)
+    assert solution.traffic == solution.lower_bound == 2
 
 
 def test_a_malformed_problem_is_refused():

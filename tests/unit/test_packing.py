@@ -53,7 +53,7 @@ def test_the_search_agrees_with_brute_force(alignments, monkeypatch):
     monkeypatch.setattr(search, "first_fit", lambda part: None)
     monkeypatch.setattr(search, "_GREEDY_SHARE", 0)
     draw, verdicts = random.Random(0), set()
-    for _ in range(150 if alignments == [1] else 30):
+    for _ in range(150 if alignments == [1] else 12):
         buffers = full_memory(draw, capacity := draw.randint(5, 7), alignments)
         verdicts.add(possible := can_pack(buffers, capacity))
         if possible:

@@ -75,6 +75,8 @@ class Beam:
             list(bits(mask_of(i for t in op.writes for i in problem.readers[t])))
             for op in problem.operators
         ]
+        once = (t for t, readers in problem.readers.items() if len(readers) == 1)
+        self._private = mask_of(t for t in once if t not in problem.writer)  # such as weights
         self._unpaid = [
             (range(problem.writer.get(t, readers[0]) + 1, readers[-1] + 1), rest)
             for t, readers in problem.readers.items()
@@ -214,7 +216,7 @@ class Beam:
     def _is_harmless(self, move: Move, dying: int, chip: int, unsaved: int) -> bool:
         """Whether a move costs nothing now, and leaves results that can stand in for an operand."""
         moves = self.moves
-        if move.taken & ~chip or move.overwritten & ~dying or move.costs[0]:
+        if move.taken & ~(chip | self._private) or move.overwritten & ~dying or move.costs[0]:
             return False
         if move.streamed & unsaved or moves.back[move.streamed & (chip | ~dying)]:
             return False

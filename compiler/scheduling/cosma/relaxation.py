@@ -20,7 +20,7 @@ _WORK_PER_ORDER_MOVE = 4
 _START: State = (0, 0, 0, None, 0, None, 0)
 # The runs at a segment, until one is exact or the work is spent. Each refers to the best order yet.
 _FIRST = Scope(16)
-_AFTER_LEAST_PEAK = Scope(48, 4, 3)
+_SECOND = Scope(48, 4, 3)
 _LATER = (
     *(Scope(96, 4, 6), Scope(64, ALL, 2), Scope(), Scope(128, 2), Scope(384, 4, 9)),
     *(Scope(256, 16, 3), Scope(2048, 4, 12), Scope(1024, 32, 3), Scope(16384, 4)),
@@ -122,7 +122,9 @@ class _Search:
             capacity, limit = self._moves.problem.capacity, share / 4 / _WORK_PER_ORDER_MOVE
             least, _, order = self._orders.least_peak(segment, capacity, limit)
             bound = max(bound, self._forced(segment, entries, least - capacity))
-            run(_AFTER_LEAST_PEAK, Reference(order), 1)
+            run(_SECOND, Reference(order), 1)
+        elif bound < enough:
+            run(_SECOND, Reference(segment), 1)
         for scope in _LATER:
             if bound >= enough or self.work >= stop:
                 break

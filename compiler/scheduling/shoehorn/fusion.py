@@ -175,9 +175,12 @@ class Fuser:
         for holds in product(*([True, False] if x.optional else [True] for x in costs)):
             for pace in paces[:1] if all(holds) else paces:
                 steps = [u if hold else n for u, hold, n in zip(units, holds, pace, strict=True)]
-                if (point := self._point(members, costs, holds, steps)) is None:
+                least = sum(x.at(h, n)[0][0] for x, h, n in zip(costs, holds, steps, strict=True))
+                least += sum(x.row_bytes * n for x, n in zip(members[1:], steps, strict=False))
+                if least > self._memories[0].size:  # and it only grows with the steps
                     break
-                yield point
+                if point := self._point(members, costs, holds, steps):
+                    yield point
 
     def _front(self, members: tuple[Member, ...]) -> list[tuple[int, int]]:
         """The Pareto front of space in the first memory against traffic."""
