@@ -40,7 +40,8 @@ TRANSFERS = {
     "mobilenet_v1": (("resnet20", 0.5), ("mobilenet_v1", 0.5)),
 }
 VARIANTS = {"all three": WAYS, **{f"{way} only": (way,) for way in WAYS}}
-SOURCE_EPISODES, EARLY = 100, 10
+SOURCE_EPISODES = {("resnet20", 0.65): 100, ("resnet20", 0.5): 50}
+EARLY = 10
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,10 @@ def measure(arguments: argparse.Namespace) -> None:
 
     deadline, episodes = time.time() + arguments.seconds, arguments.episodes
     baselines = ["cold"] if arguments.brief else ["cold", "random"]
-    sources = {x: tasks(TRANSFERS[x][0], "cold", SOURCE_EPISODES) for x in arguments.transfers}
+    sources = {
+        x: tasks(TRANSFERS[x][0], "cold", SOURCE_EPISODES[TRANSFERS[x][0]])
+        for x in arguments.transfers
+    }
     found = {x: {v: tasks(TRANSFERS[x][1], v, episodes) for v in baselines} for x in sources}
     complete_all([task for each in sources.values() for task in each])
     for transfer, runs in found.items():

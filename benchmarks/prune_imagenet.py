@@ -2,7 +2,7 @@
 
     python benchmarks/prune_imagenet.py --runs FOLDER [--networks resnet18 mobilenet_v1]
 
-Half of the ImageNet sample serves the search, and the other half the final score. ResNet-18 is
+250 images of the ImageNet sample serve the search, and 500 others the final score. ResNet-18 is
 pretrained. MobileNet v1 has seeded weights, so only its agreement with the dense model counts.
 All runs on a network share one calibration, and the best episode of all is refitted and scored.
 """
@@ -35,13 +35,13 @@ MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0
 def write_data(folder: Path) -> None:
     sample = np.load(prune_history.VISION / "imagenet_sample_1000.npz")
     jpegs = np.split(sample["jpeg_bytes"], sample["offsets"][1:-1])
-    for name, start in (("test", 1), ("search", 0)):
-        images = np.empty((500, 3, 224, 224), np.float16)
-        for image, jpeg in zip(images, jpegs[start::2], strict=True):
+    for name, chosen in (("test", slice(1, None, 2)), ("search", slice(0, None, 4))):
+        images = np.empty((len(jpegs[chosen]), 3, 224, 224), np.float16)
+        for image, jpeg in zip(images, jpegs[chosen], strict=True):
             pixels = np.asarray(Image.open(io.BytesIO(jpeg.tobytes())).convert("RGB"), np.float32)
             image[:] = ((pixels / 255 - MEAN) / DEVIATION).transpose(2, 0, 1)
         # The search gets no labels, so its reward is agreement with the dense model.
-        labels = {"labels": sample["labels"][start::2]} if name == "test" else {}
+        labels = {"labels": sample["labels"][chosen]} if name == "test" else {}
         np.savez(folder / f"imagenet_{name}.npz", image=images, **labels)
 
 
@@ -72,7 +72,7 @@ def write_dense(name: str, folder: Path) -> None:
     if name == "resnet18":
         model = networks.resnet(18, networks.pretrained_weights(name))
     else:
-        images = np.load(folder / "imagenet_search.npz")["image"][::16]
+        images = np.load(folder / "imagenet_search.npz")["image"][::8]
         model = mobilenet_v1(images.astype(np.float32))
     onnx.save(model, folder / f"{name}.onnx")
 
@@ -91,7 +91,7 @@ def finish(name: str, folder: Path) -> None:
 
 def main() -> None:
     names = ["resnet18", "mobilenet_v1"]
-    parser = prune_history.common_options(__doc__, seeds=3, episodes=20)
+    parser = prune_history.common_options(__doc__, seeds=1, episodes=20)
     parser.add_argument("--networks", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
     folder = arguments.runs

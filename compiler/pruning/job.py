@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from accc.pruning import store
 from accc.pruning.budget import Budget
@@ -29,6 +30,7 @@ from accc.runtime.data import Data
 from accc.runtime.formats import Array
 
 PLOT, RESULT = "search.png", "result.json"
+_THREADED_FAN_IN = 2048
 
 _log = logging.getLogger("accc")
 
@@ -78,6 +80,21 @@ def prune(request: Request, progress: Progress) -> dict[str, Any]:
     tester = None
     if request.test_data:
         tester = Scorer(problem.network, read_samples(request.test_data, original), "--test-data")
+    # Threads gain nothing on small matrices, and on a busy machine they wait for each other.
+    large = max(layer.fan_in for layer in problem.layers) >= _THREADED_FAN_IN
+    with threadpool_limits(None if large else 1, "blas"):
+        return _solve(request, progress, problem, data, tester, compiler, earlier)
+
+
+def _solve(
+    request: Request,
+    progress: Progress,
+    problem: Problem,
+    data: Data,
+    tester: Scorer | None,
+    compiler: Compiler | None,
+    earlier: Sequence[tuple[Mapping[str, Any], Record]],
+) -> dict[str, Any]:
     progress.step(f"calibrate on {len(problem.calibration_data)} samples")
     problem.calibrate()
 
