@@ -2,9 +2,10 @@
 
     python benchmarks/opencl_resnet.py [--tune 120]
 
-Both use every core that the process may; choose them with `taskset`. Times are of `session.run`.
+Both use every core that the process may; choose them with `taskset`. Medians are of `session.run`.
 The two take turns, with a pause in which the other's threads stop spinning. `--tune 0` measures
-nothing, and so takes what the history holds.
+nothing, and so takes what the history holds. On a busy machine, compare the processor times on one
+core, where no thread spins.
 """
 
 import argparse
@@ -40,17 +41,17 @@ def main() -> None:
     feed = {"image": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
     actual, expected = (session.run(None, feed)[0] for session in (ours, peer))
     error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-    times: dict[object, list[float]] = {ours: [], peer: []}
+    times: dict[object, list[tuple[float, float]]] = {ours: [], peer: []}
     for session in [ours, peer] * arguments.rounds:
         time.sleep(0.3)
         for _ in range(12):
-            start = time.perf_counter()
+            start, used = time.perf_counter(), time.process_time()
             session.run(None, feed)
-            times[session].append(time.perf_counter() - start)
+            times[session].append((time.perf_counter() - start, time.process_time() - used))
     origins = [layer["config_origin"] for layer in report["layers"] if "config" in layer]
     print(f"{origins.count('measured')} of {len(origins)} layers tuned; relative error {error:.1e}")
-    for name, summary in (("median", median), ("least", min)):
-        a, b = summary(times[ours]) * 1e3, summary(times[peer]) * 1e3
+    for name, clock in (("wall clock", 0), ("processor time", 1)):
+        a, b = (median(pair[clock] for pair in times[x]) * 1e3 for x in (ours, peer))
         print(f"{CORES} cores, {name}: accc {a:.1f} ms, onnxruntime {b:.1f} ms, ratio {a / b:.2f}")
 
 
