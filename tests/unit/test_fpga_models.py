@@ -129,8 +129,10 @@ def test_front():
 
 def test_a_correction_stays_with_the_designs_that_it_has_seen():
     x = np.linspace(1, 10, 200)
-    learned = Correction.fit(["tasks"], {"x": x}, np.where(x > 5, 2, 1), Recipe(40, 3, 2, 0.3, 1))
-    assert learned.factor({"x": np.array([2, 8, 100])}) == pytest.approx([1, 2, 1], 0.02)
+    learned = Correction.fit(
+        np.full(200, "tasks"), {"x": x}, np.where(x > 5, 2, 1), Recipe(40, 3, 2, 0.3, 1)
+    )
+    assert learned.factor("tasks", {"x": np.array([2, 8, 100])}) == pytest.approx([1, 2, 1], 0.02)
 
 
 def test_the_shipped_constants_are_the_models():

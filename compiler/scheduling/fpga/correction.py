@@ -30,25 +30,24 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Correction:
-    """It applies to designs of the measured `styles`, with each feature near its `known` range.
+    """It applies to a design whose features are all near the range `known` for its style.
 
     A tree is a leaf's value, or `[feature's position, threshold, tree if at most, tree if above]`.
     The values add up to the logarithm of the factor. Sums below `doubt` fade towards 0: they are
     mostly noise, which would shuffle the designs that the model itself ranks closely.
     """
 
-    styles: Sequence[str]
     doubt: float
-    known: Mapping[str, Sequence[float]]
+    known: Mapping[str, Mapping[str, Sequence[float]]]
     trees: Sequence[Any]
 
-    def factor(self, features: Mapping[str, Count]) -> Count:
+    def factor(self, style: str, features: Mapping[str, Count]) -> Count:
         inside: Count = True
-        for name, (low, high) in self.known.items():
+        for name, (low, high) in self.known[style].items():
             inside = inside & (features[name] >= low / _MARGIN) & (features[name] <= high * _MARGIN)
         if not np.any(inside):
             return 1.0
-        columns = [features[name] for name in self.known]
+        columns = [features[name] for name in self.known[style]]
         total = sum(_value(tree, columns) for tree in self.trees)
         if self.doubt:
             total = total**3 / (total**2 + self.doubt**2)
@@ -56,7 +55,7 @@ class Correction:
 
     @staticmethod
     def fit(
-        styles: Sequence[str], features: Mapping[str, Array], ratios: Array, recipe: Recipe
+        styles: Array, features: Mapping[str, Array], ratios: Array, recipe: Recipe
     ) -> "Correction":
         """Learn `ratios`, the measured values over the modelled ones. Equal rows count once.
 
@@ -78,8 +77,14 @@ class Correction:
             learner.fit(table[some], np.clip(residual[some], -recipe.clip, recipe.clip))
             residual = residual - recipe.rate * learner.predict(table)
             found.append(_as_lists(learner.tree_, 0, recipe.rate))
-        known = {name: [_short(x.min()), _short(x.max())] for name, x in features.items()}
-        return Correction(styles, recipe.doubt, known, found)
+        known = {
+            str(style): {
+                name: [_short(x[styles == style].min()), _short(x[styles == style].max())]
+                for name, x in features.items()
+            }
+            for style in np.unique(styles)
+        }
+        return Correction(recipe.doubt, known, found)
 
 
 def _value(tree: Any, columns: Sequence[Count]) -> Count:

@@ -25,6 +25,7 @@ from accc.scheduling.fpga.tree import LINE_BYTES, Count, Tree
 
 VECTORS = (1, 4, 16)
 _LONGEST_SIDE = 64
+_NARROW, _SMALL_ARRAY = 4, 64
 _DEPTHS = (256, 512, 1024, 2048)
 _SUMS = (256, 512, 1024)
 # Designs judged at a time, so that the arrays stay in the cache.
@@ -98,7 +99,12 @@ def _space(layers: Sequence[Layer], fixed: Mapping[str, int]) -> Design:
         "sums": enough(_SUMS, max(x.m * x.n for x in layers) / widest),
     }
     values = [[fixed[key]] if key in fixed else choices for key, choices in knobs.items()]
-    return Design(*(x.ravel().astype(float) for x in np.meshgrid(*values, indexing="ij")))
+    space = Design(*(x.ravel().astype(float) for x in np.meshgrid(*values, indexing="ij")))
+    if "lanes" in fixed:
+        return space
+    # Narrow words cannot feed a large array, so they come with small ones only.
+    wide = space.lanes * _NARROW >= space.lanes.max()
+    return space.take(wide | (space.rows * space.columns <= _SMALL_ARRAY))
 
 
 def best_tiling(

@@ -81,7 +81,7 @@ def fit(trees: Sequence[Tree], measured: Mapping[str, Array], board: Board) -> M
         names = dict.fromkeys(name for row in rows for name in row)
         return {name: forest.gather([row.get(name, 0) for row in rows]) for name in names}
 
-    styles = sorted({features.style(tree) for _, tree in forest.groups})
+    styles = np.array([features.style(tree) for tree in trees])
     parts = table(lambda tree, _: resources.inventory(tree, board.hard_float))
     counted = [name for name in RESOURCES if name in measured]
     for name in counted:
@@ -106,7 +106,8 @@ def fit(trees: Sequence[Tree], measured: Mapping[str, Array], board: Board) -> M
         for name in counted
     }
     corrections["clock"] = Correction.fit(styles, seen, measured["clock"] / clock_of(model), _CLOCK)
-    clock = clock_of(model) * corrections["clock"].factor(seen)
+    clocked = replace(model, corrections={"clock": corrections["clock"]})
+    clock = each(lambda tree, _: clocked.circuit(tree, board)[1])
 
     def coarse_cycles(trial: Model) -> Array:
         return each(lambda tree, at: trial.coarse_cycles(tree, board, clock[at]))

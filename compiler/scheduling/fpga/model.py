@@ -66,9 +66,8 @@ class Model:
         return replace(self, constants={**self.constants, **constants})
 
     def _factor(self, name: str, tree: Tree, seen: Callable[[], Mapping[str, Count]]) -> Count:
-        correction = self.corrections.get(name)
-        applies = correction and features.style(tree) in correction.styles
-        return correction.factor(seen()) if correction and applies else 1.0
+        correction, style = self.corrections.get(name), features.style(tree)
+        return correction.factor(style, seen()) if correction and style in correction.known else 1.0
 
     def circuit_features(self, tree: Tree, board: Board) -> dict[str, Count]:
         parts = resources.inventory(tree, board.hard_float)
