@@ -99,6 +99,8 @@ class Executor:
         with self._using_device():
             for buffer, array in zip(self._plan["inputs"], inputs, strict=True):
                 self._upload(buffer, array)
+            # A blocking write may return before its data is where other queues read it.
+            self._queues[0].finish()
             before: list[Any] = []
             for number, (step, launches) in enumerate(
                 zip(self._plan["steps"], self._steps, strict=True)
