@@ -19,11 +19,16 @@ def storage_of(tensor: SSAValue) -> SSAValue:
 class Arena:
     """Weights and inputs keep their place. Other tensors share room when they never meet.
 
-    `scratch` gives the bytes that an op needs while it runs.
+    `scratch` gives the bytes that an op needs while it runs. Without `with_weights`, the caller
+    places those.
     """
 
     def __init__(
-        self, block: Block, alignment: int, scratch: Mapping[Operation, int] | None = None
+        self,
+        block: Block,
+        alignment: int,
+        scratch: Mapping[Operation, int] | None = None,
+        with_weights: bool = True,
     ) -> None:
         ops = list(block.ops)
         spans = {argument: [0, len(ops)] for argument in list[SSAValue](block.args)}
@@ -31,7 +36,7 @@ class Arena:
             for tensor in map(storage_of, accel.tensors_read(op)):
                 if tensor in spans:
                     spans[tensor][1] = max(spans[tensor][1], step)
-            for result in op.results:
+            for result in op.results if with_weights or not isinstance(op, nn.WeightOp) else ():
                 if storage_of(result) is result and accel.resident_address(result) is None:
                     spans[result] = [0, len(ops)] if isinstance(op, nn.WeightOp) else [step, step]
         blocks: dict[SSAValue | Operation, arena.Block] = {

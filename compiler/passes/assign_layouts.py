@@ -25,6 +25,7 @@ from accc.dialects.looptree.operator import (
     read_operator,
 )
 from accc.passes.contraction import chunk_elements, matrix_roles, own_axis
+from accc.passes.gpu.family import wants_rows_last
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,10 @@ class AssignLayoutsPass(ModulePass):
         asked: dict[SSAValue, Rotation | None] = {}
         for operator in operators.values():
             roles = matrix_roles(operator)
-            if (
+            if roles and wants_rows_last(operator, roles.depth):
+                assert operator.inputs[0].source is not None
+                asked[operator.inputs[0].source] = None
+            elif (
                 roles
                 and roles.depth
                 and operator.extents[roles.depth] % chunk_elements(operator) == 0

@@ -77,3 +77,10 @@ def is_chunked(operator: Operator, access: Access, depth: str | None) -> bool:
     return all(index == Index() for index in access.indices[axis + 1 :]) and (
         prod(access.shape[axis + 1 :]) == 1
     )
+
+
+def has_rows_last(access: Access, roles: Roles) -> bool:
+    """Whether an input's positions vary faster than its channels, as in NCHW."""
+    axis = own_axis(access, roles.depth)
+    rest = access.indices[axis:] if axis is not None else ()
+    return not (rest and roles.rows) or any(x.variables & {*roles.rows} for x in rest)

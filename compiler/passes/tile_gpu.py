@@ -1,32 +1,53 @@
 """looptree-tile-gpu"""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
-from math import gcd
+from math import prod
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import looptree as lt
 from accc.dialects import program
-from accc.dialects.looptree.operator import NestBuilder, Operator, read_operator
-from accc.passes import gpu_config
-from accc.passes.contraction import Roles, is_chunked, matrix_roles
-from accc.passes.thread_tiling import finish, fused_dims, in_registers, on_threads, store_lanes
-from accc.runtime.formats import width
+from accc.dialects.looptree.operator import Operator, read_operator
+from accc.passes.configured import config_of, task_key
+from accc.passes.contraction import matrix_roles
+from accc.passes.gpu import families, rows
+from accc.passes.gpu.family import CYCLES, CYCLES_PER_SECOND, SPARSITY, note, sparse_kernel
+from accc.passes.gpu.matrix import as_matrix, moved_bytes
 from accc.targets.backends.cuda import SETTINGS
 from accc.targets.gpu import Gpu
+from accc.tuning.task import Task
+
+_MOST_CONFIGS = 200
+_HOPELESS = 2.5
+
+
+def family(kernel: str) -> str:
+    """What the tuning history files a kernel under. The number changes with the kernels."""
+    return f"cuda {kernel} 1"
+
+
+def checked_gpu(arch: str, multiprocessors: int) -> Gpu:
+    for key, value in (("arch", arch), ("multiprocessors", multiprocessors)):
+        try:
+            SETTINGS[key](value)
+        except ValueError as error:
+            raise PassFailedException(f"{key}: {error}") from error
+    return Gpu(arch, multiprocessors)
 
 
 @dataclass(frozen=True)
 class TileGpuPass(ModulePass):
     """Bind each untiled nest to a grid and its threads.
 
-    A contraction with packed operands becomes an implicit matrix product on tensor cores, fed by a
-    pipeline of asynchronous copies. In any other nest a thread computes one vector of results.
+    A contraction becomes an implicit matrix product on tensor cores or a direct sparse convolution,
+    fed by a pipeline of asynchronous copies. A warp shares a long reduction, with the elementwise
+    nests around it. In any other nest a thread computes a vector or a small box of results. A nest
+    takes the configuration that tuning left on it, or else the one with the best estimate.
     """
 
     name = "looptree-tile-gpu"
@@ -35,51 +56,58 @@ class TileGpuPass(ModulePass):
     tf32: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for key in ("arch", "multiprocessors"):
-            try:
-                SETTINGS[key](getattr(self, key))
-            except ValueError as error:
-                raise PassFailedException(f"{key}: {error}") from error
-        for nest in list(program.main_block(op).ops):
-            if (operator := read_operator(nest)) is None:
-                continue
-            roles = matrix_roles(operator)
-            if roles and all(is_chunked(operator, x, roles.depth) for x in operator.inputs):
-                Rewriter.replace_op(nest, self._on_tensor_cores(operator, roles))
+        gpu, block = checked_gpu(self.arch, self.multiprocessors), program.main_block(op)
+        operators = {nest: found for nest in block.ops if (found := read_operator(nest))}
+        # From the end, so that an operator's sources are still the ones that it was read with.
+        while operators:
+            last = next(reversed(operators))
+            if group := rows.group_ending_at(last, operators):
+                new = rows.build(group)
+                cycles = max(families.plain_cycles(operators[nest], gpu) for nest in group)
             else:
-                Rewriter.replace_op(nest, on_threads(operator, self.multiprocessors))
+                new, cycles = self._tiled(last, operators[last], gpu)
+            new.attributes[CYCLES] = program.to_attribute(round(cycles))
+            Rewriter.replace_op(last, new)
+            absorbed: list[Operation] = list(group or [last])
+            for nest in reversed(absorbed):
+                del operators[nest]
+                if nest is not last:
+                    Rewriter.erase_op(nest)
 
-    def _unit(self, format: str) -> str:
-        if format == "float32":
-            return "mma_tf32" if self.tf32 else "mma_3xtf32"
-        return "wgmma" if Gpu(self.arch).has_wgmma else "mma"
+    def _tiled(self, nest: Operation, operator: Operator, gpu: Gpu) -> tuple[lt.NestOp, float]:
+        listed, wanted = families.candidates(operator, gpu, self.tf32), config_of(nest)
+        chosen = next((x for x in listed if wanted in (None, x.config)), None)
+        if chosen is None:
+            raise PassFailedException(
+                f"in {program.describe(nest)}: no kernel has the configuration {wanted}; the one "
+                f"with the best estimate is {listed[0].config}"
+            )
+        return families.build(operator, chosen.config, gpu), chosen.cycles
 
-    def _on_tensor_cores(self, operator: Operator, roles: Roles) -> lt.NestOp:
-        reduced = sorted(operator.reductions, key=lambda dim: dim == roles.depth)
-        batch = {"g": roles.shared} if roles.shared else {}
-        operator = fused_dims(
-            operator, {**batch, "m": roles.rows, "n": roles.columns}, {"k": reduced}
+    def task_of(self, nest: Operation) -> Task | None:
+        """The configurations of the most promising family, for the tuner."""
+        if (operator := read_operator(nest)) is None or rows.group_ending_at(
+            nest, {nest: operator}
+        ):
+            return None
+        listed = families.candidates(operator, Gpu(self.arch, self.multiprocessors), self.tf32)
+        first = listed[0]
+        kept = [
+            x
+            for x in listed[:_MOST_CONFIGS]
+            if x.config.keys() == first.config.keys() and x.cycles < _HOPELESS * first.cycles
+        ]
+        if len(kept) < 2:
+            return None
+        features = {"work": prod(operator.extents.values()), "bytes": moved_bytes(operator)}
+        if roles := matrix_roles(operator):
+            features |= as_matrix(operator, roles, roles.depth).extents
+        choice = note(operator, SPARSITY) if sparse_kernel(operator) != "dense" else None
+        variant = f" {choice['kernel']} {choice['nonzeros']}" if choice else " tf32" * self.tf32
+        return Task(
+            family(first.config["kernel"]),
+            task_key(operator) + variant,
+            features,
+            [dict(x.config) for x in kept],
+            [x.cycles / CYCLES_PER_SECOND for x in kept],
         )
-        extents, format = operator.extents, operator.inputs[0].format
-        unit, sizes = self._unit(format), [extents.get(dim, 1) for dim in "gmnk"]
-        config = gpu_config.choose(sizes, width(format), unit, Gpu(self.arch), self.multiprocessors)
-
-        b = NestBuilder(operator, config.threads)
-        grid = {**dict.fromkeys(batch, 1), "m": config.rows, "n": config.columns}
-        if config.span < extents["k"]:
-            grid["k"] = config.span
-        with ExitStack() as loops:
-            for dim, step in grid.items():
-                loops.enter_context(b.loop(dim, step, "grid"))
-            accumulator = b.buffer([*batch, "m", "n"], "shared", operator.accumulator, "acc")
-            reduction = b.accumulate(accumulator)
-            with b.inside(reduction.body), b.loop("k", config.depth, "pipelined", config.stages):
-                tiles = [
-                    b.copy(view, b.buffer([*batch, dim, "k"], "shared", format, hint), True)
-                    for view, dim, hint in zip(b.inputs, "mn", ("a_tile", "b_tile"), strict=True)
-                ]
-                b.leaf(tiles, accumulator, unit)
-            lanes = gcd(store_lanes(operator), extents["n"])
-            with b.inside(reduction.finish), b.loop("m", 1, "thread"), b.loop("n", lanes, "thread"):
-                finish(b, [in_registers(b, accumulator)])
-        return b.nest

@@ -4,11 +4,16 @@ from dataclasses import dataclass
 
 # KiB of shared memory that one block may ask for; generations that are not listed give 99.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+_RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
+
+WARP = 32
+WARP_GROUP = 128
 
 
 @dataclass(frozen=True)
 class Gpu:
     arch: str
+    multiprocessors: int = 132
 
     @property
     def capability(self) -> int:
@@ -23,6 +28,29 @@ class Gpu:
         return self.arch == "sm_90a"
 
     @property
+    def overlaps_launches(self) -> bool:
+        return self.capability >= 90
+
+    @property
     def cluster_blocks(self) -> int:
         """How many blocks can read each other's shared memory."""
         return 8 if self.capability >= 90 else 1
+
+    def shared_share(self, resident: int) -> int:
+        """The shared memory of each of `resident` blocks on one multiprocessor."""
+        return (self.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
+
+    def blocks_at_once(self, resident: int, cluster: int) -> int:
+        """A cluster lies within one group of multiprocessors, and the groups differ in size.
+
+        It counts on the least that an H100 has: of 132, seven groups of 16 and one of 8.
+        """
+        if cluster <= 2:
+            return self.multiprocessors * resident
+        whole, rest = divmod(self.multiprocessors * 10 // 11, 16)
+        return max(whole * (16 * resident // cluster) + rest * resident // cluster, 1) * cluster
+
+    def registers(self, threads: int, resident: int = 1) -> int:
+        """The registers of a thread. Each quarter of a multiprocessor has 512 for each lane."""
+        warps = -(-threads // WARP) * resident
+        return min(512 // -(-warps // 4) // 8 * 8, 255)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -23,7 +23,7 @@ def _library() -> tuple[Any, str]:
     return nvrtc, f"{major}.{minor}"
 
 
-def _compile(nvrtc: Any, source: str, headers: Mapping[str, str], arch: str) -> bytes:
+def _compile(nvrtc: Any, source: str, headers: Mapping[str, str], flags: Sequence[str]) -> bytes:
     _, program = nvrtc.nvrtcCreateProgram(
         source.encode(),
         b"kernel.cu",
@@ -32,13 +32,13 @@ def _compile(nvrtc: Any, source: str, headers: Mapping[str, str], arch: str) -> 
         [name.encode() for name in headers],
     )
     try:
-        options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17"]
+        options = [flag.encode() for flag in flags]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
             message = log.rstrip(b"\0").decode(errors="replace")
-            raise Error(f"NVRTC cannot compile a kernel for {arch}:\n{message}")
+            raise Error(f"NVRTC cannot compile a kernel with {flags[0]}:\n{message}")
         cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return cubin
@@ -46,17 +46,55 @@ def _compile(nvrtc: Any, source: str, headers: Mapping[str, str], arch: str) -> 
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _linked(cubins: Sequence[bytes], arch: str) -> bytes:
+    if len(cubins) == 1:
+        return cubins[0]
+    from cuda.bindings import nvjitlink
+
+    try:
+        linker = nvjitlink.create(1, [f"-arch={arch}"])
+    except (RuntimeError, NotImplementedError) as error:
+        raise UnavailableError(
+            "sparse kernels are linked by nvJitLink, which is missing: pip install nvidia-nvjitlink"
+        ) from error
+    try:
+        for number, cubin in enumerate(cubins):
+            nvjitlink.add_data(linker, nvjitlink.InputType.CUBIN, cubin, len(cubin), f"{number}")
+        nvjitlink.complete(linker)
+        linked = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, linked)
+        return bytes(linked)
+    except nvjitlink.nvJitLinkError as error:
+        raise UnavailableError(
+            f"nvJitLink cannot link a sparse kernel ({error}); it must be as new as NVRTC"
+        ) from error
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def files_of(kernel: Mapping[str, Any]) -> list[str]:
+    return [kernel["file"], *kernel.get("parts", ())]
+
+
+def flags_of(kernel: Mapping[str, Any], arch: str) -> list[str]:
+    linked = ["--relocatable-device-code=true", f"--maxrregcount={kernel.get('registers')}"]
+    return [f"--gpu-architecture={arch}", "--std=c++17", *(linked if "parts" in kernel else ())]
+
+
 def compile_plan(plan: Mapping[str, Any], read: Callable[[str], str], arch: str) -> list[bytes]:
     """One cubin for each kernel of a launch plan, from the cache or compiled in parallel."""
     nvrtc, version = _library()
     headers = {name: read(file) for name, file in plan["headers"].items()}
-    sources = [read(kernel["file"]) for kernel in plan["kernels"]]
 
-    def build(source: str) -> bytes:
+    def build(source: str, flags: Sequence[str]) -> bytes:
         # The comments that open a kernel name its layers, and do not change its code.
         code = re.sub(r"\A(//.*\n)*", "", source)
-        key = "\0".join([version, arch, code, *headers.values()])
-        return cached("cubins", key, lambda: _compile(nvrtc, source, headers, arch))
+        key = "\0".join([version, *flags, code, *headers.values()])
+        return cached("cubins", key, lambda: _compile(nvrtc, source, headers, flags))
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(build, sources))
+        builds = [
+            [pool.submit(build, read(file), flags_of(kernel, arch)) for file in files_of(kernel)]
+            for kernel in plan["kernels"]
+        ]
+        return [_linked([each.result() for each in parts], arch) for parts in builds]

@@ -2,20 +2,25 @@
 
 import re
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from accc.runtime.artifact import PLAN, Artifact
 from accc.runtime.cuda.callers import caller_of, on_device
+from accc.runtime.cuda.launcher import Kernel
 from accc.runtime.cuda.nvrtc import compile_plan
 from accc.runtime.errors import Error, UnavailableError
 from accc.runtime.formats import Array, numpy_type
 from accc.runtime.session import Session
 
 _VECTOR_BYTES = 16  # kernels assume that every tensor starts on a multiple of this
+_TIMED_LAUNCHES = 16
+_TIMED_ROUNDS = 5
 
 
 def _import_cupy() -> Any:
@@ -43,6 +48,12 @@ def _compile_arch(arch: str, capability: int) -> str:
     return arch if capability == needed else f"sm_{capability}"
 
 
+def _unload(device: Any, kernels: Sequence[Kernel]) -> None:
+    with device:
+        for kernel in kernels:
+            kernel.unload()
+
+
 class CudaSession(Session):
     """Takes host arrays and returns NumPy's, or takes device tensors and returns such."""
 
@@ -55,15 +66,13 @@ class CudaSession(Session):
         arch = _compile_arch(plan["arch"], int(self._device.compute_capability))
         cubins = compile_plan(plan, lambda name: artifact.path(name).read_text("utf-8"), arch)
         with self._using_device():
-            self._kernels = list(map(self._load_kernel, plan["kernels"], cubins))
             self._arena = cupy.cuda.Memory(max(plan["arena_bytes"], 1))
+            self._kernels = list(map(Kernel, plan["kernels"], cubins))
             self._stream = cupy.cuda.Stream(non_blocking=True)
             for handle, weight in artifact.weights().items():
                 self._upload(plan["weights"][handle], weight)
-            with self._stream:
-                self._stream.begin_capture()
-                self._launch_kernels({})
-                self._graph = self._stream.end_capture()
+            self._graph = self._capture(plan["launches"])
+            weakref.finalize(self, _unload, self._device, self._kernels).atexit = False
             self._idle = cupy.cuda.Event(disable_timing=True)
             self._stream.synchronize()
 
@@ -85,35 +94,39 @@ class CudaSession(Session):
         finally:
             runtime.setDevice(previous)
 
-    def _load_kernel(self, kernel: Mapping[str, Any], cubin: bytes) -> Any:
-        module = self._cupy.cuda.Module()
-        module.load(cubin)
-        function = module.get_function(kernel["entry"])
-        driver = self._cupy.cuda.driver
-        attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        try:
-            driver.funcSetAttribute(function.ptr, attribute, kernel["shared_bytes"])
-        except driver.CUDADriverError as error:
-            raise UnavailableError(
-                f"this GPU cannot give {kernel['file']} {kernel['shared_bytes']:,} bytes of "
-                f"shared memory; compile with --set arch=sm_{self._device.compute_capability}"
-            ) from error
-        return function
-
     def _address(self, tensor: int) -> int:
         return int(self._arena.ptr + self._plan["offsets"][tensor])
 
-    def _launch_kernels(self, elsewhere: Mapping[int, int]) -> None:
-        """Launch on the current stream. `elsewhere` gives addresses that replace the arena's."""
-        for launch in self._plan["launches"]:
-            kernel = self._plan["kernels"][launch["kernel"]]
-            addresses = (elsewhere.get(t) or self._address(t) for t in launch["tensors"])
-            self._kernels[launch["kernel"]](
-                (kernel["blocks"],),
-                (kernel["threads"],),
-                tuple(map(np.uint64, addresses)),
-                shared_mem=kernel["shared_bytes"],
-            )
+    def _launch(self, launches: Sequence[Any], elsewhere: Mapping[int, int], stream: Any) -> None:
+        """`elsewhere` gives addresses that replace the arena's."""
+        for launch in launches:
+            addresses = [elsewhere.get(t) or self._address(t) for t in launch["tensors"]]
+            self._kernels[launch["kernel"]].launch(addresses, launch["maps"], stream.ptr)
+
+    def _capture(self, launches: Sequence[Any]) -> Any:
+        self._stream.begin_capture()
+        try:
+            self._launch(launches, {}, self._stream)
+        finally:
+            graph = self._stream.end_capture()
+        return graph
+
+    def _seconds(self, launches: Sequence[Any]) -> float:
+        """The median time of these launches, repeated in one graph over the last run's data."""
+        cuda = self._cupy.cuda
+        repeats = max(_TIMED_LAUNCHES // max(len(launches), 1), 1)
+        with self._using_device():
+            graph = self._capture(list(launches) * repeats)
+            marks = [cuda.Event() for _ in range(_TIMED_ROUNDS + 1)]
+            for mark in marks:
+                graph.launch(self._stream)
+                mark.record(self._stream)
+            self._stream.synchronize()
+            times = [cuda.get_elapsed_time(*pair) for pair in pairwise(marks)]
+        return float(np.median(times)) / 1000 / repeats
+
+    def _kernel_seconds(self) -> list[float]:
+        return [self._seconds([launch]) for launch in self._plan["launches"]]
 
     def _copy(self, target: int, source: int, size: int, stream: Any) -> None:
         runtime = self._cupy.cuda.runtime
@@ -190,8 +203,7 @@ class CudaSession(Session):
             if tensor not in elsewhere:
                 self._copy(self._address(tensor), address, spec.nbytes, stream)
         if capturing:
-            with stream:
-                self._launch_kernels(elsewhere)
+            self._launch(self._plan["launches"], elsewhere, stream)
         else:
             self._graph.launch(stream)
         for spec, tensor, address in zip(

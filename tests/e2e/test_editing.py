@@ -4,11 +4,14 @@ import re
 import shutil
 
 import pytest
+from layers import Conv
 from models import SMALL, conv
 from networks import Graph
 from support import assert_runs_right
 
 import accc
+from accc.passes.gpu import families
+from accc.passes.gpu.family import Candidate
 
 
 def one_convolution():
@@ -124,42 +127,90 @@ def both(first, second):
     return lambda text: second(first(text))
 
 
-CUDA_EDITS = {
-    "rows": set_step("m", 128, " as grid"),
-    "columns": set_step("n", 16, " as grid"),
-    "narrow_step": set_step("k", 16, " as pipelined"),
-    "half_step": set_step("k", 32, " as pipelined"),
-    "wide_step": set_step("k", 128, " as pipelined"),
-    "split": lambda text: set_step("k", 40, " as grid")(text),
-    "order": swap_loops("m", "n"),
-    "no_pipeline": lambda text: re.sub(r" as pipelined stages \d+", "", text),
-    "two_groups": both(
-        set_step("n", 64, " as grid"), lambda t: t.replace("288] threads 128", "288] threads 256")
-    ),
-    "narrow_stores": set_step("n", 3, " as thread"),
-    "mma_sync": lambda text: text.replace("on wgmma", "on mma"),
+def threads(count):
+    return lambda text: re.sub(r"(k = \d+\] threads )\d+", rf"\g<1>{count}", text)
+
+
+def no_pipeline(text):
+    return re.sub(r" as pipelined stages \d+", "", text)
+
+
+TILE = {"rows": 64, "columns": 32, "depth": 32, "stages": 3}
+CONFIGS = {
+    "staged": TILE | {"unit": "wgmma", "depth": 64, "span": 128},
+    "hopper": TILE | {"unit": "wgmma_tma", "groups": 1, "taps": 9, "span": 32, "resident": 1},
+    "blocked": TILE | {"depth": 8, "resident": 1, "copiers": 1},
+    "tiled": {"rows": 64, "columns": 16, "depth": 8, "span": 16, "warps": 4},
 }
-HALF = {"precision": "float16"}
+CUDA_EDITS = {
+    "staged rows": set_step("m", 128, " as grid"),
+    "staged columns": set_step("n", 16, " as grid"),
+    "staged narrow step": set_step("k", 16, " as pipelined"),
+    "staged wide step": set_step("k", 128, " as pipelined"),
+    "staged split": set_step("k", 40, " as grid"),
+    "staged order": swap_loops("m", "n"),
+    "staged no pipeline": no_pipeline,
+    "staged two groups": both(set_step("n", 64, " as grid"), threads(256)),
+    "staged narrow stores": set_step("n", 3, " as thread"),
+    "staged mma": lambda text: text.replace("on wgmma", "on mma"),
+    "hopper rows": set_step("m", 128, " as grid"),
+    "hopper step": set_step("k", 16, " as pipelined"),
+    "hopper order": swap_loops("m", "n"),
+    "hopper two groups": both(set_step("m", 128, " as grid"), threads(256)),
+    "hopper narrow stores": set_step("n", 4, " as thread"),
+    "blocked columns": set_step("n", 20, " as grid"),
+    "blocked rows": set_step("m", 32, " as grid"),
+    "blocked no pipeline": no_pipeline,
+    "tiled columns": set_step("n", 7, " as grid"),
+    "tiled step": set_step("k", 4, " as pipelined"),
+    "tiled no pipeline": no_pipeline,
+}
 
 
-@pytest.mark.parametrize("edit", CUDA_EDITS)
-def test_an_edit_changes_the_cuda_source(edit, tmp_path):
-    model = one_convolution()
-    direct = accc.compile(model, tmp_path / "direct", "cuda", HALF)
-    assert kernels(resume(tmp_path, model, "looptree", CUDA_EDITS[edit], "cuda", HALF)) != kernels(
-        direct
+def on_cuda(kernel, edit, tmp_path, monkeypatch):
+    """The model and its program, from the edited text of one configuration of a kernel."""
+    listed, config = families.candidates, {"kernel": kernel} | CONFIGS[kernel]
+    monkeypatch.setattr(
+        families,
+        "candidates",
+        lambda operator, *rest: (
+            [Candidate(config, 1)] if operator.inputs else listed(operator, *rest)
+        ),
     )
+    sparse = kernel in ("tiled", "blocked")
+    model = Conv(32, 48, 18, 3, pad=1, zeros=0.9 * sparse).model(epilogue=True)
+    settings = {"sparse": kernel} if sparse else {"precision": "float16"}
+    return model, resume(tmp_path, model, "looptree", edit, "cuda", settings)
+
+
+@pytest.mark.parametrize("name", CUDA_EDITS)
+def test_an_edit_changes_the_cuda_source(name, tmp_path, monkeypatch):
+    before, after = (
+        kernels(on_cuda(name.split()[0], edit, tmp_path, monkeypatch)[1])
+        for edit in (None, CUDA_EDITS[name])
+    )
+    assert before != after
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("edit", CUDA_EDITS)
-def test_edited_cuda_stays_right(edit, tmp_path):
-    model = one_convolution()
-    assert_runs_right(
-        resume(tmp_path, model, "looptree", CUDA_EDITS[edit], "cuda", HALF), model, 1e-2
-    )
+@pytest.mark.parametrize("name", CUDA_EDITS)
+def test_edited_cuda_stays_right(name, tmp_path, monkeypatch):
+    model, program = on_cuda(name.split()[0], CUDA_EDITS[name], tmp_path, monkeypatch)
+    assert_runs_right(program, model, 3e-3)
 
 
-def test_a_tile_that_tensor_cores_cannot_do_is_refused(tmp_path):
-    with pytest.raises(accc.Error, match="threads cannot share a 50 by"):
-        resume(tmp_path, one_convolution(), "looptree", set_step("m", 50, " as grid"), "cuda", HALF)
+@pytest.mark.parametrize(
+    ("kernel", "edit", "message"),
+    [
+        ("staged", set_step("m", 50, " as grid"), "threads cannot share a 50 by"),
+        ("hopper", set_step("m", 50, " as grid"), "threads cannot share a 50 by"),
+        ("hopper", set_step("k", 24, " as pipelined"), "32, 64 or 128 bytes, not 48"),
+        ("hopper", no_pipeline, "at least 2 stages"),
+        ("hopper", set_step("n", 3, " as thread"), "by 2, 4 or 8"),
+        ("blocked", set_step("m", 96, " as grid"), "a warp or more that copies"),
+        ("tiled", set_step("m", 50, " as grid"), "whole warps"),
+    ],
+)
+def test_a_tile_that_a_kernel_cannot_do_is_refused(kernel, edit, message, tmp_path, monkeypatch):
+    with pytest.raises(accc.Error, match=message):
+        on_cuda(kernel, edit, tmp_path, monkeypatch)

@@ -1,73 +1,141 @@
 """Writes the CUDA program of a function: a source file for each distinct kernel, and a plan."""
 
+import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
+from xdsl.ir import Block, SSAValue
 
 from accc.backends.cfamily.scalars import comment
-from accc.backends.cuda.kernel import ENTRY, CudaKernel
+from accc.backends.cuda import bounds
+from accc.backends.cuda.blocked import BlockedKernel
+from accc.backends.cuda.hopper import HopperKernel
+from accc.backends.cuda.host import host_files
+from accc.backends.cuda.kernel import ENTRY, CudaKernel, Printed
+from accc.backends.cuda.sparse import TiledKernel
+from accc.backends.cuda.staged import StagedKernel
 from accc.backends.emitted import Emitted
 from accc.backends.storage import Arena, storage_of
 from accc.dialects import looptree as lt
 from accc.dialects import nn, program
 from accc.dialects.weights import Weights
+from accc.passes.gpu import hopper, sparse
+from accc.passes.gpu.family import round_up
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
+from accc.runtime.formats import Array
 from accc.targets import Target
 from accc.targets.gpu import Gpu
 
+_ALIGNMENT = 256
+_PRINTERS: dict[str, type[CudaKernel]] = {
+    **dict.fromkeys(hopper.PEAKS, HopperKernel),
+    sparse.TILED: TiledKernel,
+    sparse.BLOCKED: BlockedKernel,
+}
+
 
 def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
-    block, gpu, emitted = program.main_block(module), Gpu(target.settings["arch"]), Emitted()
-    arena = Arena(block, 256)
-    number = {tensor: i for i, tensor in enumerate(arena.tensors)}
+    block, emitted = program.main_block(module), Emitted()
+    gpu = Gpu(target.settings["arch"], target.settings["multiprocessors"])
+    memory = _Memory(block, weights)
     # Layers with the same source and launch share one kernel.
-    kernels: dict[tuple[str, int, int], dict[str, Any]] = {}
-    layers_of: dict[str, list[str]] = {}
+    kernels: dict[tuple[object, ...], tuple[int, Printed, list[str]]] = {}
     launches = []
     for op in block.ops:
         if isinstance(op, nn.WeightOp | nn.ReshapeOp | ReturnOp):
             continue
-        if not isinstance(op, lt.NestOp) or any(storage_of(x) not in number for x in op.tensors):
+        if not isinstance(op, lt.NestOp) or not all(map(memory.has, op.tensors)):
             raise Error(f"in {program.describe(op)}: this {op.name} cannot run on a GPU")
-        kernel = CudaKernel(op, gpu)
-        launch = {
-            "blocks": kernel.blocks,
-            "threads": kernel.threads,
-            "shared_bytes": kernel.shared_bytes,
-        }
-        entry: dict[str, Any] = {
-            "file": f"kernels/kernel_{len(kernels)}.cu",
-            "entry": ENTRY,
-            **launch,
-        }
-        entry = kernels.setdefault((kernel.source, kernel.blocks, kernel.shared_bytes), entry)
-        layers_of.setdefault(entry["file"], []).append(", ".join(program.node_names(op)))
-        tensors = [number[storage_of(x)] for x in kernel.parameters]
-        launches.append({"kernel": list(layers_of).index(entry["file"]), "tensors": tensors})
-        emitted.layers[op] = {"kernel": entry["file"], **launch}
+        kernel = _printer(op)(op, gpu, weights).printed()
+        key = (kernel.source, *kernel.parts, *_launch(kernel).values())
+        number, _, layers = kernels.setdefault(key, (len(kernels), kernel, []))
+        layers.append(", ".join(program.node_names(op)))
+        launches.append(
+            {
+                "kernel": number,
+                "tensors": [memory.number(x.value) for x in kernel.arguments],
+                "maps": [x.map for x in kernel.arguments if x.map],
+                "result": memory.number(op.outputs[0]),
+            }
+        )
+        described = bounds.describe(op, kernel, target.settings)
+        emitted.layers[op] = {"kernel": _file(number), **_launch(kernel), **described}
 
-    for (source, _, _), entry in kernels.items():
-        names = (comment(layer) + "\n" for layer in layers_of[entry["file"]] if layer)
-        emitted.files[entry["file"]] = "".join(names) + source
+    entries = []
+    for number, kernel, layers in kernels.values():
+        names = "".join(comment(layer) + "\n" for layer in layers if layer)
+        parts = {_file(number, f"_part_{i}"): part for i, part in enumerate(kernel.parts)}
+        emitted.files |= {_file(number): names + kernel.source, **parts}
+        linked = {"parts": list(parts), "registers": kernel.registers} if parts else {}
+        start = {"entry": ENTRY, "overlap": gpu.overlaps_launches}
+        entries.append({"file": _file(number), **start, **_launch(kernel), **linked})
     headers = sorted(Path(__file__).parent.glob("*.cuh"))
     emitted.files |= {f"kernels/{path.name}": path.read_text("utf-8") for path in headers}
     plan = {
         "arch": gpu.arch,
         "headers": {path.name: f"kernels/{path.name}" for path in headers},
-        "kernels": list(kernels.values()),
+        "kernels": entries,
         "launches": launches,
-        "arena_bytes": arena.size,
-        "offsets": [arena.address(tensor) for tensor in number],
-        "weights": {
-            x.handle.data: number[x.result] for x in block.ops if isinstance(x, nn.WeightOp)
-        },
-        "inputs": [number[x] for x in block.args],
-        "outputs": [number[storage_of(x)] for x in program.returned(block)],
+        "inputs": [memory.number(x) for x in block.args],
+        "outputs": [memory.number(x) for x in program.returned(block)],
+        "arena_bytes": memory.size,
+        "offsets": memory.offsets,
+        "weights": memory.handles,
     }
-    emitted.files[PLAN] = json.dumps(plan)
-    emitted.totals = {"kernel_launches": len(launches), "arena_bytes": arena.size}
+    emitted.files[PLAN], emitted.weights = json.dumps(plan), memory.stored
+    emitted.files |= host_files(module, plan, memory.stored)
+    emitted.totals = {"kernel_launches": len(launches), "arena_bytes": memory.size}
+    emitted.totals |= bounds.totals(list(emitted.layers.values()), target.settings)
     return emitted
+
+
+def _printer(nest: lt.NestOp) -> type[CudaKernel]:
+    """By the first reduction that is the whole block's, and the unit that does it."""
+    for op in nest.walk():
+        if isinstance(op, lt.AccumulateOp) and all(x.kind_name != "thread" for x in op.loops):
+            units = [x.unit.data for x in op.walk() if isinstance(x, lt.ContractOp) and x.unit]
+            return _PRINTERS.get(units[0], StagedKernel) if units else StagedKernel
+    return CudaKernel
+
+
+def _launch(kernel: Printed) -> Mapping[str, Any]:
+    return {key: getattr(kernel, key) for key in ("blocks", "threads", "shared_bytes")}
+
+
+def _file(number: int, suffix: str = "") -> str:
+    return f"kernels/kernel_{number}{suffix}.cu"
+
+
+class _Memory:
+    """Numbers the tensors of one arena: the activations, and then the weights that kernels read."""
+
+    def __init__(self, block: Block, weights: Weights) -> None:
+        arena, self._weights = Arena(block, _ALIGNMENT, with_weights=False), weights
+        self._numbers: dict[object, int] = {x: i for i, x in enumerate(arena.tensors)}
+        self.offsets, self.size = [arena.address(x) for x in arena.tensors], arena.size
+        self.stored: dict[str, Array] = {}
+        self.handles: dict[str, int] = {}
+
+    def has(self, tensor: SSAValue) -> bool:
+        stored = storage_of(tensor)
+        return stored in self._numbers or isinstance(stored.owner, nn.WeightOp)
+
+    def number(self, value: SSAValue | Array) -> int:
+        key: object
+        if isinstance(value, SSAValue):
+            key, array = storage_of(value), self._weights.constant(storage_of(value))
+        else:
+            key, array = hashlib.sha256(value.data).digest(), value
+        if key not in self._numbers:
+            assert array is not None
+            handle = f"w{len(self.stored)}"
+            self._numbers[key] = self.handles[handle] = len(self.offsets)
+            self.stored[handle] = array
+            self.offsets.append(round_up(self.size, _ALIGNMENT))
+            self.size = self.offsets[-1] + array.nbytes
+        return self._numbers[key]

@@ -1,243 +1,257 @@
-"""CUDA's part of the kernel printer: shared memory, pipelined copies, tensor cores and clusters."""
+"""CUDA's part of the kernel printer: the launch, windows in registers, and a warp's rows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from math import prod
+from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
 from accc.backends.cfamily import scalars
-from accc.backends.cfamily.addressing import LANE, condition, unproven
-from accc.backends.cfamily.kernel import VECTOR_BYTES, Array, KernelPrinter
-from accc.backends.cuda import tensor_cores
+from accc.backends.cfamily.addressing import LANE, Element, Point, condition, unproven
+from accc.backends.cfamily.kernel import VECTOR_BYTES, KernelPrinter
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
-from accc.dialects.index import Index
-from accc.runtime.formats import width
+from accc.dialects.index import Index, flatten
+from accc.dialects.weights import Weights
+from accc.passes.gpu.family import RESIDENT, note
+from accc.passes.gpu.rows import team_size
+from accc.runtime.formats import Array, identity, parse_number, width
 from accc.targets.gpu import Gpu
 
 ENTRY = "accc_kernel"
-PRELUDE = "prelude.cuh"
-_TILE_ALIGNMENT = 1024  # the period of the widest swizzle
-_ACCUMULATOR_PADDING = 8  # as in the prelude's store_fragment
+_MAX_WINDOW = 1024
+_MAX_UNROLLED_ROUNDS = 16
 
 
 @dataclass(frozen=True)
-class _Operand:
-    """A tensor-core input: its copy, the dimension of its rows, and its place within a stage."""
+class Argument:
+    """A tensor of the IR, or weights in a leaf's own format. With `map`, passed as a tensor map."""
 
-    copy: lt.CopyOp
-    dim: str
-    rows: int
-    offset: int
+    declaration: str
+    name: str
+    value: SSAValue | Array
+    map: dict[str, Any] | None = None
+
+
+@dataclass
+class Printed:
+    """A kernel. `parts` are compiled on their own, within `registers`, and linked to it.
+
+    `work` is what bounds its time: the cycles of one multiprocessor that each unit needs in all.
+    """
+
+    blocks: int
+    threads: int
+    source: str = ""
+    shared_bytes: int = 0
+    parts: list[str] = field(default_factory=list)
+    registers: int = 0
+    arguments: list[Argument] = field(default_factory=list)
+    work: dict[str, float] = field(default_factory=dict)
 
 
 class CudaKernel(KernelPrinter):
+    """A kernel without shared memory. Subclasses add the products of a whole block."""
+
     BLOCK_ID = "blockIdx.x"
     THREAD_ID = "threadIdx.x"
+    HEADER = "prelude.cuh"
+    MAX_PARTS = 1
 
-    def __init__(self, nest: lt.NestOp, gpu: Gpu) -> None:
+    def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
         super().__init__(nest)
-        self.gpu = gpu
-        self.shared_bytes = 0
-        self._declarations = ""
-        self._accumulator: SSAValue | None = None
-        if self.parts > gpu.cluster_blocks:
+        self.gpu, self.weights = gpu, weights
+        self.result = Printed(self.blocks, self.threads)
+        self.result.work["arithmetic"] = prod(nest.extents.values()) / 128
+        self.resident = note(nest, RESIDENT)
+        if self.resident is not None and self.resident not in range(1, 33):
+            raise self.refuse(f"{RESIDENT} is a number of blocks, from 1 to 32")
+        self.declarations: list[str] = []
+        self._addressed: set[SSAValue] = set(nest.outputs)
+        self._windows: dict[SSAValue, tuple[str, list[Index], list[int]]] = {}
+        self._team = 1
+        if self.parts > (most := min(gpu.cluster_blocks, self.MAX_PARTS)):
             raise self.refuse(
-                f"{gpu.arch} splits a reduction over at most {gpu.cluster_blocks} blocks, "
-                f"not {self.parts}"
+                f"{gpu.arch} splits a reduction over at most {most} blocks, not {self.parts}"
             )
-        body = self.print()
-        if self.shared_bytes > gpu.shared_bytes:
-            raise self.refuse(
-                f"the tiles take {self.shared_bytes} bytes of shared memory, and {gpu.arch} has "
-                f"{gpu.shared_bytes}; use smaller tiles or fewer stages"
-            )
-        self.source = self._source(body)
 
-    def _source(self, body: Sequence[str]) -> str:
-        parameters = ",\n".join(
-            f"    {'' if x in self.nest.outputs else 'const '}"
-            f"{scalars.type_name(format_of(x))}* __restrict__ {name}"
-            for x, name in self.parameters.items()
-        )
+    def printed(self) -> Printed:
+        body = self.print()
+        if self.result.shared_bytes > self.gpu.shared_bytes:
+            raise self.refuse(
+                f"the tiles take {self.result.shared_bytes} bytes of shared memory, and "
+                f"{self.gpu.arch} has {self.gpu.shared_bytes}; use smaller tiles or fewer stages"
+            )
+        for tensor, name in self.parameters.items():
+            if tensor in self._addressed:
+                constant = "" if tensor in self.nest.outputs else "const "
+                pointer = f"{constant}{scalars.type_name(format_of(tensor))}* __restrict__"
+                self.result.arguments.append(Argument(pointer, name, tensor))
+        self.assemble(body)
+        return self.result
+
+    @property
+    def signature(self) -> str:
+        return ",".join(f"\n    {x.declaration} {x.name}" for x in self.result.arguments)
+
+    def assemble(self, body: Sequence[str]) -> None:
+        bounds = ", ".join(str(n) for n in (self.result.threads, self.resident) if n)
         cluster = f" __cluster_dims__({self.parts})" if self.parts > 1 else ""
-        lines = [
-            f'#include "{PRELUDE}"\n',
-            *filter(None, [self._declarations]),
-            f'extern "C" __global__ void __launch_bounds__({self.threads}){cluster} {ENTRY}(',
-            parameters + ") {",
-            *body,
-            "}\n",
-        ]
-        return "\n".join(lines)
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}){cluster} {ENTRY}'
+        lines = [f'#include "{self.HEADER}"\n', *self.declarations, f"{head}({self.signature}) {{"]
+        self.result.source = "\n".join([*lines, *body, "}\n"])
+
+    def print(self) -> list[str]:
+        self.out.line("if (!await_inputs()) return;")
+        return super().print()
 
     def declare_registers(self, format: str, name: str, count: int) -> str:
         return f"alignas({VECTOR_BYTES}) {scalars.type_name(format)} {name}[{count}];"
 
-    def copy_vector(self, target: str, source: str, format: str, lanes: int) -> str:
-        return f"copy_vector<{lanes}>({target}, {source});"
+    def address(self, tensor: SSAValue) -> str:
+        """The name of a tensor's pointer, which thereby becomes an argument."""
+        self._addressed.add(tensor)
+        return self.parameters[tensor]
 
-    def is_combined(self, tile: SSAValue) -> bool:
-        return self.parts > 1 and tile is self._accumulator
-
-    def combine_vector(self, target: str, source: str, lanes: int) -> str:
-        return f"add_parts<{lanes}, {self.parts}>({target}, {source});"
-
-    def workers(self) -> tuple[Index, int]:
-        """The blocks of a cluster finish their common tile together."""
-        part = Index.of("block").divmod(self.parts, self.extents)[1]
-        return part * self.threads + "thread", self.parts * self.threads
+    def element(self, tile: SSAValue, point: Point) -> Element:
+        op = lt.tile_op(tile)
+        if tile in self._windows:
+            name, origin, shape = self._windows[tile]
+            at = (index.substitute(point, self.extents) for index in op.indices)
+            local = [index - first for index, first in zip(at, origin, strict=True)]
+            return Element(name, flatten(local, shape, self.extents), format_of(tile))
+        if isinstance(op, lt.WindowOp):
+            self.address(op.tensor)
+        return super().element(tile, point)
 
     def op(self, op: Operation) -> None:
-        if self.in_thread:
-            return super().op(op)
         match op:
-            case lt.BufferOp() if op.level.data == "shared" and op.over:
-                self.declare(op)
-            case lt.AccumulateOp():
-                self._product(op)
+            case lt.BufferOp() if self.in_thread and op.level.data == "registers" and op.like:
+                self._declare_window(op)
+            case lt.CopyOp() if op.target in self._windows:
+                self._load_window(op)
             case lt.BarrierOp():
                 self.out.line("__syncthreads();")
             case _:
                 super().op(op)
 
-    def _product(self, op: lt.AccumulateOp) -> None:
-        """A reduction on tensor cores. Its sum stays in registers until it is complete."""
-        loop, leaf, copies = self._match(op)
-        array, depth = self.arrays[op.accumulator], loop.dim.data
-        *_, m, n = array.shape
-        k = loop.step.data
-        format = format_of(leaf.inputs[0])
-        unit = leaf.unit.data if leaf.unit else "none"
-        try:
-            spelled = tensor_cores.leaf(unit, format, m, n, k, self.threads, self.gpu)
-        except ValueError as error:
-            raise self.refuse(str(error)) from error
-        self._declarations = spelled.declarations
+    # Windows
 
-        operands, stage_bytes = [], 0
-        for copy, dim, rows in zip(copies, array.dims[-2:], (m, n), strict=True):
-            operands.append(_Operand(copy, dim, rows, stage_bytes))
-            stage_bytes += -(-rows * k * width(format) // _TILE_ALIGNMENT) * _TILE_ALIGNMENT
-        steps = -(-self.spans[depth].size // k)
-        ahead = loop.stages.data - 1 if loop.stages and all(c.asynchronous for c in copies) else 0
-        pitch = n + _ACCUMULATOR_PADDING
-        self.shared_bytes = max(min(ahead + 1, steps) * stage_bytes, m * pitch * 4)
+    def _declare_window(self, op: lt.BufferOp) -> None:
+        sizes = {dim: span.size for dim, span in self.spans.items()}
+        shape = [1] * len(op.indices)
+        for axis, index in enumerate(op.indices):
+            for atom, coefficient in index.terms:
+                if any(sizes[dim] > 1 for dim in Index.of(atom).variables):
+                    if not isinstance(atom, str) or coefficient < 0:
+                        raise self.refuse("a window in registers needs indices that rise linearly")
+                    shape[axis] += coefficient * (sizes[atom] - 1)
+        if prod(shape) > _MAX_WINDOW:
+            raise self.refuse(f"{prod(shape)} elements do not fit a thread; use smaller steps")
+        name = self.out.name(op.result.name_hint)
+        origin = [index.substitute(self.corner(), self.extents) for index in op.indices]
+        self._windows[op.result] = name, origin, shape
+        self.out.line(self.declare_registers(format_of(op.result), name, prod(shape)))
 
-        out = self.out
-        out.line(f"extern __shared__ __align__({_TILE_ALIGNMENT}) float {array.name}[];")
-        out.line(
-            f"const uint32 stages = shared_address({array.name});  // the sum reuses their room"
-        )
-        out.line(f"{spelled.type} product;")
-        step = self.counter(depth, steps)
-        with out.block(f"auto fetch = [&](int {step})", ";"):
-            with out.block(f"if ({step} < {steps})"):
-                out.line(f"const uint32 stage = stages + {step} % {ahead + 1} * {stage_bytes};")
-                for operand in operands:
-                    self._fetch(operand, depth, step, k)
-            out.line("commit_copies();")
-        if ahead:
-            with self.repeat("early", ahead) as early:
-                out.line(f"fetch({early});")
-        out.line("#pragma unroll 1")
-        with out.block(f"for (int step = 0; step < {steps}; ++step)"):
-            if not ahead:
-                out.line("__syncthreads();")
-                out.line("fetch(step);")
-            out.line(f"wait_copies<{max(ahead - 1, 0)}>();")
-            out.line("product.publish_copies();")
-            out.line("__syncthreads();")
-            out.line(f"const uint32 stage = stages + step % {ahead + 1} * {stage_bytes};")
-            lines = [f"product.start(stage, stage + {operands[1].offset});"]
-            if ahead:  # behind an asynchronous product, and ahead of one that takes the warps
-                lines.insert(unit == "wgmma", f"fetch(step + {ahead});")
-            for line in (*lines, "product.wait();"):
-                out.line(line)
-        barrier = "sync_cluster();" if self.parts > 1 else "__syncthreads();"
-        for line in ("__syncthreads();", f"product.store({array.name});", barrier):
-            out.line(line)
+    def _load_window(self, op: lt.CopyOp) -> None:
+        """Each element once, however many points of the ranges read it."""
+        view, (name, origin, shape) = op.source.owner, self._windows[op.target]
+        if not isinstance(view, lt.ViewOp) or view.indices != lt.tile_op(op.target).indices:
+            raise self.refuse("a window is filled from the view that it is like")
+        format, sizes = format_of(op.source), view.shape.data
+        fill, array = view.fill.data if view.fill else "0", self.address(view.source)
 
-        self._accumulator = op.accumulator
-        self.arrays[op.accumulator] = replace(array, shape=[*array.shape[:-1], pitch])
-        self.block(op.finish.block)
-        # No block may leave, or start on another tile, while its sum is still being read.
-        if self.parts > 1 or any(outer.kind_name != "grid" for outer in op.loops):
-            out.line(barrier)
+        def element(local: Sequence[Index]) -> Element:
+            at = [first + index for first, index in zip(origin, local, strict=True)]
+            bounds = [b for x, size in zip(at, sizes, strict=True) for b in (x * -1 - 1, x - size)]
+            offset = flatten(at, sizes, self.extents)
+            return Element(array, offset, format, unproven(bounds, self.extents), fill)
 
-    def _match(self, op: lt.AccumulateOp) -> tuple[lt.ForOp, lt.ContractOp, list[lt.CopyOp]]:
-        """The loop, the leaf and the two copies of a block's reduction."""
-        loop, array = op.body.block.first_op, self.arrays.get(op.accumulator)
-        if isinstance(loop, lt.ForOp) and not (loop.next_op or loop.operands) and array:
-            leaf = loop.body.block.last_op
-            copies = {x.target: x for x in loop.body.ops if isinstance(x, lt.CopyOp)}
-            others = [x for x in loop.body.ops if not isinstance(x, lt.CopyOp | lt.BufferOp)]
-            if (
-                isinstance(leaf, lt.ContractOp)
-                and others == [leaf]
-                and copies.keys() == set(leaf.inputs)
-                and self._is_matrix_product(op, array, loop, leaf)
-            ):
-                return loop, leaf, [copies[tile] for tile in leaf.inputs]
-        raise self.refuse(
-            "a block accumulates once, from 0, into shared float32 over rows and columns. Inside, "
-            "one loop over the only reduced dimension copies two views to shared buffers and "
-            "contracts them. Any other loop over that dimension is on the grid"
-        )
+        last = max((axis for axis, size in enumerate(shape) if size > 1), default=0)
 
-    def _is_matrix_product(
-        self, op: lt.AccumulateOp, array: Array, loop: lt.ForOp, leaf: lt.ContractOp
-    ) -> bool:
-        depth, outer = loop.dim.data, set(array.dims[:-2])
-        used = [lt.tile_op(tile).used_dims - outer for tile in leaf.inputs]
-        declared_in = lt.tile_op(op.accumulator).loops
-        return (
-            self._accumulator is None
-            and leaf.target is op.accumulator
-            and (format_of(op.accumulator), float(op.initial.data)) == ("float32", 0)
-            and len(set(map(format_of, leaf.inputs))) == 1
-            and list(self.nest.reduced) == [depth]
-            and loop.kind_name in ("sequential", "pipelined")
-            and prod(array.shape[:-2]) == 1
-            and used == [{dim, depth} for dim in array.dims[-2:]]
-            and all(x.dim.data == depth for x in op.loops[len(declared_in) :])
-            and all(x.kind_name == "grid" for x in op.loops if x.dim.data == depth)
-        )
+        def steps(lanes: int) -> list[int]:
+            return [lanes if axis == last else 1 for axis in range(len(shape))]
 
-    def _fetch(self, operand: _Operand, depth: str, step: Index, k: int) -> None:
-        """The block's threads copy one tile of an input, a 16-byte chunk at a time."""
-        source, span = operand.copy.source, self.spans[depth]
-        lanes = VECTOR_BYTES // width(format_of(source))
-        count = operand.rows * k // lanes
-        with self.distribute(count, Index.of("thread"), self.threads) as item:
-            row, chunk = item.divmod(k // lanes, self.extents)
-            point = self.corner()
-            point[operand.dim] += row
-            point[depth] += step * k + chunk * lanes
-            self.extents[LANE] = lanes
-            lanewise = {**point, depth: point[depth] + LANE}
+        def is_vector(lanes: int) -> bool:
+            local = []
+            for axis, (size, step) in enumerate(zip(shape, steps(lanes), strict=True)):
+                self.extents |= {f"any{axis}": size // step, LANE: lanes}
+                some = Index.of(f"any{axis}" if size > step else 0)
+                local.append(some * step + (LANE if axis == last else 0))
+            return shape[last] % lanes == 0 and element(local).is_vector(lanes)
 
-            def guards(at: dict[str, Index]) -> tuple[Index, ...]:
-                ragged = [
-                    *self.within(at, [operand.dim, depth]),
-                    at[depth] - span.start - span.size,
-                ]
-                return unproven(ragged, self.extents)
-
-            element = self.element(source, point) if isinstance(source.owner, lt.ViewOp) else None
-            if (
-                element is None
-                or float(element.fill) != 0
-                or not self.element(source, lanewise).is_vector(lanes, guards(lanewise))
-            ):
-                raise self.refuse(
-                    f"tensor cores need zero-filled views that are contiguous along {depth}, in "
-                    f"aligned runs of {lanes}"
+        lanes = VECTOR_BYTES // width(format) if shape else 1
+        while lanes > 1 and not is_vector(lanes):
+            lanes //= 2
+        with ExitStack() as scope:
+            local = [
+                scope.enter_context(self.repeat("at", size // step)) * step
+                for size, step in zip(shape, steps(lanes), strict=True)
+            ]
+            source = element(local)
+            target = Element(name, flatten(local, shape, self.extents), format)
+            if lanes == 1:
+                self.out.line(f"{self.place(target)} = {self.load(source)};")
+            else:
+                present = condition(source.bounds, self.extents)
+                places = f"&{self.place(target)}, &{self.place(source)}"
+                self.out.line(
+                    f"load_vector<{lanes}>({places}, {present}, {scalars.literal(fill, format)});"
                 )
-            layout = f"Operand<{operand.rows}, {k * width(element.format)}>"
-            place = f"{layout}::offset({self.spell(row)}, {self.spell(chunk)})"
-            present = condition([*element.bounds, *guards(point)], self.extents)
-            self.out.line(f"copy_async(stage + {operand.offset} + {place},")
-            self.out.line(f"           &{self.place(element)},")
-            self.out.line(f"           {present});")
+
+    # Rows
+
+    def workers(self) -> tuple[Index, int]:
+        return Index.of("thread").divmod(self._team, self.extents)[0], self.threads // self._team
+
+    def _thread_loops(self, loop: lt.ForOp) -> None:
+        """Thread loops further inside a thread loop share a team of a warp's lanes."""
+        if self.in_thread:
+            with self._team_rounds(loop.trips) as item, self.iteration(loop, item):
+                return self.block(loop.body.block)
+        inner = [x for x in loop.walk() if isinstance(x, lt.ForOp) and x.kind_name == "thread"]
+        shared = [x for x in inner[1:] if x.prev_op or x.next_op or x.parent_op() not in inner]
+        if any(len(x.loops) > len(loop.loops) + 1 for x in shared) or (
+            shared and self.threads % 32
+        ):
+            raise self.refuse("a row is shared by whole warps, in thread loops that are not nested")
+        self._team = max((team_size(x.trips) for x in shared), default=1)
+        super()._thread_loops(loop)
+        self._team = 1
+
+    @contextmanager
+    def _team_rounds(self, count: int) -> Iterator[Index]:
+        rounds, lane = (
+            -(-count // self._team),
+            Index.of("thread").divmod(self._team, self.extents)[1],
+        )
+        if rounds > _MAX_UNROLLED_ROUNDS:
+            self.out.line("#pragma unroll 4")
+        with self.repeat("round", rounds, rounds <= _MAX_UNROLLED_ROUNDS) as round:
+            item = round * self._team + lane
+            with self.guard([item - count]), self.out.block(""):
+                yield item
+
+    def _accumulate(self, op: lt.AccumulateOp) -> None:
+        if not any(isinstance(x, lt.ForOp) and x.kind_name == "thread" for x in op.body.walk()):
+            return super()._accumulate(op)
+        leaves = [x for x in op.body.walk() if isinstance(x, lt.ContractOp | lt.ReduceOp)]
+        format, array = format_of(op.accumulator), self.arrays[op.accumulator]
+        function = leaves[0].function.data if isinstance(leaves[0], lt.ReduceOp) else "add"
+        neutral = parse_number(op.initial.data) == identity(function, format)
+        if len(leaves) > 1 or prod(array.shape) > 1 or not neutral or not leaves[0].loops[-1].kind:
+            raise self.refuse("a warp shares one reduction to one value, from its neutral element")
+        total = f"{array.name}[0]"
+        self.out.line(f"{total} = {scalars.literal(op.initial.data, format)};")
+        self.block(op.body.block)
+        if self._team > 1:
+            self.out.line("#pragma unroll")
+            with self.out.block(f"for (int distance = {self._team // 2}; distance; distance /= 2)"):
+                other = f"exchange<{self._team}>({total}, distance)"
+                self.out.line(f"const auto other = {other};")
+                self.out.line(
+                    f"{total} = {scalars.call(function, format, [total, 'other'], format)};"
+                )
+        self.block(op.finish.block)

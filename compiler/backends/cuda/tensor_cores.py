@@ -1,7 +1,8 @@
-"""The tensor-core leaves: which template of the prelude does a tile, and on which warps."""
+"""The tensor-core leaves: which template of the headers does a tile, and on which warps."""
 
 from dataclasses import dataclass
 
+from accc.passes.gpu import hopper
 from accc.runtime.formats import width
 from accc.targets.gpu import Gpu
 
@@ -13,6 +14,10 @@ _MMA = {
 }
 _WGMMA = {"float16": "f16", "bfloat16": "bf16"}
 _MAX_ACCUMULATORS = 128
+
+SUM_PADDING = 8  # as in store_fragment
+# The multiply-accumulates that a multiprocessor's tensor cores can do in a cycle.
+PEAKS = {"wgmma": 2048, "mma": 2048, "mma_tf32": 1024, "mma_3xtf32": 1024 / 3, **hopper.PEAKS}
 
 
 @dataclass(frozen=True)
@@ -54,17 +59,50 @@ def leaf(unit: str, format: str, m: int, n: int, k: int, threads: int, gpu: Gpu)
 
 
 def _wgmma(type: str, n: int) -> str:
+    parameters, operands = "uint64 a, uint64 b", '"l"(a), "l"(b)'
+    return _instruction(
+        n, f"m64n{n}k16.f32.{type}.{type}", "{}, {}, p, 1, 1, 0, 0", parameters, operands
+    )
+
+
+def hopper_instruction(unit: str, format: str, n: int) -> str:
+    """The C++ type `Wgmma`: one instruction of a unit, `n` wide."""
+    if unit == hopper.DENSE:
+        return _wgmma(_WGMMA[format], n)
+    if unit == hopper.SPARSE:
+        shape = f"m64n{n}k32.f32.{_WGMMA[format]}.{_WGMMA[format]}"
+        parameters, operands = (
+            "uint64 a, uint64 b, uint32 places",
+            '"l"(a), "l"(b), "r"(places), "n"(PAIR)',
+        )
+        return _instruction(n, shape, "{}, {}, {}, {}, p, 1, 1, 0, 0", parameters, operands, True)
+    shape = f"m64n{n}k8.f32.tf32.tf32"
+    if unit == hopper.TF32:
+        return _instruction(n, shape, "{}, {}, p, 1, 1", "uint64 a, uint64 b", '"l"(a), "l"(b)')
+    operands = '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)'
+    return _instruction(
+        n, shape, "{{{}, {}, {}, {}}}, {}, p, 1, 1", "const uint32 (&a)[4], uint64 b", operands
+    )
+
+
+def _instruction(
+    n: int, shape: str, rest: str, parameters: str, operands: str, sparse: bool = False
+) -> str:
+    """`rest` has a blank for each of the `operands`. Unless `add` is set, the sums start from 0."""
     count = n // 2
     rows = [range(start, min(start + 8, count)) for start in range(0, count, 8)]
     registers = ', "\n        "'.join(", ".join(f"%{i}" for i in row) for row in rows)
-    operands = ",\n          ".join(", ".join(f'"+f"(d[{i}])' for i in row) for row in rows)
+    sums = ",\n          ".join(", ".join(f'"+f"(d[{i}])' for i in row) for row in rows)
+    rest = rest.format(*(f"%{count + 1 + i}" for i in range(rest.count("{}"))))
+    template = "template <int PAIR>\n  " * sparse
     return f"""struct Wgmma {{
-  static ACCC_INLINE void step(float (&d)[{count}], uint64 a, uint64 b) {{
+  {template}static ACCC_INLINE void step(float (&d)[{count}], {parameters}, bool add = true) {{
     asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{type}.{type} {{"
-        "{registers}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;"
-        : {operands}
-        : "l"(a), "l"(b));
+        "{{ .reg .pred p; setp.ne.b32 p, %{count}, 0;\\n"
+        "wgmma.mma_async{".sp" * sparse}.sync.aligned.{shape} {{"
+        "{registers}}}, {rest}; }}"
+        : {sums}
+        : "r"(int(add)), {operands});
   }}
 }};
 """

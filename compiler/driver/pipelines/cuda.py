@@ -8,10 +8,15 @@ from xdsl.passes import ModulePass
 from accc.backends.cuda.emit import emit
 from accc.backends.emitted import Emitted
 from accc.driver.pipelines import Options, Pipeline
+from accc.driver.tuning.configure import ConfigurePass, Tunable
+from accc.driver.tuning.sparsity import MeasureSparsityPass
 from accc.passes.assign_formats import AssignFormatsPass
 from accc.passes.assign_layouts import AssignLayoutsPass
+from accc.passes.choose_sparse import ChooseSparsePass
 from accc.passes.decompose import DecomposePass
+from accc.passes.fold_transposes import FoldTransposesPass
 from accc.passes.fuse import FusePass
+from accc.passes.index_slices import IndexSlicesPass
 from accc.passes.nn_to_looptree import NnToLooptreePass
 from accc.passes.pack_operands import PackOperandsPass
 from accc.passes.tile_gpu import TileGpuPass
@@ -19,6 +24,7 @@ from accc.runtime import artifact
 from accc.runtime.cuda.nvrtc import compile_plan
 from accc.runtime.errors import UnavailableError
 from accc.targets import Target
+from accc.targets.gpu import Gpu
 
 _log = logging.getLogger("accc")
 
@@ -27,12 +33,32 @@ def pipeline(target: Target, options: Options) -> Pipeline:
     settings = target.settings
     tf32 = settings["precision"] == "tf32"
     format = "float32" if tf32 else settings["precision"]
+    gpu = Gpu(settings["arch"], settings["multiprocessors"])
+    tile = TileGpuPass(gpu.arch, gpu.multiprocessors, tf32)
+    tuning = Tunable(
+        f"CUDA {gpu.arch} x{gpu.multiprocessors}", tile.task_of, None, 1e-3 + 4e-3 * tf32
+    )
+    choose = ChooseSparsePass(settings["sparse"], gpu.arch, gpu.multiprocessors, tf32)
+    layouts: list[ModulePass] = [AssignLayoutsPass(), PackOperandsPass(gpu.has_wgmma)]
+    measure = MeasureSparsityPass(choose, layouts, ConfigurePass(target, tuning, options.tune))
     stages: dict[str, list[ModulePass]] = {
-        "fused": [DecomposePass(), FusePass(), AssignFormatsPass(format), FusePass()],
-        "untiled": [NnToLooptreePass(), AssignLayoutsPass(), PackOperandsPass()],
-        "looptree": [TileGpuPass(settings["arch"], settings["multiprocessors"], tf32)],
+        "fused": [
+            DecomposePass(),
+            IndexSlicesPass(),
+            FusePass(),
+            AssignFormatsPass(format),
+            FusePass(),
+        ],
+        "untiled": [
+            NnToLooptreePass(),
+            FoldTransposesPass(),
+            *[measure] * (settings["sparse"] == "auto"),
+            choose,
+            *layouts,
+        ],
+        "looptree": [tile],
     }
-    return Pipeline(stages, emit, "gpu", build=_build_kernels)
+    return Pipeline(stages, emit, "gpu", ("tune",), _build_kernels, tuning)
 
 
 def _build_kernels(emitted: Emitted) -> None:

@@ -16,5 +16,8 @@ DEFAULTS = "cuda"
 SETTINGS: Parsers = {
     "arch": _arch,
     "precision": one_of("float32", "tf32", "float16", "bfloat16"),
+    "sparse": one_of("auto", "never", "tiled", "blocked"),
     "multiprocessors": count(1),
+    "clock_mhz": count(1),
+    "bandwidth_gbps": count(1),
 }

@@ -1,0 +1,308 @@
+"""Fits the constants of the CUDA kernels' estimates to measurements, and says how well they choose.
+
+    python benchmarks/gpu_fit.py measure TIMES.jsonl [--sets dense sparse] [--seconds 100]
+    python benchmarks/gpu_fit.py fit TIMES.jsonl
+
+Measuring needs a GPU, and adds to the file. It times promising and random configurations of layers
+of common networks and of seeded random layers. Fitting needs none. It prints the constants, and the
+time of the configuration with the best estimate over the best measured one, for layers that were
+left out of the fit as well.
+"""
+
+import argparse
+import fcntl
+import json
+import signal
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from scipy.optimize import least_squares
+
+import accc
+from accc.dialects.looptree.operator import Operator
+from accc.driver.workers import Paths, open_workers
+from accc.passes.contraction import matrix_roles
+from accc.passes.gpu import families, hopper, sparse
+from accc.passes.gpu.family import CYCLES_PER_SECOND, Candidate
+from accc.passes.gpu.matrix import Sizes, as_matrix
+from accc.passes.gpu.planes import Plane
+from accc.passes.tile_gpu import TileGpuPass
+from accc.targets.gpu import Gpu
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+from layers import Conv
+
+GPU = Gpu("sm_90a")
+# Channels, filters, size, kernel and stride.
+COMMON = [
+    (64, 64, 56, 3, 1), (256, 256, 14, 3, 1), (512, 512, 7, 3, 1), (128, 128, 28, 3, 1),
+    (256, 64, 56, 1, 1), (64, 256, 56, 1, 1), (1024, 256, 14, 1, 1), (256, 1024, 14, 1, 1),
+    (512, 2048, 7, 1, 1), (2048, 512, 7, 1, 1), (128, 512, 28, 1, 1), (512, 1024, 28, 1, 2),
+    (3, 64, 224, 7, 2), (96, 256, 27, 5, 1), (24, 144, 56, 1, 1), (576, 96, 14, 1, 1),
+]  # fmt: skip
+PRUNED = [
+    (256, 384, 13, 3),
+    (96, 128, 28, 3),
+    (64, 64, 56, 3),
+    (256, 256, 14, 3),
+    (1024, 256, 14, 1),
+]
+DEPTHWISE = [(144, 56, 1), (96, 112, 2), (384, 14, 1), (960, 7, 1)]
+
+
+@dataclass(frozen=True)
+class Layer:
+    conv: Conv
+    precision: str = "float16"
+    sparse: str = "never"
+    residual: bool = False
+
+    def compile(
+        self, folder: Path, choose: Callable[[Operator, list[Candidate]], Candidate]
+    ) -> Any:
+        listed = families.candidates
+
+        def one(operator: Operator, *rest: Any) -> list[Candidate]:
+            found = listed(operator, *rest)
+            return [choose(operator, found)] if operator.function else found
+
+        dtype = "float16" if self.precision == "float16" else "float32"
+        model = self.conv.model(dtype, self.sparse == "never", self.residual)
+        untuned = mock.patch.object(TileGpuPass, "task_of", lambda *_: None)
+        with untuned, mock.patch.object(families, "candidates", one):
+            return accc.compile(
+                model, folder, "cuda", {"precision": self.precision, "sparse": self.sparse}
+            )
+
+
+def random_layers(count: int, seed: int) -> Iterator[Conv]:
+    random = np.random.default_rng(seed)
+    while count:
+        channels, filters = (int(2 ** random.uniform(2, 7)) * 8 for _ in range(2))
+        size, kernel = int(2 ** random.uniform(2.7, 6.3)), int(random.choice([1, 1, 3, 3, 5]))
+        batch, stride = int(random.choice([1, 2, 8, 16, 32])), int(random.choice([1, 1, 1, 2]))
+        if 2e7 < batch * (size * kernel / stride) ** 2 * channels * filters < 2e10:
+            count -= 1
+            yield Conv(channels, filters, size, kernel, stride, pad=kernel // 2, batch=batch)
+
+
+def layers_of(name: str) -> list[Layer]:
+    common = [Conv(*x, pad=x[3] // 2, batch=batch) for batch in (64, 1) for x in COMMON]
+    pruned = [Conv(*x, pad=x[3] // 2, batch=64, zeros=0.9) for x in PRUNED]
+    others = [replace(x, zeros=(0.8, 0.95)[i % 2]) for i, x in enumerate(random_layers(8, 2))]
+    others = [x for x in others if x.weights().size < 1e6]
+    return {
+        "dense": [Layer(x, residual=x.filters == 4 * x.channels) for x in common],
+        "residual": [Layer(x, residual=True) for x in common[:16] if x.filters == 4 * x.channels],
+        "random": [Layer(x, residual=i % 3 == 0) for i, x in enumerate(random_layers(16, 0))],
+        "unseen": [Layer(x, residual=i % 4 == 0) for i, x in enumerate(random_layers(12, 7))],
+        "float32": [Layer(x, "float32") for x in (*common[::3], *random_layers(3, 1))],
+        "depthwise": [
+            Layer(Conv(c, c, size, 3, stride, groups=c, pad=1, batch=batch))
+            for c, size, stride in DEPTHWISE
+            for batch in (64, 1)
+        ],
+        "blocked": [Layer(x, "float32", "blocked") for x in (*pruned, *others[:2])],
+        "tiled": [
+            Layer(x, "float32", "tiled")
+            for x in (*(replace(x, batch=1) for x in pruned), *pruned[3:], *others)
+        ],
+    }[name]
+
+
+def pick(found: list[Candidate], rank: int) -> Candidate:
+    """The best few by estimate, and then others at random, the promising ones more often."""
+    noise = np.random.default_rng(0).gumbel(size=len(found))
+    order = np.argsort(np.log([x.cycles for x in found]) * 5 - noise)
+    ranked = list(dict.fromkeys([0, 1, *order.tolist()]))[: len(found)]
+    if rank >= len(ranked):
+        raise StopIteration
+    return found[ranked[rank]]
+
+
+@lru_cache(maxsize=4)
+def _input(shape: tuple[int, ...], dtype: str) -> Any:
+    import cupy
+
+    return cupy.random.default_rng(0).standard_normal(shape, "float32").astype(dtype)
+
+
+def measure_one(paths: Paths, task: tuple[Layer, int, float]) -> dict[str, Any] | None:
+    layer, rank, deadline = task
+    if time.time() > deadline:
+        return None
+    chosen: list[Candidate] = []
+
+    def choose(_: Operator, found: list[Candidate]) -> Candidate:
+        chosen.append(pick(found, rank))
+        return chosen[-1]
+
+    with tempfile.TemporaryDirectory() as folder, paths["lock"].open() as lock:
+        try:
+            layer.compile(Path(folder), choose)
+        except StopIteration:
+            return None
+        except accc.Error as error:
+            return {"lost": str(error)[-200:]}
+        import cupy
+
+        cupy.cuda.runtime.free(0)  # making a context is slow, and disturbs no measurement
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        session: Any = accc.runtime.load(folder)
+        signal.alarm(5)  # a kernel that hangs ends its worker
+        inputs = {x.name: _input(tuple(x.shape), x.dtype) for x in session.get_inputs()}
+        output = session.run(None, inputs)[0].astype("float32").ravel()
+        digest = float(abs(output[::7]).sum())
+        seconds = session._kernel_seconds()[-1]
+        del session
+        signal.alarm(0)
+    return {
+        "layer": asdict(layer),
+        "config": chosen[-1].config,
+        "rank": rank,
+        "seconds": seconds,
+        "digest": digest,
+    }
+
+
+def measure(arguments: argparse.Namespace) -> None:
+    deadline, layers = (
+        time.time() + arguments.seconds,
+        [x for s in arguments.sets for x in layers_of(s)],
+    )
+    tasks = [
+        (x, rank, deadline) for rank in range(arguments.first, arguments.ranks) for x in layers
+    ]
+    arguments.times.touch()
+    with open_workers() as workers, arguments.times.open("a") as file:
+        for number, row in workers.map(
+            measure_one, tasks, {"lock": arguments.times}, lambda why: {"lost": why}
+        ):
+            if row and "lost" in row:
+                print("lost:", tasks[number][:2], row["lost"], flush=True)
+            elif row:
+                print(json.dumps(row), file=file, flush=True)
+
+
+@dataclass(frozen=True)
+class Timed:
+    """A layer's measured configurations, and their estimates as a function of the constants."""
+
+    layer: Layer
+    cycles: Any
+    estimate: Callable[[Any], Any]
+
+
+def timed(layer: Layer, rows: list[dict[str, Any]]) -> Timed | None:
+    class Found(Exception):
+        pass
+
+    def stop(operator: Operator, found: list[Candidate]) -> Candidate:
+        raise Found(operator)
+
+    try:
+        layer.compile(Path(tempfile.gettempdir(), "unused"), stop)
+    except Found as found:
+        (operator,) = found.args
+    digest = np.median([row["digest"] for row in rows])
+    for row in rows:
+        if not abs(row["digest"] - digest) <= 1e-3 * digest:
+            print("WRONG", layer, row["config"])
+    rows = [x for x in rows if x["config"]["kernel"] in ("hopper", "tiled", "blocked")]
+    if not rows or (roles := matrix_roles(operator)) is None:
+        return None
+    matrix = as_matrix(operator, roles, None if layer.sparse == "never" else roles.depth)
+    sizes, configs = Sizes.of(matrix), [row["config"] for row in rows]
+    cycles = np.array([row["seconds"] for row in rows]) * CYCLES_PER_SECOND
+    if layer.sparse == "never":
+        tiles = [hopper.Tile(**{k: v for k, v in x.items() if k != "kernel"}) for x in configs]
+        return Timed(
+            layer, cycles, lambda c: np.array([hopper.cycles(x, sizes, GPU, c) for x in tiles])
+        )
+    plane = Plane.of(matrix.inputs[0], matrix.extents, layer.sparse == "tiled")
+    model = sparse.tiled_cycles if layer.sparse == "tiled" else sparse.blocked_cycles
+    density = 1 - float(layer.conv.zeros)
+    return Timed(
+        layer,
+        cycles,
+        lambda c: np.array([model(x, sizes, plane, density, GPU, c) for x in configs]),
+    )
+
+
+def fitted(layers: list[Timed], start: Any) -> Any:
+    """Least squares of the logarithms. An error that a whole layer shares counts for less."""
+    names, first = list(asdict(start)), np.array(list(asdict(start).values()), float)
+
+    def constants(x: Any) -> Any:
+        return replace(start, **dict(zip(names, first * np.exp(x), strict=True)))
+
+    def errors(x: Any) -> Any:
+        costs, parts = constants(x), [0.06 * x]
+        for each in layers:
+            error = np.log(each.estimate(costs) / each.cycles)
+            parts.append((error - 0.5 * error.mean()) * each.cycles.min() / each.cycles)
+        return np.concatenate(parts)
+
+    return constants(
+        least_squares(errors, np.zeros(len(names)), loss="soft_l1", f_scale=0.1, max_nfev=25).x
+    )
+
+
+def regrets(layers: list[Timed], costs: Any) -> Any:
+    return np.array([x.cycles[x.estimate(costs).argmin()] / x.cycles.min() for x in layers])
+
+
+def read_times(path: Path) -> dict[Layer, list[dict[str, Any]]]:
+    rows = defaultdict(list)
+    for row in map(json.loads, path.read_text().splitlines()):
+        rows[Layer(**row["layer"] | {"conv": Conv(**row["layer"]["conv"])})].append(row)
+    return rows
+
+
+def fit(arguments: argparse.Namespace) -> None:
+    found = [x for layer, rows in read_times(arguments.times).items() if (x := timed(layer, rows))]
+    for start, dense in ((hopper.Costs(), True), (sparse.Costs(), False)):
+        if not (layers := [x for x in found if (x.layer.sparse == "never") == dense]):
+            continue
+        halves = layers[::2], layers[1::2]
+        held = np.concatenate([regrets(b, fitted(a, start)) for a, b in (halves, halves[::-1])])
+        costs = fitted(layers, start)
+        print("".join(f"    {k}: float = {v:.3g}\n" for k, v in asdict(costs).items()), end="")
+        errors = np.concatenate([np.log(x.estimate(costs) / x.cycles) for x in layers])
+        print(f"{len(errors)} times of {len(layers)} layers, mean error {abs(errors).mean():.1%}")
+        for name, each in (
+            ("shipped", regrets(layers, start)),
+            ("fitted", regrets(layers, costs)),
+            ("held out", held),
+        ):
+            mean = np.exp(np.log(each).mean())
+            print(f"{name}: the choice takes {mean:.3f} of the best, at most {each.max():.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=["measure", "fit"])
+    parser.add_argument("times", type=Path)
+    parser.add_argument(
+        "--sets", nargs="+", default=["dense", "random", "float32", "tiled", "blocked"]
+    )
+    parser.add_argument(
+        "--first", type=int, default=0, help="skip each layer's first configurations"
+    )
+    parser.add_argument("--ranks", type=int, default=24, help="configurations of each layer")
+    parser.add_argument("--seconds", type=float, default=100)
+    arguments = parser.parse_args()
+    (measure if arguments.action == "measure" else fit)(arguments)
+
+
+if __name__ == "__main__":
+    main()

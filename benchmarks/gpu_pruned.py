@@ -1,0 +1,162 @@
+"""Networks with 90% of their weights pruned at random, in float32: `sparse=auto` beside `never`.
+
+    python benchmarks/gpu_pruned.py [--batches 1 64]
+    python benchmarks/gpu_pruned.py --tune SECONDS
+
+Outputs are checked against onnxruntime's. With --tune, a few layers of shapes that no table has are
+tuned instead, and each one's choice is set beside its untuned time and the other kinds of kernel.
+"""
+
+import argparse
+import fcntl
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import compose, numpy_helper
+
+import accc
+from accc.analysis.check import reference, relative_error
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+import networks
+from layers import Conv, pruned
+
+NETWORKS = {"AlexNet": "bvlc_alexnet", "GoogLeNet": "inception_v1", "ResNet-50": "resnet50"}
+LAYERS = [
+    Conv(48, 80, 35, 3, pad=1, batch=16, zeros=0.8),
+    Conv(160, 96, 17, 3, pad=1, batch=1, zeros=0.9),
+    Conv(320, 112, 20, 1, batch=8, zeros=0.95),
+    Conv(40, 56, 44, 5, stride=2, pad=2, batch=4, zeros=0.7),
+]
+
+
+def network(name: str, batch: int) -> onnx.ModelProto:
+    model = networks.light(NETWORKS[name])
+    for tensor in model.graph.initializer:
+        array = numpy_helper.to_array(tensor)
+        if array.ndim > 1 and array.dtype == np.float32:
+            array = pruned(array, 0.9) * np.float32(10**0.5)
+        elif array.dtype == np.int64 and array.ndim == 1 and array[0] == 1:  # a flattening
+            array = np.array([batch, *array[1:]])
+        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = batch
+    return model
+
+
+def images(batch: int) -> Any:
+    return np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)
+
+
+def build(name: str, batch: int, sparse: str, folder: Path) -> tuple[list[Any], Any]:
+    """The report's layers, and what the first image should give."""
+    layers = accc.compile(network(name, batch), folder, "cuda", {"sparse": sparse}).report["layers"]
+    graph = (single := network(name, 1)).graph
+    return layers, reference(single, {graph.input[0].name: images(1)}, [graph.output[0].name])[0]
+
+
+def whole_networks(scratch: Path, batches: list[int], details: bool) -> bool:
+    jobs = [(n, b, s) for b in batches for n in NETWORKS for s in ("never", "auto")]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        builds = [pool.submit(build, *job, scratch / str(i)) for i, job in enumerate(jobs)]
+        import gpu_tools as tools
+        import torch
+
+        built = [each.result() for each in builds]
+    rows, times = [], []
+    fcntl.flock(lock := tools.LOCK.open("a"), fcntl.LOCK_EX)
+    for number, ((name, batch, sparse), (layers, expected)) in enumerate(
+        zip(jobs, built, strict=True)
+    ):
+        session: Any = accc.runtime.load(scratch / str(number))
+        inputs = {session.get_inputs()[0].name: torch.from_numpy(images(batch)).cuda()}
+        error = relative_error(session.run(None, inputs)[0][:1].cpu().numpy(), expected)
+        times.append(tools.microseconds(lambda s=session, x=inputs: s.run(None, x), 1, 15))
+        for layer, seconds in (
+            zip(layers, session._kernel_seconds(), strict=True) if details else ()
+        ):
+            figures = f"{seconds * 1e6:.1f} us, estimated {layer['seconds'] * 1e6:.1f}"
+            print(name, batch, sparse, layer["name"], layer["op"], layer.get("sparse", ""), figures)
+        if sparse == "auto":
+            kinds = Counter(layer["sparse"] for layer in layers if "sparse" in layer)
+            listed = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+            rows.append([name, batch, *times[-2:], times[-2] / times[-1], listed, error])
+            print(*rows[-1], file=sys.stderr, flush=True)
+    lock.close()
+    print(tools.machine(), "\n")
+    tools.table(
+        ["Network", "Batch", "`never`, us", "`auto`, us", "Speed-up", "Layers", "Error"], rows
+    )
+    return all(row[-1] <= 1e-4 for row in rows)
+
+
+def tuned_layers(scratch: Path, seconds: float) -> bool:
+    import gpu_tools as tools
+
+    os.environ["ACCC_HISTORY"] = str(scratch / "history.sqlite")
+    model, *others = (compose.add_prefix(x.model(), f"{i}/") for i, x in enumerate(LAYERS))
+    for other in others:
+        model.graph.MergeFrom(other.graph)
+
+    def measure(sparse: str, tune: float | None = None) -> dict[str, tuple[str, float]]:
+        program = accc.compile(model, scratch / "out", "cuda", {"sparse": sparse}, tune=tune)
+        session: Any = accc.runtime.load(program.path)
+        random = np.random.default_rng(0)
+        session.run(None, {x.name: random.standard_normal(x.shape) for x in session.get_inputs()})
+        found: dict[str, tuple[str, float]] = {}
+        for layer, time in zip(program.report["layers"], session._kernel_seconds(), strict=True):
+            found[layer["name"]] = (
+                layer.get("sparse", ""),
+                found.get(layer["name"], ("", 0))[1] + time * 1e6,
+            )
+        return found
+
+    untuned, tuned = measure("auto"), measure("auto", seconds)
+    forced = [measure(sparse) for sparse in ("never", "tiled", "blocked")]
+    rows = [
+        [
+            f"{x.channels}x{x.filters}x{x.kernel}x{x.kernel} on {x.size}, batch {x.batch}",
+            f"{x.zeros:.0%}",
+            *untuned[name],
+            *tuned[name],
+            *(each[name][1] for each in forced),
+        ]
+        for x, name in zip(LAYERS, sorted(tuned), strict=True)
+    ]
+    print(tools.machine(), "\n")
+    head = [
+        "Layer",
+        "Zeros",
+        "Untuned",
+        "us",
+        "Tuned",
+        "us",
+        "Dense, us",
+        "TILED, us",
+        "BLOCKED, us",
+    ]
+    tools.table(head, rows)
+    return all(row[5] <= max(1.1 * min(row[6:]), min(row[6:]) + 1) for row in rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batches", nargs="+", type=int, default=[64, 1])
+    parser.add_argument("--layers", action="store_true", help="print the time of each kernel")
+    parser.add_argument("--tune", type=float, metavar="SECONDS")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.tune:
+            return 0 if tuned_layers(Path(scratch), arguments.tune) else 1
+        return 0 if whole_networks(Path(scratch), arguments.batches, arguments.layers) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

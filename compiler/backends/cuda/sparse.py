@@ -1,0 +1,174 @@
+"""Prints what the direct sparse convolutions share, and TILED."""
+
+import numpy as np
+
+from accc.backends.cfamily.addressing import condition, unproven
+from accc.backends.cfamily.kernel import KernelPrinter
+from accc.backends.cuda import images
+from accc.backends.cuda.product import ProductKernel
+from accc.dialects import looptree as lt
+from accc.dialects.index import Index, flatten, unflatten
+from accc.dialects.looptree.operator import access_of
+from accc.dialects.weights import Weights
+from accc.passes.gpu import sparse
+from accc.passes.gpu.family import ceil_div
+from accc.passes.gpu.planes import Plane
+from accc.targets.gpu import WARP, Gpu
+
+
+class SparseKernel(ProductKernel):
+    HEADER = "sparse.cuh"
+    FORM = (
+        "Grid loops cut g by 1, n and m. Inside, one loop over k copies a view of the input to a "
+        "shared buffer like it, and contracts that with a view of the weights"
+    )
+    PADDED: bool
+
+    def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
+        super().__init__(nest, gpu, weights)
+        cut, (tile, view) = self.steps(), self.leaf.inputs
+        self.rows, self.columns, self.span = cut["m"], cut["n"], cut["k"]
+        self.require(
+            list(self.copies) == [tile]
+            and isinstance(view.owner, lt.ViewOp)
+            and cut["t"] >= nest.extents["t"]
+            and self.span % self.depth == 0
+            and self.format in ("float32", "float16", "bfloat16")
+        )
+        access = access_of(self.copies[tile].source)
+        plane, values = Plane.of(access, nest.extents, self.PADDED), self.constant(view)
+        self.require(
+            plane and values is not None and not (access.lookups or float(access.fill or 0))
+        )
+        assert plane and values is not None and access.source is not None
+        if self.depth % plane.least_depth:
+            raise self.refuse("this input needs steps of a multiple of 4 channels")
+        if self.rows % WARP or self.threads % WARP:
+            raise self.refuse("a sparse kernel's rows and threads are whole warps")
+        self.plane, self.values, self.input = plane, values.astype(np.float32), access.source
+        self.window, self.pitch = plane.window(self.rows), plane.pitch(self.rows)
+        self.count = self.span // self.depth
+        products = np.count_nonzero(self.values) * nest.extents["m"]
+        self.result.work = {"arithmetic": products / 128, "shared memory": products / WARP}
+
+    def find_window(self) -> None:
+        """Declare `first`, the slot at which the block's tile starts."""
+        corner = self.plane.corner.substitute(self.corner(), self.extents)
+        vector = (corner - self.window.before).divmod(self.plane.lanes, self.extents)[0]
+        self.out.line(f"const int first = {self.spell(vector * self.plane.lanes)};")
+
+    def row_corner(self, row: Index) -> tuple[Index, str]:
+        """A row of the block, held within the nest, and its corner's slot in the tile."""
+        held, last = self.counter("row", self.nest.extents["m"]), self.nest.extents["m"] - 1
+        self.out.line(f"const int {held} = min({self.spell(self.spans['m'].start + row)}, {last});")
+        return (
+            held,
+            f"{self.spell(self.plane.corner.substitute({'m': held}, self.extents))} - first",
+        )
+
+    def fetch_inputs(self, step: Index, offset: int, thread: Index, threads: int) -> None:
+        """Some threads start to copy a step's inputs to `stage`, from `offset` on."""
+        plane, out = self.plane, self.out
+        vectors = self.window.length // plane.lanes
+        # Threads that outnumber the tile's vectors take turns at the channels.
+        share = max(min(threads // vectors, self.depth), 1) if not plane.skewed_run else 1
+        turn, own = thread.divmod(vectors, self.extents) if share > 1 else (Index(), thread)
+        rounds = ceil_div(vectors, threads)
+        if rounds > 2:
+            out.line("#pragma unroll 1")
+        with self.repeat("round", rounds, rounds <= 2) as round:
+            item = round * threads + own
+            with self.guard([item - vectors, turn - share]):
+                at = self.counter("vector", plane.slots // plane.lanes)
+                out.line(f"const int {at} = first / {plane.lanes} + {self.spell(item)};")
+                digits = unflatten(at * plane.lanes, [n for n, _ in plane.runs], self.extents)
+                place, bounds = Index.of(plane.origin), list[Index]()
+                for digit, (_, stride) in zip(digits, plane.runs, strict=True):
+                    place += digit * stride
+                for digit, axis in zip(digits, plane.axes if plane.padded else (), strict=False):
+                    index = digit * axis.scale + axis.offset
+                    bounds += [index * -1 - 1, index - axis.length]
+                inside = condition(unproven(bounds, self.extents), self.extents)
+                total = self.extents[str(at)]
+                out.line(f"const bool present = uint32({at}) < {total} && {inside};")
+                first = self.spans["k"].start + step * self.depth
+                start = plane.channel.substitute({**self.corner(), "k": first + turn}, self.extents)
+                pointer = f"{self.address(self.input)} + ({self.spell(place + start)})"
+                out.line(f"const auto* pixel = opaque({pointer});")
+                with self.distribute(self.depth, turn, share) as channel:
+                    point = {**self.corner(), "k": first + channel}
+                    exists = unproven([point["k"] - self.nest.extents["k"]], self.extents)
+                    target = (channel * self.pitch + item * plane.lanes) * 4 + offset
+                    source = plane.channel.substitute(point, self.extents) - start
+                    if plane.skewed_run:
+                        skew = source.divmod(4, self.extents)[1]
+                        source -= skew
+                        exists += (digits[-1] - skew - plane.skewed_run,)
+                    out.line(f"stage_input<{plane.lanes}>(stage + {self.spell(target)},")
+                    out.line(f"               pixel + ({self.spell(source)}),")
+                    out.line(f"               present && {condition(exists, self.extents)});")
+
+
+class TiledKernel(SparseKernel):
+    PADDED = True
+
+    def print(self) -> list[str]:
+        return KernelPrinter.print(self)  # without the wait, which is in `fetch`
+
+    def product(self) -> None:
+        out, array, warps = self.out, self.arrays[self.sum.accumulator], self.threads // WARP
+        self.require(array.dims[-2:] == ("n", "m"))
+        places = np.arange(self.depth)[:, None] * self.pitch + self.plane.tap_slots
+        if places.max() > sparse.MAX_PLACE:
+            raise self.refuse("a step's tile has over 65,535 elements; use smaller steps")
+        image = images.packets(self.values, self.columns, self.depth, self.span, warps, places)
+        weights, packet_bytes = self.pass_image(image), image[0].nbytes
+        stage_bytes = packet_bytes + self.depth * self.pitch * 4
+        pitch = self.rows + 4
+        sum_bytes = self.columns * pitch * 4
+        self.result.shared_bytes = sum_bytes + min(self.stages, self.count) * stage_bytes
+
+        out.line(f"extern __shared__ __align__(16) float {array.name}[];")
+        out.line(f"const uint32 stages = shared_address({array.name}) + {sum_bytes};")
+        self.find_window()
+        step, ahead = self.counter("step", self.count), self.stages - 1
+        with out.block(f"auto fetch = [&](int {step})", ";"):
+            with out.block(f"if ({step} < {self.count})"):
+                out.line(f"const uint32 stage = stages + {step} % {self.stages} * {stage_bytes};")
+                self._fetch_packets(weights, step, packet_bytes)
+                out.line(f"if ({step} == 0) await_inputs();  // weights need not wait")
+                self.fetch_inputs(step, packet_bytes, Index.of("thread"), self.threads)
+            out.line("commit_copies();")
+        for early in range(ahead):
+            out.line(f"fetch({early});")
+        with out.block(f"for (int i = thread; i < {sum_bytes // 4}; i += {self.threads})"):
+            out.line(f"{array.name}[i] = 0;")
+        out.line(f"int corners[{self.rows // WARP}];")
+        with self.repeat("part", self.rows // WARP) as part:
+            lane = Index.of("thread").divmod(WARP, self.extents)[1]
+            out.line(f"corners[{part}] = {self.row_corner(part * WARP + lane)[1]};")
+        out.line("#pragma unroll 1")
+        with out.block(f"for (int step = 0; step < {self.count}; ++step)"):
+            if not ahead:
+                out.line("__syncthreads();")
+                out.line("fetch(step);")
+            out.line(f"wait_copies<{max(ahead - 1, 0)}>();")
+            out.line("__syncthreads();")
+            if ahead:
+                out.line(f"fetch(step + {ahead});")
+            stage = f"{array.name} + {sum_bytes // 4} + step % {self.stages} * {stage_bytes // 4}"
+            out.line(f"const float* stage = {stage};")
+            own = f"reinterpret_cast<const Packet*>(stage) + thread / {WARP} * {image.shape[-1]}"
+            out.line(f"const Packet* own = {own};")
+            operands = f"{array.name}, stage + {packet_bytes // 4}, corners, own + 1, own->ends"
+            out.line(f"add_packets<{self.rows}, {pitch}>({operands});")
+        self.finish_from_shared(pitch)
+
+    def _fetch_packets(self, weights: str, step: Index, size: int) -> None:
+        point, steps = self.corner(), {"g": 1, "n": self.columns, "k": self.depth}
+        digits = [point[dim].divmod(count, self.extents)[0] for dim, count in steps.items()]
+        counts = [1, ceil_div(self.nest.extents["n"], self.columns), self.parts * self.count]
+        number = self.spell(flatten(digits, counts, self.extents) + step)
+        self.out.line(f"const uint8* packets = {weights} + uint64({number}) * {size};")
+        with self.out.block(f"for (int i = thread * 16; i < {size}; i += {self.threads * 16})"):
+            self.out.line("copy_async(stage + i, packets + i, true);")

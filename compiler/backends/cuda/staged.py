@@ -1,0 +1,132 @@
+"""Prints a tensor-core product whose threads copy the operands, through a pipeline of cp.async."""
+
+from dataclasses import dataclass
+from math import prod
+
+from accc.backends.cfamily.addressing import LANE, condition, unproven
+from accc.backends.cfamily.kernel import VECTOR_BYTES
+from accc.backends.cuda import tensor_cores
+from accc.backends.cuda.product import ProductKernel
+from accc.dialects import looptree as lt
+from accc.dialects.attributes import format_of
+from accc.dialects.index import Index
+from accc.passes.gpu.family import round_up
+from accc.passes.gpu.hopper import TILE_ALIGNMENT
+from accc.runtime.formats import width
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """A tensor-core input: its copy, the dimension of its rows, and its place within a stage."""
+
+    copy: lt.CopyOp
+    dim: str
+    rows: int
+    offset: int
+
+
+class StagedKernel(ProductKernel):
+    HEADER = "tensor_cores.cuh"
+    FORM = (
+        "The sum is in shared memory, over rows and columns. Inside, one loop over k, the only "
+        "reduced dimension, copies two views to shared buffers and contracts them. Any other loop "
+        "over k is on the grid"
+    )
+
+    def product(self) -> None:
+        array, k = self.arrays[self.sum.accumulator], self.depth
+        used = [lt.tile_op(x).used_dims - set(array.dims[:-2]) for x in self.leaf.inputs]
+        self.require(
+            list(self.nest.reduced) == ["k"]
+            and len(self.copies) == 2
+            and used == [{dim, "k"} for dim in array.dims[-2:]]
+        )
+        *_, m, n = array.shape
+        try:
+            spelled = tensor_cores.leaf(self.unit, self.format, m, n, k, self.threads, self.gpu)
+        except ValueError as error:
+            raise self.refuse(str(error)) from error
+        self.declarations += filter(None, [spelled.declarations])
+
+        operands, stage_bytes = [], 0
+        for tile, dim, rows in zip(self.leaf.inputs, array.dims[-2:], (m, n), strict=True):
+            operands.append(_Operand(self.copies[tile], dim, rows, stage_bytes))
+            stage_bytes += round_up(rows * k * width(self.format), TILE_ALIGNMENT)
+        steps, ahead = -(-self.spans["k"].size // k), self.stages - 1
+        pitch = n + tensor_cores.SUM_PADDING
+        self.result.shared_bytes = max(min(ahead + 1, steps) * stage_bytes, m * pitch * 4)
+        self.result.work = {
+            "arithmetic": prod(self.nest.extents.values()) / tensor_cores.PEAKS[self.unit],
+            "shared memory": self.blocks * steps * 2 * stage_bytes / 128,
+        }
+
+        out = self.out
+        out.line(f"extern __shared__ __align__({TILE_ALIGNMENT}) float {array.name}[];")
+        out.line(
+            f"const uint32 stages = shared_address({array.name});  // the sum reuses their room"
+        )
+        out.line(f"{spelled.type} product;")
+        step = self.counter("k", steps)
+        with out.block(f"auto fetch = [&](int {step})", ";"):
+            with out.block(f"if ({step} < {steps})"):
+                out.line(f"const uint32 stage = stages + {step} % {ahead + 1} * {stage_bytes};")
+                for operand in operands:
+                    self._fetch(operand, "k", step, k)
+            out.line("commit_copies();")
+        if ahead:
+            with self.repeat("early", ahead) as early:
+                out.line(f"fetch({early});")
+        out.line("#pragma unroll 1")
+        with out.block(f"for (int step = 0; step < {steps}; ++step)"):
+            if not ahead:
+                out.line("__syncthreads();")
+                out.line("fetch(step);")
+            out.line(f"wait_copies<{max(ahead - 1, 0)}>();")
+            out.line("product.publish_copies();")
+            out.line("__syncthreads();")
+            out.line(f"const uint32 stage = stages + step % {ahead + 1} * {stage_bytes};")
+            lines = [f"product.start(stage, stage + {operands[1].offset});"]
+            if ahead:  # behind an asynchronous product, and ahead of one that takes the warps
+                lines.insert(self.unit == "wgmma", f"fetch(step + {ahead});")
+            for line in (*lines, "product.wait();"):
+                out.line(line)
+        out.line("__syncthreads();")
+        out.line(f"product.store({array.name});")
+        self.finish_from_shared(pitch)
+
+    def _fetch(self, operand: _Operand, depth: str, step: Index, k: int) -> None:
+        """The block's threads copy one tile of an input, a 16-byte chunk at a time."""
+        source, span = operand.copy.source, self.spans[depth]
+        lanes = VECTOR_BYTES // width(format_of(source))
+        count = operand.rows * k // lanes
+        with self.distribute(count, Index.of("thread"), self.threads) as item:
+            row, chunk = item.divmod(k // lanes, self.extents)
+            point = self.corner()
+            point[operand.dim] += row
+            point[depth] += step * k + chunk * lanes
+            self.extents[LANE] = lanes
+            lanewise = {**point, depth: point[depth] + LANE}
+
+            def guards(at: dict[str, Index]) -> tuple[Index, ...]:
+                ragged = [
+                    *self.within(at, [operand.dim, depth]),
+                    at[depth] - span.start - span.size,
+                ]
+                return unproven(ragged, self.extents)
+
+            element = self.element(source, point) if isinstance(source.owner, lt.ViewOp) else None
+            if (
+                element is None
+                or float(element.fill) != 0
+                or not self.element(source, lanewise).is_vector(lanes, guards(lanewise))
+            ):
+                raise self.refuse(
+                    f"tensor cores need zero-filled views that are contiguous along {depth}, in "
+                    f"aligned runs of {lanes}"
+                )
+            layout = f"Operand<{operand.rows}, {k * width(element.format)}>"
+            place = f"{layout}::offset({self.spell(row)}, {self.spell(chunk)})"
+            present = condition([*element.bounds, *guards(point)], self.extents)
+            self.out.line(f"copy_async(stage + {operand.offset} + {place},")
+            self.out.line(f"           &{self.place(element)},")
+            self.out.line(f"           {present});")

@@ -1,0 +1,94 @@
+"""Chooses between the dense and the sparse kernels of pruned layers by measuring them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from accc.dialects import program
+from accc.dialects.looptree.operator import read_operator
+from accc.dialects.weights import weights_of
+from accc.driver.tuning.configure import ConfigurePass
+from accc.passes.choose_sparse import Choices, ChooseSparsePass, choices_of
+from accc.passes.configured import CHOICE, CONFIG
+from accc.passes.gpu.family import CYCLES_PER_SECOND, SPARSITY, note
+from accc.passes.tile_gpu import family
+from accc.runtime.errors import Error
+from accc.targets.gpu import Gpu
+from accc.tuning.history import Store
+
+# A kernel whose estimate is this many times the best one's is not measured.
+_HOPELESS = 2.5
+
+
+@dataclass(frozen=True)
+class MeasureSparsityPass(ModulePass):
+    """Lay the program out once for each kind of kernel, tune that, and keep each layer's fastest.
+
+    Without time to tune, it reads the same measurements from the history, so a later build repeats
+    the choice. Layers that lack measurements are left to the estimates.
+    """
+
+    name = "measure-sparsity"
+    estimate: ChooseSparsePass
+    layouts: Sequence[ModulePass]
+    configure: ConfigurePass
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if self.configure.seconds is None and not _has_sparse_history():
+            return
+        gpu, weights = Gpu(self.estimate.arch, self.estimate.multiprocessors), weights_of(ctx, op)
+        nests, layers = list(program.main_block(op).ops), dict[int, Choices]()
+        for number, nest in enumerate(nests):
+            operator = read_operator(nest)
+            if operator and (found := choices_of(operator, weights, gpu, self.estimate.tf32)):
+                best = min(found.cycles.values())
+                close = {k: time for k, time in found.cycles.items() if time < _HOPELESS * best}
+                if len(close) > 1:
+                    layers[number] = replace(found, cycles=close)
+        kernels = sorted({kernel for found in layers.values() for kernel in found.cycles})
+        seconds = self.configure.seconds and self.configure.seconds / max(len(kernels), 1)
+        times = {k: self._times(ctx, op.clone(), layers, k, seconds) for k in kernels}
+        for number, found in layers.items():
+            own = {
+                k: times[k][number] + found.packing[k] / CYCLES_PER_SECOND * 1e9
+                for k in found.cycles
+                if number in times[k]
+            }
+            if len(own) == len(found.cycles):
+                listed = ", ".join(f"{kernel} {time / 1000:.1f}" for kernel, time in own.items())
+                choice = found.note(min(own, key=own.__getitem__), f"measured us are {listed}")
+                nests[number].attributes[SPARSITY] = program.to_attribute(choice)
+
+    def _times(
+        self,
+        ctx: Context,
+        module: ModuleOp,
+        layers: dict[int, Choices],
+        kernel: str,
+        seconds: float | None,
+    ) -> dict[int, int]:
+        """The measured nanoseconds of the layers that can take `kernel`."""
+        block = program.main_block(module)
+        for number, nest in enumerate(block.ops):
+            if number in layers and kernel in layers[number].cycles:
+                choice = layers[number].note(kernel, "") | {"layer": number}
+                nest.attributes[SPARSITY] = program.to_attribute(choice)
+        for each in (self.estimate, *self.layouts):
+            each.apply(ctx, module)
+        tried = {x: note(x, SPARSITY) for x in block.ops if "layer" in (note(x, SPARSITY) or {})}
+        for nest in block.ops:
+            if nest not in tried:  # so that it gets none of the time
+                nest.attributes[CONFIG] = program.to_attribute({})
+        replace(self.configure, seconds=seconds).apply(ctx, module)
+        choices = {x["layer"]: note(nest, CHOICE) or {} for nest, x in tried.items()}
+        return {n: x["nanoseconds"] for n, x in choices.items() if x.get("origin") == "measured"}
+
+
+def _has_sparse_history() -> bool:
+    try:
+        return any(Store().records(family(kernel)) for kernel in ("tiled", "blocked", "hopper"))
+    except Error:
+        return False  # configuring the kernels reports it

@@ -1,0 +1,1 @@
+"""The families of GPU kernel. Each lists its configurations for an operator, and builds one."""

@@ -1,0 +1,115 @@
+"""A contraction as a batch `g` of products of `m` by `n`, over filter taps `t` and channels `k`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from math import gcd, prod
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from accc.dialects.attributes import bytes_of, format_of
+from accc.dialects.index import Extents
+from accc.dialects.looptree.operator import Access, NestBuilder, Operator
+from accc.passes.contraction import Roles
+from accc.passes.gpu.family import ceil_div
+from accc.passes.thread_tiling import finish, fused_dims, in_registers, store_lanes
+from accc.runtime.formats import Array, width
+
+
+def as_matrix(operator: Operator, roles: Roles, channels: str | None = None) -> Operator:
+    """By default the channels are the last reduced dimension, as packing leaves them."""
+    channels = channels or list(operator.reductions)[-1]
+    taps = [dim for dim in operator.reductions if dim != channels]
+    dims = {"g": roles.shared, "m": roles.rows, "n": roles.columns}
+    return fused_dims(operator, dims, {"t": taps, "k": [channels]})
+
+
+def weight_matrix(access: Access, extents: Extents, weights: Array) -> Array:
+    """What a view of the weights reads, as an array over `g`, `n`, `t` and `k`."""
+    grid = dict(zip("gntk", np.ix_(*(range(extents[dim]) for dim in "gntk")), strict=True))
+    positions = [index.evaluate(grid) for index in access.indices]
+    pairs = list(zip(positions, access.shape, strict=True))
+    values = weights.reshape(access.shape)[tuple(np.clip(at, 0, size - 1) for at, size in pairs)]
+    if access.fill is not None:
+        for at, size in pairs:
+            values = np.where(
+                (at >= 0) & (at < size), values, weights.dtype.type(float(access.fill))
+            )
+    return np.broadcast_to(values, [extents[dim] for dim in "gntk"])
+
+
+def padded(array: Array, *multiples: int) -> Array:
+    """With zeros added, so that each axis is a multiple of its number."""
+    return np.pad(array, [(0, -size % n) for size, n in zip(array.shape, multiples, strict=True)])
+
+
+def is_two_in_four(matrix: Array) -> bool:
+    """Whether at most two of every four neighbouring channels have a weight."""
+    return bool((padded(matrix != 0, 1, 1, 1, 4).reshape(-1, 4).sum(axis=1) <= 2).all())
+
+
+def _result_bytes(operator: Operator) -> int:
+    return prod(operator.output.shape) * width(format_of(operator.result_type))
+
+
+def moved_bytes(operator: Operator) -> int:
+    """The bytes of all of an operator's tensors, each counted once."""
+    sources = {x.source for x in operator.inputs + operator.extras if x.source is not None}
+    return sum(map(bytes_of, sources)) + _result_bytes(operator)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the estimates need. Widths are the bytes of an input, a result, and its own extras."""
+
+    g: int
+    m: int
+    n: int
+    t: int
+    k: int
+    width: int
+    result_width: int
+    extra_width: int
+    moved: int
+    channels_last: bool
+
+    @staticmethod
+    def of(matrix: Operator) -> "Sizes":
+        return Sizes(
+            **matrix.extents,
+            width=width(matrix.inputs[0].format),
+            result_width=width(format_of(matrix.result_type)),
+            extra_width=sum(width(x.format) for x in matrix.extras if x.dims >= {"m", "n"}),
+            moved=moved_bytes(matrix),
+            channels_last=columns_are_contiguous(matrix),
+        )
+
+
+def spans(extent: int, step: int, most: int) -> dict[int, int]:
+    """The ways to cut an extent into at most `most` parts of whole steps: each count's span."""
+    steps = ceil_div(extent, step)
+    cuts = {parts: ceil_div(steps, parts) * step for parts in range(1, min(most, steps) + 1)}
+    return {parts: span for parts, span in cuts.items() if ceil_div(extent, span) == parts}
+
+
+@contextmanager
+def grid(b: NestBuilder, steps: Mapping[str, int]) -> Iterator[None]:
+    """Grid loops, but none over a reduced dimension that one block covers."""
+    with ExitStack() as loops:
+        for dim, step in steps.items():
+            if dim in b.operator.dims or step < b.operator.extents[dim]:
+                loops.enter_context(b.loop(dim, step, "grid"))
+        yield
+
+
+def columns_are_contiguous(matrix: Operator) -> bool:
+    moving = [index.variables for index in matrix.output.indices if index.terms]
+    return not moving or "n" in moving[-1]
+
+
+def finish_tile(b: NestBuilder, accumulator: SSAValue, fastest: str = "n") -> None:
+    """The block's threads each finish a vector of a tile of sums."""
+    lanes = gcd(store_lanes(b.operator), b.operator.extents[fastest])
+    with b.loop("m" if fastest == "n" else "n", 1, "thread"), b.loop(fastest, lanes, "thread"):
+        finish(b, [in_registers(b, accumulator)])

@@ -1,0 +1,257 @@
+"""Each family of CUDA kernel at odd sizes and ragged edges, in many of its configurations."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from layers import Conv, pruned
+from networks import Graph
+from support import assert_close, assert_runs_right, inputs_for
+
+import accc
+from accc.analysis.check import reference
+from accc.analysis.interpreter import interpret
+from accc.driver.compile import Observer, compile_observed
+from accc.passes.gpu import families
+
+TOLERANCES = {"float32": 1e-5, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2e-2}
+
+DENSE = {
+    "same": Conv(40, 72, 13, 3, pad=1, batch=3),
+    "odd_filters": Conv(24, 37, 9, 3, pad=1, batch=2),
+    "pointwise": Conv(136, 200, 11, 1, batch=2),
+    "strided_pointwise": Conv(64, 48, 15, 1, stride=2, batch=2),
+    "strided": Conv(32, 64, 18, 3, stride=2, pad=1),
+    "even": Conv(16, 32, 10, 2, batch=2),
+    "dilated": Conv(32, 32, 14, 3, dilation=5, pad=5),
+    "wide_padding": Conv(16, 16, 5, 3, pad=4),
+    "one_position": Conv(32, 40, 3, 3, batch=5),
+    "grouped": Conv(96, 80, 9, 5, groups=2, pad=2),
+    "thin_groups": Conv(24, 24, 9, 3, groups=3, pad=1),
+    "stem": Conv(3, 64, 37, 7, stride=2, pad=3, batch=2),
+    "grey": Conv(1, 20, 28, 5),
+    "patches": Conv(3, 48, 42, 14, stride=14),
+    "odd_channels": Conv(43, 33, 7, 3, pad=1),
+}
+DEPTHWISE = {
+    "same": Conv(24, 24, 14, 3, groups=24, pad=1, batch=2),
+    "strided": Conv(20, 20, 15, 5, stride=2, groups=20, pad=2),
+    "dilated": Conv(7, 14, 12, 3, dilation=2, groups=7, pad=1),
+}
+SPARSE = {
+    "same": Conv(21, 37, 13, 3, pad=1, batch=3, zeros=0.9),
+    "whole_blocks": Conv(44, 96, 11, 3, pad=1, batch=90, zeros=0.9),
+    "skewed": Conv(40, 24, 13, 3, pad=1, batch=7, zeros=0.8),
+    "skewed_groups": Conv(24, 16, 7, 5, groups=2, pad=2, zeros=0.8),
+    "many_tiles": Conv(40, 128, 27, 3, pad=1, batch=60, zeros=0.95),
+    "aligned": Conv(40, 24, 12, 3, pad=1, batch=5, zeros=0.8),
+    "pointwise": Conv(70, 50, 6, 1, batch=4, zeros=0.9),
+    "strided_pointwise": Conv(16, 20, 15, 1, stride=2, batch=2, zeros=0.7),
+    "strided": Conv(9, 16, 20, 5, stride=3, pad=1, batch=2, zeros=0.9),
+    "dilated": Conv(12, 12, 10, 3, dilation=3, pad=4, zeros=0.6),
+    "grouped": Conv(20, 36, 9, 3, groups=2, pad=1, zeros=0.9),
+    "empty": Conv(8, 8, 6, 3, pad=1, zeros=1.0),
+}
+TWO_IN_FOUR = {
+    "same": Conv(64, 72, 13, 3, pad=1, batch=2, zeros="2:4"),
+    "ragged": Conv(168, 260, 9, 1, batch=3, zeros="2:4"),
+}
+
+
+def long_run():
+    """So many tiles that each block takes several."""
+    return Conv(16, 32, 50, 3, pad=1, batch=30).model(channels_last=True, epilogue=True)
+
+
+def fully_connected():
+    g = Graph()
+    weights = pruned(np.random.default_rng(0).standard_normal((45, 300), np.float32), 0.9)
+    return g.model(g.op("Gemm", g.input("x", [7, 300]), g.constant(weights), transB=1))
+
+
+def other_rank(rank):
+    g = Graph()
+    x, w = g.input("x", [2, 16, *[7] * rank]), g.parameter([24, 16, *[3] * rank])
+    return g.model(g.op("Conv", x, w, pads=[1] * rank + [2] * rank, strides=[2, 1, 1][:rank]))
+
+
+def transformer(tokens=37, heads=3, size=24):
+    g, width = Graph(), heads * size
+    x = g.input("x", [2, tokens, width])
+
+    def normalised(x):
+        return g.op("LayerNormalization", x, g.parameter([width], mean=1), g.parameter([width]))
+
+    def head(order):
+        y = g.op("MatMul", first, g.parameter([width, width]))
+        split = g.op("Reshape", y, g.constant([2, tokens, heads, size]))
+        return g.op("Transpose", split, perm=order)
+
+    first = normalised(x)
+    scores = g.op("MatMul", head([0, 2, 1, 3]), head([0, 2, 3, 1]))
+    attention = g.op("Softmax", g.op("Mul", scores, g.constant(np.float32(size**-0.5))))
+    mixed = g.op("Transpose", g.op("MatMul", attention, head([0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    y = g.op("Reshape", mixed, g.constant([2, tokens, width]))
+    return g.model(normalised(g.op("Add", g.op("MatMul", y, g.parameter([width, width])), x)))
+
+
+def row_op(kind, shape, **attributes):
+    g = Graph()
+    return g.model(g.op(kind, g.input("x", shape), **attributes))
+
+
+OTHERS = {
+    "long_run": long_run,
+    "rank_1": lambda: other_rank(1),
+    "rank_3": lambda: other_rank(3),
+    "transformer": transformer,
+    "aligned_transformer": lambda: transformer(64, 2, 32),
+    "long_softmax": lambda: row_op("Softmax", [3, 5003]),
+    "short_softmax": lambda: row_op("Softmax", [301, 10]),
+    "one_row": lambda: row_op("Softmax", [1, 1000]),
+    "column_maximum": lambda: row_op("ReduceMax", [700, 9], axes=[0]),
+    "transpose": lambda: row_op("Transpose", [3, 20, 26], perm=[0, 2, 1]),
+}
+
+
+def choose(monkeypatch, seed, wanted=lambda config: True):
+    """Every layer takes one of its wanted configurations at random; with seed 0, the best."""
+    listed, random = families.candidates, np.random.default_rng(seed)
+
+    def one(*arguments):
+        found = listed(*arguments)
+        found = [x for x in found if wanted(x.config)] or found
+        return [found[random.integers(len(found)) if seed else 0]]
+
+    monkeypatch.setattr(families, "candidates", one)
+    monkeypatch.setattr("accc.passes.tile_gpu.TileGpuPass.task_of", lambda *_: None)
+
+
+def compile_two_in_four(monkeypatch, seed):
+    monkeypatch.setattr(
+        "accc.passes.choose_sparse.ChooseSparsePass._choose", lambda _, x: x.note("2:4", "")
+    )
+    choose(monkeypatch, seed, lambda config: config.get("unit") == "wgmma_sparse")
+
+
+def assert_lowers_right(model, folder, settings):
+    """The last IR means the model, and its kernels compile."""
+    last = []
+    observer = Observer(after=lambda _, module, weights: last.append((module, weights)))
+    program = compile_observed(observer, model, folder, "cuda", settings)
+    inputs = inputs_for(folder)
+    expected = reference(model, inputs, [output.name for output in model.graph.output])
+    tolerance = TOLERANCES[settings.get("precision", "float32")]
+    assert_close(interpret(*last[-1], list(inputs.values())), expected, tolerance)
+    return program.report["layers"]
+
+
+# The interpreter takes a step for each thread, so its layers are tiny.
+TINY = {
+    "same": Conv(16, 8, 4, 3, pad=1),
+    "strided_pointwise": Conv(16, 8, 5, 1, stride=2, batch=2),
+    "grouped": Conv(32, 16, 3, 3, groups=2, pad=1),
+    "stem": Conv(3, 8, 8, 7, stride=2, pad=3),
+    "grey": Conv(1, 8, 8, 5),
+}
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_convolution_is_fed_by_tma(name, tmp_path):
+    model = TINY[name].model(channels_last=True, epilogue=True)
+    layers = assert_lowers_right(model, tmp_path / "out", {"precision": "float16"})
+    (product,) = (layer for layer in layers if layer["macs"])
+    assert "wgmma_tma" in product["reason"]
+    assert 0 < product["bound_seconds"] <= product["seconds"]
+
+
+@pytest.mark.parametrize("strategy", ["tiled", "blocked"])
+@pytest.mark.parametrize("name", ["same", "grouped"])
+def test_a_pruned_layer_takes_the_kernel_asked_for(name, strategy, tmp_path):
+    (layer,) = assert_lowers_right(
+        replace(TINY[name], zeros=0.8).model(epilogue=True), tmp_path / "out", {"sparse": strategy}
+    )
+    assert layer["sparse"] == strategy
+    assert f"sparse={strategy} is set" in layer["reason"]
+
+
+def test_the_choice_follows_the_zeros(tmp_path):
+    def kernel(zeros, **settings):
+        model = Conv(128, 128, 28, 3, pad=1, batch=64, zeros=zeros).model()
+        accc.compile(model, tmp_path / "out", "cuda", settings, emit="untiled")
+        text = (tmp_path / "out/untiled.mlir").read_text()
+        return next((x for x in ("tiled", "blocked", "2:4") if f'kernel = "{x}"' in text), "dense")
+
+    assert [kernel(0.0), kernel(0.3), kernel(0.95)] == ["dense", "dense", "blocked"]
+    assert kernel(0.95, sparse="never") == "dense"
+
+
+def test_softmax_and_layer_norm_are_one_kernel_each(tmp_path):
+    layers = assert_lowers_right(transformer(8, 2, 4), tmp_path / "out", {})
+    for word, count in (("softmax", 1), ("layernormalization", 2)):
+        assert sum(any(word in node for node in x["nodes"]) for x in layers) == count
+
+
+def test_sparse_tensor_cores_compile(tmp_path, monkeypatch):
+    compile_two_in_four(monkeypatch, 0)
+    model = Conv(64, 8, 3, 1, zeros="2:4").model()
+    assert (
+        assert_lowers_right(model, tmp_path / "out", {"precision": "float16"})[-1]["sparse"]
+        == "2:4"
+    )
+
+
+def assert_gpu_is_right(model, folder, **settings):
+    program = accc.compile(model, folder / "out", "cuda", settings)
+    assert_runs_right(program, model, TOLERANCES[settings.get("precision", "float32")])
+    return program.report["layers"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("seed", "precision"), list(enumerate(["float16", "float32", "float16", "tf32", "bfloat16"]))
+)
+@pytest.mark.parametrize("name", DENSE)
+def test_dense(name, seed, precision, tmp_path, monkeypatch):
+    choose(monkeypatch, seed, lambda config: config["kernel"] != "staged")
+    model = DENSE[name].model(channels_last=seed in (0, 1), epilogue=seed != 3)
+    assert_gpu_is_right(model, tmp_path, precision=precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("seed", "precision"), list(enumerate(["float16", "float32", "float16"])))
+@pytest.mark.parametrize("name", DEPTHWISE)
+def test_depthwise(name, seed, precision, tmp_path, monkeypatch):
+    choose(monkeypatch, seed)
+    model = DEPTHWISE[name].model(channels_last=seed < 2, epilogue=True)
+    assert_gpu_is_right(model, tmp_path, precision=precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_layers(name, precision, tmp_path):
+    assert_gpu_is_right(OTHERS[name](), tmp_path, precision=precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["tiled", "blocked"])
+@pytest.mark.parametrize(("seed", "precision"), list(enumerate(["float32", "float32", "float16"])))
+@pytest.mark.parametrize("name", [*SPARSE, "fully_connected"])
+def test_sparse(name, seed, precision, strategy, tmp_path, monkeypatch):
+    choose(monkeypatch, seed, lambda config: name != "whole_blocks" or config.get("columns") == 32)
+    model = SPARSE[name].model("float32", seed == 1, True) if name in SPARSE else fully_connected()
+    arch = "sm_80" if seed == 2 else "sm_90a"
+    layers = assert_gpu_is_right(model, tmp_path, precision=precision, sparse=strategy, arch=arch)
+    assert strategy in [layer.get("sparse") for layer in layers]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("seed", "precision"), list(enumerate(["float16", "bfloat16", "float16"])))
+@pytest.mark.parametrize("name", TWO_IN_FOUR)
+def test_sparse_tensor_cores(name, seed, precision, tmp_path, monkeypatch):
+    compile_two_in_four(monkeypatch, seed)
+    layers = assert_gpu_is_right(
+        TWO_IN_FOUR[name].model(epilogue=True), tmp_path, precision=precision
+    )
+    assert "2:4" in [layer.get("sparse") for layer in layers]
