@@ -21,9 +21,11 @@ from accc.analysis.check import reference
 from accc.analysis.interpreter import interpret
 from accc.dialects.text import from_text, new_context
 from accc.dialects.weights import Weights
+from accc.runtime.artifact import Artifact
 from accc.runtime.errors import SimulationError
-from accc.runtime.fpga import emulator
+from accc.runtime.fpga import emulator, executor
 from accc.runtime.fpga.image import stamp_of
+from accc.runtime.opencl.device import all_devices
 
 CASES = ROOT / "tests" / "onnx_cases"
 # Buffers so small that every layer has several ragged tiles in each direction.
@@ -85,6 +87,16 @@ def test_falls_back_to_the_portable_form_and_says_so(little, monkeypatch, caplog
     assert "emulator is not installed, so the design's portable form runs" in caplog.text
     text = (program.path / "portable.cl").read_text()
     assert not re.search("intel|channel |__fpga|ivdep|max_global_work_dim|numbanks", text)
+
+
+def test_portable_form_with_teams_and_little_local_memory(little, portable, monkeypatch):
+    """What a GPU would do: several work-items to a group, and buffers in global memory."""
+    model, program = little
+    read = Artifact.json
+    large = {"on_chip_bytes": 1 + max(device.local_mem_size for device in all_devices())}
+    monkeypatch.setattr(Artifact, "json", lambda self, name: read(self, name) | large)
+    monkeypatch.setattr(executor, "kind_of", lambda device: "gpu")
+    assert_runs_right(program, model)
 
 
 def test_oclgrind_counts_the_bytes_that_the_model_does(little):

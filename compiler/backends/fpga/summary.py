@@ -23,7 +23,7 @@ def of_nest(
 ) -> dict[str, Any]:
     timing = model.fine_timing(tree, board, clock_mhz)
     limits = {"pipeline": timing.limits["busy"]}
-    said = {"reason": "a single work-item kernel beside the engine"}
+    said = {"reason": "a single work-item kernel beside the engine", "schedule": "its own kernel"}
     if layer is not None:
         array = Design(layer.rows, layer.columns, layer.lanes, 0, 0, 0)
         work = work_of(as_layer(layer.product, layer.lanes), array, layer.tiling)
@@ -39,11 +39,13 @@ def of_nest(
             "schedule": f"{' '.join(loops)} k:{tiling.k * layer.lanes}{kept[layer.kept]}",
         }
     limits |= {"DDR": timing.limits["ddr"], "launch": model.constants["launch_us"] * clock_mhz}
+    limit = max(limits, key=limits.__getitem__)
     return said | {
+        "schedule": f"limit: {limit}; {said['schedule']}",
         "seconds": float(seconds_of(tree, board, model, clock_mhz)),
         "estimated_cycles": round(float(timing.cycles)),
         "traffic_bytes": round(tree.global_bytes),
-        "limit": max(limits, key=limits.__getitem__),
+        "limit": limit,
     }
 
 
