@@ -4,7 +4,6 @@ A mapping gives two routines: the commands that the compiler emits, and a specif
 accelerator. Both run on the same free variables, and whatever else is in memory is free as well.
 """
 
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,9 +92,10 @@ def verify(claim: Claim, seconds: float) -> Verdict:
             return Verdict(COUNTEREXAMPLE, [], found, "found by simulation")
     except SimulationError as error:
         return Verdict(COUNTEREXAMPLE, reason=f"on any input it breaks a rule: {error}")
-    deadline = time.monotonic() + seconds
-    verdict = _prove(claim, True, time.monotonic() + seconds / 4)
-    return verdict if verdict.status == PROVED else _prove(claim, False, deadline)
+    verdict = _prove(claim, True, seconds / 4)
+    if verdict.status == PROVED or verdict.counterexample:
+        return verdict
+    return _prove(claim, False, seconds)
 
 
 def _difference(claim: Claim, operands: list[Array]) -> dict[str, Any] | None:
@@ -107,7 +107,7 @@ def _difference(claim: Claim, operands: list[Array]) -> dict[str, Any] | None:
     return {"operands": [x[lane].tolist() for x in operands], "index": index, **values}
 
 
-def _prove(claim: Claim, abstract: bool, deadline: float) -> Verdict:
+def _prove(claim: Claim, abstract: bool, seconds: float) -> Verdict:
     from accc.runtime.ila.symbolic import SymbolicMachine, z3  # type: ignore[attr-defined]
 
     results, abstracted = [], set[str]()
@@ -125,14 +125,16 @@ def _prove(claim: Claim, abstract: bool, deadline: float) -> Verdict:
         extend = z3.SignExt if spec.is_integer and spec.signed else z3.ZeroExt
         if spare := codes.flat[0].size() - spec.bits:
             assumed += [x == extend(spare, z3.Extract(spec.bits - 1, 0, x)) for x in codes.flat]
-    for index in np.ndindex(actual.shape):
-        if actual[index].eq(expected[index]):
-            continue
-        differs = z3.simplify(actual[index] != expected[index], bv_sort_ac=True)
+    # Results share most of their terms, so they are simplified together.
+    indices = [i for i in np.ndindex(actual.shape) if not actual[i].eq(expected[i])]
+    bundle = z3.Function("bundle", *[z3.BoolSort()] * (len(indices) + 2))
+    terms = bundle(False, *(actual[i] != expected[i] for i in indices))
+    _, *simplified = z3.simplify(terms, bv_sort_ac=True).children()
+    for index, differs in zip(indices, simplified, strict=True):
         if z3.is_false(differs):
             continue
         solver = z3.Solver()
-        solver.set(timeout=max(int((deadline - time.monotonic()) * 1000), 1))
+        solver.set(timeout=max(int(seconds * 1000), 1))
         solver.add(differs, *assumed)
         if (answer := solver.check()) == z3.unknown:
             reason = f"Z3 gave up on the result at {list(index)}: {solver.reason_unknown()}"

@@ -33,11 +33,12 @@ class EncodeCallsPass(ModulePass):
 
     name = "accel-encode-calls"
     target: str = ""
+    code: tuple[str, ...] = ()
     calibration: str = ""
 
     @accelerators.blaming_users()
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        found = accelerators.load(accelerators.target_of(op, self.target))
+        found = accelerators.load(accelerators.target_of(op, self.target, self.code))
         block, weights = program.main_block(op), weights_of(ctx, op)
         calls = [x for x in block.ops if isinstance(x, CallOp) and x.numbers is None]
         mappings = [accelerators.mapping_of(call, found) for call in calls]

@@ -52,10 +52,11 @@ class MatchPass(ModulePass):
 
     name = "accel-match"
     target: str = ""
+    code: tuple[str, ...] = ()
 
     @accelerators.blaming_users()
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        target, block = accelerators.target_of(op, self.target), program.main_block(op)
+        target, block = accelerators.target_of(op, self.target, self.code), program.main_block(op)
         found, flexible = accelerators.load(target), target.settings["matching"] == "flexible"
         on_host, known = frozenset(target.settings["host"]), program.node_names(*block.ops)
         for name in sorted(on_host.difference(known)):

@@ -31,10 +31,11 @@ class ScheduleCallsPass(ModulePass):
 
     name = "accel-schedule-calls"
     target: str = ""
+    code: tuple[str, ...] = ()
 
     @accelerators.blaming_users()
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        target, block = accelerators.target_of(op, self.target), program.main_block(op)
+        target, block = accelerators.target_of(op, self.target, self.code), program.main_block(op)
         found = accelerators.load(target)
         keeper = next((name for name, each in found.items() if each.resident_bytes), None)
         ops = [x for x in block.ops if not isinstance(x, nn.WeightOp | ReturnOp)]

@@ -3,7 +3,7 @@
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,12 @@ _ENTRY_POINTS = "accc.targets"
 
 @dataclass(frozen=True)
 class Target:
+    """`code` has the Python file of each accelerator that is not built in."""
+
     name: str
     backend: str
     settings: Mapping[str, Any]
+    code: Mapping[str, Path] = field(default_factory=dict, compare=False)
 
     def describe(self) -> dict[str, Any]:
         """Everything about the target, as a target file would say it."""
@@ -58,7 +61,7 @@ class Target:
                 values[key] = parsers[key](value)
             except ValueError as error:
                 raise Error(f"{origin}: {key} cannot be {value!r}: {error}") from None
-        return Target(self.name, self.backend, values)
+        return replace(self, settings=values)
 
 
 def builtin_names() -> list[str]:
@@ -102,12 +105,14 @@ def load_target(
     name = os.fspath(target)
     is_file = name.lower() not in builtin_names() and os.path.isfile(name)
     if "," in name and not is_file:
-        parts = [load_target(part.strip()).describe() for part in name.split(",")]
-        joined = Target.from_description(offload.joined(name, parts), name)
-        return joined.changed(settings or {}, "--set")
+        parts = [load_target(part.strip()) for part in name.split(",")]
+        joined = Target.from_description(offload.joined(name, [x.describe() for x in parts]), name)
+        code = {key: path for part in parts for key, path in part.code.items()}
+        return replace(joined, code=code).changed(settings or {}, "--set")
     path = Path(name) if is_file else builtin_file(name)
     description = _read(path)
     if "name" not in map(str.lower, description):
         description["name"] = path.stem
-    offload.take_python(description, path)
-    return Target.from_description(description, str(path)).changed(settings or {}, "--set")
+    code = offload.take_python(description, path)
+    described = Target.from_description(description, str(path))
+    return replace(described, code=code).changed(settings or {}, "--set")

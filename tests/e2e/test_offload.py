@@ -12,6 +12,8 @@ from support import ROOT, assert_runs_right, command, data_file, inputs_for
 
 import accc
 from accc.cli.main import main
+from accc.passes.offload.accelerators import load
+from accc.targets import load_target
 
 FINE = {"weights": "fixed16.12", "activations": "fixed16.9:half_up"}
 CUSTOM = ROOT / "examples" / "custom_target"
@@ -43,7 +45,7 @@ def batch(folder, count):
     ("target", "offloads"),
     [
         ("vta", {"vta": 3}),
-        ("flexasr", {"flexasr": 5}),
+        pytest.param("flexasr", {"flexasr": 5}, marks=pytest.mark.slow),
         ("hlscnn", {"hlscnn": 2}),
         ("flexasr,hlscnn", {"flexasr": 3, "hlscnn": 2}),
         (CUSTOM / "rowdot.toml", {"rowdot": 3}),
@@ -87,6 +89,7 @@ def test_small_models(tmp_path, name, target, settings):
     assert_runs_right(accc.compile(model, tmp_path / "out", target, settings), model, 0.2)
 
 
+@pytest.mark.slow
 def test_a_language_model_runs_its_lstms_on_flexasr(tmp_path):
     model = lstm(steps=4, size=20, layers=2, words=30)
     program = accc.compile(model, tmp_path / "out", "flexasr", {"trace_limit": 0})
@@ -119,6 +122,7 @@ def test_the_report_says_where_each_node_ran_and_why(tmp_path):
     assert report["macs"] == 8 * 36 * (27 + 72) + 320
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["matched", "encoded", "accel"])
 def test_compilation_resumes_from_each_stage(tmp_path, stage):
     settings = {"trace_limit": 0}
@@ -195,6 +199,7 @@ def edit(target, old, new):
     source.write_text(source.read_text().replace(old, new))
 
 
+@pytest.mark.slow
 def test_a_folder_runs_without_the_python_that_made_it(tmp_path, custom):
     assert len(custom.with_suffix(".py").read_text().splitlines()) < 200
     program = accc.compile(network(), tmp_path / "out", f"hlscnn,{custom}", {"weight_buffer": 256})
@@ -205,6 +210,13 @@ def test_a_folder_runs_without_the_python_that_made_it(tmp_path, custom):
     assert command("run", program.path).returncode == 0
     resumed = command(tmp_path / "ir" / "matched.mlir", "-o", tmp_path / "again")
     assert (resumed.returncode, "give its target file" in resumed.stderr) == (2, True)
+
+
+def test_two_files_may_share_a_name(custom):
+    edit(custom, '"outputs": OUTPUTS}', '"outputs": 2 * OUTPUTS}')
+    first, second = load_target(CUSTOM / "rowdot.toml"), load_target(custom)
+    multiples = [load(x)["rowdot"].mappings[0].multiples["outputs"] for x in (first, second)]
+    assert multiples == [16, 32]
 
 
 def test_a_package_registers_a_target(tmp_path, custom, monkeypatch):

@@ -123,11 +123,23 @@ def example(name, operation, number=0):
 
 
 @pytest.mark.parametrize(
-    ("name", "operation"), [("vta", "linear"), ("hlscnn", "conv2d"), ("flexasr", "pool_rows")]
+    ("name", "operation"),
+    [
+        ("vta", "linear"),
+        ("hlscnn", "conv2d"),
+        pytest.param("flexasr", "pool_rows", marks=pytest.mark.slow),
+    ],
 )
 def test_a_mapping_is_proved_with_nothing_abstracted(name, operation):
     verdict = verify(example(name, operation), 120)
     assert (verdict.status, verdict.abstracted) == (PROVED, [])
+
+
+@pytest.mark.parametrize("operation", ["linear", "layer_norm", "attention"])
+def test_a_proof_names_what_it_abstracted(operation):
+    verdict = verify(example("flexasr", operation), 120)
+    assert verdict.status == PROVED
+    assert "integer" in verdict.abstracted
 
 
 def with_commands(claim, change):
@@ -177,6 +189,7 @@ def test_z3_finds_a_bug_that_random_data_misses():
     assert np.ravel(verdict.counterexample["operands"][0])[0] == 12345
 
 
+@pytest.mark.slow
 def test_relying_on_a_cleared_accumulator_is_found():
     def no_reset(command):
         resets = command["word"] & 7 == vta.GEMM and command["word"] >> 7 & 1
@@ -188,6 +201,7 @@ def test_relying_on_a_cleared_accumulator_is_found():
     assert "earlier layers" in verdict.reason
 
 
+@pytest.mark.slow
 def test_a_proof_that_runs_out_of_time_is_unknown():
     verdict = verify(example("flexasr", "pool_rows"), 1e-6)
     assert verdict.status == UNKNOWN

@@ -42,6 +42,7 @@ def names(calls):
     return [call.operation.data for call in calls]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["vta", "flexasr,hlscnn"])
 @pytest.mark.parametrize("name", SMALL)
 def test_rewrites_keep_the_meaning(name, target):

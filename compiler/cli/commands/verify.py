@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="NAME|FILE", required=True, help="vta, flexasr, hlscnn or your own")
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="change a target's setting")
     add("--mapping", metavar="OPERATION", help="only this one, such as linear")
-    add("--timeout", metavar="SECONDS", type=float, default=60, help="Z3's limit for each proof")
+    add("--timeout", metavar="SECONDS", type=float, default=60, help="Z3's limit for each result")
 
 
 def execute(arguments: argparse.Namespace) -> int:

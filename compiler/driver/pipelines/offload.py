@@ -17,9 +17,10 @@ from accc.targets import Target
 
 def pipeline(target: Target, options: Options) -> Pipeline:
     accelerators.load(target)  # a fault in a user's file is reported before any work is done
+    code = tuple(f"{name}={path}" for name, path in target.code.items())
     stages: dict[str, list[ModulePass]] = {
-        "matched": [MatchPass(), SimplifyPass(), FusePass()],
-        "encoded": [EncodeCallsPass(calibration=os.fspath(options.calibrate or ""))],
-        "accel": [ScheduleCallsPass()],
+        "matched": [MatchPass(code=code), SimplifyPass(), FusePass()],
+        "encoded": [EncodeCallsPass(code=code, calibration=os.fspath(options.calibrate or ""))],
+        "accel": [ScheduleCallsPass(code=code)],
     }
     return Pipeline(stages, emit, "accelerator", ("calibrate",))

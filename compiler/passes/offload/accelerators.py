@@ -1,12 +1,16 @@
 """Finds the accelerators of a target: the built-in ones, and those in users' Python files."""
 
+import hashlib
+import json
+import sys
 import traceback
 from collections import abc
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
-from runpy import run_path
-from typing import Any
+from types import ModuleType
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.exceptions import PassFailedException
@@ -18,12 +22,12 @@ from accc.passes.offload.mapping import Accelerator, Layer, Mapping
 from accc.runtime.errors import Error, suggestion
 from accc.runtime.ila.traces import SUFFIXES
 from accc.runtime.offload.operations import OPERATIONS
-from accc.targets import Target, load_target
+from accc.targets import Target, builtin_file, load_target
 from accc.targets.backends import offload
 
 Accelerators = dict[str, Accelerator]
 
-_loaded: dict[tuple[Any, ...], Accelerator] = {}
+_USER_MODULE = "accc_target_"
 
 
 def load(target: Target) -> Accelerators:
@@ -32,30 +36,38 @@ def load(target: Target) -> Accelerators:
             f"the target {target.name!r} has no instruction set with mappings; "
             f"choose from {', '.join(offload.BUILT_IN)}, or a target file of your own"
         )
-    return {name: _accelerator(name, target.settings) for name in target.settings["accelerators"]}
+    return {name: _accelerator(name, target) for name in target.settings["accelerators"]}
 
 
-def target_of(module: ModuleOp, name: str) -> Target:
-    """The target that a pass is given by name, or else the one that the module names."""
-    described = program.from_attribute(module.attributes.get(program.TARGET))
-    if not name and not isinstance(described, dict):
+def target_of(module: ModuleOp, name: str, code: abc.Sequence[str]) -> Target:
+    """The target that a pass is given by name, or else the one that the module names.
+
+    IR names no Python, so `code` lists the files of users' accelerators, as NAME=PATH.
+    """
+    if name:
+        return load_target(name)
+    if not isinstance(
+        described := program.from_attribute(module.attributes.get(program.TARGET)), dict
+    ):
         raise PassFailedException("the IR names no target; give the option target=NAME")
-    return load_target(name) if name else Target.from_description(described, "the IR")
+    files = {key: Path(path) for key, _, path in (entry.partition("=") for entry in code)}
+    return replace(Target.from_description(described, "the IR"), code=files)
 
 
-def _accelerator(name: str, settings: abc.Mapping[str, Any]) -> Accelerator:
+def _accelerator(name: str, target: Target) -> Accelerator:
     if name in offload.BUILT_IN:
-        built: Accelerator = import_module(f"{__package__}.{name}").accelerator(settings)
+        built: Accelerator = import_module(f"{__package__}.{name}").accelerator(target.settings)
         return built
-    if (path := offload.python_file(name)) is None:
+    path = target.code.get(name)
+    with suppress(Error):  # an installed package may have registered it
+        path = path or load_target(builtin_file(name)).code.get(name)
+    if path is None:
         raise Error(f"the accelerator {name!r} is not built in; give its target file as --target")
     try:
-        key = path, path.read_bytes(), repr(sorted(settings.items()))
+        source = path.read_bytes()
     except OSError as error:
         raise Error(f"cannot read {path}, which defines {name!r}: {error.strerror}") from error
-    if key not in _loaded:
-        _loaded[key] = _from_file(path, settings)
-    return _loaded[key]
+    return _from_file(path, source, json.dumps(dict(target.settings)))
 
 
 @contextmanager
@@ -64,26 +76,31 @@ def blaming_users() -> abc.Iterator[None]:
     try:
         yield
     except Exception as error:
-        if blamed := next(filter(None, (_blame(error, key[0]) for key in _loaded)), None):
-            raise blamed from error
+        places = [
+            f"{frame.f_code.co_filename}:{line}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if str(frame.f_globals.get("__name__")).startswith(_USER_MODULE)
+        ]
+        if places:
+            raise Error(f"{places[-1]}: {type(error).__name__}: {error}") from error
         raise
 
 
-def _blame(error: Exception, path: Path) -> Error | None:
-    """An error for the user, if their own file was running when `error` was raised."""
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-    if isinstance(error, SyntaxError) and error.filename == str(path):
-        lines = [error.lineno]
-    return Error(f"{path}:{lines[-1]}: {type(error).__name__}: {error}") if lines else None
-
-
-def _from_file(path: Path, settings: abc.Mapping[str, Any]) -> Accelerator:
+@lru_cache(maxsize=8)
+def _from_file(path: Path, source: bytes, settings: str) -> Accelerator:
+    """Each pass asks for it, and the file runs once."""
+    module = ModuleType(_USER_MODULE + hashlib.sha256(bytes(path) + source).hexdigest()[:16])
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses look their module up
     try:
-        make = run_path(str(path), run_name=f"accc_target_{path.stem}").get("accelerator")
-        made = make(dict(settings)) if callable(make) else None
-    except Exception as error:
-        raise _blame(error, path) or Error(f"{path}: {error}") from error
+        with blaming_users():
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+            make = getattr(module, "accelerator", None)
+            made = make(json.loads(settings)) if callable(make) else None
+    except SyntaxError as error:
+        raise Error(f"{path}:{error.lineno}: SyntaxError: {error.msg}") from error
+    except (TypeError, ValueError) as error:
+        raise Error(f"{path}: {error}") from error
     if not isinstance(made, Accelerator):
         raise Error(f"{path} must define `accelerator(settings)`, which returns an Accelerator")
     if made.ila.trace not in SUFFIXES:

@@ -15,7 +15,6 @@ from accc.targets.numerics import fixed_point
 from accc.targets.settings import Parsers, count, one_of, parse_size
 
 NAME = "offload"
-_python_files: dict[str, Path] = {}
 
 
 def _memory(least: int, most: int, unit: int) -> Callable[[object], int]:
@@ -74,21 +73,17 @@ BUILT_IN: Mapping[str, Parsers] = {
 DEFAULTS = "vta"
 
 
-def python_file(accelerator: str) -> Path | None:
-    return _python_files.get(accelerator)
-
-
-def take_python(description: dict[str, Any], path: Path) -> None:
-    """Notes the Python file that a target file names, and removes it from the description."""
+def take_python(description: dict[str, Any], path: Path) -> dict[str, Path]:
+    """The Python file that a target file names, by accelerator. It leaves the description."""
     key = next((key for key in description if key.lower() == "python"), None)
     if key is None:
-        return
+        return {}
     name = str(next(value for key, value in description.items() if key.lower() == "name"))
     if name.lower() in BUILT_IN or not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", name):
         raise Error(f"{path}: {name!r} cannot name a new accelerator; set `name` to a plain word")
-    _python_files[name] = (path.parent / str(description.pop(key))).resolve()
     description.setdefault("accelerators", [name])
     description.setdefault("backend", NAME)
+    return {name: (path.parent / str(description.pop(key))).resolve()}
 
 
 def defaults(given: Mapping[str, Any], read: Callable[[str], Mapping[str, Any]]) -> dict[str, Any]:

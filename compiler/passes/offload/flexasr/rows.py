@@ -193,15 +193,17 @@ class Attention(FlexasrMapping):
     def specify(self, layer: Layer, driver: Driver) -> None:
         (queries, memory), (steps, columns) = driver.operands, layer.shapes[1]
         b_query, b_memory, b_result = common.biases_of(layer)
-        padded = Pad(memory, (0, 0), (-steps % STEPS, 0), 0)
+        spare, time = -steps % STEPS, (0, 1, 2)
+        padded = driver.hold(Pad(memory, (0, 0), (spare, 0), 0), steps + spare, columns)
+        # Timesteps are grouped as the unit groups them, or Z3 would have to reorder a maximum.
+        blocks = ((steps + spare) // STEPS, 0, STEPS), (4, 0, 4), (4, 0, 1)
+        rows = arranged(padded, *blocks, (columns // WORD, 1, WORD), (WORD, 1, 1))
+        vector = ONE, ONE, ONE, (columns // WORD, 0, WORD), (WORD, 0, 1)
         for query in range(layer["queries"]):
-            q, y = (
-                arranged(part(x, query), ONE, (columns, 0, 1)) for x in (queries, driver.result)
-            )
-            shares = units.softmax(
-                units.scores(padded, q, (1,), b_memory + b_query), (0,), _SHARE_BIAS
-            )
-            driver.write(y, units.weighted(padded, shares, (0,), b_memory + _SHARE_BIAS, b_result))
+            q, y = (arranged(part(x, query), *vector) for x in (queries, driver.result))
+            scores = units.scores(rows, q, (3, 4), b_memory + b_query)
+            shares = units.softmax(scores, time, _SHARE_BIAS)
+            driver.write(y, units.weighted(rows, shares, time, b_memory + _SHARE_BIAS, b_result))
 
     def examples(self) -> abc.Sequence[Layer]:
         return [Layer("attention", ((1, 16), (3, 16)), {}, common.spelled(2, 3, 3))]
