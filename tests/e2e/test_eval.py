@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import tutorial_files
+from cluster import dask_cluster
 from networks import Graph
 
 import accc
@@ -47,6 +48,14 @@ def test_workers_change_nothing(files, monkeypatch):
     monkeypatch.setattr(evaluation, "_TASK_SAMPLES", 9)
     with open_workers() as workers:
         assert evaluate(*files, workers=workers) == evaluate(*files)
+
+
+@pytest.mark.slow
+def test_a_cluster_changes_nothing(files, tmp_path, capsys):
+    with dask_cluster(tmp_path, 1) as (address, _):
+        code, result = run(capsys, *files, "--cluster", address)
+    local = evaluate(*files)
+    assert code == 0 and {key: result[key] for key in local} == local
 
 
 def test_a_last_batch_may_be_short(files, tmp_path):
