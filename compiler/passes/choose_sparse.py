@@ -27,8 +27,9 @@ _LEAST_ZEROS = 0.1
 _MOST_INSTRUCTIONS = 1 << 20
 # It also keeps an address for each tap in a register.
 _MOST_TAPS = 49
-# A direct kernel may cost its neighbours a change of layout, so it has to win by this much.
-_MARGIN = 1.05
+# A direct kernel has to win by this much. TILED may cost its neighbours a change of layout, and
+# BLOCKED waits for instructions from L2 for longer than its estimate can tell.
+_MARGINS = {"tiled": 1.05, "blocked": 1.4}
 _LAUNCH_CYCLES = 2000
 
 
@@ -134,7 +135,7 @@ class ChooseSparsePass(ModulePass):
         cycles, asked = choices.cycles, "dense" if self.sparse == "never" else self.sparse
         if asked in cycles:
             return choices.note(asked, f"sparse={self.sparse} is set")
-        best = min(cycles, key=lambda k: cycles[k] * (_MARGIN if k in ("tiled", "blocked") else 1))
+        best = min(cycles, key=lambda k: cycles[k] * _MARGINS.get(k, 1))
         listed = ", ".join(f"{kernel} {time / cycles[best]:.2f}" for kernel, time in cycles.items())
         refusal = "" if asked == "auto" else f"the layer does not fit the {asked} kernel; "
         return choices.note(best, f"{refusal}estimated times are {listed}")
