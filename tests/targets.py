@@ -7,8 +7,8 @@ import pytest
 # The target, its settings, and what its tests are marked with.
 _TARGETS = {
     "npu": ("npu", {"effort": 1}, ()),
-    "npu_2KiB": ("npu", {"buffer": "2KiB", "effort": 0}, pytest.mark.slow),
-    "host": ("npu", {"ops": ""}, ()),
+    "npu_2KiB": ("npu", {"buffer": "2KiB", "residency": "off"}, pytest.mark.slow),
+    "host": ("npu", {"ops": ""}, pytest.mark.slow),
     "opencl": ("opencl", {}, pytest.mark.slow),
     "cuda": ("cuda", {}, pytest.mark.gpu),
 }
