@@ -68,7 +68,8 @@ class _Chip:
         problem, writes = self.problem, set(self.problem.operators[i].writes)
         # Operands that lie badly leave no gap for the rest, and then everything has to go.
         kept = {t: at for t, at in self.addresses.items() if wish.get(t, at) == at}
-        tries = (kept, wish), (self.addresses, {}), ({}, wish), ({}, {})
+        none: Mapping[int, int] = {}
+        tries = (kept, wish), (self.addresses, none), (none, wish), (none, none)
         placed = next(filter(None, (self._place(time, option, *how) for how in tries)))
         workspace = placed.pop(WORKSPACE)
         addresses = {t: placed[t] for t in option.resident}

@@ -59,15 +59,11 @@ def loosened(problem: Problem, menus: Menus, plan: Plan, price: float, effort: f
     order = [i for step in plan.steps for i in (*sorted(step.option.fuses), step.operator)]
     for segment in problem.segments:
         share = effort * _WORK_PER_SECOND * len(segment) / len(order)
-        reference, exits, stop = (
-            Reference(order[segment.start : segment.stop]),
-            [],
-            beam.work + share,
-        )
+        reference, stop = Reference(order[segment.start : segment.stop]), beam.work + share
+        exits: list[State] = []
         for scope in (Scope(16, ALL, 1), *_LOOSENING):
-            found, _ = beam.run(
-                segment, states, scope, reference, inf, max(stop, beam.work + share / 8)
-            )
+            limit = max(stop, beam.work + share / 8)
+            found, _ = beam.run(segment, states, scope, reference, inf, limit)
             exits = beam.undominated(exits + found)
             reference = _reference(exits[0], segment)
         states = exits
