@@ -114,7 +114,11 @@ def _cost(op: Operation, order: list[str]) -> int | None:
         return moved * (1 + place) + (0 if direct else _DETOUR * op.macs)
     if op.kind in _OPERATIONS:
         return moved + _HOST_WORK * (op.macs or prod(shape_of(op.operands[0])))
-    return prod(shape_of(op.result)) + (moved if isinstance(op, nn.ElementwiseOp) else 0)
+    size = prod(shape_of(op.result))
+    if not isinstance(op, nn.ElementwiseOp):
+        return size
+    gates = sum(step.function in ("exp", "tanh") for step in op.full_body.steps)
+    return size + moved + _HOST_WORK * gates * size  # an LSTM's gates are work too
 
 
 def _reason(m: Matcher, op: nn.TensorOp) -> str:

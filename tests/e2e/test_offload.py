@@ -275,3 +275,10 @@ def test_resnet20(tmp_path, target, settings, classifier):
     assert devices == [("conv", target)] * 19 + [("matmul", classifier)]
     (logits,) = accc.runtime.load(program.path).run(None, {"images": test["images"][:40]})
     assert (logits.argmax(1) == test["labels"][:40]).mean() >= 0.85
+
+
+@pytest.mark.slow
+def test_resnet20_steps_through_its_vta_trace(tmp_path, accc_json):
+    program = accc.compile(data_file("vision/resnet20_cifar10.onnx"), tmp_path / "out", "vta")
+    code, outcome = accc_json("replay", "--target", "vta", program.path / "traces" / "vta.json")
+    assert (code, outcome["cases"], outcome["checked_bytes"]) == (0, 20, 188432)

@@ -220,6 +220,7 @@ def _report(
         "instructions": sum(x.instructions for _, _, x in calls),
         "floor_bytes": floor,
         "lower_bound_bytes": bound,
+        "gap": (traffic - bound) / traffic if traffic else 0.0,
         "status": "optimal" if traffic == bound else "feasible",
         "stop_reason": reason if searched else "a mapping has a schedule of its own",
     }

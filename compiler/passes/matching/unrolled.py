@@ -250,8 +250,17 @@ def _chains(cells: list[_Cell]) -> list[_Chain]:
 def roll(m: Matcher) -> None:
     for chain in _chains(_Reader(m).cells):
         last_cell = chain.cells[0].last_cell
-        if last_cell.value is not None or last_cell.number is not None:
+        known = last_cell.value is not None or last_cell.number is not None
+        if known and not _feeds_itself(chain):
             _replace(m, chain)
+
+
+def _feeds_itself(chain: _Chain) -> bool:
+    """Whether an input depends on a state, as a decoder's does. One call needs them all at once."""
+    before = set(
+        _between([term.value for term, _ in chain.inputs if term.value is not None], set())
+    )
+    return any(x.hidden.value is not None and x.hidden.value.owner in before for x in chain.cells)
 
 
 def _replace(m: Matcher, chain: _Chain) -> None:
@@ -292,5 +301,5 @@ def _between(results: list[SSAValue], sources: set[SSAValue | None]) -> list[Ope
         if x not in sources and isinstance(x.owner, nn.TensorOp) and x.owner not in found:
             found.add(x.owner)
             pending += x.owner.operands
-    block = next(iter(found)).parent
+    block = next(iter(found)).parent if found else None
     return [op for op in (block.ops if block else ()) if op in found]
