@@ -7,8 +7,8 @@
 3. Searches are replayed on those times, and count measurements to within 5% of each layer's best.
 
 Measurements are kept in DIR, so a run that `--seconds` ends goes on where it stopped, and a
-finished one replays without a device. `guided` also has the analytical model, so it is shown
-without history too.
+finished one replays without a device. `guided` has both history and the analytical model, so it
+is shown with each alone too.
 """
 
 import argparse
@@ -16,8 +16,10 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
+from typing import Any
 
 import numpy as np
 from tuning_layers import Lowered, networks
@@ -31,6 +33,7 @@ from accc.tuning.transfer import Knowledge
 from accc.tuning.tuner import Tuner
 
 GOAL = 1.05
+SEARCHES = ("genetic", "guided", "guided by history alone", "guided by the model alone")
 
 
 class Reached(Exception):
@@ -64,7 +67,9 @@ def guided_count(known: Knowledge, times: dict[int, float], goal: float, seed: i
     return len(guided.times) + 1
 
 
-def genetic_count(known: Knowledge, times: dict[int, float], goal: float, seed: int) -> int:
+def modelless_count(
+    known: Knowledge, times: dict[int, float], goal: float, seed: int, **options: Any
+) -> int:
     tried = []
 
     def measure(config: dict[str, int]) -> float:
@@ -74,21 +79,27 @@ def genetic_count(known: Knowledge, times: dict[int, float], goal: float, seed: 
         return tried[-1]
 
     with suppress(Reached):
-        search(known.space.configs, measure, strategy="genetic", budget=len(times), seed=seed)
+        search(known.space.configs, measure, budget=len(times), seed=seed, **options)
     return len(tried)
 
 
 def replay(task: Task, device: str, history: Store, table: Store, seeds: int) -> list[float]:
-    """The medians of `genetic`, and of `guided` without and with history; none if unmeasured."""
+    """The median count of each of `SEARCHES`; none if the layer is not wholly measured."""
     cold, warm = Knowledge(task, device, []), Knowledge(task, device, history.records())
     times = Knowledge(task, device, table.records()).measured()
     if len(times) < len(cold.space) or np.isnan(list(times.values())).all():
         return []
     goal = GOAL * np.nanmin(list(times.values()))
-    searches = ((genetic_count, cold), (guided_count, cold), (guided_count, warm))
-    counts = [median(f(known, times, goal, s) for s in range(seeds)) for f, known in searches]
+    pairs = {x.key: [(y.config, y.seconds) for y in x.measurements] for x in history.records()}
+    searches = (
+        partial(modelless_count, cold, strategy="genetic"),
+        partial(guided_count, warm),
+        partial(modelless_count, cold, history=pairs),
+        partial(guided_count, cold),
+    )
+    counts = [median(count(times, goal, seed) for seed in range(seeds)) for count in searches]
     good = sum(seconds <= goal for seconds in times.values())
-    print(f"{task.key}: {good} of {len(times)} are good; genetic, guided, with history: {counts}")
+    print(f"{task.key}: {good} of {len(times)} are good; {counts}")
     return counts
 
 
@@ -126,11 +137,9 @@ def main() -> None:
     trials = sum(len(record.measurements) for record in history.records())
     print(f"{device}: {len(rows)} of {len(layers)} layers measured; {trials} trials of history")
     for name, total in (("geometric mean", geometric_mean), ("sum", sum)) if rows else ():
-        genetic, cold, warm = map(total, zip(*rows, strict=True))
-        print(
-            f"{name}: genetic {genetic:.1f}, guided {cold:.1f}, guided with history {warm:.1f}, "
-            f"which is {genetic / warm:.1f}x fewer"
-        )
+        counts = list(map(total, zip(*rows, strict=True)))
+        for kind, count in zip(SEARCHES, counts, strict=True):
+            print(f"{name}, {kind}: {count:.1f} measurements, {counts[0] / count:.1f}x fewer")
 
 
 if __name__ == "__main__":
