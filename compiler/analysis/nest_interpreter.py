@@ -61,6 +61,7 @@ class _Interpreter:
     def __init__(self, nest: lt.NestOp, tensors: Mapping[SSAValue, Array]) -> None:
         self._nest, self._tensors = nest, tensors
         self._partials: dict[Operation, _Storage] = {}
+        self._lockstep: dict[lt.ForOp, bool] = {}
         self._rank = len(nest.extents)
         self.progress = 0
         self.results = [
@@ -177,6 +178,8 @@ class _Interpreter:
             start = max(start, int(self._read(scope.values[op.lower], scope).item()))
         if op.upper is not None:
             stop = min(stop, int(self._read(scope.values[op.upper], scope).item()))
+        if op.kind_name == "thread" and self._in_lockstep(op):
+            step = max(stop - start, 1)
         carried = [scope.values[tile] for tile in op.carried]
         tasks = []
         for first in range(start, stop, step):
@@ -191,6 +194,32 @@ class _Interpreter:
         while tasks := [task for task in tasks if next(task, "done") is None]:
             yield
         scope.values.update(zip(op.finals, carried, strict=True))
+
+    def _in_lockstep(self, loop: lt.ForOp) -> bool:
+        """Whether threads write only their own elements, so that all can take each op at once."""
+        if loop not in self._lockstep:
+            dim, inside = loop.dim.data, list(loop.body.walk())
+            ops = [op for op in inside if op.dialect_name() in ("looptree", "accel")]
+            writes = [op for op in ops if isinstance(op, lt.CopyOp | lt.LeafOp)]
+            self._lockstep[loop] = (
+                dim not in self._nest.reduced
+                and not loop.operands
+                and all(
+                    isinstance(op, lt.BufferOp | lt.CopyOp | lt.LeafOp | lt.AccumulateOp)
+                    or (isinstance(op, lt.ForOp) and not op.operands)
+                    for op in ops
+                )
+                and all(
+                    dim in lt.tile_op(op.target).used_dims
+                    or (
+                        isinstance(op, lt.CopyOp)
+                        and lt.tile_op(op.target) in inside
+                        and dim not in lt.tile_op(op.source).used_dims
+                    )
+                    for op in writes
+                )
+            )
+        return self._lockstep[loop]
 
     def _first_and_last(self, scope: _Scope) -> tuple[bool, bool]:
         spans = [(scope.ranges[dim], extent) for dim, extent in self._nest.reduced.items()]

@@ -97,7 +97,9 @@ class Knowledge:
                 if passed := [(time, n) for n, time in times.items() if n not in failed]:
                     seconds, best = min(passed)
                     return Choice(self.space.configs[best], "measured", seconds, len(times))
-        if not (similar := self._others(other_devices=False)) and not failed:
+        # Shipped neighbours speed a search up, but choose no better than the model does alone.
+        similar = [x for x in self._own if x.device == self._device and not self._is_this(x)]
+        if not similar and not failed:
             best = int(np.argmin(self.task.estimates))
             return Choice(self.task.configs[best], "model", self.task.estimates[best])
         scores = self.prior(other_devices=False).mean

@@ -76,7 +76,7 @@ def test_every_pass_keeps_the_meaning(name, target, settings, tolerance, tmp_pat
     inputs = inputs_for(program.path)
     expected = reference(model, inputs, [output.name for output in model.graph.output])
     assert len(snapshots) > 10
-    for step, text, weights in snapshots:
+    for step, text, weights in {text: (step, text, w) for step, text, w in snapshots}.values():
         module = from_text(new_context(), text)
         module.verify()
         assert to_text(module) == text, step

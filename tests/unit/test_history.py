@@ -6,13 +6,15 @@ import sqlite3
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 
 import accc
 from accc.cli.main import main
+from accc.passes.tile_gpu import family
 from accc.tuning import history
-from accc.tuning.history import Store
+from accc.tuning.history import Store, shipped
 from accc.tuning.isolation import Isolated, Lost, TimedOut
 from accc.tuning.task import Measurement, Record, Task
 from accc.tuning.transfer import Knowledge
@@ -96,8 +98,8 @@ def test_two_processes_share_it_and_one_is_killed(tmp_path):
 
 
 def test_lookup_prefers_own_then_shipped_then_the_model():
-    def choice(own, shipped):
-        found = Knowledge(task(100), "d", own, shipped).choice()
+    def choice(own, theirs):
+        found = Knowledge(task(100), "d", own, theirs).choice()
         return CONFIGS.index(found.config), found.origin
 
     assert choice([record(9.0, 8.0)], [record(9.0, 8.0, 1.0)]) == (1, "measured")
@@ -105,6 +107,11 @@ def test_lookup_prefers_own_then_shipped_then_the_model():
     assert choice([record(9.0, 1.0, device="other")], []) == (0, "model")
     assert choice([record(None)], [record(1.0, 2.0)]) == (1, "measured")
     assert choice([record(None)], [])[0] != 0
+    assert choice([], [replace(record(9.0, 8.0, 1.0), key="another")]) == (0, "model")
+
+
+def test_the_shipped_history_is_of_todays_kernels():
+    assert {x.family for x in shipped()} == {family("hopper")}
 
 
 def test_tuner_resumes_and_teaches_similar_layers(tmp_path):
