@@ -77,7 +77,7 @@ def check_working_size(sizes: Sequence[int]) -> None:
 def _folding_work(op: HostOp, operands: Sequence[Array]) -> int:
     """What folding costs beside its result, in bytes. 64 multiply-accumulates count as one."""
     if op.name == "matmul":
-        return prod(op.shape) * operands[0].shape[-1] // 64
+        return int(prod(op.shape) * operands[0].shape[-1] // 64)
     if op.name not in ("conv", "pool"):
         return 0
     (n, c, *sizes), pads = operands[0].shape, op.attributes["pads"]
@@ -85,7 +85,8 @@ def _folding_work(op: HostOp, operands: Sequence[Array]) -> int:
     window = op.attributes.get("window") or operands[1].shape[2:]
     for each in (padded, (*op.shape[2:], *window)):
         check_folded_size((n, c, *each), op.attributes["accumulator"])
-    return prod(op.shape) * prod(window) * (operands[1].shape[1] if operands[1:] else 1) // 64
+    depth = operands[1].shape[1] if operands[1:] else 1
+    return int(prod(op.shape) * prod(window) * depth // 64)
 
 
 def _compact(x: Array) -> Array:
