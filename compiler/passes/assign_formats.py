@@ -1,5 +1,6 @@
 """nn-assign-formats"""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +15,10 @@ from accc.dialects import nn, program
 from accc.dialects.attributes import element_type, format_of, shape_of, tensor_type
 from accc.dialects.nn.scalar import to_region
 from accc.dialects.weights import weights_of
-from accc.runtime.formats import FLOATS, numpy_type
+from accc.runtime.formats import FLOATS, Array, numpy_type
 from accc.runtime.scalar import Body, BodyBuilder
+
+_log = logging.getLogger("accc")
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,7 @@ class AssignFormatsPass(ModulePass):
             if x not in stored:
                 new = x
                 if self._narrow(x) != format_of(x) and (array := weights.constant(x)) is not None:
-                    with np.errstate(over="ignore"):
-                        weight = weights.add(array.astype(numpy_type(self.format)))
+                    weight = weights.add(self._saturated(array, user))
                     Rewriter.insert_op(weight, InsertPoint.before(user))
                     new = weight.result
                 elif self._narrow(x) != format_of(x):
@@ -67,6 +69,26 @@ class AssignFormatsPass(ModulePass):
                         user.operands[i] = self._convert(stored[x], format_of(x), each)
         program.erase_unused(block)
 
+    def _saturated(self, array: Array, user: Operation) -> Array:
+        """A finite weight stays finite: an attention mask's -1e9 is multiplied by zeros."""
+        with np.errstate(over="ignore"):
+            narrow = array.astype(numpy_type(self.format))
+        if (lost := np.isinf(narrow) & np.isfinite(array)).any():
+            where = program.describe(user)
+            _log.warning("in %s: weights too large for %s are clipped", where, self.format)
+            largest = np.nextafter(narrow, np.zeros_like(narrow))
+            narrow = np.where(lost, largest, narrow)
+        return narrow
+
+    def _is_only_summed(self, op: nn.TensorOp) -> bool:
+        """Terms such as a norm's squares overflow float16 long before their inputs do."""
+        users = [use.operation for use in op.result.uses]
+        return (
+            (self.format, self.accumulator) == ("float16", "float32")
+            and isinstance(op, nn.ElementwiseOp)
+            and all(isinstance(x, nn.ReduceOp) and x.function.data == "add" for x in users)
+        )
+
     def _narrow(self, x: SSAValue) -> str:
         return self.format if format_of(x) == "float32" else format_of(x)
 
@@ -81,7 +103,7 @@ class AssignFormatsPass(ModulePass):
         return cast.result
 
     def _narrowed(self, op: nn.TensorOp, operands: list[SSAValue]) -> nn.TensorOp:
-        result = self._narrow(op.result)
+        result = format_of(op.result) if self._is_only_summed(op) else self._narrow(op.result)
         if isinstance(op, nn.AccumulatingOp):
             accumulator = format_of(op.accumulator)
             if accumulator == "float32" and op.plain_attributes.get("function") in ("max", "min"):

@@ -138,7 +138,7 @@ class _Packer:
     def for_matrix(self, nest: Operation, operator: Operator, roles: Roles) -> Operator:
         depth = roles.depth or next(f"c{i}" for i in range(99) if f"c{i}" not in operator.extents)
         chunk = chunk_elements(operator)
-        padded = -(-operator.reductions.get(depth, 1) // chunk) * chunk
+        padded = round_up(operator.reductions.get(depth, 1), chunk)
         reductions = {d: n for d, n in operator.reductions.items() if d != depth} | {depth: padded}
         inputs = []
         for access in operator.inputs:

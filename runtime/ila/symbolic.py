@@ -22,7 +22,9 @@ from accc.runtime.scalar import Body
 try:
     import z3
 except ImportError as error:
-    raise UnavailableError("proofs need Z3: pip install z3-solver") from error
+    raise UnavailableError(
+        "proofs need Z3: install the extra `verify`, or pip install z3-solver"
+    ) from error
 
 
 @dataclass(frozen=True)
