@@ -1,4 +1,6 @@
 # Each target sets up what it needs, in .venv. Only Python 3.11+ and make must be there.
+# Tests start many processes, which would each compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin

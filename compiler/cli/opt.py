@@ -11,9 +11,8 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError, PassFailedExc
 from xdsl.xdsl_opt_main import xDSLOptMain
 
 from accc.dialects import program
-from accc.dialects.text import from_text, to_text
+from accc.dialects.text import diagnostic, from_text, to_text
 from accc.dialects.weights import Weights, attach_weights
-from accc.driver.source import diagnostic
 from accc.passes.registry import DIALECTS, PASSES
 from accc.runtime.artifact import write_weights
 from accc.runtime.errors import Error

@@ -1,6 +1,7 @@
 """The IR as text, with the locations that name a model's nodes."""
 
 import io
+from itertools import pairwise
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp, UnknownLoc
@@ -55,3 +56,10 @@ def to_text(op: Operation) -> str:
 
 def from_text(ctx: Context, text: str, name: str = "<text>") -> ModuleOp:
     return _Parser(ctx, text, name).parse_module()
+
+
+def diagnostic(error: Exception) -> str:
+    """The message of one of xDSL's errors, with the op that it points at but not all the IR."""
+    notes = "\n".join(getattr(error, "__notes__", ())).splitlines()
+    culprit = [line.strip() for line, below in pairwise(notes) if "^^^" in below]
+    return "\n  ".join([str(error).strip(), *culprit[:1]])

@@ -14,11 +14,11 @@ from xdsl.utils.exceptions import DiagnosticException, PassFailedException
 
 from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of
-from accc.dialects.text import new_context, to_text
+from accc.dialects.text import diagnostic, new_context, to_text
 from accc.dialects.weights import Weights, attach_weights
 from accc.driver.output import check_destination, publish
 from accc.driver.pipelines import Options, Pipeline, pipeline_for
-from accc.driver.source import Source, UpstreamModule, diagnostic, ir_path, open_source
+from accc.driver.source import Source, UpstreamModule, ir_path, open_source
 from accc.frontend.onnx_file import Model
 from accc.report.build import build_report
 from accc.report.page import PAGE, to_html

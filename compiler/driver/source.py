@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from accc.dialects import program
-from accc.dialects.text import from_text
+from accc.dialects.text import diagnostic, from_text
 from accc.dialects.weights import Weights
 from accc.driver.pipelines import PORTABLE_STAGE
 from accc.frontend.linalg import import_linalg
@@ -51,13 +50,6 @@ def ir_path(model: Model | UpstreamModule) -> Path | None:
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in (".mlir", ".mlirbc"):
         return Path(model)
     return None
-
-
-def diagnostic(error: Exception) -> str:
-    """The message of one of xDSL's errors, with the op that it points at but not all the IR."""
-    notes = "\n".join(getattr(error, "__notes__", ())).splitlines()
-    culprit = [line.strip() for line, below in pairwise(notes) if "^^^" in below]
-    return "\n  ".join([str(error).strip(), *culprit[:1]])
 
 
 def open_source(

@@ -105,7 +105,7 @@ func.func @main(%x: tensor<4x3xf32>) {
 
 // -----
 
-// CHECK: a loop is sequential, pipelined, unrolled, grid, thread, unit; not backwards
+// CHECK: a loop is sequential, pipelined, unrolled, grid, thread, simd, unit; not backwards
 func.func @main(%x: tensor<4x3xf32>) {
   %y = looptree.nest [i = 4] reduce [k = 3] : tensor<4xf32> {
     %a = looptree.view %x as [4, 3] at [i, k] : !looptree.tile<f32>
