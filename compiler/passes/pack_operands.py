@@ -16,6 +16,7 @@ from accc.dialects.attributes import tensor_type
 from accc.dialects.index import Index
 from accc.dialects.looptree.operator import Access, Operator, build_untiled, read_operator
 from accc.dialects.weights import Weights, weights_of
+from accc.passes.configured import is_weight
 from accc.passes.contraction import (
     Roles,
     chunk_elements,
@@ -64,15 +65,12 @@ class _Packer:
         self._weights = weights
         self._packed: dict[object, SSAValue] = {}
 
-    def _is_weight(self, access: Access) -> bool:
-        return access.source is not None and self._weights.constant(access.source) is not None
-
     def for_threads(self, nest: Operation, operator: Operator) -> Operator:
         """Neighbouring threads read neighbouring weights."""
         inputs = []
         for access in operator.inputs:
             axis = own_axis(access, next(reversed(storage_order(operator)), None))
-            if axis is not None and self._is_weight(access):
+            if axis is not None and is_weight(access):
                 order = sorted(range(len(access.shape)), key=lambda i: i == axis)
                 access = self._pack(nest, access, order, access.shape[axis])
             inputs.append(access)
@@ -90,7 +88,7 @@ class _Packer:
         """Pack the input's rows with their padding, so that taps and channels are one axis."""
         a, b = operator.inputs
         channels, chunk = operator.extents.get(roles.depth or "", 1), chunk_elements(operator)
-        if roles.shared or channels > 2 * chunk or not self._is_weight(b) or self._is_weight(a):
+        if roles.shared or channels > 2 * chunk or not is_weight(b) or is_weight(a):
             return None
         if is_chunked(operator, a, roles.depth):
             return None
@@ -148,7 +146,7 @@ class _Packer:
                 )
             axis = own_axis(access, depth)
             assert axis is not None
-            if self._is_weight(access) or not is_chunked(operator, access, depth):
+            if is_weight(access) or not is_chunked(operator, access, depth):
                 order = [*(i for i in range(len(access.shape)) if i != axis), axis]
                 access = self._pack(nest, access, order, padded)
             inputs.append(access)

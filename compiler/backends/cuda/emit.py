@@ -60,7 +60,6 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
                 "kernel": number,
                 "tensors": [memory.number(x.value) for x in kernel.arguments],
                 "maps": [x.map for x in kernel.arguments if x.map],
-                "result": memory.number(op.outputs[0]),
             }
         )
         described = bounds.describe(op, kernel, target.settings)
