@@ -14,6 +14,7 @@ from accc.passes.configured import choice_for_report
 from accc.passes.gpu import hopper, sparse
 from accc.passes.gpu.family import CYCLES, SPARSITY, note
 from accc.runtime.formats import width
+from accc.targets.gpu import Gpu
 
 _KINDS = {sparse.TILED: "tiled", sparse.BLOCKED: "blocked", hopper.SPARSE: "2:4"}
 
@@ -49,6 +50,8 @@ def _needed(nest: lt.NestOp, tensor: SSAValue) -> int:
 
 def totals(layers: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> dict[str, Any]:
     unit = {"float32": "mma_3xtf32", "tf32": "mma_tf32"}.get(settings["precision"], "mma")
+    if unit == "mma_3xtf32" and Gpu(settings["arch"]).has_wgmma:
+        unit = hopper.COMPENSATED
     return {
         "seconds": sum(layer.get("seconds", layer["bound_seconds"]) for layer in layers),
         "bound_seconds": sum(layer["bound_seconds"] for layer in layers),

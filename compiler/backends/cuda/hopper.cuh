@@ -126,9 +126,11 @@ struct DenseProduct : Sums<M, N, GROUPS> {
   }
 };
 
-// Float32 accuracy from three TF32 products. The weights arrive as a high and a low term; the
-// inputs are split here. Tensor cores truncate their sums, so each step starts from zero and is
-// added with rounding.
+// Float32 accuracy from three products: x w = high(x) high(w) + low(x) high(w) + x low(w), where
+// high() is TF32. The last two are a thousand times smaller, so bfloat16 will do for them, and one
+// instruction takes both, with a pair of factors in the place of each TF32 one. The weights arrive
+// split; the inputs are split here. Tensor cores truncate their sums, so each step starts from zero
+// and is added with rounding.
 template <class Wgmma, int M, int N, int ROW_BYTES, int GROUPS>
 struct CompensatedProduct : Sums<M, N, GROUPS> {
   using S = Sums<M, N, GROUPS>;
@@ -144,7 +146,7 @@ struct CompensatedProduct : Sums<M, N, GROUPS> {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       ring.await_data();
-      uint32 high[SLICES][S::BANDS][4], low[SLICES][S::BANDS][4];
+      uint32 high[SLICES][S::BANDS][4], pairs[SLICES][S::BANDS][4];
 #pragma unroll
       for (int s = 0; s < SLICES; ++s)
 #pragma unroll
@@ -153,9 +155,10 @@ struct CompensatedProduct : Sums<M, N, GROUPS> {
           load_matrices(high[s][i], ring.stage() + place);
 #pragma unroll
           for (int j = 0; j < 4; ++j) {  // the instruction ignores the last 13 bits of `high`
-            const uint32 x = high[s][i][j];
-            low[s][i][j] = __float_as_uint(__uint_as_float(x) - __uint_as_float(x & 0xffffe000u));
-            asm volatile("" : "+r"(low[s][i][j])::"memory");
+            const float x = __uint_as_float(high[s][i][j]);
+            const float low = x - __uint_as_float(high[s][i][j] & 0xffffe000u);
+            asm volatile("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;"
+                         : "=r"(pairs[s][i][j]) : "f"(x), "f"(low) : "memory");
           }
         }
       const uint64 b = Operand<N, ROW_BYTES>::descriptor(ring.stage() + b_offset, 0, 0);
@@ -164,10 +167,9 @@ struct CompensatedProduct : Sums<M, N, GROUPS> {
 #pragma unroll
       for (int s = 0; s < SLICES; ++s)
 #pragma unroll
-        for (int i = 0; i < S::BANDS; ++i) {
-          Wgmma::step(part[i], low[s][i], b + 2 * s, s);
-          Wgmma::step(part[i], high[s][i], b + N * ROW_BYTES / 16 + 2 * s, true);
-        }
+        for (int i = 0; i < S::BANDS; ++i)
+          Wgmma::Pairs::step(part[i], pairs[s][i], b + N * ROW_BYTES / 16 + 2 * s, s);
+      S::begin();  // only instructions of one shape are in order without a fence
 #pragma unroll
       for (int s = 0; s < SLICES; ++s)
 #pragma unroll

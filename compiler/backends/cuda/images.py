@@ -1,11 +1,13 @@
 """Weights in the formats that the leaves read. Each takes an array over g, n, t and k."""
 
 import numpy as np
+from ml_dtypes import bfloat16, finfo
 
 from accc.passes.gpu import hopper, sparse
 from accc.passes.gpu.matrix import padded
 from accc.runtime.formats import Array
 
+_LARGEST = float(finfo(bfloat16).max)
 _PACKET = np.dtype(
     [
         ("weights", "<f4", sparse.PACKET_ENTRIES),
@@ -51,7 +53,8 @@ def tensor_core_tiles(weights: Array, tile: hopper.Tile, lanes: int) -> Array:
     terms = [_tf32(tiles)]
     if tile.unit == hopper.COMPENSATED:
         with np.errstate(invalid="ignore"):
-            terms.append(_tf32(tiles - terms[0]))
+            pairs = np.stack([terms[0], tiles - terms[0]], axis=-1).clip(-_LARGEST, _LARGEST)
+        terms.append(pairs.astype(bfloat16).view(np.uint32)[..., 0])
     return np.concatenate([_swizzled(term) for term in terms], axis=1)
 
 

@@ -80,8 +80,11 @@ def hopper_instruction(unit: str, format: str, n: int) -> str:
     if unit == hopper.TF32:
         return _instruction(n, shape, "{}, {}, p, 1, 1", "uint64 a, uint64 b", '"l"(a), "l"(b)')
     operands = '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)'
-    return _instruction(
-        n, shape, "{{{}, {}, {}, {}}}, {}, p, 1, 1", "const uint32 (&a)[4], uint64 b", operands
+    rest, parameters = "{{{}, {}, {}, {}}}, {}, p, 1, 1", "const uint32 (&a)[4], uint64 b"
+    pairs = _instruction(n, f"m64n{n}k16.f32.bf16.bf16", f"{rest}, 0", parameters, operands)
+    high = _instruction(n, shape, rest, parameters, operands)
+    return pairs.replace("Wgmma", "WgmmaPairs") + high.replace(
+        "{\n", "{\n  using Pairs = WgmmaPairs;\n", 1
     )
 
 

@@ -31,7 +31,7 @@ from accc.targets.gpu import WARP, WARP_GROUP, Gpu
 
 DENSE, TF32, COMPENSATED, SPARSE = "wgmma_tma", "wgmma_tf32", "wgmma_3xtf32", "wgmma_sparse"
 # The multiply-accumulates of the dense product that a multiprocessor can do in a cycle.
-PEAKS = {DENSE: 2048, TF32: 1024, COMPENSATED: 1024 / 3, SPARSE: 4096}
+PEAKS = {DENSE: 2048, TF32: 1024, COMPENSATED: 512, SPARSE: 4096}
 
 TILE_ALIGNMENT = 1024  # the period of the widest swizzle
 BARRIER_BYTES = 256
@@ -74,8 +74,7 @@ class Tile:
         inputs, weights = self.input_bytes(width), self.weight_bytes(width)
         if self.unit == SPARSE:
             return inputs * (1 + self.columns // 64) + 2 * weights
-        reads = weights * self.rows // 64
-        return 2 * inputs + weights + (reads * 3 // 2 if self.unit == COMPENSATED else reads)
+        return 2 * inputs + weights * (1 + self.rows // 64)
 
     @property
     def sum_bytes(self) -> int:
