@@ -31,7 +31,7 @@ import accc
 from accc.dialects.looptree.operator import Operator
 from accc.driver.workers import Paths, open_workers
 from accc.passes.contraction import matrix_roles
-from accc.passes.gpu import families, hopper, sparse
+from accc.passes.gpu import blocked, families, few_rows, hopper, tiled
 from accc.passes.gpu.family import CYCLES_PER_SECOND, Candidate
 from accc.passes.gpu.matrix import Sizes, as_matrix
 from accc.passes.gpu.planes import Plane
@@ -42,6 +42,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from layers import Conv
 
 GPU = Gpu("sm_90a")
+FAMILIES = {"hopper": hopper, "tiled": tiled, "few_rows": few_rows, "blocked": blocked}
 # Channels, filters, size, kernel and stride.
 COMMON = [
     (64, 64, 56, 3, 1), (256, 256, 14, 3, 1), (512, 512, 7, 3, 1), (128, 128, 28, 3, 1),
@@ -53,9 +54,20 @@ PRUNED = [
     (256, 384, 13, 3),
     (96, 128, 28, 3),
     (64, 64, 56, 3),
+    (128, 128, 28, 3),
     (256, 256, 14, 3),
     (1024, 256, 14, 1),
+    (512, 512, 7, 3),
+    (128, 128, 56, 3, 2),
+    (32, 96, 28, 5),
+    (112, 224, 14, 3),
+    (128, 512, 28, 1),
 ]
+# Inputs, outputs, batch and zeros.
+CONNECTED = [
+    (4096, 2048, 1, 0.9), (2048, 1000, 1, 0.9), (768, 3072, 4, 0.8), (4096, 1000, 16, 0.9),
+    (512, 300, 2, 0.7), (9216, 512, 8, 0.95), (2048, 1000, 64, 0.9), (1024, 1024, 32, 0.95),
+]  # fmt: skip
 DEPTHWISE = [(144, 56, 1), (96, 112, 2), (384, 14, 1), (960, 7, 1)]
 
 
@@ -65,6 +77,7 @@ class Layer:
     precision: str = "float16"
     sparse: str = "never"
     residual: bool = False
+    last: bool = False  # dense layers always have their channels last
 
     def compile(
         self, folder: Path, choose: Callable[[Operator, list[Candidate]], Candidate]
@@ -76,7 +89,7 @@ class Layer:
             return [choose(operator, found)] if operator.function else found
 
         dtype = "float16" if self.precision == "float16" else "float32"
-        model = self.conv.model(dtype, self.sparse == "never", self.residual)
+        model = self.conv.model(dtype, self.last or self.sparse == "never", self.residual)
         untuned = mock.patch.object(TileGpuPass, "task_of", lambda *_: None)
         with untuned, mock.patch.object(families, "candidates", one):
             return accc.compile(
@@ -98,23 +111,33 @@ def random_layers(count: int, seed: int) -> Iterator[Conv]:
 def layers_of(name: str) -> list[Layer]:
     common = [Conv(*x, pad=x[3] // 2, batch=batch) for batch in (64, 1) for x in COMMON]
     pruned = [Conv(*x, pad=x[3] // 2, batch=64, zeros=0.9) for x in PRUNED]
-    others = [replace(x, zeros=(0.8, 0.95)[i % 2]) for i, x in enumerate(random_layers(8, 2))]
+    others = [replace(x, zeros=(0.8, 0.95, 0.9)[i % 3]) for i, x in enumerate(random_layers(24, 2))]
     others = [x for x in others if x.weights().size < 1e6]
+    large = [replace(x, batch=max(x.batch, 16)) for x in others if x.kernel > 1]
     return {
         "dense": [Layer(x, residual=x.filters == 4 * x.channels) for x in common],
         "residual": [Layer(x, residual=True) for x in common[:16] if x.filters == 4 * x.channels],
         "random": [Layer(x, residual=i % 3 == 0) for i, x in enumerate(random_layers(16, 0))],
         "unseen": [Layer(x, residual=i % 4 == 0) for i, x in enumerate(random_layers(12, 7))],
-        "float32": [Layer(x, "float32") for x in (*common[::3], *random_layers(3, 1))],
+        "float32": [
+            Layer(x, "float32") for x in (*common[:16], *common[16::2], *random_layers(8, 1))
+        ],
         "depthwise": [
             Layer(Conv(c, c, size, 3, stride, groups=c, pad=1, batch=batch))
             for c, size, stride in DEPTHWISE
             for batch in (64, 1)
         ],
-        "blocked": [Layer(x, "float32", "blocked") for x in (*pruned, *others[:2])],
+        "blocked": [
+            *(Layer(x, "float32", "blocked") for x in (*pruned[:6], *large[::2])),
+            *(Layer(x, "float32", "blocked", last=True) for x in (*pruned, *large[1::2])),
+        ],
         "tiled": [
             Layer(x, "float32", "tiled")
-            for x in (*(replace(x, batch=1) for x in pruned), *pruned[3:], *others)
+            for x in (*(replace(x, batch=1) for x in pruned), *pruned[4:6], *others[:8])
+        ],
+        "connected": [
+            Layer(Conv(c, k, 1, 1, batch=batch, zeros=zeros), "float32", "tiled", last=True)
+            for c, k, batch, zeros in CONNECTED
         ],
     }[name]
 
@@ -195,14 +218,15 @@ def measure(arguments: argparse.Namespace) -> None:
 
 @dataclass(frozen=True)
 class Timed:
-    """A layer's measured configurations, and their estimates as a function of the constants."""
+    """A layer's measured configurations of one family, and their estimates for any constants."""
 
     layer: Layer
+    family: Any
     cycles: Any
     estimate: Callable[[Any], Any]
 
 
-def timed(layer: Layer, rows: list[dict[str, Any]]) -> Timed | None:
+def timed(layer: Layer, rows: list[dict[str, Any]]) -> Iterator[Timed]:
     class Found(Exception):
         pass
 
@@ -217,25 +241,28 @@ def timed(layer: Layer, rows: list[dict[str, Any]]) -> Timed | None:
     for row in rows:
         if not abs(row["digest"] - digest) <= 1e-3 * digest:
             print("WRONG", layer, row["config"])
-    rows = [x for x in rows if x["config"]["kernel"] in ("hopper", "tiled", "blocked")]
-    if not rows or (roles := matrix_roles(operator)) is None:
-        return None
+    if (roles := matrix_roles(operator)) is None:
+        return
     matrix = as_matrix(operator, roles, None if layer.sparse == "never" else roles.depth)
-    sizes, configs = Sizes.of(matrix), [row["config"] for row in rows]
-    cycles = np.array([row["seconds"] for row in rows]) * CYCLES_PER_SECOND
-    if layer.sparse == "never":
-        tiles = [hopper.Tile(**{k: v for k, v in x.items() if k != "kernel"}) for x in configs]
-        return Timed(
-            layer, cycles, lambda c: np.array([hopper.cycles(x, sizes, GPU, c) for x in tiles])
-        )
+    sizes, density = Sizes.of(matrix), 1 - float(layer.conv.zeros)
     plane = Plane.of(matrix.inputs[0], matrix.extents, layer.sparse == "tiled")
-    model = sparse.tiled_cycles if layer.sparse == "tiled" else sparse.blocked_cycles
-    density = 1 - float(layer.conv.zeros)
-    return Timed(
-        layer,
-        cycles,
-        lambda c: np.array([model(x, sizes, plane, density, GPU, c) for x in configs]),
-    )
+
+    def estimate(family: Any, config: dict[str, Any], costs: Any) -> float:
+        if family is hopper:
+            tile = hopper.Tile(**{k: v for k, v in config.items() if k != "kernel"})
+            return hopper.cycles(tile, sizes, GPU, costs)
+        if family is few_rows:
+            return few_rows.cycles(config, sizes, density, GPU, costs)
+        return family.cycles(config, sizes, plane, density, GPU, costs)
+
+    for name, family in FAMILIES.items():
+        if own := [x for x in rows if x["config"]["kernel"] == name]:
+            yield Timed(
+                layer,
+                family,
+                np.array([x["seconds"] for x in own]) * CYCLES_PER_SECOND,
+                lambda c, f=family, own=own: np.array([estimate(f, x["config"], c) for x in own]),
+            )
 
 
 def fitted(layers: list[Timed], start: Any) -> Any:
@@ -269,23 +296,25 @@ def read_times(path: Path) -> dict[Layer, list[dict[str, Any]]]:
 
 
 def fit(arguments: argparse.Namespace) -> None:
-    found = [x for layer, rows in read_times(arguments.times).items() if (x := timed(layer, rows))]
-    for start, dense in ((hopper.Costs(), True), (sparse.Costs(), False)):
-        if not (layers := [x for x in found if (x.layer.sparse == "never") == dense]):
+    found = [x for layer, rows in read_times(arguments.times).items() for x in timed(layer, rows)]
+    for name, family in FAMILIES.items():
+        if len(layers := [x for x in found if x.family is family]) < 2:
             continue
+        print(name)
+        start = family.Costs()
         halves = layers[::2], layers[1::2]
         held = np.concatenate([regrets(b, fitted(a, start)) for a, b in (halves, halves[::-1])])
         costs = fitted(layers, start)
         print("".join(f"    {k}: float = {v:.3g}\n" for k, v in asdict(costs).items()), end="")
         errors = np.concatenate([np.log(x.estimate(costs) / x.cycles) for x in layers])
         print(f"{len(errors)} times of {len(layers)} layers, mean error {abs(errors).mean():.1%}")
-        for name, each in (
+        for label, each in (
             ("shipped", regrets(layers, start)),
             ("fitted", regrets(layers, costs)),
             ("held out", held),
         ):
             mean = np.exp(np.log(each).mean())
-            print(f"{name}: the choice takes {mean:.3f} of the best, at most {each.max():.2f}")
+            print(f"{label}: the choice takes {mean:.3f} of the best, at most {each.max():.2f}")
 
 
 def main() -> None:

@@ -79,11 +79,12 @@ def whole_networks(scratch: Path, batches: list[int], details: bool) -> bool:
         inputs = {session.get_inputs()[0].name: torch.from_numpy(images(batch)).cuda()}
         error = relative_error(session.run(None, inputs)[0][:1].cpu().numpy(), expected)
         times.append(tools.microseconds(lambda s=session, x=inputs: s.run(None, x), 1, 15))
-        for layer, seconds in (
-            zip(layers, session._kernel_seconds(), strict=True) if details else ()
-        ):
-            figures = f"{seconds * 1e6:.1f} us, estimated {layer['seconds'] * 1e6:.1f}"
-            print(name, batch, sparse, layer["name"], layer["op"], layer.get("sparse", ""), figures)
+        if details:
+            shares = tools.kernel_microseconds(lambda s=session, x=inputs: s.run(None, x))
+            for layer, took in zip(layers, shares, strict=True):
+                kind = layer["name"], layer["op"], layer.get("sparse", "-")
+                figures = f"{took:.1f} us, estimated {layer['seconds'] * 1e6:.1f}"
+                print(name, batch, sparse, *kind, figures)
         if sparse == "auto":
             kinds = Counter(layer["sparse"] for layer in layers if "sparse" in layer)
             listed = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
@@ -149,7 +150,9 @@ def tuned_layers(scratch: Path, seconds: float) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", nargs="+", type=int, default=[64, 1])
-    parser.add_argument("--layers", action="store_true", help="print the time of each kernel")
+    parser.add_argument(
+        "--layers", action="store_true", help="print each kernel's part of the time"
+    )
     parser.add_argument("--tune", type=float, metavar="SECONDS")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -34,6 +34,19 @@ def microseconds(function: Callable[[], Any], calls: int = 20, rounds: int = 9) 
     return statistics.median(times) * 1000 / calls
 
 
+def kernel_microseconds(function: Callable[[], Any], rounds: int = 5) -> list[float]:
+    """What each of accc's kernels adds to a run, with the caches as the one before leaves them."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(rounds):
+            function()
+        torch.cuda.synchronize()
+    spans = [x.time_range for x in profile.events() if x.name == "accc_kernel"]
+    spans.sort(key=lambda span: span.end)
+    count = len(spans) // rounds
+    added = [x.end - (spans[i - 1].end if i % count else x.start) for i, x in enumerate(spans)]
+    return [statistics.median(added[i::count]) for i in range(count)]
+
+
 def allow_tf32(allowed: bool) -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
 

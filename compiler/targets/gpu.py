@@ -28,6 +28,10 @@ class Gpu:
         return self.arch == "sm_90a"
 
     @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
+    @property
     def overlaps_launches(self) -> bool:
         return self.capability >= 90
 

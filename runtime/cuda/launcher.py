@@ -77,9 +77,10 @@ def _tensor_map(description: Mapping[str, Any], address: int) -> bytes:
         [driver.cuuint64_t(stride) for stride in description["strides"]],
     )
     steps = [driver.cuuint32_t(n) for n in [1, *description["steps"], *[1] * rank][:rank]]
+    swizzle = f"{description['swizzle']}B" if description["swizzle"] else "NONE"
     layout = (
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{description['swizzle']}B"),
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

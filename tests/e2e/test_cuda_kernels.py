@@ -63,10 +63,31 @@ def long_run():
     return Conv(16, 32, 50, 3, pad=1, batch=30).model(channels_last=True, epilogue=True)
 
 
-def fully_connected():
+def fully_connected(batch=7, inputs=300, outputs=45, zeros=0.9):
     g = Graph()
-    weights = pruned(np.random.default_rng(0).standard_normal((45, 300), np.float32), 0.9)
-    return g.model(g.op("Gemm", g.input("x", [7, 300]), g.constant(weights), transB=1))
+    weights = pruned(np.random.default_rng(0).standard_normal((outputs, inputs), np.float32), zeros)
+    operands = g.input("x", [batch, inputs]), g.constant(weights), g.parameter([outputs])
+    return g.model(g.op("Relu", g.op("Gemm", *operands, transB=1)))
+
+
+FEW_ROWS = {
+    "ragged": fully_connected,
+    "one_row": lambda: fully_connected(1, 1001, 1003),
+    "several_steps": lambda: fully_connected(3, 70001, 9, 0.95),
+    "empty": lambda: fully_connected(2, 40, 12, 1.0),
+    "padded": lambda: Conv(10, 21, 3, 3, pad=1, batch=2, zeros=0.7).model(epilogue=True),
+    "grouped": lambda: Conv(24, 18, 5, 3, 2, groups=3, zeros=0.6).model("float32", True, True),
+}
+# The channels are whole steps, so TMA can copy them.
+BOXED = {
+    "same": Conv(48, 40, 13, 3, pad=1, batch=5, zeros=0.9),
+    "many_tiles": Conv(32, 32, 27, 3, pad=1, batch=200, zeros=0.9),
+    "grouped": Conv(48, 32, 11, 5, groups=2, pad=2, batch=3, zeros=0.8),
+    "strided": Conv(32, 20, 21, 3, stride=2, pad=1, batch=3, zeros=0.8),
+    "dilated": Conv(16, 12, 19, 3, dilation=4, pad=2, zeros=0.6),
+    "pointwise": Conv(128, 50, 6, 1, batch=4, zeros=0.9),
+    "tiny": Conv(16, 8, 3, 3, pad=1, zeros=0.5),
+}
 
 
 def other_rank(rank):
@@ -239,11 +260,61 @@ def test_other_layers(name, precision, tmp_path):
 @pytest.mark.parametrize(("seed", "precision"), list(enumerate(["float32", "float32", "float16"])))
 @pytest.mark.parametrize("name", [*SPARSE, "fully_connected"])
 def test_sparse(name, seed, precision, strategy, tmp_path, monkeypatch):
-    choose(monkeypatch, seed, lambda config: name != "whole_blocks" or config.get("columns") == 32)
+    columns = 32 if name == "whole_blocks" else None
+    choose(monkeypatch, seed, lambda x: x["kernel"] == strategy and columns in (None, x["columns"]))
     model = SPARSE[name].model("float32", seed == 1, True) if name in SPARSE else fully_connected()
     arch = "sm_80" if seed == 2 else "sm_90a"
     layers = assert_gpu_is_right(model, tmp_path, precision=precision, sparse=strategy, arch=arch)
     assert strategy in [layer.get("sparse") for layer in layers]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", BOXED)
+def test_blocked_is_fed_by_tma(name, seed, tmp_path, monkeypatch):
+    choose(monkeypatch, seed, lambda x: x.get("copiers") == 1 and x["depth"] in (8, 12, 16, 32))
+    model = BOXED[name].model(channels_last=True, epilogue=True)
+    (layer,) = assert_gpu_is_right(model, tmp_path, sparse="blocked")
+    assert seed or "copy_input" in (tmp_path / "out" / layer["kernel"]).read_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("seed", "precision"), list(enumerate(["float32", "float32", "float16"])))
+@pytest.mark.parametrize("name", FEW_ROWS)
+def test_few_rows(name, seed, precision, tmp_path, monkeypatch):
+    choose(monkeypatch, seed, lambda config: config["kernel"] == "few_rows")
+    arch = "sm_80" if seed == 2 else "sm_90a"
+    settings = {"precision": precision, "sparse": "tiled", "arch": arch}
+    layers = assert_gpu_is_right(FEW_ROWS[name](), tmp_path, **settings)
+    assert any("TeamProduct" in (tmp_path / "out" / x["kernel"]).read_text() for x in layers)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["tiled", "few_rows", "blocked"])
+def test_an_infinite_input_that_meets_only_zeros_is_skipped(kernel, tmp_path, monkeypatch):
+    choose(monkeypatch, 0, lambda config: config["kernel"] == kernel)
+    g, random = Graph(), np.random.default_rng(0)
+    weights = pruned(random.standard_normal((64, 24), np.float32), 0.8)
+    weights[0] = 0
+    model = g.model(g.op("MatMul", g.input("x", [3, 64]), g.constant(weights)))
+    strategy = "blocked" if kernel == "blocked" else "tiled"
+    program = accc.compile(model, tmp_path / "out", "cuda", {"sparse": strategy})
+    x = random.standard_normal((3, 64), np.float32)
+    expected, x[:, 0] = x @ weights, np.inf
+    assert_close(accc.runtime.load(program.path).run(None, {"x": x}), [expected], 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
+def test_float32_keeps_its_accuracy_at_any_scale(scale, tmp_path):
+    """All terms are positive, so that errors which lean one way add up."""
+    g, random = Graph(), np.random.default_rng(0)
+    weights, x = random.random((4608, 64), np.float32), random.random((256, 4608), np.float32)
+    model = g.model(g.op("MatMul", g.input("x", x.shape), g.constant(weights)))
+    program = accc.compile(model, tmp_path / "out", "cuda")
+    x *= np.float32(scale)
+    (y,) = accc.runtime.load(program.path).run(None, {"x": x})
+    np.testing.assert_allclose(y, x.astype(float) @ weights, rtol=2e-6)
 
 
 @pytest.mark.gpu

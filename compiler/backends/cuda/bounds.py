@@ -11,12 +11,13 @@ from accc.backends.cuda.tensor_cores import PEAKS
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import bytes_of, format_of
 from accc.passes.configured import choice_for_report
-from accc.passes.gpu import hopper, sparse
+from accc.passes.gpu import blocked, few_rows, hopper, tiled
 from accc.passes.gpu.family import CYCLES, SPARSITY, note
 from accc.runtime.formats import width
 from accc.targets.gpu import Gpu
 
-_KINDS = {sparse.TILED: "tiled", sparse.BLOCKED: "blocked", hopper.SPARSE: "2:4"}
+_DIRECT = {tiled.UNIT: "tiled", few_rows.UNIT: "tiled", blocked.UNIT: "blocked"}
+_KINDS = {**_DIRECT, hopper.SPARSE: "2:4"}
 
 
 def describe(nest: lt.NestOp, kernel: Printed, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def describe(nest: lt.NestOp, kernel: Printed, settings: Mapping[str, Any]) -> d
     reason = f"a matrix product on tensor cores ({units[0]})" if units else "a generic kernel"
     if units:
         layer["sparse"] = _KINDS.get(units[0], "dense")
-    if units and units[0] in (sparse.TILED, sparse.BLOCKED):
+    if units and units[0] in _DIRECT:
         reason = f"a direct sparse convolution ({layer['sparse'].upper()})"
     if choice := note(nest, SPARSITY):
         reason += f": {choice['reason']}"

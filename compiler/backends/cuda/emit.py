@@ -13,17 +13,18 @@ from xdsl.ir import Block, SSAValue
 from accc.backends.cfamily.scalars import comment
 from accc.backends.cuda import bounds
 from accc.backends.cuda.blocked import BlockedKernel
+from accc.backends.cuda.few_rows import FewRowsKernel
 from accc.backends.cuda.hopper import HopperKernel
 from accc.backends.cuda.host import host_files
 from accc.backends.cuda.kernel import ENTRY, CudaKernel, Printed
-from accc.backends.cuda.sparse import TiledKernel
 from accc.backends.cuda.staged import StagedKernel
+from accc.backends.cuda.tiled import TiledKernel
 from accc.backends.emitted import Emitted
 from accc.backends.storage import Arena, storage_of
 from accc.dialects import looptree as lt
 from accc.dialects import nn, program
 from accc.dialects.weights import Weights
-from accc.passes.gpu import hopper, sparse
+from accc.passes.gpu import blocked, few_rows, hopper, tiled
 from accc.passes.gpu.family import round_up
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
@@ -34,8 +35,9 @@ from accc.targets.gpu import Gpu
 _ALIGNMENT = 256
 _PRINTERS: dict[str, type[CudaKernel]] = {
     **dict.fromkeys(hopper.PEAKS, HopperKernel),
-    sparse.TILED: TiledKernel,
-    sparse.BLOCKED: BlockedKernel,
+    tiled.UNIT: TiledKernel,
+    few_rows.UNIT: FewRowsKernel,
+    blocked.UNIT: BlockedKernel,
 }
 
 

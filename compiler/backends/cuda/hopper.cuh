@@ -3,8 +3,6 @@
 
 #include "tensor_cores.cuh"
 
-struct alignas(64) TensorMap { uint64 opaque[16]; };
-
 ACCC_INLINE int warp_number() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }
 ACCC_INLINE bool elected() {
   uint32 leader;
@@ -20,10 +18,6 @@ template <int COUNT> ACCC_INLINE void give_registers() {
 template <int COUNT> ACCC_INLINE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
-ACCC_INLINE void prefetch_map(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-}
-ACCC_INLINE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 // Each stage has two barriers: `full` counts the bytes that arrive, and `empty` the warps that are
 // done with it. The copying warp and the multiplying warps each walk the ring with their own copy.
@@ -34,7 +28,7 @@ template <int STAGES, int STAGE_BYTES> struct Ring {
       : stages(base), barriers(base + barrier_offset) {
     if (threadIdx.x < 2 * STAGES) {
       init_barrier(barriers + threadIdx.x * 8, threadIdx.x % 2 ? warps : 1);
-      asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+      publish_barriers();
     }
     __syncthreads();
   }
@@ -47,10 +41,7 @@ template <int STAGES, int STAGE_BYTES> struct Ring {
   }
   ACCC_INLINE void await_room() const { await_phase(empty(), lap ^ 1); }
   ACCC_INLINE void await_data() const { await_phase(full(), lap); }
-  ACCC_INLINE void expect(uint32 bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes)
-                 : "memory");
-  }
+  ACCC_INLINE void expect(uint32 bytes) const { expect_bytes(full(), bytes); }
 };
 
 // A tile of weights, which is stored just as shared memory holds it.

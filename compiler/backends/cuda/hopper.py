@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from accc.backends.cfamily.addressing import Point
 from accc.backends.cfamily.scalars import type_name
-from accc.backends.cuda import images, tensor_cores
+from accc.backends.cuda import images, tensor_cores, tma
 from accc.backends.cuda.kernel import Argument
 from accc.backends.cuda.product import ProductKernel
 from accc.dialects import looptree as lt
@@ -109,22 +109,12 @@ class HopperKernel(ProductKernel):
                 "TMA needs zero-filled views of aligned rows that are contiguous in k"
             )
         assert access.source is not None
-        description = {
-            "format": "tfloat32" if self.unit == hopper.TF32 else self.format,
-            "offset": found.offset * self._width,
-            "sizes": list(found.sizes),
-            "strides": [stride * self._width for stride in found.strides],
-            "box": [self.depth, rows],
-            "swizzle": self.depth * self._width,
-            "lower": list(found.lower),
-            "upper": list(found.upper),
-            "steps": list(found.steps),
-        }
-        declaration = "const __grid_constant__ TensorMap"
+        format, size = "tfloat32" if self.unit == hopper.TF32 else self.format, self._width
+        box = self.depth, rows
         self.result.arguments.append(
-            Argument(declaration, f"{name}_map", access.source, description)
+            tma.argument(name, access.source, found, format, size, box, self.depth * size)
         )
-        self.declarations.append(_copy_function(name, len(found.sizes), len(found.taps)))
+        self.declarations.append(tma.copy_function(name, found))
         return found
 
     def print(self) -> list[str]:
@@ -349,20 +339,3 @@ class HopperKernel(ProductKernel):
         self.out.line(
             f"product.take<{self._lanes}>({target.name}, {', '.join(map(str, self._fragment))});"
         )
-
-
-def _copy_function(name: str, rank: int, taps: int) -> str:
-    """A TMA copy from the tile's coordinates. With taps, it gathers a convolution's rows."""
-    starts, offsets = [f"at{i}" for i in range(rank)], [f"tap{i}" for i in range(taps)]
-    parameters = [*(f"int {x}" for x in starts), *(f"uint16 {x}" for x in offsets)]
-    operands = [*(f'"r"({x})' for x in starts), *(f'"h"({x})' for x in offsets)]
-    blanks = [f"%{3 + i}" for i in range(rank + taps)]
-    mode, rest = (".im2col", f", {{{', '.join(blanks[rank:])}}}") if taps else ("", "")
-    return f"""ACCC_INLINE void copy_{name}(uint32 to, const TensorMap& map, uint32 barrier,
-                        {", ".join(parameters)}) {{
-  asm volatile(
-      "cp.async.bulk.tensor.{rank}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {{{", ".join(blanks[:rank])}}}], [%2]{rest};"
-      ::"r"(to), "l"(&map), "r"(barrier), {", ".join(operands)} : "memory");
-}}
-"""

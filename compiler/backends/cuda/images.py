@@ -3,15 +3,16 @@
 import numpy as np
 from ml_dtypes import bfloat16, finfo
 
-from accc.passes.gpu import hopper, sparse
+from accc.passes.gpu import hopper, tiled
+from accc.passes.gpu.family import ceil_div
 from accc.passes.gpu.matrix import padded
 from accc.runtime.formats import Array
 
 _LARGEST = float(finfo(bfloat16).max)
 _PACKET = np.dtype(
     [
-        ("weights", "<f4", sparse.PACKET_ENTRIES),
-        ("places", "<u2", sparse.PACKET_ENTRIES),
+        ("weights", "<f4", tiled.PACKET_ENTRIES),
+        ("places", "<u2", tiled.PACKET_ENTRIES),
         ("ends", "<u2"),
     ]
 )
@@ -81,7 +82,7 @@ def packets(
     steps = tiles.reshape(-1, columns, places.size)
     step, column, entry = np.nonzero(steps)
     counts = np.bincount(step * columns + column, minlength=len(steps) * columns)
-    lengths = -(-counts.reshape(-1, columns) // sparse.PACKET_ENTRIES)
+    lengths = -(-counts.reshape(-1, columns) // tiled.PACKET_ENTRIES)
 
     each, loads = np.arange(len(steps)), np.zeros((len(steps), warps), np.int64)
     owners, starts = np.zeros_like(lengths), np.zeros_like(lengths)
@@ -93,10 +94,35 @@ def packets(
     image = np.zeros((len(steps), warps, loads.max() + 1), _PACKET)
     image["ends"][:, :, 0] = loads
     rank = np.arange(len(step)) - (np.cumsum(counts) - counts)[step * columns + column]
-    packet, slot = np.divmod(rank, sparse.PACKET_ENTRIES)
-    where = step, owners[step, column], starts[step, column] + packet, slot
-    image["weights"][where] = steps[step, column, entry]
-    image["places"][where] = places.ravel()[entry]
+    packet, slot = np.divmod(rank, tiled.PACKET_ENTRIES)
+    where = step, owners[step, column], starts[step, column] + packet
+    _fill(image, where, slot, steps[step, column, entry], places.ravel()[entry])
     used = np.nonzero(lengths)
     image["ends"][used[0], owners[used], starts[used] + lengths[used] - 1] = used[1] + 1
     return image
+
+
+def packet_lists(weights: Array, columns: int, depth: int) -> Array:
+    """The first packet of each [block's step, filter] and an end, and then the packets."""
+    tiles = _tiles(weights, columns, depth).transpose(0, 1, 3, 4, 2, 5)
+    lists = tiles.reshape(-1, tiles.shape[-2] * depth)
+    which, entry = np.nonzero(lists)
+    counts = np.bincount(which, minlength=len(lists))
+    header = ceil_div((len(lists) + 1) * 4, _PACKET.itemsize)
+    starts = np.cumsum([header, *-(-counts // tiled.PACKET_ENTRIES)])
+    image = np.zeros(starts[-1], _PACKET)
+    image.view("<i4")[: len(starts)] = starts
+    rank = np.arange(len(which)) - (np.cumsum(counts) - counts)[which]
+    packet, slot = np.divmod(rank, tiled.PACKET_ENTRIES)
+    _fill(image, (starts[which] + packet,), slot, lists[which, entry], entry)
+    return image
+
+
+def _fill(
+    image: Array, packet: tuple[Array, ...], slot: Array, weights: Array, places: Array
+) -> None:
+    """Spare slots repeat their packet's first place, so no other input is multiplied by zero."""
+    first = slot == 0
+    image["places"][tuple(index[first] for index in packet)] = places[first, None]
+    image["places"][(*packet, slot)] = places
+    image["weights"][(*packet, slot)] = weights

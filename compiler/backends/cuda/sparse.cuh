@@ -48,6 +48,18 @@ template <int STEPS, int STAGES> struct Handover {
   }
 };
 
+// Each miss of straight code in L2 stalls all warps for as long as DRAM takes. So the code is
+// fetched first, and marked to outlast the tensors that stream past it.
+ACCC_INLINE void prefetch_code(const void* code, int bytes) {
+#pragma unroll 1
+  for (int i = threadIdx.x * 128; i < bytes; i += blockDim.x * 128)
+    asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(static_cast<const char*>(code) + i));
+}
+// Keeps copies apart, since a burst of them would hold up the fetching of code.
+ACCC_INLINE void pause(int cycles) {
+  for (const int start = clock(); int(clock()) - start < cycles;) __nanosleep(100);
+}
+
 // The same value, which the assembler now keeps in a register rather than work it out again.
 ACCC_INLINE uint32 kept(uint32 value) { return __shfl_sync(0xffffffffu, value, threadIdx.x % 32); }
 
@@ -104,6 +116,69 @@ ACCC_INLINE void add_packets(float* sums, const float* tile, const int (&corners
     }
   }
 }
+
+// In two loads, where the compiler would take one for each field.
+ACCC_INLINE Packet load_packet(const Packet* from) {
+  uint32 words[8];
+#pragma unroll
+  for (int i = 0; i < 8; i += 4)
+    asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
+                 : "l"(reinterpret_cast<const uint32*>(from) + i));
+  Packet packet;
+  memcpy(&packet, words, sizeof packet);
+  return packet;
+}
+
+template <int ROWS> struct alignas(ROWS < 4 ? ROWS * 4 : 16) Inputs { float row[ROWS]; };
+
+// TEAM lanes share the packets of each of a block's COLUMNS filters. The image starts with a list
+// of where each step's filters start, and a filter ends where the next one starts.
+template <int ROWS, int COLUMNS, int TEAM> struct TeamProduct {
+  const Packet* packets;
+  const int* starts;
+  int at, end;
+  Packet next;
+  float sum[ROWS] = {};
+
+  ACCC_INLINE TeamProduct(const uint8* image, int first_step)
+      : packets(reinterpret_cast<const Packet*>(image)),
+        starts(reinterpret_cast<const int*>(image) + first_step * COLUMNS + threadIdx.x / TEAM) {
+    open();
+  }
+  ACCC_INLINE void open() {
+    at = starts[0] + threadIdx.x % TEAM, end = starts[1];
+    if (at < end) next = load_packet(packets + at);
+#pragma unroll 1
+    for (int i = starts[0] + TEAM + threadIdx.x % TEAM * 4; i < end; i += TEAM * 4)
+      prefetch_line(packets + i);
+  }
+  ACCC_INLINE void open_next() { starts += COLUMNS, open(); }
+
+  ACCC_INLINE void add(const float* tile) {
+#pragma unroll 1
+    while (at < end) {
+      const Packet packet = next;
+      if ((at += TEAM) < end) next = load_packet(packets + at);
+#pragma unroll
+      for (int entry = 0; entry < 5; ++entry) {
+        const Inputs<ROWS> x = reinterpret_cast<const Inputs<ROWS>*>(tile)[packet.places[entry]];
+#pragma unroll
+        for (int i = 0; i < ROWS; ++i) sum[i] = fmaf(x.row[i], packet.weights[entry], sum[i]);
+      }
+    }
+  }
+
+  ACCC_INLINE void store(float* sums) {
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) {
+#pragma unroll
+      for (int distance = TEAM / 2; distance; distance /= 2)
+        sum[i] += __shfl_xor_sync(0xffffffffu, sum[i], distance);
+      if (threadIdx.x % TEAM == 0) sums[i * COLUMNS + threadIdx.x / TEAM] = sum[i];
+    }
+  }
+};
 
 [[noreturn]] ACCC_INLINE void end_thread() {
   asm volatile("exit;");

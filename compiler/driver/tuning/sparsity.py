@@ -89,6 +89,7 @@ class MeasureSparsityPass(ModulePass):
 
 def _has_sparse_history() -> bool:
     try:
-        return any(Store().records(family(kernel)) for kernel in ("tiled", "blocked", "hopper"))
+        kernels = "tiled", "few_rows", "blocked", "hopper"
+        return any(Store().records(family(kernel)) for kernel in kernels)
     except Error:
         return False  # configuring the kernels reports it

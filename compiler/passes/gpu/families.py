@@ -5,7 +5,7 @@ from math import prod
 from accc.dialects import looptree as lt
 from accc.dialects.looptree.operator import Operator
 from accc.passes.contraction import is_chunked, matrix_roles
-from accc.passes.gpu import hopper, sparse, staged, windows
+from accc.passes.gpu import blocked, few_rows, hopper, staged, tiled, windows
 from accc.passes.gpu.family import (
     DRAM_BYTES_PER_CYCLE,
     SPARSITY,
@@ -18,6 +18,8 @@ from accc.passes.gpu.family import (
 from accc.passes.gpu.matrix import Sizes, as_matrix, moved_bytes
 from accc.passes.thread_tiling import on_threads
 from accc.targets.gpu import WARP, Gpu
+
+_SPARSE = {"tiled": tiled.build, "few_rows": few_rows.build, "blocked": blocked.build}
 
 
 def candidates(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
@@ -52,8 +54,8 @@ def _products(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
 
 def sparse_candidates(matrix: Operator, kernel: str, nonzeros: int, gpu: Gpu) -> list[Candidate]:
     density = nonzeros / prod(matrix.extents[dim] for dim in "gntk")
-    listed = sparse.tiled_candidates if kernel == "tiled" else sparse.blocked_candidates
-    return list(listed(matrix, density, gpu))
+    listed = (tiled.candidates, few_rows.candidates) if kernel == "tiled" else (blocked.candidates,)
+    return [candidate for each in listed for candidate in each(matrix, density, gpu)]
 
 
 def build(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
@@ -66,7 +68,7 @@ def build(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
         return windows.build(operator, config)
     roles = matrix_roles(operator)
     assert roles is not None
-    if kernel in ("tiled", "blocked"):
-        return sparse.build(as_matrix(operator, roles, roles.depth), config)
+    if kernel in _SPARSE:
+        return _SPARSE[kernel](as_matrix(operator, roles, roles.depth), config)
     builder = hopper.build if kernel == "hopper" else staged.build
     return builder(as_matrix(operator, roles), config)

@@ -74,6 +74,10 @@ class Sizes:
     moved: int
     channels_last: bool
 
+    @property
+    def activation_bytes(self) -> int:
+        return self.moved - self.g * self.n * self.t * self.k * self.width
+
     @staticmethod
     def of(matrix: Operator) -> "Sizes":
         return Sizes(

@@ -8,8 +8,10 @@ import numpy as np
 
 from accc.dialects.index import Extents, Index, row_major_strides
 from accc.dialects.looptree.operator import Access
-from accc.passes.gpu.family import round_up
+from accc.passes.gpu.family import ceil_div, round_up
 from accc.runtime.formats import Array, width
+
+_MAX_BOX = 256
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,24 @@ class Window:
 
     before: int
     length: int
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A stage that TMA fills with `count` boxes of `slots` positions, and then some `zeros`.
+
+    A position has all of a step's channels. Its `pitch`, in bytes, is an odd number of vectors, so
+    that neighbouring positions start in different banks.
+    """
+
+    count: int
+    slots: int
+    zeros: int
+    pitch: int
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.count * self.slots + self.zeros) * self.pitch
 
 
 @dataclass(frozen=True)
@@ -132,6 +152,11 @@ class Plane:
         return 4 if self.skewed_run else self.interleaved
 
     @property
+    def conflicts(self) -> int:
+        """A stride puts several lanes on one bank."""
+        return min((c for _, c in self.axes[-1].row.terms), default=1) if self.axes else 1
+
+    @property
     def banks(self) -> int:
         """The slots that span all banks once."""
         return 32 // self.interleaved
@@ -201,3 +226,13 @@ class Plane:
         """In slots. Interleaved planes are staggered, since one copy writes to several."""
         stagger = 2 * (self.interleaved > 1)
         return round_up(self.window(rows).length, self.banks) + self.zeros + stagger
+
+    def boxes(self, rows: int, depth: int) -> Boxes | None:
+        """None unless the positions are evenly spaced, and each has whole steps of channels."""
+        whole = gcd(self.channels, (self.channel - "k").divisor) % depth == 0
+        if self.interleaved == 1 or len(self.runs) != 1 or not whole or depth >= _MAX_BOX:
+            return None
+        length = self.window(rows).length
+        count = ceil_div(length, _MAX_BOX)
+        slots = round_up(ceil_div(length, count), self.banks)
+        return Boxes(count, slots, self.zeros, (depth | 4) * self.width)

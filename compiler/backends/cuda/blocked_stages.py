@@ -1,0 +1,144 @@
+"""BLOCKED's ring of stages: where an input lies in shared memory, and the warps that copy it."""
+
+from math import gcd
+
+import numpy as np
+
+from accc.backends.cfamily.addressing import condition, unproven
+from accc.backends.cuda import tma
+from accc.backends.cuda.sparse import SparseKernel
+from accc.dialects import looptree as lt
+from accc.dialects.index import Index, unflatten
+from accc.dialects.weights import Weights
+from accc.passes.gpu import blocked
+from accc.passes.gpu.family import ceil_div, round_up
+from accc.passes.gpu.planes import Boxes
+from accc.passes.gpu.tensor_maps import TensorMap
+from accc.targets.gpu import WARP, Gpu
+
+# For each non-zero of a step. The step itself takes about twice as long.
+_PAUSE_CYCLES = 4
+
+
+class BlockedStages(SparseKernel):
+    """The threads beyond a tile's rows fill the stages.
+
+    In bytes, `slot` leads from a position to the next, `layer` to the next channels that one load
+    gets, and `stage` to the next stage. `zeros_at` is the first slot that stands for padding.
+    """
+
+    PADDED = False
+    MAX_PARTS = 1
+
+    def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
+        super().__init__(nest, gpu, weights)
+        if self.threads <= self.rows:
+            raise self.refuse("BLOCKED needs a thread for each row, and a warp or more that copies")
+        self.resident = self.resident or 1
+        self.stages = min(self.stages, blocked.MAX_STAGES, self.count)
+        shape = {"rows": self.rows, "depth": self.depth, "stages": self.stages}
+        team = {"resident": self.resident, "copiers": (self.threads - self.rows) // WARP}
+        self.boxes = boxes = blocked.boxes_of(self.plane, shape | team, gpu)
+        loaded = 4 * self.plane.interleaved
+        if boxes:
+            self.slot, self.layer, self.stage = boxes.pitch, loaded, boxes.stage_bytes
+            self.zeros_at = boxes.count * boxes.slots
+        else:
+            self.slot, self.layer = loaded, loaded * self.pitch
+            self.stage = self.depth * self.pitch * 4
+            self.zeros_at = round_up(self.window.length, self.plane.banks)
+        self.result.shared_bytes = self.stages * self.stage + blocked.BARRIER_BYTES
+
+    def declare_stages(self) -> None:
+        out, stages = self.out, f"{self.count}, {self.stages}"
+        out.line("const int thread = threadIdx.x;")
+        out.line("extern __shared__ __align__(128) float tiles[];")
+        out.line("const uint32 stages = shared_address(tiles);")
+        out.line(f"Handover<{stages}> handover{{stages + {self.stages * self.stage}, 0}};")
+
+    def prepare_stages(self) -> None:
+        """Start the barriers, and write the zeros that stand for padding."""
+        out, boxes = self.out, self.boxes
+        with out.block(f"if (thread < {self.stages})"):
+            copiers = 1 if boxes else self.threads - self.rows
+            out.line(f"init_barrier(handover.full(thread), {copiers});")
+            out.line(f"init_barrier(handover.empty(thread), {self.rows // WARP});")
+            if boxes:
+                self._declare_map(boxes)
+                out.line("publish_barriers();")
+                out.line("prefetch_map(input_map);")
+        if zeros := self.plane.zeros * self.slot // 4:
+            apart = self.stage if boxes else self.layer
+            total = self.stages * self.stage // apart * zeros
+            with out.block(f"for (int i = thread; i < {total}; i += {self.threads})"):
+                start = f"i / {zeros} * {apart // 4} + {self.zeros_at * self.slot // 4}"
+                out.line(f"tiles[{start} + i % {zeros}] = 0;")
+        out.line("__syncthreads();")
+
+    def fill_stages(self) -> None:
+        """A copying thread's part in all steps of one tile."""
+        out, copiers = self.out, self.threads - self.rows
+        copier, step = self.counter("copier", copiers), self.counter("step", self.count)
+        out.line(f"const int {copier} = thread - {self.rows};")
+        if self.boxes:
+            out.line(f"if ({copier}) break;")
+        out.line("#pragma unroll 1")
+        with out.block(f"for (int {step} = 0; {step} < {self.count}; ++{step})"):
+            out.line(f"const uint32 stage = stages + {step} % {self.stages} * {self.stage};")
+            out.line(f"handover.await_room({step});")
+            if self.boxes:
+                return self._fetch_boxes(step, self.boxes)
+            if self.plane.interleaved > 1:
+                self._fetch_interleaved(step, copier, copiers)
+            else:
+                self.fetch_inputs(step, 0, copier, copiers)
+            out.line(f"arrive_after_inputs(handover.full({step}), {self.address(self.input)});")
+
+    def _declare_map(self, boxes: Boxes) -> None:
+        """A box is wider than a step's channels, and TMA fills the rest with zeros."""
+        plane, ((slots, stride),) = self.plane, self.plane.runs
+        steps = plane.channel.range(self.nest.extents)[1] // self.depth + 1
+        found = TensorMap(plane.origin, (self.depth, slots, steps), (stride, self.depth), ())
+        box = boxes.pitch // 4, boxes.slots
+        self.result.arguments.insert(0, tma.argument("input", self.input, found, "float32", 4, box))
+        self.declarations.append(tma.copy_function("input", found))
+
+    def _fetch_boxes(self, step: Index, boxes: Boxes) -> None:
+        out, point = self.out, {**self.corner(), "k": step * self.depth}
+        channel = self.plane.channel.substitute(point, self.extents)
+        which = self.spell(channel.divmod(self.depth, self.extents)[0])
+        size, full = boxes.slots * boxes.pitch, f"handover.full({step})"
+        nonzeros = np.count_nonzero(self.values) * self.columns * self.depth
+        pause = _PAUSE_CYCLES * nonzeros // (self.values[:, :, 0].size * boxes.count)
+        out.line(f"expect_bytes({full}, {boxes.count * size});")
+        out.line("#pragma unroll 1")
+        with out.block(f"for (int box = 0; box < {boxes.count}; ++box)"):
+            start = f"0, first + box * {boxes.slots}, {which}"
+            out.line(f"if (box && (handover.tile || {step})) pause({pause});")
+            out.line(f"copy_input(stage + box * {size}, input_map, {full}, {start});")
+
+    def _fetch_interleaved(self, step: Index, thread: Index, threads: int) -> None:
+        """Neighbouring threads copy the channels of one position, four each."""
+        plane, out = self.plane, self.out
+        fours = self.depth // 4
+        together = gcd(fours, threads)
+        position, own = thread.divmod(together, self.extents)
+        across = threads // together
+        with self.repeat("part", fours // together) as part:
+            four = part * together + own
+            point = {**self.corner(), "k": step * self.depth + four * 4}
+            exists = unproven([point["k"] - plane.channels], self.extents)
+            start = self.spell(plane.channel.substitute(point, self.extents) + plane.origin)
+            out.line(f"const float* channels = {self.address(self.input)} + {start};")
+            out.line("#pragma unroll 8")
+            with self.repeat("round", ceil_div(self.window.length, across), False) as round:
+                slot = round * across + position
+                with self.guard([slot - self.window.length]):
+                    at = self.counter("slot", plane.slots)
+                    out.line(f"const int {at} = first + {self.spell(slot)};")
+                    digits = unflatten(at, [count for count, _ in plane.runs], self.extents)
+                    terms = (x * stride for x, (_, stride) in zip(digits, plane.runs, strict=True))
+                    present = f"uint32({at}) < {plane.slots} && {condition(exists, self.extents)}"
+                    out.line(f"copy_async(stage + {self.spell((four * self.pitch + slot) * 16)},")
+                    out.line(f"           channels + {self.spell(sum(terms, Index()))},")
+                    out.line(f"           {present});")

@@ -1,0 +1,99 @@
+"""Prints the sparse product of few rows, in which a team of lanes shares each filter."""
+
+import numpy as np
+
+from accc.backends.cfamily import scalars
+from accc.backends.cfamily.kernel import KernelPrinter
+from accc.backends.cuda import images
+from accc.backends.cuda.product import ProductKernel
+from accc.dialects import looptree as lt
+from accc.dialects.index import Index, flatten
+from accc.dialects.weights import Weights
+from accc.passes.gpu import few_rows, tiled
+from accc.passes.gpu.family import ceil_div
+from accc.targets.gpu import WARP, Gpu
+
+
+class FewRowsKernel(ProductKernel):
+    HEADER = "sparse.cuh"
+    MAX_PARTS = 1
+    FORM = (
+        "Grid loops cut g by 1, n and m. Inside, one loop over k copies a view of the input to a "
+        "shared buffer, and contracts that with a view of the weights"
+    )
+
+    def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
+        super().__init__(nest, gpu, weights)
+        cut, (tile, view) = self.steps(), self.leaf.inputs
+        self.require(list(self.copies) == [tile] and isinstance(view.owner, lt.ViewOp))
+        values, self._input = self.constant(view), self.copies[tile].source
+        self.require(values is not None and self.format in ("float32", "float16", "bfloat16"))
+        assert values is not None
+        self._values, self._rows, self._columns = values.astype(np.float32), cut["m"], cut["n"]
+        self._team, rest = divmod(self.threads, self._columns)
+        if self._rows not in few_rows.ROWS or rest or WARP % self._team or self.threads % WARP:
+            raise self.refuse(
+                "a block has 1, 2, 4 or 8 rows, and whole warps that give each column a power of "
+                "two of their lanes"
+            )
+        self._inputs = nest.extents["t"] * self.depth
+        if self._inputs > tiled.MAX_PLACE + 1:
+            raise self.refuse("a step's tile has over 65,536 elements a row; use smaller steps")
+        self.result.shared_bytes = few_rows.shared_bytes(self._rows, self._columns, self._inputs)
+        products = np.count_nonzero(values) * nest.extents["m"]
+        self.result.work = {"arithmetic": products / 128, "shared memory": products / WARP}
+
+    def print(self) -> list[str]:
+        return KernelPrinter.print(self)  # without the wait, which is in `product`
+
+    def product(self) -> None:
+        out, array, extents = self.out, self.arrays[self.sum.accumulator], self.nest.extents
+        self.require(array.dims[-2:] == ("m", "n"))
+        weights = self.pass_image(images.packet_lists(self._values, self._columns, self.depth))
+        corner, steps = self.corner(), ceil_div(extents["k"], self.depth)
+        digits = [corner["g"], corner["n"].divmod(self._columns, self.extents)[0]]
+        block = flatten(digits, [1, ceil_div(extents["n"], self._columns)], self.extents)
+
+        out.line("extern __shared__ __align__(16) float tile[];")
+        out.line(f"float* const {array.name} = tile + {self._inputs * self._rows};")
+        shape = f"{self._rows}, {self._columns}, {self._team}"
+        out.line(f"TeamProduct<{shape}> product({weights}, {self.spell(block * steps)});")
+        out.line("if (!await_inputs()) return;")
+        if steps > 1:
+            out.line("#pragma unroll 1")
+        with self.repeat("step", steps, False) as step:
+            if steps > 1:
+                with out.block(f"if ({step})"):
+                    out.line("product.open_next();")
+                    out.line("__syncthreads();")
+            self._fill(step)
+            out.line("__syncthreads();")
+            out.line("product.add(tile);")
+        out.line(f"product.store({array.name});")
+        self.finish_from_shared(self._columns)
+
+    def _fill(self, step: Index) -> None:
+        """The tile is over t, k and m, so that one load gives a non-zero its inputs."""
+        out, rounds = self.out, ceil_div(self._inputs, self.threads)
+        if rounds > 1:
+            out.line(f"#pragma unroll {max(24 // self._rows, 2)}")
+        with self.repeat("round", rounds, False) as round, out.block(""):
+            # Threads beyond the end repeat the last item: a branch would keep the loads apart.
+            item = self.counter("item", self._inputs)
+            own = self.spell(round * self.threads + "thread")
+            out.line(f"const int {item} = min({own}, {self._inputs - 1});")
+            tap, channel = item.divmod(self.depth, self.extents)
+            out.line(f"Inputs<{self._rows}> inputs;")
+            with self.repeat("row", self._rows) as row:
+                point = self.corner() | {"t": tap, "k": step * self.depth + channel}
+                point["m"] += row
+                for dim in "mk":  # ragged edges read what is there, and nothing uses it
+                    size = self.nest.extents[dim]
+                    if point[dim].range(self.extents)[1] >= size:
+                        held = self.counter(dim, size)
+                        out.line(f"const int {held} = min({self.spell(point[dim])}, {size - 1});")
+                        point[dim] = held
+                value = self.load(self.element(self._input, point))
+                value = scalars.convert(value, self.format, "float32")
+                out.line(f"inputs.row[{self.spell(row)}] = {value};")
+            out.line(f"reinterpret_cast<Inputs<{self._rows}>*>(tile)[{item}] = inputs;")

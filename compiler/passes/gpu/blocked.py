@@ -1,0 +1,179 @@
+"""BLOCKED, the direct sparse convolution with an instruction for each non-zero.
+
+A thread is an output position, and keeps a block of filters' sums in registers, so that it loads an
+input from shared memory once for the whole block.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from math import gcd
+
+from accc.dialects import looptree as lt
+from accc.dialects import program
+from accc.dialects.looptree.operator import NestBuilder, Operator
+from accc.passes.gpu.family import (
+    DRAM_BYTES_PER_CYCLE,
+    RESIDENT,
+    Candidate,
+    Config,
+    ceil_div,
+    round_up,
+    soft_max,
+)
+from accc.passes.gpu.matrix import Sizes, columns_are_contiguous, grid
+from accc.passes.gpu.planes import Boxes, Plane
+from accc.passes.thread_tiling import finish, in_registers, store_lanes
+from accc.targets.gpu import WARP, Gpu
+
+UNIT = "sparse_blocked"
+
+# The registers that a thread needs beside its sums and its taps' addresses.
+SPARE_REGISTERS = 22
+MAX_STAGES, BARRIER_BYTES = 8, 128
+
+
+def blocks_of_each(filter_blocks: int, tiles: int, resident: int, gpu: Gpu) -> int:
+    """How many thread blocks share the tiles of one block of filters."""
+    most = max(gpu.multiprocessors * resident // filter_blocks, 1)
+    return ceil_div(tiles, ceil_div(tiles, most))
+
+
+def boxes_of(plane: Plane, config: Config, gpu: Gpu) -> Boxes | None:
+    """The stages, if TMA fills them: with one copying warp, where it can and they fit."""
+    wanted = gpu.has_tma and config["copiers"] == 1
+    boxes = plane.boxes(config["rows"], config["depth"]) if wanted else None
+    room = gpu.shared_share(config["resident"]) - BARRIER_BYTES
+    return boxes if boxes and config["stages"] * boxes.stage_bytes <= room else None
+
+
+def candidates(matrix: Operator, density: float, gpu: Gpu) -> Iterator[Candidate]:
+    sizes, plane = Sizes.of(matrix), Plane.of(matrix.inputs[0], matrix.extents, padded=False)
+    if plane is None:
+        return
+    counts = (ceil_div(sizes.n, most) for most in (8, 16, 24, 28, 32, 36, 40, 44, 48, 56, 64))
+    widths = {round_up(ceil_div(sizes.n, count), 4) for count in counts}
+    widths |= {round_up(width, 16) for width in widths if sizes.channels_last}
+    copying = (1, 2, 4) if plane.lanes * plane.interleaved < 4 or sizes.t == 1 else (1, 2)
+    for columns, resident, copiers in product(sorted(widths), (1, 2), copying):
+        team = {"columns": columns, "resident": resident, "copiers": copiers}
+        for rows in _heights(team, sizes, gpu):
+            shape = {"kernel": "blocked", "rows": rows, **team}
+            for depth, stages in _rings(shape, sizes, plane, gpu).items():
+                config = {**shape, "depth": depth, "stages": stages}
+                yield Candidate(config, cycles(config, sizes, plane, density, gpu))
+
+
+def _heights(team: Config, sizes: Sizes, gpu: Gpu) -> list[int]:
+    """The most rows that fit, and some that give every thread block the same number of tiles."""
+    resident, copying = team["resident"], team["copiers"] * WARP
+    filters = sizes.g * ceil_div(sizes.n, team["columns"])
+    share = max(gpu.multiprocessors * resident // filters, 1)
+    rounds = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+    even = {round_up(ceil_div(sizes.m, share * tiles), WARP) for tiles in rounds}
+    needed = team["columns"] + sizes.t + SPARE_REGISTERS
+    heights = range(WARP, min(sizes.m + WARP, 1024 // resident - copying + 1), WARP)
+    fitting = [rows for rows in heights if needed <= gpu.registers(rows + copying, resident)]
+    return sorted({*fitting[-1:], *sorted(even & {*fitting})[-3:]})
+
+
+def _rings(shape: Config, sizes: Sizes, plane: Plane, gpu: Gpu) -> dict[int, int]:
+    """The stages for each useful depth of a step."""
+    room, rings = gpu.shared_share(shape["resident"]) - BARRIER_BYTES, dict[int, int]()
+    if gpu.has_tma and shape["copiers"] == 1:
+        for depth in (64, 48, 32, 24, 16, 12, 8):
+            if len(rings) < 2 and (boxes := plane.boxes(shape["rows"], depth)):
+                stages = min(room // boxes.stage_bytes, 4, sizes.k // depth)
+                rings |= {depth: stages} if stages >= 2 else {}
+    channels = room // (plane.pitch(shape["rows"]) * 4)
+    depth = min(max(144 // sizes.t, 1), 32, sizes.k, channels // 3 or channels // 2)
+    depth = min(round_up(depth, plane.least_depth), channels // 2)
+    depth -= depth % plane.least_depth
+    return rings | ({depth: min(channels // depth, 3, ceil_div(sizes.k, depth))} if depth else {})
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The constants of the estimate, in cycles. `benchmarks/gpu_fit.py` fits them."""
+
+    launch: float = 5500
+    issue: float = 1.15
+    load: float = 1.2
+    fetch: float = 4.0
+    miss: float = 3.0
+    queue: float = 40
+    strided: float = 1.0
+    stream: float = 0.4
+    cache: float = 12000
+    store: float = 0.04
+    scattered_store: float = 3
+    copier: float = 14
+    copy: float = 4
+    interleaved_copy: float = 20
+    box_row: float = 1.0
+    tma_row: float = 2.5
+    barrier: float = 6
+    bandwidth: float = 30
+    dram: float = 0.9
+
+
+def cycles(
+    config: Config, sizes: Sizes, plane: Plane, density: float, gpu: Gpu, c: Costs = Costs()
+) -> float:
+    rows, columns, resident = config["rows"], config["columns"], config["resident"]
+    filters, tiles = sizes.g * ceil_div(sizes.n, columns), ceil_div(sizes.m, rows)
+    share = blocks_of_each(filters, tiles, resident, gpu)
+    each, warps = ceil_div(filters * share, gpu.multiprocessors), rows // WARP
+    together, length = min(each, resident), plane.window(rows).length
+    steps, each_load = ceil_div(sizes.k, config["depth"]), plane.interleaved
+    loads = sizes.k * sizes.t / each_load * (1 - (1 - density) ** (columns * each_load))
+    instructions = loads + sizes.k * sizes.t * columns * density + 6 * columns + 15 * sizes.t
+    instructions += c.barrier * steps
+    # What the copies take of shared memory's time, and of the copiers'.
+    if boxes_of(plane, config, gpu):
+        writing, copying = c.box_row * steps * length, c.tma_row * steps * length * together
+    else:
+        copies = sizes.k * ceil_div(length, plane.lanes * WARP) / each_load
+        writing = copies * (c.copy if each_load == 1 else c.interleaved_copy)
+        copying = c.copier * copies / config["copiers"]
+    # Straight code runs no faster than it is fetched: from a cache if all of it fits, or else from
+    # L2, where it queues behind the inputs.
+    cached = 1 / (1 + (instructions * filters / c.cache) ** 4)
+    traffic = sizes.k * length * sizes.width
+    fetch = c.fetch * instructions + (1 - cached) * (c.miss * instructions + traffic / c.queue)
+    busy = soft_max(
+        c.issue * instructions * ceil_div(warps * together, 4),
+        together * (c.load * loads * each_load * warps * plane.conflicts**c.strided + writing),
+        copying,
+        together * traffic / c.bandwidth,
+        fetch * (1 + c.stream * (together - 1) * (1 - cached)),
+        power=6,
+    )
+    # Where the channels are last, a thread on its own writes half of a sector at a time.
+    alone = sizes.channels_last and columns % 16 != 0
+    ending = c.store * rows * columns * (sizes.result_width + sizes.extra_width)
+    total = ceil_div(tiles, share) * (busy + ending * (1 + c.scattered_store * alone))
+    dram = c.dram * sizes.activation_bytes / DRAM_BYTES_PER_CYCLE
+    return c.launch + soft_max(ceil_div(each, together) * total, dram)
+
+
+def build(matrix: Operator, config: Config) -> lt.NestOp:
+    rows, columns = config["rows"], config["columns"]
+    b = NestBuilder(matrix, rows + config["copiers"] * WARP)
+    b.nest.attributes[RESIDENT] = program.to_attribute(config["resident"])
+    with grid(b, {"g": 1, "n": columns, "m": rows}):
+        accumulator = b.buffer("gnm", "registers", "float32", "acc")
+        reduction = b.accumulate(accumulator)
+        with b.inside(reduction.body), b.loop("k", config["depth"], "pipelined", config["stages"]):
+            view, weights = b.inputs
+            tile = b.copy(view, b.buffer_like(view, "shared"), True)
+            b.leaf([tile, weights], accumulator, UNIT)
+        lanes = gcd(store_lanes(matrix), matrix.extents["n"], columns)
+        trades = columns_are_contiguous(matrix) and lanes == 4 and columns % 16 == 0
+        with (
+            b.inside(reduction.finish),
+            b.loop("m", 1, "thread"),
+            b.loop("n", lanes, "thread" if trades else "unrolled"),
+        ):
+            finish(b, [in_registers(b, accumulator)])
+    return b.nest

@@ -1,0 +1,121 @@
+"""TILED, the direct sparse convolution whose non-zeros are data.
+
+A lane is an output position, and inputs come from shared memory. The filters are dealt to the warps
+by their counts of non-zeros.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from accc.dialects import looptree as lt
+from accc.dialects.looptree.operator import NestBuilder, Operator
+from accc.passes.gpu.family import (
+    DRAM_BYTES_PER_CYCLE,
+    Candidate,
+    Config,
+    ceil_div,
+    round_up,
+    soft_max,
+)
+from accc.passes.gpu.matrix import Sizes, columns_are_contiguous, finish_tile, grid, spans
+from accc.passes.gpu.planes import Plane
+from accc.targets.gpu import WARP, Gpu
+
+UNIT = "sparse_tiled"
+
+# The non-zeros travel in packets of this many, with 16-bit places.
+PACKET_ENTRIES, PACKET_BYTES, MAX_PLACE = 5, 32, (1 << 16) - 1
+
+
+def packets_bound(columns: int, depth: int, taps: int, warps: int) -> int:
+    """The most bytes that one step's packets can take, whatever the weights."""
+    return (
+        round_up(columns, warps) * ceil_div(depth * taps, PACKET_ENTRIES) + warps
+    ) * PACKET_BYTES
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The constants of the estimate, in cycles. `benchmarks/gpu_fit.py` fits them."""
+
+    dram: float = 0.9
+    launch: float = 1520
+    load: float = 1.6
+    packet: float = 2.35
+    chain: float = 43.2
+    copy: float = 4.92
+    bandwidth: float = 21
+    idle: float = 2.1
+    step: float = 1150
+    finish: float = 32.6
+    combine: float = 0.353
+    cluster: float = 3740
+
+
+def candidates(matrix: Operator, density: float, gpu: Gpu) -> Iterator[Candidate]:
+    sizes, plane = Sizes.of(matrix), Plane.of(matrix.inputs[0], matrix.extents, padded=True)
+    if plane is None:
+        return
+    for rows in (32, 64, 128, 256):
+        pitch = plane.pitch(rows)
+        for columns, warps in ((8, 8), (16, 8), (16, 16), (32, 8), (32, 16), (64, 16), (128, 16)):
+            if rows >= max(2 * sizes.m, 64) or columns >= max(2 * sizes.n, 16):
+                continue
+            tiles = sizes.g * ceil_div(sizes.m, rows) * ceil_div(sizes.n, columns)
+            most = min(gpu.cluster_blocks, max(4 * gpu.multiprocessors // tiles, 1))
+            for parts in (count for count in (1, 2, 4, 8) if count <= most):
+                depth = ceil_div(sizes.k, parts)
+                room = gpu.shared_bytes - columns * (rows + 4) * 4
+                while depth and (
+                    depth * pitch > MAX_PLACE
+                    or depth * pitch * 4 + packets_bound(columns, depth, sizes.t, warps)
+                    > room // (1 if depth * parts >= sizes.k else 2)
+                ):
+                    depth = ceil_div(depth, 2) if depth > 1 else 0
+                if depth and (span := spans(sizes.k, depth, parts).get(parts)):
+                    shape = {"rows": rows, "columns": columns, "depth": depth, "span": span}
+                    config = {"kernel": "tiled", **shape, "warps": warps}
+                    yield Candidate(config, cycles(config, sizes, plane, density, gpu))
+
+
+def cycles(
+    config: Config,
+    sizes: Sizes,
+    plane: Plane,
+    density: float,
+    gpu: Gpu,
+    c: Costs = Costs(),
+) -> float:
+    rows, columns, depth, span = (config[key] for key in ("rows", "columns", "depth", "span"))
+    parts, steps, warps = ceil_div(sizes.k, span), span // depth, config["warps"]
+    blocks = sizes.g * ceil_div(sizes.m, rows) * ceil_div(sizes.n, columns) * parts
+    each, length = ceil_div(blocks, gpu.multiprocessors), plane.window(rows).length
+    packets = columns * (depth * sizes.t * density / PACKET_ENTRIES + 0.4)
+    footprint = min(steps, 2) * (depth * length * 4 + packets * PACKET_BYTES) + rows * columns * 4
+    together = max(min(each, int(gpu.shared_bytes / (footprint + 1024)), 32 // warps), 1)
+    gathers = PACKET_ENTRIES * rows // WARP * (1 + (sizes.t > 1) * 0.3) * plane.conflicts
+    busy = packets * (c.load * gathers + c.packet)
+    busy += c.copy * depth * length / WARP + packets * PACKET_BYTES / c.bandwidth
+    alone = steps * (c.step + c.chain * packets / warps)
+    alone += c.finish * rows * columns / (warps * WARP) + c.cluster * (parts > 1)
+    rounds = ceil_div(blocks, gpu.blocks_at_once(together, parts))
+    total = soft_max(each * steps * busy, rounds * alone, power=1.5)
+    total += c.combine * rows * columns * each * (parts > 1)
+    total *= c.idle if sizes.m < WARP else 1
+    weights = sizes.g * sizes.n * sizes.t * sizes.k * density * PACKET_BYTES / PACKET_ENTRIES
+    dram = c.dram * (sizes.activation_bytes + weights) / DRAM_BYTES_PER_CYCLE
+    return c.launch + soft_max(total, dram)
+
+
+def build(matrix: Operator, config: Config) -> lt.NestOp:
+    b = NestBuilder(matrix, config["warps"] * WARP)
+    with grid(b, {"g": 1, "n": config["columns"], "m": config["rows"], "k": config["span"]}):
+        accumulator = b.buffer("gnm", "shared", "float32", "acc")
+        reduction = b.accumulate(accumulator)
+        with b.inside(reduction.body), b.loop("k", config["depth"], "pipelined", 2):
+            view, weights = b.inputs
+            tile = b.copy(view, b.buffer_like(view, "shared"), True)
+            b.leaf([tile, weights], accumulator, UNIT)
+        with b.inside(reduction.finish):
+            finish_tile(b, accumulator, "n" if columns_are_contiguous(matrix) else "m")
+    return b.nest
