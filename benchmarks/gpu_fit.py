@@ -63,6 +63,7 @@ PRUNED = [
     (112, 224, 14, 3),
     (128, 512, 28, 1),
 ]
+STRIDED = [(256, 256, 28, 3, 2), (512, 512, 14, 3, 2), (3, 64, 224, 7, 2), (48, 96, 40, 5, 2)]
 # Inputs, outputs, batch and zeros.
 CONNECTED = [
     (4096, 2048, 1, 0.9), (2048, 1000, 1, 0.9), (768, 3072, 4, 0.8), (4096, 1000, 16, 0.9),
@@ -130,6 +131,11 @@ def layers_of(name: str) -> list[Layer]:
         "blocked": [
             *(Layer(x, "float32", "blocked") for x in (*pruned[:6], *large[::2])),
             *(Layer(x, "float32", "blocked", last=True) for x in (*pruned, *large[1::2])),
+        ],
+        "strided": [
+            Layer(Conv(*x, pad=x[3] // 2, batch=batch, zeros=0.9), "float32", "blocked", last=last)
+            for x in STRIDED
+            for batch, last in ((64, x[0] > 3), (8, False))
         ],
         "tiled": [
             Layer(x, "float32", "tiled")
@@ -222,6 +228,7 @@ class Timed:
 
     layer: Layer
     family: Any
+    costs: Any
     cycles: Any
     estimate: Callable[[Any], Any]
 
@@ -257,9 +264,11 @@ def timed(layer: Layer, rows: list[dict[str, Any]]) -> Iterator[Timed]:
 
     for name, family in FAMILIES.items():
         if own := [x for x in rows if x["config"]["kernel"] == name]:
+            compensated = own[0]["config"].get("unit") == hopper.COMPENSATED
             yield Timed(
                 layer,
                 family,
+                hopper.COMPENSATED_COSTS if compensated else family.Costs(),
                 np.array([x["seconds"] for x in own]) * CYCLES_PER_SECOND,
                 lambda c, f=family, own=own: np.array([estimate(f, x["config"], c) for x in own]),
             )
@@ -297,11 +306,10 @@ def read_times(path: Path) -> dict[Layer, list[dict[str, Any]]]:
 
 def fit(arguments: argparse.Namespace) -> None:
     found = [x for layer, rows in read_times(arguments.times).items() for x in timed(layer, rows)]
-    for name, family in FAMILIES.items():
-        if len(layers := [x for x in found if x.family is family]) < 2:
+    for start in dict.fromkeys(x.costs for x in found):
+        if len(layers := [x for x in found if x.costs == start]) < 2:
             continue
-        print(name)
-        start = family.Costs()
+        print(layers[0].family.__name__, layers[0].layer.precision)
         halves = layers[::2], layers[1::2]
         held = np.concatenate([regrets(b, fitted(a, start)) for a, b in (halves, halves[::-1])])
         costs = fitted(layers, start)

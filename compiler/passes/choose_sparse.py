@@ -16,7 +16,7 @@ from accc.dialects.weights import Weights, weights_of
 from accc.passes.contraction import Roles, has_rows_last, is_chunked, matrix_roles
 from accc.passes.gpu import families, hopper, staged
 from accc.passes.gpu.family import DRAM_BYTES_PER_CYCLE, SPARSITY
-from accc.passes.gpu.matrix import Sizes, as_matrix, is_two_in_four, weight_matrix
+from accc.passes.gpu.matrix import Sizes, as_matrix, is_two_in_four, result_bytes, weight_matrix
 from accc.passes.tile_gpu import checked_gpu
 from accc.targets.backends.cuda import SETTINGS
 from accc.targets.gpu import Gpu
@@ -27,9 +27,9 @@ _LEAST_ZEROS = 0.1
 _MOST_INSTRUCTIONS = 1 << 20
 # It also keeps an address for each tap in a register.
 _MOST_TAPS = 49
-# A direct kernel has to win by this much. TILED may cost its neighbours a change of layout, and
-# BLOCKED waits for instructions from L2 for longer than its estimate can tell.
-_MARGINS = {"tiled": 1.05, "blocked": 1.4}
+# The estimates are of a kernel that runs again and again. Among other layers a direct kernel loses
+# more than a dense one, by this factor and these cycles: BLOCKED's code is in no cache at first.
+_HANDICAPS = {"tiled": (1.05, 0), "blocked": (1.05, 5000)}
 _LAUNCH_CYCLES = 2000
 
 
@@ -97,10 +97,12 @@ def _channels_last(matrix: Operator) -> Operator:
 
 
 def _packing(operator: Operator, roles: Roles, kernel: str) -> float:
-    """A model's input is copied. Any other tensor is written as wanted, TILED's a little slower."""
+    """A model's input is copied. Other tensors are written as wanted, but TILED's transposed."""
     access = operator.inputs[0]
     if not isinstance(access.source, BlockArgument):
-        return _LAUNCH_CYCLES / 2 * (kernel == "tiled")
+        assert access.source is not None
+        moved = bytes_of(access.source) + result_bytes(operator)
+        return (_LAUNCH_CYCLES / 4 + moved / DRAM_BYTES_PER_CYCLE) * (kernel == "tiled")
     planar, chunked = has_rows_last(access, roles), is_chunked(operator, access, roles.depth)
     if {"tiled": planar, "blocked": planar or chunked}.get(kernel, chunked):
         return 0
@@ -135,7 +137,9 @@ class ChooseSparsePass(ModulePass):
         cycles, asked = choices.cycles, "dense" if self.sparse == "never" else self.sparse
         if asked in cycles:
             return choices.note(asked, f"sparse={self.sparse} is set")
-        best = min(cycles, key=lambda k: cycles[k] * _MARGINS.get(k, 1))
+        for kernel, (factor, more) in _HANDICAPS.items():
+            cycles = cycles | ({kernel: cycles[kernel] * factor + more} if kernel in cycles else {})
+        best = min(cycles, key=cycles.__getitem__)
         listed = ", ".join(f"{kernel} {time / cycles[best]:.2f}" for kernel, time in cycles.items())
         refusal = "" if asked == "auto" else f"the layer does not fit the {asked} kernel; "
         return choices.note(best, f"{refusal}estimated times are {listed}")

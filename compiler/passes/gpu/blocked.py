@@ -96,25 +96,27 @@ def _rings(shape: Config, sizes: Sizes, plane: Plane, gpu: Gpu) -> dict[int, int
 class Costs:
     """The constants of the estimate, in cycles. `benchmarks/gpu_fit.py` fits them."""
 
-    launch: float = 5500
-    issue: float = 1.15
-    load: float = 1.2
-    fetch: float = 4.0
-    miss: float = 3.0
-    queue: float = 40
-    strided: float = 1.0
-    stream: float = 0.4
-    cache: float = 12000
-    store: float = 0.04
-    scattered_store: float = 3
-    copier: float = 14
-    copy: float = 4
-    interleaved_copy: float = 20
-    box_row: float = 1.0
-    tma_row: float = 2.5
-    barrier: float = 6
-    bandwidth: float = 30
-    dram: float = 0.9
+    launch: float = 2930
+    issue: float = 1.11
+    load: float = 0.892
+    fetch: float = 1.4
+    miss: float = 5.01
+    queue: float = 45
+    strided: float = 0.963
+    stream: float = 0.413
+    cache: float = 7840
+    store: float = 0.0373
+    scattered_store: float = 3.65
+    copier: float = 20.1
+    copy: float = 12.4
+    interleaved_copy: float = 28.7
+    box_row: float = 1.01
+    tma_row: float = 3.99
+    piece: float = 5.63
+    split_piece: float = 79.8
+    barrier: float = 1.1
+    bandwidth: float = 21.2
+    dram: float = 1.06
 
 
 def cycles(
@@ -139,7 +141,9 @@ def cycles(
     # Straight code runs no faster than it is fetched: from a cache if all of it fits, or else from
     # L2, where it queues behind the inputs.
     cached = 1 / (1 + (instructions * filters / c.cache) ** 4)
-    traffic = sizes.k * length * sizes.width
+    traffic: float = sizes.k * length * sizes.width
+    if each_load > 1:  # a step takes a short piece of each position, perhaps across sectors
+        traffic += steps * length * (c.piece + c.split_piece * (config["depth"] % 8 != 0))
     fetch = c.fetch * instructions + (1 - cached) * (c.miss * instructions + traffic / c.queue)
     busy = soft_max(
         c.issue * instructions * ceil_div(warps * together, 4),

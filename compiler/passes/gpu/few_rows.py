@@ -54,15 +54,15 @@ def candidates(matrix: Operator, density: float, gpu: Gpu) -> Iterator[Candidate
 class Costs:
     """The constants of the estimate, in cycles. `benchmarks/gpu_fit.py` fits them."""
 
-    launch: float = 2000
+    launch: float = 463
     step: float = 1000
-    fill: float = 3
-    fill_round: float = 30
-    gather: float = 3
-    packet: float = 20
-    round: float = 300
-    finish: float = 50
-    dram: float = 0.9
+    fill: float = 8.45
+    fill_round: float = 25.7
+    gather: float = 4.5
+    packet: float = 24.2
+    round: float = 461
+    finish: float = 36.2
+    dram: float = 0.8
 
 
 def cycles(config: Config, sizes: Sizes, density: float, gpu: Gpu, c: Costs = Costs()) -> float:

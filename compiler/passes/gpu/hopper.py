@@ -204,6 +204,33 @@ class Costs:
     dram: float = 0.82
 
 
+# Compensated products wait for each step, and move four times the bytes for each weight.
+COMPENSATED_COSTS = Costs(
+    launch=2460,
+    crowded_launch=671,
+    step=230,
+    blocking_step=262,
+    lone=0.899,
+    tensor=1.19,
+    shared=1.3,
+    bandwidth=69,
+    row=2.71,
+    row_byte=0.0011,
+    split_row=1.78,
+    split_sector=0.911,
+    latency=87.6,
+    finish=0.0533,
+    finish_start=196,
+    early_extra=0.113,
+    late_extra=0.282,
+    combine=0.381,
+    cluster=1290,
+    cluster_part=569,
+    overlap=2.35,
+    dram=0.767,
+)
+
+
 def _row_cycles(tile: Tile, sizes: Sizes, c: Costs) -> float:
     """TMA takes longer over a row that straddles two cache lines, and over part of a sector."""
     length, alignment = tile.depth * sizes.width, gcd(sizes.k * sizes.width, 128)
@@ -213,7 +240,8 @@ def _row_cycles(tile: Tile, sizes: Sizes, c: Costs) -> float:
     )
 
 
-def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, c: Costs = Costs()) -> float:
+def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: Costs | None = None) -> float:
+    c = costs or (COMPENSATED_COSTS if tile.unit == COMPENSATED else Costs())
     parts = ceil_div(sizes.t, tile.taps) * ceil_div(sizes.k, tile.span)
     blocks = sizes.g * ceil_div(sizes.m, tile.rows) * ceil_div(sizes.n, tile.columns) * parts
     each = ceil_div(blocks, gpu.blocks_at_once(tile.resident, parts) // tile.resident)

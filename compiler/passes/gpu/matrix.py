@@ -49,14 +49,14 @@ def is_two_in_four(matrix: Array) -> bool:
     return bool((padded(matrix != 0, 1, 1, 1, 4).reshape(-1, 4).sum(axis=1) <= 2).all())
 
 
-def _result_bytes(operator: Operator) -> int:
+def result_bytes(operator: Operator) -> int:
     return prod(operator.output.shape) * width(format_of(operator.result_type))
 
 
 def moved_bytes(operator: Operator) -> int:
     """The bytes of all of an operator's tensors, each counted once."""
     sources = {x.source for x in operator.inputs + operator.extras if x.source is not None}
-    return sum(map(bytes_of, sources)) + _result_bytes(operator)
+    return sum(map(bytes_of, sources)) + result_bytes(operator)
 
 
 @dataclass(frozen=True)
