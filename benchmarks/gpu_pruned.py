@@ -1,10 +1,11 @@
 """Networks with 90% of their weights pruned at random, in float32: `sparse=auto` beside `never`.
 
     python benchmarks/gpu_pruned.py [--batches 1 64]
-    python benchmarks/gpu_pruned.py --tune SECONDS
+    python benchmarks/gpu_pruned.py --tune SECONDS [--network NAME]
 
-Outputs are checked against onnxruntime's. With --tune, a few layers of shapes that no table has are
-tuned instead, and each one's choice is set beside its untuned time and the other kinds of kernel.
+Outputs are checked against onnxruntime's. With --tune, layers of shapes that no table has are
+tuned instead, or a network's, and each one's choice is set beside its untuned time and the other
+kinds of kernel.
 """
 
 import argparse
@@ -35,6 +36,10 @@ LAYERS = [
     Conv(160, 96, 17, 3, pad=1, batch=1, zeros=0.9),
     Conv(320, 112, 20, 1, batch=8, zeros=0.95),
     Conv(40, 56, 44, 5, stride=2, pad=2, batch=4, zeros=0.7),
+    Conv(144, 208, 19, 3, pad=1, batch=48, zeros=0.92),
+    Conv(80, 72, 40, 3, dilation=2, pad=2, batch=24, zeros=0.88),
+    Conv(3000, 1400, 1, 1, batch=3, zeros=0.85),
+    Conv(200, 120, 10, 3, pad=1, batch=2, zeros=0.96),
 ]
 
 
@@ -98,53 +103,58 @@ def whole_networks(scratch: Path, batches: list[int], details: bool) -> bool:
     return all(row[-1] <= 1e-4 for row in rows)
 
 
-def tuned_layers(scratch: Path, seconds: float) -> bool:
+def compile_with(history: Path, model: onnx.ModelProto, folder: Path, sparse: str) -> list[Any]:
+    os.environ["ACCC_HISTORY"] = str(history)
+    return accc.compile(model, folder, "cuda", {"sparse": sparse}).report["layers"]
+
+
+def tuned_layers(scratch: Path, models: dict[str, onnx.ModelProto], seconds: float) -> bool:
+    """The models are tuned together, and then built and timed one by one."""
     import gpu_tools as tools
+    import torch
 
-    os.environ["ACCC_HISTORY"] = str(scratch / "history.sqlite")
-    model, *others = (compose.add_prefix(x.model(), f"{i}/") for i, x in enumerate(LAYERS))
+    os.environ["ACCC_HISTORY"] = str(history := scratch / "history.sqlite")
+    merged, *others = (compose.add_prefix(x, f"{i}/") for i, x in enumerate(models.values()))
     for other in others:
-        model.graph.MergeFrom(other.graph)
+        merged.graph.MergeFrom(other.graph)
+    accc.compile(merged, scratch / "out", "cuda", tune=seconds)
 
-    def measure(sparse: str, tune: float | None = None) -> dict[str, tuple[str, float]]:
-        program = accc.compile(model, scratch / "out", "cuda", {"sparse": sparse}, tune=tune)
-        session: Any = accc.runtime.load(program.path)
-        random = np.random.default_rng(0)
-        session.run(None, {x.name: random.standard_normal(x.shape) for x in session.get_inputs()})
-        found: dict[str, tuple[str, float]] = {}
-        for layer, time in zip(program.report["layers"], session._kernel_seconds(), strict=True):
-            found[layer["name"]] = (
-                layer.get("sparse", ""),
-                found.get(layer["name"], ("", 0))[1] + time * 1e6,
-            )
-        return found
-
-    untuned, tuned = measure("auto"), measure("auto", seconds)
-    forced = [measure(sparse) for sparse in ("never", "tiled", "blocked")]
-    rows = [
-        [
-            f"{x.channels}x{x.filters}x{x.kernel}x{x.kernel} on {x.size}, batch {x.batch}",
-            f"{x.zeros:.0%}",
-            *untuned[name],
-            *tuned[name],
-            *(each[name][1] for each in forced),
+    def times(folder: Path, layers: list[Any]) -> dict[str, tuple[str, float]]:
+        """Each product's kind and time, with the copy that it needs."""
+        session: Any = accc.runtime.load(folder)
+        inputs = {x.name: torch.randn(x.shape, device="cuda") for x in session.get_inputs()}
+        kinds = {layer["name"]: layer["sparse"] for layer in layers if "sparse" in layer}
+        if len(kinds) == 1:
+            took = tools.microseconds(lambda: session.run(None, inputs))
+            return {name: (kind, took) for name, kind in kinds.items()}
+        shares = [
+            *zip(layers, tools.kernel_microseconds(lambda: session.run(None, inputs)), strict=True)
         ]
-        for x, name in zip(LAYERS, sorted(tuned), strict=True)
-    ]
+        return {n: (k, sum(t for x, t in shares if x["name"] == n)) for n, k in kinds.items()}
+
+    builds = [(scratch / "empty.sqlite", "auto")]
+    builds += [(history, sparse) for sparse in ("auto", "never", "tiled", "blocked")]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        jobs = {
+            (name, folder): pool.submit(compile_with, known, model, folder, sparse)
+            for i, (name, model) in enumerate(models.items())
+            for j, (known, sparse) in enumerate(builds)
+            for folder in [scratch / f"{i}-{j}"]
+        }
+    rows = []
+    for name in models:
+        untuned, tuned, *forced = (
+            times(folder, job.result()) for (own, folder), job in jobs.items() if own == name
+        )
+        for layer, (_, took) in tuned.items():
+            best = min(each[layer][1] for each in forced)
+            label = name if len(tuned) == 1 else f"{name}, {layer}"
+            figures = [*untuned[layer], *tuned[layer], untuned[layer][1] / took, best]
+            rows.append([label, *figures, took <= max(1.1 * best, best + 1)])
     print(tools.machine(), "\n")
-    head = [
-        "Layer",
-        "Zeros",
-        "Untuned",
-        "us",
-        "Tuned",
-        "us",
-        "Dense, us",
-        "TILED, us",
-        "BLOCKED, us",
-    ]
+    head = ["Layer", "Untuned", "us", "Tuned", "us", "Ratio", "Fastest kind, us", "Close to it"]
     tools.table(head, rows)
-    return all(row[5] <= max(1.1 * min(row[6:]), min(row[6:]) + 1) for row in rows)
+    return all(row[-1] for row in rows)
 
 
 def main() -> int:
@@ -154,10 +164,18 @@ def main() -> int:
         "--layers", action="store_true", help="print each kernel's part of the time"
     )
     parser.add_argument("--tune", type=float, metavar="SECONDS")
+    parser.add_argument("--network", choices=NETWORKS, help="with --tune: its layers, in place")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.tune:
-            return 0 if tuned_layers(Path(scratch), arguments.tune) else 1
+            models = {
+                f"{x.channels}x{x.filters}x{x.kernel}x{x.kernel} on {x.size}, batch {x.batch}, "
+                f"{x.zeros:.0%} zeros": x.model(channels_last=i >= 4)
+                for i, x in enumerate(LAYERS)
+            }
+            if name := arguments.network:
+                models = {f"{name}, batch {n}": network(name, n) for n in arguments.batches}
+            return 0 if tuned_layers(Path(scratch), models, arguments.tune) else 1
         return 0 if whole_networks(Path(scratch), arguments.batches, arguments.layers) else 1
 
 

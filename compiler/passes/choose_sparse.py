@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import BlockArgument
+from xdsl.ir import BlockArgument, Operation
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import PassFailedException
 
@@ -27,9 +27,9 @@ _LEAST_ZEROS = 0.1
 _MOST_INSTRUCTIONS = 1 << 20
 # It also keeps an address for each tap in a register.
 _MOST_TAPS = 49
-# The estimates are of a kernel that runs again and again. Among other layers a direct kernel loses
-# more than a dense one, by this factor and these cycles: BLOCKED's code is in no cache at first.
-_HANDICAPS = {"tiled": (1.05, 0), "blocked": (1.05, 5000)}
+# Estimates and measurements are of a kernel that runs again and again. After other layers,
+# BLOCKED's long code is in no instruction cache.
+_COLD_CYCLES = 6500
 _LAUNCH_CYCLES = 2000
 
 
@@ -37,21 +37,35 @@ _LAUNCH_CYCLES = 2000
 class Choices:
     """A pruned layer's non-zeros, and the estimated cycles of each kernel that can compute it.
 
-    The cycles include those of `packing`: of copying a model's input into the kernel's layout.
+    The cycles include an `overhead` that a kernel timed alone does not show: of giving its tensors
+    its layout, and of fetching its code.
     """
 
     nonzeros: int
     zeros: float
     cycles: dict[str, float]
-    packing: dict[str, float]
+    overhead: dict[str, float]
 
     def note(self, kernel: str, reason: str) -> dict[str, object]:
         reason = f"{self.zeros:.0%} of the weights are zero; {reason}"
         return {"kernel": kernel, "nonzeros": self.nonzeros, "reason": reason}
 
 
-def choices_of(operator: Operator, weights: Weights, gpu: Gpu, tf32: bool) -> Choices | None:
-    """None for what is no product with pruned weights."""
+def pruned_layers(ctx: Context, module: ModuleOp, gpu: Gpu, tf32: bool) -> dict[Operation, Choices]:
+    """The products with pruned weights that have no kernel yet."""
+    weights, nests = weights_of(ctx, module), program.main_block(module).ops
+    products = {nest: x for nest in nests if (x := read_operator(nest)) and matrix_roles(x)}
+    return {
+        nest: found
+        for nest, operator in products.items()
+        if SPARSITY not in nest.attributes
+        and (found := _choices(operator, weights, gpu, tf32, alone=len(products) == 1))
+    }
+
+
+def _choices(
+    operator: Operator, weights: Weights, gpu: Gpu, tf32: bool, alone: bool
+) -> Choices | None:
     roles = matrix_roles(operator)
     source = operator.inputs[1].source if roles else None
     if roles is None or source is None or (array := weights.constant(source)) is None:
@@ -76,9 +90,10 @@ def choices_of(operator: Operator, weights: Weights, gpu: Gpu, tf32: bool) -> Ch
         ]:
             laid_out = _channels_last(matrix) if kernel == "blocked" else matrix
             listed[kernel] = families.sparse_candidates(laid_out, kernel, nonzeros, gpu)
-    packing = {kernel: _packing(operator, roles, kernel) for kernel in listed}
-    cycles = {k: min(x.cycles for x in found) + packing[k] for k, found in listed.items() if found}
-    return Choices(nonzeros, 1 - nonzeros / values.size, cycles, packing)
+    cold = {} if alone else {"blocked": _COLD_CYCLES}
+    overhead = {k: _packing(operator, roles, k) + cold.get(k, 0) for k in listed}
+    cycles = {k: min(x.cycles for x in found) + overhead[k] for k, found in listed.items() if found}
+    return Choices(nonzeros, 1 - nonzeros / values.size, cycles, overhead)
 
 
 def _channels_last(matrix: Operator) -> Operator:
@@ -123,22 +138,18 @@ class ChooseSparsePass(ModulePass):
     tf32: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        gpu, weights = checked_gpu(self.arch, self.multiprocessors), weights_of(ctx, op)
+        gpu = checked_gpu(self.arch, self.multiprocessors)
         try:
             SETTINGS["sparse"](self.sparse)
         except ValueError as error:
             raise PassFailedException(f"sparse: {error}") from error
-        for nest in program.main_block(op).ops:
-            operator = None if SPARSITY in nest.attributes else read_operator(nest)
-            if operator and (choices := choices_of(operator, weights, gpu, self.tf32)):
-                nest.attributes[SPARSITY] = program.to_attribute(self._choose(choices))
+        for nest, choices in pruned_layers(ctx, op, gpu, self.tf32).items():
+            nest.attributes[SPARSITY] = program.to_attribute(self._choose(choices))
 
     def _choose(self, choices: Choices) -> dict[str, object]:
         cycles, asked = choices.cycles, "dense" if self.sparse == "never" else self.sparse
         if asked in cycles:
             return choices.note(asked, f"sparse={self.sparse} is set")
-        for kernel, (factor, more) in _HANDICAPS.items():
-            cycles = cycles | ({kernel: cycles[kernel] * factor + more} if kernel in cycles else {})
         best = min(cycles, key=cycles.__getitem__)
         listed = ", ".join(f"{kernel} {time / cycles[best]:.2f}" for kernel, time in cycles.items())
         refusal = "" if asked == "auto" else f"the layer does not fit the {asked} kernel; "

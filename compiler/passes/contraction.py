@@ -41,19 +41,28 @@ def chunk_elements(operator: Operator) -> int:
     return CHUNK_BYTES // width(operator.inputs[0].format)
 
 
-def matrix_roles(operator: Operator) -> Roles | None:
-    """None for what is no matrix product, or too thin a one, such as a depthwise convolution."""
-    if operator.function != MAC or operator.ordered or operator.accumulator != "float32":
-        return None
+def why_no_matrix(operator: Operator) -> str | None:
+    """What keeps a contraction from tensor cores, if anything does."""
     a, b = operator.inputs
     if a.format != b.format or a.format not in ("float16", "bfloat16", "float32"):
+        return f"its inputs are {a.format} and {b.format}"
+    if operator.ordered or operator.accumulator != "float32":
+        return f"it sums {'in a fixed order, ' * bool(operator.ordered)}in {operator.accumulator}"
+    if a.lookups or b.lookups:
+        return "it gathers an input"
+    if any(x.fill and float(x.fill) for x in (a, b)):
+        return "its padding is not zero"
+    if prod(operator.extents[dim] for dim in b.dims - a.dims if dim in operator.dims) < 4:
+        return "a group has fewer than four output channels"
+    return None if operator.reductions else "each result is one product"
+
+
+def matrix_roles(operator: Operator) -> Roles | None:
+    """None for what is no matrix product, or too thin a one, such as a depthwise convolution."""
+    if operator.function != MAC or why_no_matrix(operator):
         return None
-    if a.lookups or b.lookups or any(x.fill and float(x.fill) for x in (a, b)):
-        return None
+    a, b = operator.inputs
     dims, extents = storage_order(operator), operator.extents
-    columns = [dim for dim in dims if dim in b.dims - a.dims]
-    if prod(extents[dim] for dim in columns) < 4 or not operator.reductions:
-        return None
 
     def spans_an_axis(dim: str) -> bool:
         axes = [(x, own_axis(x, dim)) for x in (a, b)]
@@ -62,7 +71,7 @@ def matrix_roles(operator: Operator) -> Roles | None:
     return Roles(
         shared=[dim for dim in dims if dim in a.dims & b.dims],
         rows=[dim for dim in dims if dim not in b.dims],
-        columns=columns,
+        columns=[dim for dim in dims if dim in b.dims - a.dims],
         depth=max(
             filter(spans_an_axis, operator.reductions), key=extents.__getitem__, default=None
         ),

@@ -12,11 +12,11 @@ from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import looptree as lt
 from accc.dialects import program
-from accc.dialects.looptree.operator import Operator, read_operator
+from accc.dialects.looptree.operator import MAC, Operator, read_operator
 from accc.passes.configured import config_of, task_key
-from accc.passes.contraction import matrix_roles
+from accc.passes.contraction import matrix_roles, why_no_matrix
 from accc.passes.gpu import families, rows
-from accc.passes.gpu.family import CYCLES, CYCLES_PER_SECOND, SPARSITY, note, sparse_kernel
+from accc.passes.gpu.family import CYCLES, CYCLES_PER_SECOND, GENERIC, SPARSITY, note, sparse_kernel
 from accc.passes.gpu.matrix import as_matrix, moved_bytes
 from accc.targets.backends.cuda import SETTINGS
 from accc.targets.gpu import Gpu
@@ -67,6 +67,9 @@ class TileGpuPass(ModulePass):
             else:
                 new, cycles = self._tiled(last, operators[last], gpu)
             new.attributes[CYCLES] = program.to_attribute(round(cycles))
+            for operator in (operators[nest] for nest in group or [last]):
+                if operator.function == MAC and (why := why_no_matrix(operator)):
+                    new.attributes[GENERIC] = program.to_attribute(why)
             Rewriter.replace_op(last, new)
             absorbed: list[Operation] = list(group or [last])
             for nest in reversed(absorbed):

@@ -35,6 +35,7 @@ def test_the_folder_has_its_library(tmp_path):
     accc.compile(mixed_model(), tmp_path / "out", "cuda", {"sparse": "blocked"})
     host = tmp_path / "out/host"
     assert c_string(AWKWARD) in (host / "plan.h").read_text()
+    assert "CU_TENSOR_MAP_SWIZZLE_NONE" in (host / "plan.h").read_text()  # BLOCKED's input
     listed = {line.split()[0] for line in (host / "kernels.txt").read_text().splitlines()}
     assert listed == {path.stem for path in (tmp_path / "out/kernels").glob("*.cu")}
 

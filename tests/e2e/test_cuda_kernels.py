@@ -1,5 +1,6 @@
 """Each family of CUDA kernel at odd sizes and ragged edges, in many of its configurations."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from support import assert_close, assert_runs_right, inputs_for
 import accc
 from accc.analysis.check import reference
 from accc.analysis.interpreter import interpret
+from accc.backends.cuda import images
 from accc.driver.compile import Observer, compile_observed
 from accc.passes.gpu import families
 
@@ -205,6 +207,68 @@ def test_the_choice_follows_the_zeros(tmp_path):
 
     assert [kernel(0.0), kernel(0.3), kernel(0.95)] == ["dense", "dense", "blocked"]
     assert kernel(0.95, sparse="never") == "dense"
+
+
+def test_blocked_takes_channels_that_are_last_by_tma(tmp_path, monkeypatch):
+    choose(monkeypatch, 0, lambda config: config.get("copiers") == 1 and config["depth"] == 8)
+    model = replace(TINY["grouped"], zeros=0.8).model(channels_last=True)
+    assert_lowers_right(model, tmp_path / "out", {"sparse": "blocked"})
+    ((found,),) = (
+        x["maps"] for x in json.loads((tmp_path / "out/plan.json").read_text())["launches"]
+    )
+    # 8 channels of a position, of 9 positions, for 2 steps of 2 groups; padded to 3 vectors.
+    assert (found["sizes"], found["strides"], found["box"][0]) == ([8, 9, 4], [128, 32], 12)
+
+
+def test_a_fully_connected_layer_of_few_rows_shares_each_filter(tmp_path):
+    (layer,) = assert_lowers_right(
+        fully_connected(3, 200, 10), tmp_path / "out", {"sparse": "tiled"}
+    )
+    assert layer["sparse"] == "tiled"
+    assert "TeamProduct" in (tmp_path / "out" / layer["kernel"]).read_text()
+
+
+def test_packet_lists_hold_each_non_zero_once():
+    weights = pruned(np.random.default_rng(0).standard_normal((2, 7, 3, 50), np.float32), 0.7)
+    image = images.packet_lists(weights, columns=4, depth=32)
+    rebuilt = np.zeros((2, 2, 2, 4, 3 * 32), np.float32)  # g, block, step, filter, place
+    starts = image.view("<i4")
+    for number, own in enumerate(rebuilt.reshape(-1, 3 * 32)):
+        packets = image[starts[number] : starts[number + 1]]
+        np.add.at(own, packets["places"], packets["weights"])
+        assert own[packets["places"]].all(), "a spare slot reads an input that has no weight"
+    whole = rebuilt.reshape(2, 2, 2, 4, 3, 32).transpose(0, 1, 3, 4, 2, 5).reshape(2, 8, 3, 64)
+    np.testing.assert_array_equal(whole[:, :7, :, :50], weights)
+
+
+def two_layers(conv):
+    g = Graph()
+    x = g.input("x", [conv.batch, conv.channels, conv.size, conv.size])
+    for _ in range(2):
+        x = g.op("Conv", x, g.constant(conv.weights()), pads=[conv.pad] * 4)
+    return g.model(x)
+
+
+def test_only_a_layer_among_others_pays_for_its_cold_code(tmp_path):
+    conv = Conv(64, 64, 56, 3, pad=1, zeros=0.93)
+    for model, chosen in ((conv.model(), 1), (two_layers(conv), 0)):
+        accc.compile(model, tmp_path / "out", "cuda", emit="untiled")
+        assert (tmp_path / "out/untiled.mlir").read_text().count('kernel = "blocked"') == chosen
+
+
+def test_few_blocks_after_another_kernel_get_a_multiprocessor_each(tmp_path):
+    model = two_layers(Conv(32, 32, 14, 3, pad=1, zeros=0.9))
+    first, second = accc.compile(model, tmp_path / "out", "cuda", {"sparse": "tiled"}).report[
+        "layers"
+    ]
+    assert first["shared_bytes"] < (227 << 10) // 4
+    assert 2 * (second["shared_bytes"] + 1024) > 228 << 10
+
+
+def test_the_report_says_why_a_product_is_not_on_tensor_cores(tmp_path):
+    model = DEPTHWISE["same"].model(channels_last=True)
+    (layer,) = accc.compile(model, tmp_path / "out", "cuda").report["layers"]
+    assert layer["reason"].endswith("since a group has fewer than four output channels")
 
 
 def test_softmax_and_layer_norm_are_one_kernel_each(tmp_path):

@@ -141,6 +141,7 @@ CONFIGS = {
     "hopper": TILE | {"unit": "wgmma_tma", "groups": 1, "taps": 9, "span": 32, "resident": 1},
     "blocked": TILE | {"depth": 8, "resident": 1, "copiers": 1},
     "tiled": {"rows": 64, "columns": 16, "depth": 8, "span": 16, "warps": 4},
+    "few_rows": {"rows": 4, "columns": 16, "depth": 32, "team": 8},
 }
 CUDA_EDITS = {
     "staged rows": set_step("m", 128, " as grid"),
@@ -164,6 +165,9 @@ CUDA_EDITS = {
     "tiled columns": set_step("n", 7, " as grid"),
     "tiled step": set_step("k", 4, " as pipelined"),
     "tiled no pipeline": no_pipeline,
+    "few_rows rows": set_step("m", 8, " as grid"),
+    "few_rows teams": set_step("n", 4, " as grid"),
+    "few_rows steps": set_step("k", 12, ""),
 }
 
 
@@ -177,9 +181,9 @@ def on_cuda(kernel, edit, tmp_path, monkeypatch):
             [Candidate(config, 1)] if operator.inputs else listed(operator, *rest)
         ),
     )
-    sparse = kernel in ("tiled", "blocked")
-    model = Conv(32, 48, 18, 3, pad=1, zeros=0.9 * sparse).model(epilogue=True)
-    settings = {"sparse": kernel} if sparse else {"precision": "float16"}
+    sparse = {"tiled": "tiled", "few_rows": "tiled", "blocked": "blocked"}.get(kernel)
+    model = Conv(32, 48, 18, 3, pad=1, zeros=0.9 if sparse else 0).model(epilogue=True)
+    settings = {"sparse": sparse} if sparse else {"precision": "float16"}
     return model, resume(tmp_path, model, "looptree", edit, "cuda", settings)
 
 
@@ -209,6 +213,8 @@ def test_edited_cuda_stays_right(name, tmp_path, monkeypatch):
         ("hopper", set_step("n", 3, " as thread"), "by 2, 4 or 8"),
         ("blocked", set_step("m", 96, " as grid"), "a warp or more that copies"),
         ("tiled", set_step("m", 50, " as grid"), "whole warps"),
+        ("few_rows", set_step("m", 3, " as grid"), "1, 2, 4 or 8 rows"),
+        ("few_rows", set_step("n", 2, " as grid"), "a power of two of their lanes"),
     ],
 )
 def test_a_tile_that_a_kernel_cannot_do_is_refused(kernel, edit, message, tmp_path, monkeypatch):

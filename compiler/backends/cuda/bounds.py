@@ -12,7 +12,7 @@ from accc.dialects import looptree as lt
 from accc.dialects.attributes import bytes_of, format_of
 from accc.passes.configured import choice_for_report
 from accc.passes.gpu import blocked, few_rows, hopper, tiled
-from accc.passes.gpu.family import CYCLES, SPARSITY, note
+from accc.passes.gpu.family import CYCLES, GENERIC, SPARSITY, note
 from accc.runtime.formats import width
 from accc.targets.gpu import Gpu
 
@@ -37,6 +37,8 @@ def describe(nest: lt.NestOp, kernel: Printed, settings: Mapping[str, Any]) -> d
         layer["sparse"] = _KINDS.get(units[0], "dense")
     if units and units[0] in _DIRECT:
         reason = f"a direct sparse convolution ({layer['sparse'].upper()})"
+    if why := note(nest, GENERIC):
+        reason += f", since {why}"
     if choice := note(nest, SPARSITY):
         reason += f": {choice['reason']}"
     return layer | {"reason": reason} | choice_for_report(nest)

@@ -25,7 +25,7 @@ from accc.dialects import looptree as lt
 from accc.dialects import nn, program
 from accc.dialects.weights import Weights
 from accc.passes.gpu import blocked, few_rows, hopper, tiled
-from accc.passes.gpu.family import round_up
+from accc.passes.gpu.family import CYCLES, is_direct_sparse, note, round_up
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
@@ -33,6 +33,8 @@ from accc.targets import Target
 from accc.targets.gpu import Gpu
 
 _ALIGNMENT = 256
+# A dense kernel that is shorter than this loses more by a late start than by sharing.
+_SPREAD_CYCLES = 6000
 _PRINTERS: dict[str, type[CudaKernel]] = {
     **dict.fromkeys(hopper.PEAKS, HopperKernel),
     tiled.UNIT: TiledKernel,
@@ -47,13 +49,15 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     memory = _Memory(block, weights)
     # Layers with the same source and launch share one kernel.
     kernels: dict[tuple[object, ...], tuple[int, Printed, list[str]]] = {}
-    launches = []
+    launches: list[dict[str, Any]] = []
     for op in block.ops:
         if isinstance(op, nn.WeightOp | nn.ReshapeOp | ReturnOp):
             continue
         if not isinstance(op, lt.NestOp) or not all(map(memory.has, op.tensors)):
             raise Error(f"in {program.describe(op)}: this {op.name} cannot run on a GPU")
         kernel = _printer(op)(op, gpu, weights).printed()
+        if launches:  # the first kernel finds the GPU idle
+            _spread(op, kernel, gpu)
         key = (kernel.source, *kernel.parts, *_launch(kernel).values())
         number, _, layers = kernels.setdefault(key, (len(kernels), kernel, []))
         layers.append(", ".join(program.node_names(op)))
@@ -102,6 +106,21 @@ def _printer(nest: lt.NestOp) -> type[CudaKernel]:
             units = [x.unit.data for x in op.walk() if isinstance(x, lt.ContractOp) and x.unit]
             return _PRINTERS.get(units[0], StagedKernel) if units else StagedKernel
     return CudaKernel
+
+
+def _spread(nest: lt.NestOp, kernel: Printed, gpu: Gpu) -> None:
+    """Give each block a multiprocessor of its own, by asking for over half of its shared memory.
+
+    A kernel that starts early piles its blocks on those that the kernel before it has left free.
+    """
+    slow = is_direct_sparse(nest) or (note(nest, CYCLES) or 0) > _SPREAD_CYCLES
+    if (
+        slow
+        and kernel.shared_bytes
+        and gpu.overlaps_launches
+        and kernel.blocks <= gpu.multiprocessors
+    ):
+        kernel.shared_bytes = max(kernel.shared_bytes, gpu.shared_share(2) + 128)
 
 
 def _launch(kernel: Printed) -> Mapping[str, Any]:

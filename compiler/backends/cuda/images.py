@@ -1,14 +1,14 @@
 """Weights in the formats that the leaves read. Each takes an array over g, n, t and k."""
 
 import numpy as np
-from ml_dtypes import bfloat16, finfo
+from ml_dtypes import bfloat16
 
 from accc.passes.gpu import hopper, tiled
 from accc.passes.gpu.family import ceil_div
 from accc.passes.gpu.matrix import padded
 from accc.runtime.formats import Array
 
-_LARGEST = float(finfo(bfloat16).max)
+_LARGEST = (2 - 2**-7) * 2.0**127  # in bfloat16
 _PACKET = np.dtype(
     [
         ("weights", "<f4", tiled.PACKET_ENTRIES),

@@ -8,10 +8,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from accc.dialects import program
-from accc.dialects.looptree.operator import read_operator
-from accc.dialects.weights import weights_of
 from accc.driver.tuning.configure import ConfigurePass
-from accc.passes.choose_sparse import Choices, ChooseSparsePass, choices_of
+from accc.passes.choose_sparse import Choices, ChooseSparsePass, pruned_layers
 from accc.passes.configured import CHOICE, CONFIG
 from accc.passes.gpu.family import CYCLES_PER_SECOND, SPARSITY, note
 from accc.passes.tile_gpu import family
@@ -39,11 +37,11 @@ class MeasureSparsityPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if self.configure.seconds is None and not _has_sparse_history():
             return
-        gpu, weights = Gpu(self.estimate.arch, self.estimate.multiprocessors), weights_of(ctx, op)
+        gpu = Gpu(self.estimate.arch, self.estimate.multiprocessors)
+        pruned = pruned_layers(ctx, op, gpu, self.estimate.tf32)
         nests, layers = list(program.main_block(op).ops), dict[int, Choices]()
         for number, nest in enumerate(nests):
-            operator = read_operator(nest)
-            if operator and (found := choices_of(operator, weights, gpu, self.estimate.tf32)):
+            if found := pruned.get(nest):
                 best = min(found.cycles.values())
                 close = {k: time for k, time in found.cycles.items() if time < _HOPELESS * best}
                 if len(close) > 1:
@@ -53,7 +51,7 @@ class MeasureSparsityPass(ModulePass):
         times = {k: self._times(ctx, op.clone(), layers, k, seconds) for k in kernels}
         for number, found in layers.items():
             own = {
-                k: times[k][number] + found.packing[k] / CYCLES_PER_SECOND * 1e9
+                k: times[k][number] + found.overhead[k] / CYCLES_PER_SECOND * 1e9
                 for k in found.cycles
                 if number in times[k]
             }

@@ -13,6 +13,8 @@ from accc.dialects.looptree.operator import Operator
 RESIDENT = "accc.resident"
 # On a nest: the sparse or dense kernel that was chosen for it, and why.
 SPARSITY = "accc.sparsity"
+# On a nest: why a contraction is not on tensor cores.
+GENERIC = "accc.generic"
 # On a nest: its estimated time, in clock cycles.
 CYCLES = "accc.cycles"
 
