@@ -1,6 +1,7 @@
 """looptree-choose-sparse"""
 
 from dataclasses import dataclass, replace
+from math import inf
 
 import numpy as np
 from xdsl.context import Context
@@ -28,8 +29,8 @@ _MOST_INSTRUCTIONS = 1 << 20
 # It also keeps an address for each tap in a register.
 _MOST_TAPS = 49
 # Estimates and measurements are of a kernel that runs again and again. After other layers,
-# BLOCKED's long code is in no instruction cache.
-_COLD_CYCLES = 6500
+# BLOCKED's long code is in no instruction cache, nor are the weights of few rows in L1.
+_COLD_CYCLES = {"blocked": 6500, "few_rows": 1200}
 _LAUNCH_CYCLES = 2000
 
 
@@ -45,10 +46,12 @@ class Choices:
     zeros: float
     cycles: dict[str, float]
     overhead: dict[str, float]
+    few_rows: bool  # which form TILED takes
 
     def note(self, kernel: str, reason: str) -> dict[str, object]:
         reason = f"{self.zeros:.0%} of the weights are zero; {reason}"
-        return {"kernel": kernel, "nonzeros": self.nonzeros, "reason": reason}
+        form = {"few_rows": 1} if kernel == "tiled" and self.few_rows else {}
+        return {"kernel": kernel, "nonzeros": self.nonzeros, "reason": reason, **form}
 
 
 def pruned_layers(ctx: Context, module: ModuleOp, gpu: Gpu, tf32: bool) -> dict[Operation, Choices]:
@@ -85,15 +88,17 @@ def _choices(
             found = hopper.candidates(sizes, unit, hopper.useful_depths(sizes, unit), gpu)
             listed[kernel] = list(found)
     if roles.depth is not None:
-        for kernel in ("tiled", "blocked")[
-            : 1 + (nonzeros <= _MOST_INSTRUCTIONS and sizes.t <= _MOST_TAPS)
-        ]:
+        compiles = nonzeros <= _MOST_INSTRUCTIONS and sizes.t <= _MOST_TAPS
+        for kernel in ["tiled", "few_rows", *["blocked"] * compiles]:
             laid_out = _channels_last(matrix) if kernel == "blocked" else matrix
             listed[kernel] = families.sparse_candidates(laid_out, kernel, nonzeros, gpu)
-    cold = {} if alone else {"blocked": _COLD_CYCLES}
+    cold = {} if alone else _COLD_CYCLES
     overhead = {k: _packing(operator, roles, k) + cold.get(k, 0) for k in listed}
     cycles = {k: min(x.cycles for x in found) + overhead[k] for k, found in listed.items() if found}
-    return Choices(nonzeros, 1 - nonzeros / values.size, cycles, overhead)
+    few = cycles.pop("few_rows", inf)
+    if few_rows := few < cycles.get("tiled", inf):
+        cycles["tiled"], overhead["tiled"] = few, overhead["few_rows"]
+    return Choices(nonzeros, 1 - nonzeros / values.size, cycles, overhead, few_rows)
 
 
 def _channels_last(matrix: Operator) -> Operator:
@@ -114,6 +119,8 @@ def _channels_last(matrix: Operator) -> Operator:
 def _packing(operator: Operator, roles: Roles, kernel: str) -> float:
     """A model's input is copied. Other tensors are written as wanted, but TILED's transposed."""
     access = operator.inputs[0]
+    if kernel == "few_rows":
+        return 0
     if not isinstance(access.source, BlockArgument):
         assert access.source is not None
         moved = bytes_of(access.source) + result_bytes(operator)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +14,11 @@ import accc
 from accc.analysis.check import reference
 from accc.analysis.interpreter import interpret
 from accc.backends.cuda import images
+from accc.dialects.index import Index
 from accc.driver.compile import Observer, compile_observed
-from accc.passes.gpu import families
+from accc.driver.tuning import configure
+from accc.passes.gpu import families, few_rows, tiled
+from accc.passes.gpu.planes import Plane, PlaneAxis
 
 TOLERANCES = {"float32": 1e-5, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2e-2}
 
@@ -150,6 +154,11 @@ def choose(monkeypatch, seed, wanted=lambda config: True):
     monkeypatch.setattr("accc.passes.tile_gpu.TileGpuPass.task_of", lambda *_: None)
 
 
+def use_form(monkeypatch, kernel):
+    """TILED takes this one of its two forms, even where the other is faster."""
+    monkeypatch.setattr(tiled if kernel == "few_rows" else few_rows, "candidates", lambda *_: [])
+
+
 def compile_two_in_four(monkeypatch, seed):
     monkeypatch.setattr(
         "accc.passes.choose_sparse.ChooseSparsePass._choose", lambda _, x: x.note("2:4", "")
@@ -190,7 +199,8 @@ def test_a_convolution_is_fed_by_tma(name, tmp_path):
 
 @pytest.mark.parametrize("strategy", ["tiled", "blocked"])
 @pytest.mark.parametrize("name", ["same", "grouped"])
-def test_a_pruned_layer_takes_the_kernel_asked_for(name, strategy, tmp_path):
+def test_a_pruned_layer_takes_the_kernel_asked_for(name, strategy, tmp_path, monkeypatch):
+    use_form(monkeypatch, strategy)
     (layer,) = assert_lowers_right(
         replace(TINY[name], zeros=0.8).model(epilogue=True), tmp_path / "out", {"sparse": strategy}
     )
@@ -228,6 +238,19 @@ def test_a_fully_connected_layer_of_few_rows_shares_each_filter(tmp_path):
     assert "TeamProduct" in (tmp_path / "out" / layer["kernel"]).read_text()
 
 
+@pytest.mark.parametrize(("size", "kernel"), [(14, 3), (13, 5), (56, 3), (7, 2)])
+def test_the_positions_of_a_warp_of_tiled_meet_each_bank_once(size, kernel):
+    line, extents = size + kernel - 1, {"m": size**2, "t": kernel**2}
+    digits = Index.of("m").divmod(size, extents), Index.of("t").divmod(kernel, extents)
+    axes = (
+        PlaneAxis(m, t, line, 1, 0, line, step)
+        for m, t, step in zip(*digits, (line, 1), strict=True)
+    )
+    plane = Plane(tuple(axes), Index.of("k") * line**2, True, *extents.values(), 20, 4)
+    places = plane.bands(64, 20).place(plane.corner.evaluate({"m": np.arange(size * size)}))
+    assert (np.diff(places) % 32 == 1).all()
+
+
 def test_packet_lists_hold_each_non_zero_once():
     weights = pruned(np.random.default_rng(0).standard_normal((2, 7, 3, 50), np.float32), 0.7)
     image = images.packet_lists(weights, columns=4, depth=32)
@@ -254,6 +277,16 @@ def test_only_a_layer_among_others_pays_for_its_cold_code(tmp_path):
     for model, chosen in ((conv.model(), 1), (two_layers(conv), 0)):
         accc.compile(model, tmp_path / "out", "cuda", emit="untiled")
         assert (tmp_path / "out/untiled.mlir").read_text().count('kernel = "blocked"') == chosen
+
+
+def test_choosing_by_measurement_stays_within_the_time_to_tune(tmp_path, monkeypatch):
+    given = []
+    monkeypatch.setattr(configure.ConfigurePass, "_tune", lambda *a: given.append(a[-1]))
+    monkeypatch.setattr(configure, "time", SimpleNamespace(monotonic=lambda: sum(given)))
+    model = Conv(64, 64, 14, 3, pad=1, zeros=0.9).model()
+    accc.compile(model, tmp_path / "out", "cuda", tune=40)
+    assert len(given) == 4, "three kinds of kernel, and then the program"
+    assert sum(given) == pytest.approx(40)
 
 
 def test_few_blocks_after_another_kernel_get_a_multiprocessor_each(tmp_path):
@@ -325,7 +358,8 @@ def test_other_layers(name, precision, tmp_path):
 @pytest.mark.parametrize("name", [*SPARSE, "fully_connected"])
 def test_sparse(name, seed, precision, strategy, tmp_path, monkeypatch):
     columns = 32 if name == "whole_blocks" else None
-    choose(monkeypatch, seed, lambda x: x["kernel"] == strategy and columns in (None, x["columns"]))
+    choose(monkeypatch, seed, lambda config: columns in (None, config.get("columns")))
+    use_form(monkeypatch, strategy)
     model = SPARSE[name].model("float32", seed == 1, True) if name in SPARSE else fully_connected()
     arch = "sm_80" if seed == 2 else "sm_90a"
     layers = assert_gpu_is_right(model, tmp_path, precision=precision, sparse=strategy, arch=arch)
@@ -346,7 +380,8 @@ def test_blocked_is_fed_by_tma(name, seed, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("seed", "precision"), list(enumerate(["float32", "float32", "float16"])))
 @pytest.mark.parametrize("name", FEW_ROWS)
 def test_few_rows(name, seed, precision, tmp_path, monkeypatch):
-    choose(monkeypatch, seed, lambda config: config["kernel"] == "few_rows")
+    choose(monkeypatch, seed)
+    use_form(monkeypatch, "few_rows")
     arch = "sm_80" if seed == 2 else "sm_90a"
     settings = {"precision": precision, "sparse": "tiled", "arch": arch}
     layers = assert_gpu_is_right(FEW_ROWS[name](), tmp_path, **settings)
@@ -356,7 +391,7 @@ def test_few_rows(name, seed, precision, tmp_path, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["tiled", "few_rows", "blocked"])
 def test_an_infinite_input_that_meets_only_zeros_is_skipped(kernel, tmp_path, monkeypatch):
-    choose(monkeypatch, 0, lambda config: config["kernel"] == kernel)
+    use_form(monkeypatch, kernel)
     g, random = Graph(), np.random.default_rng(0)
     weights = pruned(random.standard_normal((64, 24), np.float32), 0.8)
     weights[0] = 0

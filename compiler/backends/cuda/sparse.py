@@ -9,7 +9,7 @@ from accc.dialects.index import Index, unflatten
 from accc.dialects.looptree.operator import access_of
 from accc.dialects.weights import Weights
 from accc.passes.gpu.family import ceil_div
-from accc.passes.gpu.planes import Plane
+from accc.passes.gpu.planes import Bands, Plane
 from accc.targets.gpu import WARP, Gpu
 
 
@@ -44,6 +44,7 @@ class SparseKernel(ProductKernel):
             raise self.refuse("a sparse kernel's rows and threads are whole warps")
         self.plane, self.values, self.input = plane, values.astype(np.float32), access.source
         self.window, self.pitch = plane.window(self.rows), plane.pitch(self.rows)
+        self.bands: Bands | None = None
         self.count = self.span // self.depth
         products = np.count_nonzero(self.values) * nest.extents["m"]
         self.result.work = {"arithmetic": products / 128, "shared memory": products / WARP}
@@ -58,10 +59,13 @@ class SparseKernel(ProductKernel):
         """A row of the block, held within the nest, and its corner's slot in the tile."""
         held, last = self.counter("row", self.nest.extents["m"]), self.nest.extents["m"] - 1
         self.out.line(f"const int {held} = min({self.spell(self.spans['m'].start + row)}, {last});")
-        return (
-            held,
-            f"{self.spell(self.plane.corner.substitute({'m': held}, self.extents))} - first",
-        )
+        corner = self.spell(self.plane.corner.substitute({"m": held}, self.extents))
+        return held, self._banded(f"({corner})") if self.bands else f"{corner} - first"
+
+    def _banded(self, slot: str) -> str:
+        assert self.bands
+        line = f"uint32({slot}) / {self.bands.line} - uint32(first) / {self.bands.line}"
+        return f"({line}) * {self.bands.pitch} + uint32({slot}) % {self.bands.line}"
 
     def fetch_inputs(self, step: Index, offset: int, thread: Index, threads: int) -> None:
         """Some threads start to copy a step's inputs to `stage`, from `offset` on."""
@@ -92,10 +96,14 @@ class SparseKernel(ProductKernel):
                 start = plane.channel.substitute({**self.corner(), "k": first + turn}, self.extents)
                 pointer = f"{self.address(self.input)} + ({self.spell(place + start)})"
                 out.line(f"const auto* pixel = opaque({pointer});")
+                own_place, apart = item * plane.lanes, self.pitch
+                if bands := self.bands:
+                    own_place, apart = self.counter("place", bands.count * bands.pitch), bands.line
+                    out.line(f"const int {own_place} = {self._banded(str(at))};")
                 with self.distribute(self.depth, turn, share) as channel:
                     point = {**self.corner(), "k": first + channel}
                     exists = unproven([point["k"] - self.nest.extents["k"]], self.extents)
-                    target = (channel * self.pitch + item * plane.lanes) * 4 + offset
+                    target = (channel * apart + own_place) * 4 + offset
                     source = plane.channel.substitute(point, self.extents) - start
                     if plane.skewed_run:
                         skew = source.divmod(4, self.extents)[1]

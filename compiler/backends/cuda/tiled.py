@@ -7,7 +7,8 @@ from accc.backends.cuda import images
 from accc.backends.cuda.sparse import SparseKernel
 from accc.dialects.index import Index, flatten
 from accc.passes.gpu import tiled
-from accc.passes.gpu.family import ceil_div
+from accc.passes.gpu.family import ceil_div, round_up
+from accc.runtime.formats import Array
 from accc.targets.gpu import WARP
 
 
@@ -20,15 +21,12 @@ class TiledKernel(SparseKernel):
     def product(self) -> None:
         out, array, warps = self.out, self.arrays[self.sum.accumulator], self.threads // WARP
         self.require(array.dims[-2:] == ("n", "m"))
-        places = np.arange(self.depth)[:, None] * self.pitch + self.plane.tap_slots
-        if places.max() > tiled.MAX_PLACE:
-            raise self.refuse("a step's tile has over 65,535 elements; use smaller steps")
-        image = images.packets(self.values, self.columns, self.depth, self.span, warps, places)
-        weights, packet_bytes = self.pass_image(image), image[0].nbytes
-        stage_bytes = packet_bytes + self.depth * self.pitch * 4
-        pitch = self.rows + 4
+        pitch, stages = self.rows + 4, min(self.stages, self.count)
         sum_bytes = self.columns * pitch * 4
-        self.result.shared_bytes = sum_bytes + min(self.stages, self.count) * stage_bytes
+        image, tile_bytes = self._lay_out((self.gpu.shared_bytes - sum_bytes) // stages)
+        weights, packet_bytes = self.pass_image(image), image[0].nbytes
+        stage_bytes = packet_bytes + tile_bytes
+        self.result.shared_bytes = sum_bytes + stages * stage_bytes
 
         out.line(f"extern __shared__ __align__(16) float {array.name}[];")
         out.line(f"const uint32 stages = shared_address({array.name}) + {sum_bytes};")
@@ -60,11 +58,23 @@ class TiledKernel(SparseKernel):
                 out.line(f"fetch(step + {ahead});")
             stage = f"{array.name} + {sum_bytes // 4} + step % {self.stages} * {stage_bytes // 4}"
             out.line(f"const float* stage = {stage};")
-            own = f"reinterpret_cast<const Packet*>(stage) + thread / {WARP} * {image.shape[-1]}"
-            out.line(f"const Packet* own = {own};")
-            operands = f"{array.name}, stage + {packet_bytes // 4}, corners, own + 1, own->ends"
+            own = f"shared_address(stage) + thread / {WARP} * {packet_bytes // warps}"
+            operands = f"{array.name}, stage + {packet_bytes // 4}, corners, {own}"
             out.line(f"add_packets<{self.rows}, {pitch}>({operands});")
         self.finish_from_shared(pitch)
+
+    def _lay_out(self, room: int) -> tuple[Array, int]:
+        """The packets, and the bytes of a tile: in bands, if those fit a stage of `room` bytes."""
+        channels, taps = np.arange(self.depth)[:, None], self.plane.tap_slots
+        shape = self.values, self.columns, self.depth, self.span, self.threads // WARP
+        if bands := tiled.bands_of(self.plane, self.rows, self.depth, room):
+            image = images.packets(*shape, channels * bands.line + bands.place(taps))
+            if image[0].nbytes + (size := round_up(bands.count * bands.pitch, 4) * 4) <= room:
+                self.bands = bands
+                return image, size
+        if (places := channels * self.pitch + taps).max() > tiled.MAX_PLACE:
+            raise self.refuse("a step's tile has over 65,535 elements; use smaller steps")
+        return images.packets(*shape, places), self.depth * self.pitch * 4
 
     def _fetch_packets(self, weights: str, step: Index, size: int) -> None:
         point, steps = self.corner(), {"g": 1, "n": self.columns, "k": self.depth}

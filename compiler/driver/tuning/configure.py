@@ -1,6 +1,7 @@
 """Gives each nest of a tunable back end its configuration, after measuring if the user asks."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -42,6 +43,8 @@ class Tunable:
     reference: Config | None = None
     tolerance: float = 1e-3
     compiled_at_run: bool = False
+    # The seconds for which each pass has tuned so far.
+    spent: list[float] = field(default_factory=list, compare=False)
 
 
 @dataclass
@@ -65,7 +68,10 @@ def layers_of(module: ModuleOp, tunable: Tunable) -> list[Layer]:
 
 @dataclass(frozen=True)
 class ConfigurePass(ModulePass):
-    """Tuned and untuned builds both choose from the history, so a later build repeats this one."""
+    """Tuned and untuned builds both choose from the history, so a later build repeats this one.
+
+    `seconds` includes what earlier passes have spent with the same `tunable`.
+    """
 
     name = "configure-kernels"
     target: Target
@@ -74,8 +80,10 @@ class ConfigurePass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         layers, store = layers_of(op, self.tunable), Store()
-        if self.seconds is not None:
-            self._tune(layers, weights_of(ctx, op), store, self.seconds)
+        if self.seconds is not None and (left := self.seconds - sum(self.tunable.spent)) > 0:
+            start = time.monotonic()
+            self._tune(layers, weights_of(ctx, op), store, left)
+            self.tunable.spent.append(time.monotonic() - start)
         own: list[Record] = []
         try:
             own = [x for f in {layer.task.family for layer in layers} for x in store.records(f)]

@@ -1,5 +1,6 @@
 """Chooses between the dense and the sparse kernels of pruned layers by measuring them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,8 @@ from accc.tuning.history import Store
 
 # A kernel whose estimate is this many times the best one's is not measured.
 _HOPELESS = 2.5
+# Of the time to tune. The rest goes to the kernels that were chosen, and to the other layers.
+_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,12 @@ class MeasureSparsityPass(ModulePass):
                 close = {k: time for k, time in found.cycles.items() if time < _HOPELESS * best}
                 if len(close) > 1:
                     layers[number] = replace(found, cycles=close)
-        kernels = sorted({kernel for found in layers.values() for kernel in found.cycles})
-        seconds = self.configure.seconds and self.configure.seconds / max(len(kernels), 1)
-        times = {k: self._times(ctx, op.clone(), layers, k, seconds) for k in kernels}
+        counts = Counter(kernel for found in layers.values() for kernel in found.cycles)
+        times, share = {}, 0.0
+        for kernel, count in sorted(counts.items()):
+            share += _SHARE * (count / counts.total() + 1 / len(counts)) / 2
+            until = self.configure.seconds and self.configure.seconds * share
+            times[kernel] = self._times(ctx, op.clone(), layers, kernel, until)
         for number, found in layers.items():
             own = {
                 k: times[k][number] + found.overhead[k] / CYCLES_PER_SECOND * 1e9

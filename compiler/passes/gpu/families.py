@@ -11,6 +11,7 @@ from accc.passes.gpu.family import (
     SPARSITY,
     Candidate,
     Config,
+    has_few_rows,
     note,
     soft_max,
     sparse_kernel,
@@ -19,7 +20,7 @@ from accc.passes.gpu.matrix import Sizes, as_matrix, moved_bytes
 from accc.passes.thread_tiling import on_threads
 from accc.targets.gpu import WARP, Gpu
 
-_SPARSE = {"tiled": tiled.build, "few_rows": few_rows.build, "blocked": blocked.build}
+_SPARSE = {"tiled": tiled, "few_rows": few_rows, "blocked": blocked}
 
 
 def candidates(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
@@ -40,6 +41,7 @@ def _products(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
     kernel, format = sparse_kernel(operator), operator.inputs[0].format
     if kernel in ("tiled", "blocked"):
         matrix = as_matrix(operator, roles, roles.depth)
+        kernel = "few_rows" if has_few_rows(operator) else kernel
         return sparse_candidates(matrix, kernel, note(operator, SPARSITY)["nonzeros"], gpu)
     matrix = as_matrix(operator, roles)
     sizes, found = Sizes.of(matrix), list[Candidate]()
@@ -54,8 +56,7 @@ def _products(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
 
 def sparse_candidates(matrix: Operator, kernel: str, nonzeros: int, gpu: Gpu) -> list[Candidate]:
     density = nonzeros / prod(matrix.extents[dim] for dim in "gntk")
-    listed = (tiled.candidates, few_rows.candidates) if kernel == "tiled" else (blocked.candidates,)
-    return [candidate for each in listed for candidate in each(matrix, density, gpu)]
+    return list(_SPARSE[kernel].candidates(matrix, density, gpu))
 
 
 def build(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
@@ -69,6 +70,7 @@ def build(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
     roles = matrix_roles(operator)
     assert roles is not None
     if kernel in _SPARSE:
-        return _SPARSE[kernel](as_matrix(operator, roles, roles.depth), config)
+        nest: lt.NestOp = _SPARSE[kernel].build(as_matrix(operator, roles, roles.depth), config)
+        return nest
     builder = hopper.build if kernel == "hopper" else staged.build
     return builder(as_matrix(operator, roles), config)

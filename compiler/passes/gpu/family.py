@@ -58,11 +58,15 @@ def is_direct_sparse(nest: Operation | Operator) -> bool:
     return sparse_kernel(nest) in ("tiled", "blocked")
 
 
+def has_few_rows(nest: Operation | Operator) -> bool:
+    """Whether TILED's form for few rows was chosen, which reads any layout."""
+    return bool((note(nest, SPARSITY) or {}).get("few_rows"))
+
+
 def wants_rows_last(operator: Operator, channels: str | None) -> bool:
     """Whether a sparse kernel needs planes, as in NCHW. BLOCKED can load 4 channels at once."""
-    fours = (
-        operator.inputs[0].format == "float32" and operator.extents.get(channels or "", 1) % 4 == 0
-    )
-    return sparse_kernel(operator) == "tiled" or (
-        sparse_kernel(operator) == "blocked" and not fours
+    if sparse_kernel(operator) != "blocked":
+        return sparse_kernel(operator) == "tiled" and not has_few_rows(operator)
+    return (
+        operator.inputs[0].format != "float32" or operator.extents.get(channels or "", 1) % 4 != 0
     )

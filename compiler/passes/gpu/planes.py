@@ -57,6 +57,23 @@ class Boxes:
 
 
 @dataclass(frozen=True)
+class Bands:
+    """A tile of `count` bands, `pitch` slots apart. A band is one line of each channel in turn.
+
+    The pitch makes up for a line's padding, so that a warp's positions still meet every bank once.
+    """
+
+    line: int
+    pitch: int
+    count: int
+
+    def place(self, slots: Array) -> Array:
+        """Where the first channel has these slots, counted from the start of a line."""
+        places: Array = slots // self.line * self.pitch + slots % self.line
+        return places
+
+
+@dataclass(frozen=True)
 class Plane:
     """All positions of a channel as one row-major run of slots. A block's rows need a piece of it.
 
@@ -236,3 +253,15 @@ class Plane:
         count = ceil_div(length, _MAX_BOX)
         slots = round_up(ceil_div(length, count), self.banks)
         return Boxes(count, slots, self.zeros, (depth | 4) * self.width)
+
+    def bands(self, rows: int, depth: int) -> Bands | None:
+        """None unless the padding between short lines would put lanes on the same bank."""
+        window = self.window(rows)
+        if not self.padded or len(self.axes) < 2 or self.conflicts > 1 or window.before:
+            return None
+        last = self.axes[-1]
+        outputs = last.row.range({"m": self.rows})[1] + 1
+        if outputs == last.size or outputs >= 2 * self.banks or outputs % self.banks == 0:
+            return None
+        pitch = depth * last.size + (outputs - depth * last.size) % self.banks
+        return Bands(last.size, pitch, ceil_div(window.length - 1, last.size) + 1)

@@ -18,7 +18,7 @@ from accc.passes.gpu.family import (
     soft_max,
 )
 from accc.passes.gpu.matrix import Sizes, columns_are_contiguous, finish_tile, grid, spans
-from accc.passes.gpu.planes import Plane
+from accc.passes.gpu.planes import Bands, Plane
 from accc.targets.gpu import WARP, Gpu
 
 UNIT = "sparse_tiled"
@@ -34,6 +34,13 @@ def packets_bound(columns: int, depth: int, taps: int, warps: int) -> int:
     ) * PACKET_BYTES
 
 
+def bands_of(plane: Plane, rows: int, depth: int, room: float) -> Bands | None:
+    """The tile's layout without bank conflicts, if it needs one that fits `room` bytes."""
+    bands = plane.bands(rows, depth)
+    fits = bands and bands.count * bands.pitch <= min(room / 4, MAX_PLACE)
+    return bands if fits else None
+
+
 @dataclass(frozen=True)
 class Costs:
     """The constants of the estimate, in cycles. `benchmarks/gpu_fit.py` fits them."""
@@ -41,6 +48,7 @@ class Costs:
     dram: float = 0.9
     launch: float = 1520
     load: float = 1.6
+    ragged: float = 0.3
     packet: float = 2.35
     chain: float = 43.2
     copy: float = 4.92
@@ -91,9 +99,13 @@ def cycles(
     blocks = sizes.g * ceil_div(sizes.m, rows) * ceil_div(sizes.n, columns) * parts
     each, length = ceil_div(blocks, gpu.multiprocessors), plane.window(rows).length
     packets = columns * (depth * sizes.t * density / PACKET_ENTRIES + 0.4)
-    footprint = min(steps, 2) * (depth * length * 4 + packets * PACKET_BYTES) + rows * columns * 4
+    room = (gpu.shared_bytes - rows * columns * 4) / min(steps, 2) - packets * PACKET_BYTES
+    bands = bands_of(plane, rows, depth, room)
+    tile = bands.count * bands.pitch if bands else depth * length
+    footprint = min(steps, 2) * (tile * 4 + packets * PACKET_BYTES) + rows * columns * 4
     together = max(min(each, int(gpu.shared_bytes / (footprint + 1024)), 32 // warps), 1)
-    gathers = PACKET_ENTRIES * rows // WARP * (1 + (sizes.t > 1) * 0.3) * plane.conflicts
+    ragged = c.ragged * (sizes.t > 1 and not bands)
+    gathers = PACKET_ENTRIES * rows // WARP * (1 + ragged) * plane.conflicts
     busy = packets * (c.load * gathers + c.packet)
     busy += c.copy * depth * length / WARP + packets * PACKET_BYTES / c.bandwidth
     alone = steps * (c.step + c.chain * packets / warps)
