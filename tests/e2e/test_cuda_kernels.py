@@ -18,6 +18,7 @@ from accc.dialects.index import Index
 from accc.driver.compile import Observer, compile_observed
 from accc.driver.tuning import configure
 from accc.passes.gpu import families, few_rows, tiled
+from accc.passes.gpu.family import Candidate
 from accc.passes.gpu.planes import Plane, PlaneAxis
 
 TOLERANCES = {"float32": 1e-5, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2e-2}
@@ -79,6 +80,7 @@ def fully_connected(batch=7, inputs=300, outputs=45, zeros=0.9):
 FEW_ROWS = {
     "ragged": fully_connected,
     "one_row": lambda: fully_connected(1, 1001, 1003),
+    "odd_inputs": lambda: fully_connected(1, 301, 4224),
     "several_steps": lambda: fully_connected(3, 70001, 9, 0.95),
     "empty": lambda: fully_connected(2, 40, 12, 1.0),
     "padded": lambda: Conv(10, 21, 3, 3, pad=1, batch=2, zeros=0.7).model(epilogue=True),
@@ -296,6 +298,18 @@ def test_few_blocks_after_another_kernel_get_a_multiprocessor_each(tmp_path):
     ]
     assert first["shared_bytes"] < (227 << 10) // 4
     assert 2 * (second["shared_bytes"] + 1024) > 228 << 10
+
+
+def test_clusters_are_not_spread_over_more_multiprocessors_than_can_hold_them(
+    tmp_path, monkeypatch
+):
+    config = {"kernel": "tiled", "rows": 64, "columns": 8, "depth": 16, "span": 16, "warps": 8}
+    monkeypatch.setattr(tiled, "candidates", lambda *_: [Candidate(config, 1)])
+    model = two_layers(Conv(128, 128, 8, 1, zeros=0.9))
+    first, second = accc.compile(model, tmp_path / "out", "cuda", {"sparse": "tiled"}).report[
+        "layers"
+    ]
+    assert (second["blocks"], second["shared_bytes"]) == (128, first["shared_bytes"])
 
 
 def test_the_report_says_why_a_product_is_not_on_tensor_cores(tmp_path):

@@ -114,12 +114,8 @@ def _spread(nest: lt.NestOp, kernel: Printed, gpu: Gpu) -> None:
     A kernel that starts early piles its blocks on those that the kernel before it has left free.
     """
     slow = is_direct_sparse(nest) or (note(nest, CYCLES) or 0) > _SPREAD_CYCLES
-    if (
-        slow
-        and kernel.shared_bytes
-        and gpu.overlaps_launches
-        and kernel.blocks <= gpu.multiprocessors
-    ):
+    fits = kernel.blocks <= gpu.blocks_at_once(1, kernel.cluster)
+    if slow and fits and kernel.shared_bytes and gpu.overlaps_launches:
         kernel.shared_bytes = max(kernel.shared_bytes, gpu.shared_share(2) + 128)
 
 

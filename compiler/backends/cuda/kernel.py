@@ -44,6 +44,7 @@ class Printed:
 
     blocks: int
     threads: int
+    cluster: int = 1
     source: str = ""
     shared_bytes: int = 0
     parts: list[str] = field(default_factory=list)
@@ -63,7 +64,7 @@ class CudaKernel(KernelPrinter):
     def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
         super().__init__(nest)
         self.gpu, self.weights = gpu, weights
-        self.result = Printed(self.blocks, self.threads)
+        self.result = Printed(self.blocks, self.threads, self.parts)
         self.result.work["arithmetic"] = prod(nest.extents.values()) / 128
         self.resident = note(nest, RESIDENT)
         if self.resident is not None and self.resident not in range(1, 33):

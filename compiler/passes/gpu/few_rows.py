@@ -30,8 +30,8 @@ _MOST_ROWS = 64
 
 
 def shared_bytes(rows: int, columns: int, inputs: int) -> int:
-    """Of a step's inputs, and the sums."""
-    return (inputs + columns) * rows * 4
+    """Of a step's inputs, and the sums, which start on a vector."""
+    return (round_up(inputs * rows, 4) + columns * rows) * 4
 
 
 def candidates(matrix: Operator, density: float, gpu: Gpu) -> Iterator[Candidate]:
@@ -42,7 +42,7 @@ def candidates(matrix: Operator, density: float, gpu: Gpu) -> Iterator[Candidate
         shares = gpu.multiprocessors / (sizes.g * ceil_div(sizes.m, rows))
         even = (ceil_div(sizes.n, max(int(shares * each), 1)) for each in (0.5, 1, 2, 4))
         for columns in sorted({min(round_up(x, WARP // team), 1024 // team) for x in even}):
-            most = min(gpu.shared_bytes // (rows * 4) - columns, MAX_PLACE + 1) // sizes.t
+            most = min(gpu.shared_bytes // (rows * 4) - columns - 3, MAX_PLACE + 1) // sizes.t
             if most:
                 depth = ceil_div(sizes.k, ceil_div(sizes.k, most))
                 shape = {"rows": rows, "columns": columns, "depth": depth, "team": team}
@@ -54,14 +54,14 @@ def candidates(matrix: Operator, density: float, gpu: Gpu) -> Iterator[Candidate
 class Costs:
     """The constants of the estimate, in cycles. `benchmarks/gpu_fit.py` fits them."""
 
-    launch: float = 463
-    step: float = 1000
-    fill: float = 8.45
-    fill_round: float = 25.7
-    gather: float = 4.5
-    packet: float = 24.2
-    round: float = 461
-    finish: float = 36.2
+    launch: float = 948
+    step: float = 594
+    fill: float = 3
+    fill_round: float = 20.2
+    gather: float = 2.39
+    packet: float = 27
+    round: float = 423
+    finish: float = 30.1
     dram: float = 0.8
 
 

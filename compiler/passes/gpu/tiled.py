@@ -45,19 +45,19 @@ def bands_of(plane: Plane, rows: int, depth: int, room: float) -> Bands | None:
 class Costs:
     """The constants of the estimate, in cycles. `benchmarks/gpu_fit.py` fits them."""
 
-    dram: float = 0.9
-    launch: float = 1520
-    load: float = 1.6
-    ragged: float = 0.3
-    packet: float = 2.35
-    chain: float = 43.2
-    copy: float = 4.92
-    bandwidth: float = 21
+    dram: float = 1.78
+    launch: float = 1590
+    load: float = 1.46
+    ragged: float = 0.175
+    packet: float = 3.04
+    chain: float = 12.2
+    copy: float = 5.29
+    bandwidth: float = 18.1
     idle: float = 2.1
-    step: float = 1150
-    finish: float = 32.6
-    combine: float = 0.353
-    cluster: float = 3740
+    step: float = 1120
+    finish: float = 25.7
+    combine: float = 0.171
+    cluster: float = 3190
 
 
 def candidates(matrix: Operator, density: float, gpu: Gpu) -> Iterator[Candidate]:
