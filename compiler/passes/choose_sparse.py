@@ -1,7 +1,6 @@
 """looptree-choose-sparse"""
 
 from dataclasses import dataclass, replace
-from math import inf
 
 import numpy as np
 from xdsl.context import Context
@@ -46,12 +45,11 @@ class Choices:
     zeros: float
     cycles: dict[str, float]
     overhead: dict[str, float]
-    few_rows: bool  # which form TILED takes
 
     def note(self, kernel: str, reason: str) -> dict[str, object]:
         reason = f"{self.zeros:.0%} of the weights are zero; {reason}"
-        form = {"few_rows": 1} if kernel == "tiled" and self.few_rows else {}
-        return {"kernel": kernel, "nonzeros": self.nonzeros, "reason": reason, **form}
+        form = {"kernel": "tiled", "few_rows": 1} if kernel == "few_rows" else {"kernel": kernel}
+        return {**form, "nonzeros": self.nonzeros, "reason": reason}
 
 
 def pruned_layers(ctx: Context, module: ModuleOp, gpu: Gpu, tf32: bool) -> dict[Operation, Choices]:
@@ -95,10 +93,7 @@ def _choices(
     cold = {} if alone else _COLD_CYCLES
     overhead = {k: _packing(operator, roles, k) + cold.get(k, 0) for k in listed}
     cycles = {k: min(x.cycles for x in found) + overhead[k] for k, found in listed.items() if found}
-    few = cycles.pop("few_rows", inf)
-    if few_rows := few < cycles.get("tiled", inf):
-        cycles["tiled"], overhead["tiled"] = few, overhead["few_rows"]
-    return Choices(nonzeros, 1 - nonzeros / values.size, cycles, overhead, few_rows)
+    return Choices(nonzeros, 1 - nonzeros / values.size, cycles, overhead)
 
 
 def _channels_last(matrix: Operator) -> Operator:
@@ -155,8 +150,10 @@ class ChooseSparsePass(ModulePass):
 
     def _choose(self, choices: Choices) -> dict[str, object]:
         cycles, asked = choices.cycles, "dense" if self.sparse == "never" else self.sparse
-        if asked in cycles:
-            return choices.note(asked, f"sparse={self.sparse} is set")
+        if forms := cycles.keys() & {asked, "few_rows" if asked == "tiled" else asked}:
+            return choices.note(
+                min(sorted(forms), key=cycles.__getitem__), f"sparse={self.sparse} is set"
+            )
         best = min(cycles, key=cycles.__getitem__)
         listed = ", ".join(f"{kernel} {time / cycles[best]:.2f}" for kernel, time in cycles.items())
         refusal = "" if asked == "auto" else f"the layer does not fit the {asked} kernel; "

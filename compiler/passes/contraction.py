@@ -53,7 +53,7 @@ def why_no_matrix(operator: Operator) -> str | None:
     if any(x.fill and float(x.fill) for x in (a, b)):
         return "its padding is not zero"
     if prod(operator.extents[dim] for dim in b.dims - a.dims if dim in operator.dims) < 4:
-        return "a group has fewer than four output channels"
+        return "it has fewer than four columns, or filters in a group"
     return None if operator.reductions else "each result is one product"
 
 

@@ -27,7 +27,7 @@ _HOPELESS = 2.5
 
 
 def family(kernel: str) -> str:
-    """What the tuning history files a kernel under. The number changes with the kernels."""
+    """What the tuning history files a kernel under. A new number would disown all that is filed."""
     return f"cuda {kernel} 1"
 
 

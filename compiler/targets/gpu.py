@@ -29,7 +29,8 @@ class Gpu:
 
     @property
     def has_tma(self) -> bool:
-        return self.capability >= 90
+        """From sm_120 on, the driver emulates the form of its copies that Hopper needs."""
+        return 90 <= self.capability < 120
 
     @property
     def overlaps_launches(self) -> bool:

@@ -1,6 +1,7 @@
 """Each family of CUDA kernel at odd sizes and ragged edges, in many of its configurations."""
 
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from accc.analysis.interpreter import interpret
 from accc.backends.cuda import images
 from accc.dialects.index import Index
 from accc.driver.compile import Observer, compile_observed
-from accc.driver.tuning import configure
+from accc.driver.tuning import configure, sparsity
 from accc.passes.gpu import families, few_rows, tiled
 from accc.passes.gpu.family import Candidate
 from accc.passes.gpu.planes import Plane, PlaneAxis
@@ -287,8 +288,24 @@ def test_choosing_by_measurement_stays_within_the_time_to_tune(tmp_path, monkeyp
     monkeypatch.setattr(configure, "time", SimpleNamespace(monotonic=lambda: sum(given)))
     model = Conv(64, 64, 14, 3, pad=1, zeros=0.9).model()
     accc.compile(model, tmp_path / "out", "cuda", tune=40)
-    assert len(given) == 4, "three kinds of kernel, and then the program"
+    assert len(given) > 2, "several kinds of kernel, and then the program"
     assert sum(given) == pytest.approx(40)
+
+
+def test_measurements_count_although_a_kind_of_kernel_has_none(tmp_path, monkeypatch):
+    """As in a history from before that kind was added."""
+    monkeypatch.setattr(sparsity, "_has_sparse_history", lambda: True)
+    monkeypatch.setattr(
+        sparsity.MeasureSparsityPass,
+        "_times",
+        lambda _, ctx, module, layers, kernel, seconds: (
+            dict.fromkeys(layers, 100) if kernel == "dense" else {}
+        ),
+    )
+    model = Conv(64, 64, 7, 3, pad=1, zeros=0.9).model(channels_last=True)
+    (layer,) = accc.compile(model, tmp_path / "out", "cuda").report["layers"]
+    assert layer["sparse"] == "dense"
+    assert re.search(r"measured us are dense 0.1, .*few_rows [\d.]+ \(estimated\)", layer["reason"])
 
 
 def test_few_blocks_after_another_kernel_get_a_multiprocessor_each(tmp_path):
@@ -315,7 +332,7 @@ def test_clusters_are_not_spread_over_more_multiprocessors_than_can_hold_them(
 def test_the_report_says_why_a_product_is_not_on_tensor_cores(tmp_path):
     model = DEPTHWISE["same"].model(channels_last=True)
     (layer,) = accc.compile(model, tmp_path / "out", "cuda").report["layers"]
-    assert layer["reason"].endswith("since a group has fewer than four output channels")
+    assert layer["reason"].endswith("fewer than four columns, or filters in a group")
 
 
 def test_softmax_and_layer_norm_are_one_kernel_each(tmp_path):

@@ -274,7 +274,8 @@ class HopperKernel(ProductKernel):
     def product(self) -> None:
         tile, out = self.tile, self.out
         shape = f"{tile.rows}, {tile.columns}, {tile.depth * self._width}, {tile.groups}"
-        out.line(f"{_LEAVES.get(self.unit, 'DenseProduct')}<Wgmma, {shape}> product;")
+        instructions = "Wgmma, WgmmaPairs" if self.unit == hopper.COMPENSATED else "Wgmma"
+        out.line(f"{_LEAVES.get(self.unit, 'DenseProduct')}<{instructions}, {shape}> product;")
         if self._loads_early:
             self._load_extras()
         out.line(f"product.run(ring, steps, {self._weight_offset});")

@@ -66,7 +66,7 @@ def _wgmma(type: str, n: int) -> str:
 
 
 def hopper_instruction(unit: str, format: str, n: int) -> str:
-    """The C++ type `Wgmma`: one instruction of a unit, `n` wide."""
+    """The C++ type `Wgmma`: one instruction of a unit, `n` wide, and any that corrects it."""
     if unit == hopper.DENSE:
         return _wgmma(_WGMMA[format], n)
     if unit == hopper.SPARSE:
@@ -81,15 +81,20 @@ def hopper_instruction(unit: str, format: str, n: int) -> str:
         return _instruction(n, shape, "{}, {}, p, 1, 1", "uint64 a, uint64 b", '"l"(a), "l"(b)')
     operands = '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)'
     rest, parameters = "{{{}, {}, {}, {}}}, {}, p, 1, 1", "const uint32 (&a)[4], uint64 b"
-    pairs = _instruction(n, f"m64n{n}k16.f32.bf16.bf16", f"{rest}, 0", parameters, operands)
-    high = _instruction(n, shape, rest, parameters, operands)
-    return pairs.replace("Wgmma", "WgmmaPairs") + high.replace(
-        "{\n", "{\n  using Pairs = WgmmaPairs;\n", 1
+    pairs = f"m64n{n}k16.f32.bf16.bf16", f"{rest}, 0", parameters, operands
+    return _instruction(n, shape, rest, parameters, operands) + _instruction(
+        n, *pairs, name="WgmmaPairs"
     )
 
 
 def _instruction(
-    n: int, shape: str, rest: str, parameters: str, operands: str, sparse: bool = False
+    n: int,
+    shape: str,
+    rest: str,
+    parameters: str,
+    operands: str,
+    sparse: bool = False,
+    name: str = "Wgmma",
 ) -> str:
     """`rest` has a blank for each of the `operands`. Unless `add` is set, the sums start from 0."""
     count = n // 2
@@ -98,7 +103,7 @@ def _instruction(
     sums = ",\n          ".join(", ".join(f'"+f"(d[{i}])' for i in row) for row in rows)
     rest = rest.format(*(f"%{count + 1 + i}" for i in range(rest.count("{}"))))
     template = "template <int PAIR>\n  " * sparse
-    return f"""struct Wgmma {{
+    return f"""struct {name} {{
   {template}static ACCC_INLINE void step(float (&d)[{count}], {parameters}, bool add = true) {{
     asm volatile(
         "{{ .reg .pred p; setp.ne.b32 p, %{count}, 0;\\n"

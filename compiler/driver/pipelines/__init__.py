@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 
 from xdsl.dialects.builtin import ModuleOp
@@ -10,7 +10,7 @@ from xdsl.passes import ModulePass
 
 from accc.backends.emitted import Emitted
 from accc.dialects.weights import Weights
-from accc.driver.tuning.configure import ConfigurePass, Tunable
+from accc.driver.tuning.configure import ConfigurePass, Spent, Tunable
 from accc.passes.fold_scales import FoldScalesPass
 from accc.passes.simplify import SimplifyPass
 from accc.runtime.errors import Error
@@ -35,7 +35,7 @@ class Pipeline:
     `device` is what the report calls the place where offloaded layers run. `takes` names the
     options that the pipeline acts on; any other is refused. `build` does what can be done with the
     emitted files ahead of loading, such as compiling kernels into the cache. With `tuning`, nests
-    get their configurations at the start of the last stage.
+    get their configurations at the start of the last stage, in the time that is not yet `spent`.
     """
 
     stages: Mapping[str, list[ModulePass]]
@@ -44,6 +44,7 @@ class Pipeline:
     takes: tuple[str, ...] = ()
     build: Callable[[Emitted], None] | None = None
     tuning: Tunable | None = None
+    spent: Spent = field(default_factory=Spent)
 
 
 def pipeline_for(target: Target, options: Options) -> Pipeline:
@@ -52,7 +53,8 @@ def pipeline_for(target: Target, options: Options) -> Pipeline:
         if value is not None and name not in own.takes:
             raise Error(f"--{name} has no effect on the target {target.name!r} as it is set")
     if own.tuning:
-        last, configure = list(own.stages)[-1], ConfigurePass(target, own.tuning, options.tune)
+        last = list(own.stages)[-1]
+        configure = ConfigurePass(target, own.tuning, options.tune, own.spent)
         own = replace(own, stages={**own.stages, last: [configure, *own.stages[last]]})
     portable: list[ModulePass] = [SimplifyPass(), FoldScalesPass()]
     return replace(own, stages={PORTABLE_STAGE: portable, **own.stages})

@@ -40,7 +40,8 @@ def pipeline(target: Target, options: Options) -> Pipeline:
     )
     choose = ChooseSparsePass(settings["sparse"], gpu.arch, gpu.multiprocessors, tf32)
     layouts: list[ModulePass] = [AssignLayoutsPass(), PackOperandsPass(gpu.has_wgmma)]
-    measure = MeasureSparsityPass(choose, layouts, ConfigurePass(target, tuning, options.tune))
+    configure = ConfigurePass(target, tuning, options.tune)
+    measure = MeasureSparsityPass(choose, layouts, configure)
     stages: dict[str, list[ModulePass]] = {
         "fused": [
             DecomposePass(),
@@ -58,7 +59,7 @@ def pipeline(target: Target, options: Options) -> Pipeline:
         ],
         "looptree": [tile],
     }
-    return Pipeline(stages, emit, "gpu", ("tune",), _build_kernels, tuning)
+    return Pipeline(stages, emit, "gpu", ("tune",), _build_kernels, tuning, configure.spent)
 
 
 def _build_kernels(emitted: Emitted) -> None:

@@ -43,8 +43,13 @@ class Tunable:
     reference: Config | None = None
     tolerance: float = 1e-3
     compiled_at_run: bool = False
-    # The seconds for which each pass has tuned so far.
-    spent: list[float] = field(default_factory=list, compare=False)
+
+
+@dataclass
+class Spent:
+    """For how long the passes of one compilation have tuned."""
+
+    seconds: float = 0.0
 
 
 @dataclass
@@ -70,20 +75,24 @@ def layers_of(module: ModuleOp, tunable: Tunable) -> list[Layer]:
 class ConfigurePass(ModulePass):
     """Tuned and untuned builds both choose from the history, so a later build repeats this one.
 
-    `seconds` includes what earlier passes have spent with the same `tunable`.
+    `seconds` includes what earlier passes have spent from the same `spent`.
     """
 
     name = "configure-kernels"
     target: Target
     tunable: Tunable
     seconds: float | None
+    spent: Spent = field(default_factory=Spent)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         layers, store = layers_of(op, self.tunable), Store()
-        if self.seconds is not None and (left := self.seconds - sum(self.tunable.spent)) > 0:
-            start = time.monotonic()
-            self._tune(layers, weights_of(ctx, op), store, left)
-            self.tunable.spent.append(time.monotonic() - start)
+        if self.seconds is not None:
+            start, left = time.monotonic(), self.seconds - self.spent.seconds
+            if left > 0:
+                self._tune(layers, weights_of(ctx, op), store, left)
+            else:
+                _log.warning("no time was left for some kernels; give --tune more")
+            self.spent.seconds += time.monotonic() - start
         own: list[Record] = []
         try:
             own = [x for f in {layer.task.family for layer in layers} for x in store.records(f)]

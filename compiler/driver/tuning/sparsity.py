@@ -29,7 +29,7 @@ class MeasureSparsityPass(ModulePass):
     """Lay the program out once for each kind of kernel, tune that, and keep each layer's fastest.
 
     Without time to tune, it reads the same measurements from the history, so a later build repeats
-    the choice. Layers that lack measurements are left to the estimates.
+    the choice. A kernel that lacks a measurement competes with its estimate.
     """
 
     name = "measure-sparsity"
@@ -42,29 +42,30 @@ class MeasureSparsityPass(ModulePass):
             return
         gpu = Gpu(self.estimate.arch, self.estimate.multiprocessors)
         pruned = pruned_layers(ctx, op, gpu, self.estimate.tf32)
-        nests, layers = list(program.main_block(op).ops), dict[int, Choices]()
-        for number, nest in enumerate(nests):
-            if found := pruned.get(nest):
-                best = min(found.cycles.values())
-                close = {k: time for k, time in found.cycles.items() if time < _HOPELESS * best}
-                if len(close) > 1:
-                    layers[number] = replace(found, cycles=close)
-        counts = Counter(kernel for found in layers.values() for kernel in found.cycles)
-        times, share = {}, 0.0
-        for kernel, count in sorted(counts.items()):
-            share += _SHARE * (count / counts.total() + 1 / len(counts)) / 2
-            until = self.configure.seconds and self.configure.seconds * share
-            times[kernel] = self._times(ctx, op.clone(), layers, kernel, until)
+        nests = list(program.main_block(op).ops)
+        layers = {number: pruned[nest] for number, nest in enumerate(nests) if nest in pruned}
+        if self.configure.seconds is not None:
+            self._tune(ctx, op, layers, self.configure.seconds * _SHARE)
+        kernels = {kernel for found in layers.values() for kernel in found.cycles}
+        times = {kernel: self._times(ctx, op.clone(), layers, kernel, None) for kernel in kernels}
         for number, found in layers.items():
-            own = {
-                k: times[k][number] + found.overhead[k] / CYCLES_PER_SECOND * 1e9
-                for k in found.cycles
-                if number in times[k]
-            }
-            if len(own) == len(found.cycles):
-                listed = ", ".join(f"{kernel} {time / 1000:.1f}" for kernel, time in own.items())
-                choice = found.note(min(own, key=own.__getitem__), f"measured us are {listed}")
-                nests[number].attributes[SPARSITY] = program.to_attribute(choice)
+            if measured := {k: times[k][number] for k in found.cycles if number in times[k]}:
+                nests[number].attributes[SPARSITY] = program.to_attribute(_fastest(found, measured))
+
+    def _tune(self, ctx: Context, op: ModuleOp, layers: dict[int, Choices], seconds: float) -> None:
+        """Measure, into the history, the kinds that have a chance where there are several."""
+        open_layers = {}
+        for number, found in layers.items():
+            best = min(found.cycles.values())
+            close = {k: time for k, time in found.cycles.items() if time < _HOPELESS * best}
+            if len(close) > 1:
+                open_layers[number] = replace(found, cycles=close)
+        counts = Counter(kernel for found in open_layers.values() for kernel in found.cycles)
+        until = 0.0
+        # BLOCKED goes last, since its slow builds may run over.
+        for kernel in sorted(counts, key=lambda kernel: (kernel == "blocked", kernel)):
+            until += seconds * (counts[kernel] / counts.total() + 1 / len(counts)) / 2
+            self._times(ctx, op.clone(), open_layers, kernel, until)
 
     def _times(
         self,
@@ -89,6 +90,14 @@ class MeasureSparsityPass(ModulePass):
         replace(self.configure, seconds=seconds).apply(ctx, module)
         choices = {x["layer"]: note(nest, CHOICE) or {} for nest, x in tried.items()}
         return {n: x["nanoseconds"] for n, x in choices.items() if x.get("origin") == "measured"}
+
+
+def _fastest(choices: Choices, nanoseconds: dict[str, int]) -> dict[str, object]:
+    times = {k: cycles / CYCLES_PER_SECOND * 1e6 for k, cycles in choices.cycles.items()}
+    for kernel, took in nanoseconds.items():
+        times[kernel] = took / 1000 + choices.overhead[kernel] / CYCLES_PER_SECOND * 1e6
+    listed = (f"{k} {us:.1f}" + " (estimated)" * (k not in nanoseconds) for k, us in times.items())
+    return choices.note(min(times, key=times.__getitem__), f"measured us are {', '.join(listed)}")
 
 
 def _has_sparse_history() -> bool:
