@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -298,7 +299,7 @@ def test_measurements_count_although_a_kind_of_kernel_has_none(tmp_path, monkeyp
     monkeypatch.setattr(
         sparsity.MeasureSparsityPass,
         "_times",
-        lambda _, ctx, module, layers, kernel, seconds: (
+        lambda _, ctx, module, layers, kernel: (
             dict.fromkeys(layers, 100) if kernel == "dense" else {}
         ),
     )
@@ -306,6 +307,26 @@ def test_measurements_count_although_a_kind_of_kernel_has_none(tmp_path, monkeyp
     (layer,) = accc.compile(model, tmp_path / "out", "cuda").report["layers"]
     assert layer["sparse"] == "dense"
     assert re.search(r"measured us are dense 0.1, .*few_rows [\d.]+ \(estimated\)", layer["reason"])
+
+
+def test_a_later_build_repeats_the_measured_kinds(tmp_path, monkeypatch):
+    """Every TILED configuration is made to look fast, in the layouts that it is measured in."""
+
+    @contextmanager
+    def bench(target, tunable, nests, weights):
+        def measure(batch, deadline):
+            for position, (_, config) in enumerate(batch):
+                yield position, 1e-7 if config["kernel"] == "tiled" else 1e-3
+
+        yield SimpleNamespace(measure=measure, batch=50, cut_short=False)
+
+    monkeypatch.setenv("ACCC_HISTORY", str(tmp_path / "history.sqlite"))
+    monkeypatch.setattr("accc.driver.tuning.bench.open_bench", bench)
+    model = two_layers(Conv(32, 32, 14, 3, pad=1, zeros=0.6))
+    for tune in (4, None):
+        layers = accc.compile(model, tmp_path / "out", "cuda", tune=tune).report["layers"]
+        assert [x["sparse"] for x in layers] == ["tiled", "tiled"]
+        assert all("measured us are dense 100" in x["reason"] for x in layers)
 
 
 def test_few_blocks_after_another_kernel_get_a_multiprocessor_each(tmp_path):

@@ -1,8 +1,9 @@
 """Chooses between the dense and the sparse kernels of pruned layers by measuring them."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -47,35 +48,43 @@ class MeasureSparsityPass(ModulePass):
         if self.configure.seconds is not None:
             self._tune(ctx, op, layers, self.configure.seconds * _SHARE)
         kernels = {kernel for found in layers.values() for kernel in found.cycles}
-        times = {kernel: self._times(ctx, op.clone(), layers, kernel, None) for kernel in kernels}
+        times = {kernel: self._times(ctx, op, layers, kernel) for kernel in kernels}
         for number, found in layers.items():
             if measured := {k: times[k][number] for k in found.cycles if number in times[k]}:
                 nests[number].attributes[SPARSITY] = program.to_attribute(_fastest(found, measured))
 
     def _tune(self, ctx: Context, op: ModuleOp, layers: dict[int, Choices], seconds: float) -> None:
         """Measure, into the history, the kinds that have a chance where there are several."""
-        open_layers = {}
+        contenders = defaultdict(list)
         for number, found in layers.items():
             best = min(found.cycles.values())
-            close = {k: time for k, time in found.cycles.items() if time < _HOPELESS * best}
-            if len(close) > 1:
-                open_layers[number] = replace(found, cycles=close)
-        counts = Counter(kernel for found in open_layers.values() for kernel in found.cycles)
-        until = 0.0
+            close = [k for k, time in found.cycles.items() if time < _HOPELESS * best]
+            for kernel in close if len(close) > 1 else ():
+                contenders[kernel].append(number)
+        until, total = 0.0, sum(map(len, contenders.values()))
         # BLOCKED goes last, since its slow builds may run over.
-        for kernel in sorted(counts, key=lambda kernel: (kernel == "blocked", kernel)):
-            until += seconds * (counts[kernel] / counts.total() + 1 / len(counts)) / 2
-            self._times(ctx, op.clone(), open_layers, kernel, until)
+        for kernel in sorted(contenders, key=lambda kernel: (kernel == "blocked", kernel)):
+            until += seconds * (len(contenders[kernel]) / total + 1 / len(contenders)) / 2
+            self._configured(ctx, op, layers, kernel, contenders[kernel], until)
 
     def _times(
-        self,
-        ctx: Context,
-        module: ModuleOp,
-        layers: dict[int, Choices],
-        kernel: str,
-        seconds: float | None,
+        self, ctx: Context, op: ModuleOp, layers: dict[int, Choices], kernel: str
     ) -> dict[int, int]:
         """The measured nanoseconds of the layers that can take `kernel`."""
+        choices = self._configured(ctx, op, layers, kernel, layers.keys(), None)
+        return {n: x["nanoseconds"] for n, x in choices.items() if x.get("origin") == "measured"}
+
+    def _configured(
+        self,
+        ctx: Context,
+        op: ModuleOp,
+        layers: dict[int, Choices],
+        kernel: str,
+        wanted: Collection[int],
+        seconds: float | None,
+    ) -> dict[int, Any]:
+        """What the `wanted` layers get when all that can take `kernel` do, which fixes layouts."""
+        module = op.clone()
         block = program.main_block(module)
         for number, nest in enumerate(block.ops):
             if number in layers and kernel in layers[number].cycles:
@@ -83,13 +92,13 @@ class MeasureSparsityPass(ModulePass):
                 nest.attributes[SPARSITY] = program.to_attribute(choice)
         for each in (self.estimate, *self.layouts):
             each.apply(ctx, module)
-        tried = {x: note(x, SPARSITY) for x in block.ops if "layer" in (note(x, SPARSITY) or {})}
+        numbers = {x: (note(x, SPARSITY) or {}).get("layer") for x in block.ops}
+        tried = {nest: n for nest, n in numbers.items() if n is not None and n in wanted}
         for nest in block.ops:
             if nest not in tried:  # so that it gets none of the time
                 nest.attributes[CONFIG] = program.to_attribute({})
         replace(self.configure, seconds=seconds).apply(ctx, module)
-        choices = {x["layer"]: note(nest, CHOICE) or {} for nest, x in tried.items()}
-        return {n: x["nanoseconds"] for n, x in choices.items() if x.get("origin") == "measured"}
+        return {number: note(nest, CHOICE) or {} for nest, number in tried.items()}
 
 
 def _fastest(choices: Choices, nanoseconds: dict[str, int]) -> dict[str, object]:
