@@ -48,12 +48,13 @@ class Gpu:
     def blocks_at_once(self, resident: int, cluster: int) -> int:
         """A cluster lies within one group of multiprocessors, and the groups differ in size.
 
-        It counts on the least that an H100 has: of 132, seven groups of 16 and one of 8.
+        It counts on those of an H200: of 132, two groups of 18, five of 16 and one of 8.
         """
         if cluster <= 2:
             return self.multiprocessors * resident
         whole, rest = divmod(self.multiprocessors * 10 // 11, 16)
-        return max(whole * (16 * resident // cluster) + rest * resident // cluster, 1) * cluster
+        groups = [*(18 if number < whole // 3 else 16 for number in range(whole)), rest]
+        return max(sum(size * resident // cluster for size in groups), 1) * cluster
 
     def registers(self, threads: int, resident: int = 1) -> int:
         """The registers of a thread. Each quarter of a multiprocessor has 512 for each lane."""
