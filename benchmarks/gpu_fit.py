@@ -123,6 +123,7 @@ def layers_of(name: str) -> list[Layer]:
         "float32": [
             Layer(x, "float32") for x in (*common[:16], *common[16::2], *random_layers(8, 1))
         ],
+        "unseen32": [Layer(x, "float32") for x in random_layers(12, 11)],
         "depthwise": [
             Layer(Conv(c, c, size, 3, stride, groups=c, pad=1, batch=batch))
             for c, size, stride in DEPTHWISE
