@@ -23,6 +23,9 @@ from accc.runtime.data import Data
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 
+# So many of the reward's samples also choose each layer's ridge.
+_HELD_OUT = 64
+
 _log = logging.getLogger("accc")
 
 
@@ -74,7 +77,9 @@ class Problem:
 
     def calibrate(self) -> None:
         """The slow part, apart so that bad input is refused before it. It sets `space`."""
-        self.space = self._make_space(Calibration(self.network, self.layers, self.calibration_data))
+        held_out = self.scorer.samples[:_HELD_OUT]
+        found = Calibration(self.network, self.layers, self.calibration_data, held_out)
+        self.space = self._make_space(found)
 
     def budget(self, share: float, option: str = "macs", value: float | None = None) -> Budget:
         """A share of the space's own cost, which the user gave as `--option value`."""

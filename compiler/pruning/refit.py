@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -17,8 +18,11 @@ from accc.runtime.formats import Array
 # Columns of input that a fit gets for each unknown, and their least and greatest number.
 _OVERSAMPLING, _FEWEST_COLUMNS, _MOST_COLUMNS = 32, 8192, 24576
 _DEPTHWISE_COLUMNS = 2048
-_COLUMNS_AT_ONCE = 1024
+_COLUMNS_AT_ONCE = 4096
 _RECTIFIED_STEPS = 6
+# Each ridge that is tried is this much stronger than the last, and must gain this share of error.
+_RIDGE_STEP, _RIDGE_STEPS, _WORTHWHILE = 4.0, 6, 0.002
+_FIRST_STRENGTH = 0.05
 
 # Gives W from M, for H W = M with one layer's H. Both are [group, output, unknown].
 Solver = Callable[[Array], Array]
@@ -33,15 +37,41 @@ def diagonal(gram: Array) -> Array:
     return np.asarray(np.einsum("gii->gi", gram))
 
 
-def damp(gram: Array, columns: int) -> Array:
+def damp(gram: Array, strength: float) -> Array:
     """Add a ridge, which the callers centre on the old weights, and return it.
 
-    It grows as the data gets scarce, and keeps inputs that are always zero solvable.
+    `strength` is a share of each input's variance. Inputs that are always zero stay solvable.
     """
     variances = diagonal(gram)
-    ridge = (2e-4 + 0.1 * gram.shape[1] / columns) * variances + 1e-5 * (variances.mean() or 1.0)
+    ridge = strength * variances + 1e-5 * (variances.mean() or 1.0)
     variances += ridge
     return np.asarray(ridge[:, None])
+
+
+def _least_strength(unknowns: int, columns: int) -> float:
+    return 2e-4 + 0.1 * unknowns / columns
+
+
+def _best_strength(least: float, error: Callable[[float], float]) -> float:
+    """Strengthen the ridge for as long as that lowers the error on held-out samples.
+
+    No count of columns can tell: those of one image say much the same, and a late layer's
+    channels fire on few images.
+    """
+    best, lowest = least, error(least)
+    strength = max(least, _FIRST_STRENGTH / _RIDGE_STEP)
+    for _ in range(_RIDGE_STEPS):
+        strength *= _RIDGE_STEP
+        if not (found := error(strength)) < lowest * (1 - _WORTHWHILE):
+            break
+        best, lowest = strength, found
+    return best
+
+
+def _ridge_fit(gram: Array, moments: Array, old: Array, strength: float) -> Array:
+    damped = gram.copy()
+    prior = damp(damped, strength) * old
+    return dense_solver(damped)(moments + prior)
 
 
 def dense_solver(gram: Array) -> Solver:
@@ -74,18 +104,24 @@ class Statistics:
     """Of one layer of the dense network.
 
     `gram` is the damped covariance of its input columns, and `mean` their mean. `moments` are the
-    weights times `gram`. `results` are the layer's results at those columns.
+    weights times `gram`. `results` are the layer's results at those columns, and then at the
+    columns `held_out`, which are centred and which no fit sees.
     """
 
     gram: Array
     mean: Array
     moments: Array
     results: Array
+    held_out: Array
+
+    @cached_property
+    def variances(self) -> Array:
+        return np.asarray(self.results.var(axis=1))
 
     @property
     def spread(self) -> float:
         """The variance of the results, against which errors are measured."""
-        return float(self.results.var(axis=1).sum()) or 1.0
+        return float(self.variances.sum()) or 1.0
 
 
 class _Covariance:
@@ -119,10 +155,16 @@ class _Covariance:
 
 
 class Calibration:
-    """What the dense network does on the calibration samples. It is measured once."""
+    """What the dense network does on the calibration samples. It is measured once.
 
-    def __init__(self, network: Network, layers: Sequence[Layer], samples: Data) -> None:
-        self._feeds = feeds_of(network, samples)
+    The samples `held_out` only decide how far each fit may trust the others.
+    """
+
+    def __init__(
+        self, network: Network, layers: Sequence[Layer], samples: Data, held_out: Data
+    ) -> None:
+        fitted = feeds_of(network, samples)
+        self._feeds = fitted + feeds_of(network, held_out)
         self.layers = layers
         self._positions = {
             layer: [self._draw(network, layer, len(samples), i) for i in range(len(self._feeds))]
@@ -130,6 +172,7 @@ class Calibration:
         }
         covariances = {layer: _Covariance(layer.groups) for layer in layers}
         results: dict[Layer, list[Array]] = {layer: [] for layer in layers}
+        unseen: dict[Layer, list[Array]] = {layer: [] for layer in layers}
         names = list(dict.fromkeys(x for layer in layers for x in (layer.input, layer.result)))
         for i, values in enumerate(run(network.part(names, self._feeds[0]), self._feeds)):
             for layer in layers:
@@ -139,14 +182,16 @@ class Calibration:
                     raise Error(
                         f"{layer.name!r} gives NaN or infinity on the data; check its scale"
                     )
-                covariances[layer].add(layer.columns(values[layer.input], at))
+                keep = covariances[layer].add if i < len(fitted) else unseen[layer].append
+                keep(layer.columns(values[layer.input], at))
         self.statistics: dict[Layer, Statistics] = {}
         for layer in layers:
             gram, mean = covariances.pop(layer).finish()
-            found = np.concatenate(results.pop(layer), axis=1)
-            damp(gram, found.shape[1])
-            moments = layer.matrices(network.constants[layer.weight]) @ gram
-            self.statistics[layer] = Statistics(gram, mean, moments, found)
+            found, x = (np.concatenate(each.pop(layer), axis=1) for each in (results, unseen))
+            x = x.reshape(*mean.shape[:2], -1) - mean
+            weights = layer.matrices(network.constants[layer.weight])
+            _shrink(layer, gram, weights, x, found.shape[1] - x.shape[2])
+            self.statistics[layer] = Statistics(gram, mean, weights @ gram, found, x)
 
     def _draw(self, network: Network, layer: Layer, samples: int, batch: int) -> Array:
         """The positions at which a batch contributes columns."""
@@ -184,7 +229,8 @@ class Calibration:
             x, y, floor = (
                 a.reshape(len(weights), -1, a.shape[1]) for a in (x, wanted + floor, floor)
             )
-            layer.store(network, *_fit(layer, x, y, floor, weights, solver_for))
+            count = x.shape[2] - self.statistics[layer].held_out.shape[2]
+            layer.store(network, *_fit(layer, x, y, floor, count, weights, solver_for))
 
     def _gather(
         self,
@@ -197,29 +243,62 @@ class Calibration:
         return np.concatenate([pick(batch[tensor], at) for batch, at in pairs], axis=1)
 
 
+def _shrink(layer: Layer, gram: Array, weights: Array, held_out: Array, columns: int) -> None:
+    """Damp `gram` by the ridge under which half of the input channels best stand in for all."""
+    least = strength = _least_strength(layer.fan_in, columns)
+    half = np.arange(layer.fan_in) // layer.taps % 2 == 0
+    if not half.all():
+        rows, old = gram.compress(half, 2), weights.compress(half, 2)
+        kept, moments = rows.compress(half, 1), weights @ rows
+        x, y = held_out.compress(half, 1), weights @ held_out
+        strength = _best_strength(
+            least, lambda each: float(((_ridge_fit(kept, moments, old, each) @ x - y) ** 2).sum())
+        )
+    damp(gram, strength)
+    gram *= (1 + least) / (1 + strength)  # a stronger ridge adds no variance
+
+
 def _fit(
     layer: Layer,
     x: Array,
     y: Array,
     floor: Array,
+    count: int,
     old: Array,
     solver_for: Callable[[Layer, Array, Array], Solver],
 ) -> tuple[Array, Array]:
-    """Weights and biases that give `y` from `x`. A ReLU cuts off outputs that are below `floor`."""
-    count, mean = x.shape[2], x.mean(axis=2, keepdims=True)
+    """Weights and biases that give `y` from `x`. A ReLU cuts off outputs that are below `floor`.
+
+    The columns after the first `count` are held out.
+    """
+    mean = x[..., :count].mean(axis=2, keepdims=True)
     x -= mean
-    gram = x @ transposed(x) / count
-    prior = damp(gram, count) * old
-    moments = y @ transposed(x) / count + prior
-    solve = solver_for(layer, gram, moments)
-    weights, level = solve(moments), y.mean(axis=2, keepdims=True)
+    (x, x_out), (y, y_out), (floor, floor_out) = (np.split(a, [count], 2) for a in (x, y, floor))
+    lowest = floor_out if layer.rectified else -np.inf
+
+    def error(weights: Array, level: Array) -> float:
+        found = np.maximum(weights @ x_out + level, lowest)
+        return float(((found - np.maximum(y_out, lowest)) ** 2).sum())
+
+    gram, moments = x @ transposed(x) / count, y @ transposed(x) / count
+    level = y.mean(axis=2, keepdims=True)
+    strength = _best_strength(
+        _least_strength(x.shape[1], count),
+        lambda each: error(_ridge_fit(gram, moments, old, each), level),
+    )
+    prior = damp(gram, strength) * old
+    solve = solver_for(layer, gram, moments + prior)
+    weights = solve(moments + prior)
     # Where the dense result is cut off, any result below the floor is as good. So move those
     # targets to the nearest such value and solve again; momentum halves the steps that this takes.
     cut, previous = y <= floor, None
+    least = error(weights, level)
     for step in range(_RECTIFIED_STEPS if layer.rectified else 0):
         fitted = weights @ x + level
         ahead = fitted if previous is None else fitted + step / (step + 3) * (fitted - previous)
         targets, previous = np.where(cut, np.minimum(ahead, floor), y), fitted
-        weights = solve(targets @ transposed(x) / count + prior)
-        level = targets.mean(axis=2, keepdims=True)
+        found = solve(targets @ transposed(x) / count + prior), targets.mean(axis=2, keepdims=True)
+        if not (lower := error(*found)) < least:
+            break
+        (weights, level), least = found, lower
     return weights, level - weights @ mean

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, log_softmax, logsumexp
 
 from accc.pruning.execution import feeds_of, fixed_batch, run
 from accc.pruning.network import Network
@@ -37,11 +37,30 @@ def _margins(logits: Array, labels: Array) -> Array:
     return np.asarray(logits[rows, labels] - others.max(axis=1))
 
 
+def _level_discount(rows: Array) -> float:
+    """The share of each row's mean to take off, so that it varies no more than other directions.
+
+    A shift of all logits changes no answer, yet in some classifiers it is much of their variance.
+    """
+    level = rows.mean(axis=1, keepdims=True)
+    others = float((rows - level).var(axis=0).mean()) / (rows.shape[1] - 1)
+    return 1 - (others / float(level.var())) ** 0.5 if level.var() > others > 0 else 0.0
+
+
+def _divergence(logits: Array, wanted: Array) -> float:
+    """Kullback-Leibler, as a share of that of giving every sample the mean answer."""
+    found, wanted = (log_softmax(x.astype(np.float64), axis=1) for x in (logits, wanted))
+    mean = logsumexp(wanted, axis=0) - np.log(len(wanted))
+    lost, most = (float((np.exp(wanted) * (wanted - x)).sum()) for x in (found, mean))
+    return max(lost, 0.0) / (most if most > 1e-12 else len(wanted))
+
+
 class Scorer:
     """The reward is smooth, since a count of right answers on few samples is mostly noise.
 
-    Without labels it is the share of the dense outputs' variance that the pruned ones keep. With
-    labels it is the mean of that and of the accuracy, in which a close call counts about half.
+    It is the share of the dense outputs' variance that the pruned ones keep. Most of a classifier's
+    variance is in classes that it rejects, so half of its reward goes by the likely ones: with
+    labels the accuracy, in which a close call counts about half, and otherwise the divergence.
     """
 
     def __init__(self, dense: Network, samples: Data, origin: str) -> None:
@@ -62,7 +81,11 @@ class Scorer:
             and first.min() >= 0
             and np.allclose(first.reshape(len(first), -1).sum(axis=1), 1, atol=1e-2)
         )
+        self._discount = 0.0
         self._wanted = self._comparable(self._dense)
+        if self._classifies:
+            self._discount = _level_discount(self._wanted[0])
+            self._wanted = self._comparable(self._dense)
         self._labels = None if samples.labels is None else self._checked(samples.labels, origin)
         self.dense = self._score(self._dense)
 
@@ -87,7 +110,7 @@ class Scorer:
         if self._probabilities:
             rows = np.log(np.maximum(rows, 1e-12))
             rows -= rows.mean(axis=1, keepdims=True)
-        return [rows, *outputs[1:]]
+        return [rows - self._discount * rows.mean(axis=1, keepdims=True), *outputs[1:]]
 
     def __call__(self, network: Network) -> Score:
         return self._score(_outputs(network, self._names, self.samples))
@@ -107,7 +130,9 @@ class Scorer:
         if self._classifies:
             classes, dense_classes = found[0].argmax(axis=1), self._wanted[0].argmax(axis=1)
             agreement = float((classes == dense_classes).mean())
-            if self._labels is not None:
+            if self._labels is None:
+                reward = (reward + 1 - _divergence(found[0], self._wanted[0])) / 2
+            else:
                 accuracy = float((classes == self._labels).mean())
                 close = np.median(_margins(self._wanted[0], dense_classes)) / 4 or 1.0
                 reward = (
