@@ -18,6 +18,8 @@ from accc.runtime.formats import Array
 # Columns of input that a fit gets for each unknown, and their least and greatest number.
 _OVERSAMPLING, _FEWEST_COLUMNS, _MOST_COLUMNS = 32, 8192, 24576
 _DEPTHWISE_COLUMNS = 2048
+# Held-out columns stay in memory.
+_HELD_OUT_COLUMNS = 4608
 _COLUMNS_AT_ONCE = 4096
 _RECTIFIED_STEPS = 6
 # Each ridge that is tried is this much stronger than the last, and must gain this share of error.
@@ -166,8 +168,10 @@ class Calibration:
         fitted = feeds_of(network, samples)
         self._feeds = fitted + feeds_of(network, held_out)
         self.layers = layers
+        limits = [_MOST_COLUMNS] * len(fitted)
+        limits += [max(1, _HELD_OUT_COLUMNS // len(held_out))] * (len(self._feeds) - len(fitted))
         self._positions = {
-            layer: [self._draw(network, layer, len(samples), i) for i in range(len(self._feeds))]
+            layer: [self._draw(network, layer, len(samples), *x) for x in enumerate(limits)]
             for layer in layers
         }
         covariances = {layer: _Covariance(layer.groups) for layer in layers}
@@ -193,10 +197,10 @@ class Calibration:
             _shrink(layer, gram, weights, x, found.shape[1] - x.shape[2])
             self.statistics[layer] = Statistics(gram, mean, weights @ gram, found, x)
 
-    def _draw(self, network: Network, layer: Layer, samples: int, batch: int) -> Array:
-        """The positions at which a batch contributes columns."""
+    def _draw(self, network: Network, layer: Layer, samples: int, batch: int, most: int) -> Array:
+        """The positions at which a batch contributes columns, at `most` so many a sample."""
         columns = np.clip(_OVERSAMPLING * layer.fan_in, _FEWEST_COLUMNS, _MOST_COLUMNS)
-        wanted = -(-(_DEPTHWISE_COLUMNS if layer.depthwise else int(columns)) // samples)
+        wanted = min(most, -(-(_DEPTHWISE_COLUMNS if layer.depthwise else int(columns)) // samples))
         available = prod(layer.output_shape) // layer.output_shape[layer.axis]
         if layer.is_conv:
             available //= layer.output_shape[0]

@@ -13,6 +13,7 @@ from accc.pruning.dependences import Dependences
 from accc.pruning.layers import find_layers
 from accc.pruning.loading import normalise, read_network
 from accc.pruning.problem import Problem
+from accc.pruning.reward import Scorer
 from accc.runtime.data import Data
 
 SHAPE = [3, 6, 6]
@@ -223,6 +224,59 @@ def test_copies_of_channels_go_first_and_cost_nothing(batch):
     problem.calibrate()
     for make in (problem.space.sketch, problem.space.finish):
         assert problem.scorer(make(np.array([4]))).relative_error < 0.02
+
+
+def calibrated(model, data):
+    problem = Problem(read_network(model), data)
+    problem.calibrate()
+    return problem
+
+
+def test_scarce_data_does_not_make_the_refit_worse_than_none():
+    """36 samples, for a layer that keeps 32 independent inputs."""
+    g = Graph()
+    hidden = g.op("MatMul", g.input("x", ["n", 64]), g.constant(np.eye(64, dtype=np.float32)))
+    model = g.model(linear(g, hidden, 64, 40))
+    seen, unseen = ({"x": g.random.normal(size=[n, 64]).astype(np.float32)} for n in (48, 500))
+    space, dense = calibrated(model, Data(seen)).space, run(model, unseen)[0]
+
+    def error(make):
+        return ((run(make(np.array([32])).to_model(), unseen)[0] - dense) ** 2).mean() / dense.var()
+
+    assert error(space.finish) < 1.05 * error(space.cut)
+    assert error(space.sketch) < 1.2 * error(space.cut)  # which also restores the variance
+    assert space.parts[0].error(0.5) == pytest.approx(error(space.sketch), rel=0.2)
+
+
+def test_the_scale_of_channels_does_not_change_the_ranking():
+    def outputs(scales):
+        g = Graph()
+        x = g.op("Relu", conv(g, g.input("x", ["n", *SHAPE]), 3, 16))
+        w, filters = g.random.normal(size=[8, 16, 1, 1]), g.random.normal(size=[8, 1, 3, 3])
+        x = g.op("Relu", g.op("Conv", x, g.constant(np.float32(w * scales))))
+        x = g.op("Conv", x, g.constant(np.float32(filters / scales)), group=8)
+        space = calibrated(g.model(conv(g, x, 8, 4, 1)), data).space
+        return run(space.cut(np.array([8, 8])).to_model())[0]
+
+    data = Data({"x": np.random.default_rng(0).normal(size=[256, *SHAPE]).astype(np.float32)})
+    scales = np.geomspace(0.3, 3, 8).reshape(8, 1, 1, 1)
+    assert relative_error(outputs(scales), outputs(scales[::-1])) < 1e-5
+
+
+def test_the_reward_goes_by_what_decides_the_class():
+    def network(weights):
+        g = Graph()
+        y = g.op("MatMul", g.input("x", ["n", 50]), g.constant(np.float32(weights)))
+        return normalise(read_network(g.model(y)), data)
+
+    # Sample i has class i, and a level that all its logits share.
+    data, random = Data({"x": np.eye(50, dtype=np.float32)}), np.random.default_rng(0)
+    logits, level = 10 * np.eye(50), random.normal(0, 2, (50, 1))
+    scorer = Scorer(network(logits + level), data, "data")
+    assert scorer(network(logits)).reward > 0.98
+    # The same squared error, in the right class or in a wrong one.
+    right, wrong = (scorer(network(logits + level - 8 * np.roll(np.eye(50), k, 1))) for k in (0, 1))
+    assert right.reward < wrong.reward - 0.2
 
 
 def test_half_precision_probabilities_and_an_open_image_size():
