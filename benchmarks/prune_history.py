@@ -76,7 +76,7 @@ class Task:
 
 @cache
 def problem_of(network: str, runs: Path) -> Problem:
-    model, data, rewarded = runs / f"{network}.onnx", runs / "imagenet_search.npz", 16
+    model, data, rewarded = runs / f"{network}.onnx", runs / "imagenet_search.npz", 64
     if network in ("resnet20", "resnet56"):
         model, data = VISION / f"{network}_cifar10.onnx", VISION / "cifar10_train_1000.npz"
         rewarded = 128
@@ -94,7 +94,7 @@ def work(task: Task, deadline: float) -> None:
     earlier = [store.read_run(task.source.folder)[1]] if task.source else []
     lessons = adapt(view, earlier, VARIANTS.get(task.variant, ()))
     search = new_search("random" if task.variant == "random" else "ddpg", view, task.seed, lessons)
-    run = store.Run(task.folder, view, {"pattern": "channels"})
+    run = store.Run(task.folder, view, {"pattern": "channels"}, problem.reward)
     for _ in problem.explore(search, run, task.episodes):
         if task.is_over(len(search.episodes), search.ranked()[0].reward) or time.time() > deadline:
             break

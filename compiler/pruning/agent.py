@@ -4,16 +4,18 @@ An episode is rewarded only at its end, and its steps are deterministic, so its 
 plus the sum of its actions' advantages. The critic is fitted to that sum over whole episodes rather
 than by one-step bootstrapping, which would need hundreds of episodes to carry a reward back through
 30 layers. An advantage is a concave parabola in the action, with coefficients from a network.
+The critic's `Terrain` adds what the parabolas miss.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import block_diag, cholesky, solve_triangular
 
+from accc.pruning.experience import Experience
+from accc.pruning.harm import TRAITS
 from accc.pruning.mlp import Mlp
 from accc.pruning.states import View
+from accc.pruning.terrain import Terrain
 from accc.runtime.formats import Array
 
 _CRITIC_STEPS, _CRITIC_RATE = 60, 3e-3
@@ -24,60 +26,13 @@ _CRITIC_PRIOR, _ACTOR_PRIOR = 1e-3, 0.05
 # How firmly the actor is held near the best episode, where the critic has seen most.
 _TRUST = 2.0
 _REPLAYED = 160
-# The height is in deviations of an episode's noise.
-_KNOTS, _BUMP_WIDTH, _BUMP_HEIGHT = np.linspace(0, 1, 17), 0.09, 1.5
-
-
-@dataclass(frozen=True)
-class Experience:
-    """Episodes of one run, which share a baseline. `actions` is [episode, part].
-
-    `ratios` are those that really ran, if they ran on this network.
-    """
-
-    actions: Array
-    returns: Array
-    ratios: Array | None
-    weight: float = 1.0
-
-    def best(self, count: int) -> "Experience":
-        order = np.argsort(-self.returns, kind="stable")[:count]
-        ratios = None if self.ratios is None else self.ratios[order]
-        return Experience(self.actions[order], self.returns[order], ratios, self.weight)
-
-    def covariance(self) -> Array:
-        """Of the unknown baseline and the noise. A parabola fits the worst episodes least."""
-        gaps = self.returns.max() - self.returns
-        noise = 1 + (gaps / (np.median(gaps) + 1e-3)) ** 2
-        return np.asarray(1e4 + np.diag(noise / self.weight))
-
-
-class _Bumps:
-    """What the parabolas miss: a part's channels are few, and some matter more than others.
-
-    It is linear in narrow tents over each part's ratio. Ratios of NaN give nothing.
-    """
-
-    def __init__(self, view: View) -> None:
-        self._scales = _BUMP_HEIGHT * np.sqrt(view.shares)[:, None]
-        self.weights = np.zeros(len(view.shares) * len(_KNOTS))
-
-    def features(self, ratios: Array) -> Array:
-        tents = np.fmax(1 - np.abs(ratios[..., None] - _KNOTS) / _BUMP_WIDTH, 0)
-        return np.asarray((tents * self._scales).reshape(len(ratios), -1))
-
-    def at(self, ratios: Array) -> Array:
-        return np.asarray(self.features(ratios) @ self.weights)
-
-
-def returns_of(rewards: Sequence[float]) -> Array:
-    """Halving the loss of reward counts the same at every budget and in every network."""
-    return np.asarray(-np.log(np.maximum(1 - np.array(rewards), 1e-9)))
+# The actor sees the harm as the parabola through three ratios that are this far apart.
+_REACH = 0.08
 
 
 def weight_shapes(states: Array) -> dict[str, tuple[int, ...]]:
     """Of `Agent.weights`, for parts with these states."""
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: dict[str, tuple[int, ...]] = {"harm": (TRAITS,)}
     for name, outputs in (("actor", 1), ("critic", 2)):
         mlp = Mlp(states, outputs, np.random.default_rng(0))
         shapes |= {name: mlp.shared.shape, f"{name}_table": mlp.table.shape}
@@ -86,7 +41,8 @@ def weight_shapes(states: Array) -> dict[str, tuple[int, ...]]:
 
 class Agent:
     def __init__(self, view: View, random: np.random.Generator) -> None:
-        self._view, self._bumps = view, _Bumps(view)
+        self._view, self._harm = view, np.zeros(TRAITS)
+        self._terrain: Terrain | None = None
         self._actor, self._critic = Mlp(view.states, 1, random), Mlp(view.states, 2, random)
         self._target = Mlp(view.states, 2, random)
         self._target.parameters[:] = self._critic.parameters
@@ -94,6 +50,7 @@ class Agent:
     def weights(self) -> dict[str, Array]:
         networks = {"actor": self._actor, "critic": self._target}
         shared = {name: mlp.shared for name, mlp in networks.items()}
+        shared["harm"] = self._terrain.traits if self._terrain else self._harm
         return shared | {f"{name}_table": mlp.table for name, mlp in networks.items()}
 
     def inherit(self, weights: Mapping[str, Array]) -> None:
@@ -101,20 +58,28 @@ class Agent:
         for name, mlp in (("actor", self._actor), ("critic", self._critic)):
             mlp.inherit(weights[name], weights[f"{name}_table"])
         self._target.parameters[:] = self._critic.parameters
+        self._harm = weights["harm"]
 
     def act(self) -> Array:
         """An action for each part, from its state."""
         return self._actor()[:, 0]
 
-    def values(self, actions: Array) -> Array:
-        """The critic's sum of advantages, for each row of actions."""
+    def values(self, actions: Array, optimism: float = 0.0) -> Array:
+        """The critic's sum of advantages for each row of actions, plus `optimism` deviations."""
         smooth = self._terms(actions) @ np.concatenate(_coefficients(self._target))
-        ratios = self._view.budget.even + self._view.span * actions
-        return np.asarray(smooth + self._bumps.at(ratios))
+        ratios = self._view.ratios(actions)
+        if not self._terrain:
+            return np.asarray(smooth + self._view.harm.terms(ratios) @ self._harm)
+        mean, deviation = self._terrain.at(ratios)
+        return np.asarray(smooth + mean + optimism * deviation)
 
-    def learn(self, replay: Sequence[Experience], anchor: Array) -> None:
+    def learn(self, own: Experience | None, earlier: Sequence[Experience], anchor: Array) -> None:
         """`anchor` holds the best actions that are known."""
-        if replay := [x.best(_REPLAYED) for x in replay if len(x.returns) > 1]:
+        if own is None:  # one episode, with whatever return, only fixes the run's baseline
+            ratios = self._view.ratios(anchor[None])
+            own = Experience(anchor[None], np.zeros(1), self._view.harm.terms(ratios), ratios)
+        replay = [x.best(_REPLAYED) for x in (own, *earlier)]
+        if any(len(x.returns) > 1 for x in replay):
             self._train_critic(replay)
         self._train_actor(anchor)
 
@@ -123,15 +88,15 @@ class Agent:
         return np.column_stack([self._view.shares * actions, -self._view.shares * actions**2])
 
     def _train_critic(self, replay: Sequence[Experience]) -> None:
-        """Generalised least squares, in which baselines and bumps count as correlated noise."""
-        ratios = [
-            np.full(x.actions.shape, np.nan) if x.ratios is None else x.ratios for x in replay
+        """Generalised least squares, in which the terrain counts as correlated noise."""
+        self._terrain = terrain = Terrain(self._view, replay, self._harm)
+        rows = [
+            np.column_stack(
+                [self._terms(x.actions), x.returns - x.returns[0] - x.harms @ self._harm]
+            )
+            for x in replay
         ]
-        bumps = self._bumps.features(np.concatenate(ratios))
-        covariance = bumps @ bumps.T + block_diag(*(x.covariance() for x in replay))
-        factor = cholesky(covariance, lower=True, check_finite=False)
-        rows = [np.column_stack([self._terms(x.actions), x.returns - x.returns[0]]) for x in replay]
-        whitened = solve_triangular(factor, np.concatenate(rows), lower=True, check_finite=False)
+        whitened = terrain.whiten(np.concatenate(rows))
         terms, returns = whitened[:, :-1], whitened[:, -1]
         for _ in range(_CRITIC_STEPS):
             slope, curvature = _coefficients(self._critic)
@@ -142,12 +107,25 @@ class Agent:
             self._target.parameters += _TARGET_RATE * (
                 self._critic.parameters - self._target.parameters
             )
-        left = returns - terms @ np.concatenate(_coefficients(self._target))
-        self._bumps.weights = solve_triangular(factor, left, trans="T", lower=True) @ bumps
+        terrain.fit(returns - terms @ np.concatenate(_coefficients(self._target)))
+
+    def _harm_near(self, anchor: Array) -> Array:
+        """The slopes and curvatures of the parabolas that fit the harm around some actions."""
+        view, (low, high) = self._view, self._view.bounds
+        weights = self._terrain.weights if self._terrain else view.harm.traits @ self._harm
+        reach = min(_REACH / view.span, (high - low) / 2)
+        centre = np.clip(anchor, low + reach, high - reach)
+        below, at, above = (
+            view.harm.gains(view.ratios(anchor + np.diag(centre + move - anchor))) @ weights
+            for move in (-reach, 0, reach)
+        )
+        curvature = np.maximum(2 * at - below - above, 0) / (2 * reach**2)
+        slope = (above - below) / (2 * reach) + 2 * curvature * centre
+        return np.asarray(np.array([slope, curvature]) / view.shares)
 
     def _train_actor(self, anchor: Array) -> None:
         view, (low, high) = self._view, self._view.bounds
-        slope, curvature = _coefficients(self._target)
+        slope, curvature = np.array(_coefficients(self._target)) + self._harm_near(anchor)
         shares = view.shares_at(anchor)
         for _ in range(_ACTOR_STEPS):
             wanted = self.act()

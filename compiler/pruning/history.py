@@ -6,7 +6,9 @@ from pathlib import PurePath
 
 import numpy as np
 
-from accc.pruning.agent import Experience, returns_of, weight_shapes
+from accc.pruning.agent import weight_shapes
+from accc.pruning.experience import Experience, returns_of
+from accc.pruning.harm import Harm
 from accc.pruning.states import View
 from accc.runtime.formats import Array
 
@@ -17,11 +19,16 @@ _RUNS_USED = 4
 _NEAR = 0.02
 _TREND_RIDGE = 0.3
 _GUIDES, _ELITE = 3, 5
+# How far the harm alone misses a return, and how far its traits' weights may be from zero.
+_MISFIT, _TRAIT_SPREAD = 0.07, np.array([1.0, 0.12, 0.05])
 
 
 @dataclass(frozen=True)
 class Record:
-    """An earlier run. `layout` names and sizes its parts. Its choices are [episode, part]."""
+    """An earlier run. `layout` names and sizes its parts. Its choices are [episode, part].
+
+    `repeatable` says that with the same layout, its episodes would get the same rewards again.
+    """
 
     name: str
     states: Array
@@ -30,11 +37,14 @@ class Record:
     actions: Array
     rewards: Sequence[float]
     weights: Mapping[str, Array] | None
+    harm: Harm
+    repeatable: bool = True
 
     def check(self) -> None:
         """Raises ValueError for what could not have come from a search."""
         weights = self.weights or {}
-        if not all(np.isfinite(x).all() for x in (self.states, self.actions, *weights.values())):
+        arrays = self.states, self.actions, self.harm.curves, *weights.values()
+        if not all(np.isfinite(x).all() for x in arrays):
             raise ValueError("it holds NaN or infinity")
         if self.weights is not None and weight_shapes(self.states) != {
             name: x.shape for name, x in weights.items()
@@ -67,6 +77,14 @@ def _trend(states: Array, actions: Array) -> Array:
     return np.linalg.solve(x.T @ x + _TREND_RIDGE * np.eye(x.shape[1]), x.T @ actions)
 
 
+def _least_harm(view: View, run: Experience) -> Array:
+    """The best actions here, if errors cost what they did in an earlier run."""
+    solved = np.linalg.solve(run.covariance() * _MISFIT**2, run.harms)
+    precision = run.harms.T @ solved + np.diag(_TRAIT_SPREAD**-2)
+    traits = np.linalg.solve(precision, solved.T @ run.returns)
+    return view.least_harm(np.maximum(view.harm.traits @ traits, 1e-3))
+
+
 def adapt(view: View, records: Sequence[Record], ways: Collection[str]) -> Lessons:
     """Each part takes over what the most similar part did, corrected for their difference."""
     usable = [record for record in records if len(record.rewards) and ways]
@@ -86,12 +104,16 @@ def adapt(view: View, records: Sequence[Record], ways: Collection[str]) -> Lesso
         best = np.argsort(-returns, kind="stable")[:_ELITE]
         trend = _trend(record.states, record.actions[best].mean(axis=0))
         actions = record.actions[:, parts] + (view.states - record.states[parts]) @ trend
+        harms = record.harm.terms(record.ratios)
         if "replay" in ways:
-            fitted, ran = view.actions(view.counts(actions)), record.ratios if same else None
-            replay.append(Experience(fitted, returns, ran, likeness))
+            ran = record.ratios if same and record.repeatable else None
+            fitted = view.actions(view.counts(actions))
+            replay.append(Experience(fitted, returns, harms, ran, likeness))
         if "guide" in ways:
-            # The mean of the best episodes has shed their noise.
-            guides.append([actions[best].mean(axis=0), actions[best[0]]])
+            # The mean of the best episodes has shed their noise, but fits other parts less well.
+            elite = actions[best].mean(axis=0)
+            least = _least_harm(view, Experience(actions, returns, harms, None))
+            guides.append([elite, least] if same else [least, elite])
     first = [pair[rank] for rank in range(2) for pair in guides][:_GUIDES]
     names, episodes = [x.name for x in nearest], [len(x.rewards) for x in nearest]
     return Lessons(weights, replay, first, names, episodes)

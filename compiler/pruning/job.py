@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -110,8 +110,8 @@ def _solve(
     view = View(budget)
     lessons = adapt(view, _usable(earlier, settings), request.ways)
     settings["lessons"] = lessons.digest()
-    folder = store.runs_beside(request.output) / store.fingerprint(settings)
-    run = store.Run(folder, view, settings)
+    folder = store.folder_for(request.output, settings)
+    run = store.Run(folder, view, settings, problem.reward)
     search = new_search(request.strategy, view, request.seed, lessons)
     baselines = budget.uniform()
     episodes = len(baselines) if request.strategy == "uniform" else request.episodes
@@ -179,7 +179,13 @@ def _usable(
 ) -> list[Record]:
     """Not this very run, which is among them when it resumes in its own history."""
     others = [x for x in earlier if any(x[0].get(key) != settings[key] for key in settings)]
-    records = [record for other, record in others if other.get("pattern") == settings["pattern"]]
+    records = [
+        record
+        if all(other.get(key) == settings[key] for key in ("model", "data", "reward_samples"))
+        else replace(record, repeatable=False)
+        for other, record in others
+        if other.get("pattern") == settings["pattern"]
+    ]
     if len(records) < len(others):
         _log.info("ignoring %d earlier runs with another pattern", len(others) - len(records))
     return records

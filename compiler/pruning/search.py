@@ -5,24 +5,47 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from accc.pruning.agent import Agent, Experience, returns_of
+from accc.pruning.agent import Agent
+from accc.pruning.experience import Experience, returns_of
 from accc.pruning.history import Lessons
 from accc.pruning.states import View
 from accc.runtime.formats import Array
 
 STRATEGIES = ("ddpg", "uniform", "random")
 
-# The deviation of the exploring noise, in actions: at first, its decay an episode, and at last.
-_NOISE, _DECAY, _LEAST_NOISE = 0.18, 0.98, 0.04
-# Episodes before a new agent starts to learn, and how many an inherited one counts as having seen.
-_WARM_UP, _HEAD_START = 5, 40
-# Every so many episodes, the actor runs without noise.
+# The deviation of the exploring noise, in actions: at first, and its decay an episode.
+_NOISE, _DECAY = 0.18, 0.98
+# Episodes before a new agent starts to learn, and before it stops exploring by noise.
+# An inherited agent has those behind it.
+_WARM_UP, _NOISY_EPISODES = 5, 50
+# Every so many of the noisy episodes, the actor runs without noise.
 _GREEDY_EVERY = 3
-_REFINEMENTS, _NEIGHBOURS, _MOVE, _LEASH = 3, 64, 0.08, 1.0
 _GUIDED_EPISODES = 6
-# What a replayed episode counts at first, and the episodes after which it counts half of that.
-# Those of a less similar problem count less, and fade sooner.
-_REPLAY_WEIGHT, _REPLAY_HALF_LIFE = 0.5, 10
+# What a replayed episode counts at first, and the episodes after which it counts half of that:
+# if it would get the same reward here, and if not. Those of a less similar problem count less,
+# and fade sooner.
+_SAME_REPLAY, _OTHER_REPLAY = (3.0, 100), (0.5, 10)
+
+
+@dataclass(frozen=True)
+class _Refinement:
+    """Each round moves some parts of the best candidate so far, in `neighbours` ways.
+
+    `leash` is the price of leaving the actor's choice. With `from_best`, half of the first
+    candidates start at the best episode.
+    """
+
+    rounds: int
+    neighbours: int
+    move: float
+    leash: float
+    optimism: float
+    from_best: bool
+
+
+# Between noisy episodes the critic only rounds the actor's choice. After them, it also explores.
+_ROUNDING = _Refinement(3, 64, move=0.08, leash=1.0, optimism=0.0, from_best=False)
+_EXPLORING = _Refinement(5, 96, move=0.12, leash=0.2, optimism=0.5, from_best=True)
 
 
 @dataclass(frozen=True)
@@ -73,14 +96,15 @@ class AgentSearch(Search):
         if lessons.weights:
             self._agent.inherit(lessons.weights)
         for _ in range(_WARM_UP if lessons.replay else 0):
-            self._agent.learn(self._earlier(), view.actions(view.counts(self._agent.act())))
+            self._agent.learn(None, self._earlier(), view.actions(view.counts(self._agent.act())))
 
     def _earlier(self) -> list[Experience]:
-        age = len(self.episodes) / _REPLAY_HALF_LIFE
-        return [
-            replace(x, weight=_REPLAY_WEIGHT * x.weight / (1 + age / x.weight))
-            for x in self._lessons.replay
-        ]
+        faded = []
+        for x in self._lessons.replay:
+            weight, half_life = _OTHER_REPLAY if x.ratios is None else _SAME_REPLAY
+            age = len(self.episodes) / half_life
+            faded.append(replace(x, weight=weight * x.weight / (1 + age / x.weight)))
+        return faded
 
     def _best(self) -> Array:
         return self.view.actions(np.array(self.ranked()[0].counts))
@@ -93,26 +117,29 @@ class AgentSearch(Search):
         if guides and done < _GUIDED_EPISODES:
             guide = guides[int(np.argmax([x.reward for x in self.episodes[: len(guides)]]))]
             actions += (1 - done / _GUIDED_EPISODES) * (guide - actions)
-        age = done + (_HEAD_START if self._lessons.weights else 0)
-        deviation = max(_NOISE * _DECAY**age, _LEAST_NOISE)
+        if self._lessons.weights or done >= _NOISY_EPISODES:
+            return self._refined(actions, _EXPLORING if done else _ROUNDING)
         if (done - len(guides)) % _GREEDY_EVERY == 0 and self._has_learnt():
-            return self._refined(actions)
-        return self.view.counts(actions + self._noise(deviation))
+            return self._refined(actions, _ROUNDING)
+        return self.view.counts(actions + self._noise(_NOISE * _DECAY**done))
 
     def _has_learnt(self) -> bool:
         return len(self.episodes) >= _WARM_UP or bool(self._lessons.sources)
 
-    def _refined(self, actions: Array) -> Array:
+    def _refined(self, actions: Array, how: _Refinement) -> Array:
         """Channels are whole, so the critic picks among untried counts near the actor's choice."""
         view, random = self.view, self._random()
-        seen, shape = {x.counts for x in self.episodes}, (_NEIGHBOURS, len(actions))
+        seen, shape = {x.counts for x in self.episodes}, (how.neighbours, len(actions))
         centre = actions
-        for _ in range(_REFINEMENTS):
-            moves = random.normal(0, _MOVE, shape) * (random.random(shape) < 0.25)
+        for done in range(how.rounds):
+            moves = random.normal(0, how.move, shape) * (random.random(shape) < 0.25)
             moves[0] = 0
+            if how.from_best and not done:
+                moves[1::2] += self._best() - centre
             near = view.counts(centre + moves)
             found = view.actions(near)
-            values = self._agent.values(found) - _LEASH * (found - actions) ** 2 @ view.shares
+            values = self._agent.values(found, how.optimism)
+            values -= how.leash * (found - actions) ** 2 @ view.shares
             values -= 1e3 * np.array([tuple(counts) in seen for counts in near.tolist()])
             centre = found[best := int(values.argmax())]
         return np.asarray(near[best])
@@ -121,12 +148,10 @@ class AgentSearch(Search):
         super().observe(episode)
         if self._has_learnt():
             counts = np.array([x.counts for x in self.episodes])
-            returns, ratios = (
-                returns_of([x.reward for x in self.episodes]),
-                counts / self.view.budget.sizes,
-            )
-            own = Experience(self.view.actions(counts), returns, ratios)
-            self._agent.learn([own, *self._earlier()], self._best())
+            view, returns = self.view, returns_of([x.reward for x in self.episodes])
+            ratios = counts / view.budget.sizes
+            own = Experience(view.actions(counts), returns, view.harm.terms(ratios), ratios)
+            self._agent.learn(own, self._earlier(), self._best())
 
     def weights(self) -> Mapping[str, Array]:
         return self._agent.weights()

@@ -3,12 +3,14 @@
 import numpy as np
 
 from accc.pruning.budget import Budget
+from accc.pruning.harm import RATIOS, Harm
 from accc.runtime.formats import Array
 
 # Of each feature, in the distance by which one network's parts are matched with another's.
 _LIKENESS = np.array([1.5, 4.0, 0.5, 1.0, 1.0, 0.5, 0.0])
 
 FEATURES = len(_LIKENESS)
+_ROUNDS = 6
 
 
 def _contrast(values: Array) -> Array:
@@ -43,18 +45,39 @@ class View:
                 np.full(len(parts), even - 0.5),
             ]
         )
+        curves = np.array([[part.error(ratio) for ratio in RATIOS] for part in parts])
+        self.harm = Harm(curves, self.states, even)
         self.bounds = -even * 7 / 8 / self.span, (1 - even) / self.span
 
     def shares_at(self, actions: Array) -> Array:
-        slopes = self.budget.cost.slopes(self.budget.even + self.span * actions)
+        slopes = self.budget.cost.slopes(self.ratios(actions))
         slopes = np.maximum(slopes, 1e-3 * slopes.mean() + 1e-30)
         return np.asarray(slopes / slopes.sum())
 
+    def ratios(self, actions: Array) -> Array:
+        return np.asarray(self.budget.even + self.span * actions)
+
     def counts(self, actions: Array) -> Array:
-        return self.budget.fit(np.clip(self.budget.even + self.span * actions, -1, 2))
+        return self.budget.fit(np.clip(self.ratios(actions), -1, 2))
 
     def actions(self, counts: Array) -> Array:
         return np.asarray((counts / self.budget.sizes - self.budget.even) / self.span)
+
+    def least_harm(self, weights: Array) -> Array:
+        """The actions under which the parts' errors, so weighted, are least within the budget."""
+        budget, losses = self.budget, weights[:, None] * self.harm.curves
+        ratios = np.full(len(weights), budget.even)
+        losses = np.where(budget.even / 8 <= RATIOS, losses, np.inf)
+        # A part's cost depends on its neighbours' ratios, so settle them in a few rounds.
+        for done in range(1, _ROUNDS + 1):
+            costs = self.shares_at((ratios - budget.even) / self.span)[:, None] * RATIOS
+            low, high = -20.0, 10.0  # the logarithm of the price of cost
+            for _ in range(20):
+                middle = (low + high) / 2
+                found = RATIOS[(losses + np.exp(middle) * costs).argmin(axis=1)]
+                low, high = (low, middle) if budget.cost(found) <= budget.limit else (middle, high)
+            ratios += (found - ratios) / min(done, 2)
+        return np.asarray((ratios - budget.even) / self.span)
 
     def nearest(self, states: Array) -> Array:
         """For each of this problem's parts, the most similar of another's."""

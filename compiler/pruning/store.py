@@ -5,21 +5,23 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from accc.pruning.harm import RATIOS, TRAITS, Harm, usual_curves
 from accc.pruning.history import Record
 from accc.pruning.search import Episode
 from accc.pruning.states import FEATURES, View
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 
-FORMAT_VERSION = 1
+# Format 1 has no error curves, and its rewards come from an earlier refit.
+FORMAT_VERSION, _FIRST_FORMAT = 2, 1
 HEADER, EPISODES, AGENT = "run.json", "episodes.jsonl", "agent.safetensors"
 
 _log = logging.getLogger("accc")
@@ -42,6 +44,30 @@ def fingerprint(value: Any) -> str:
 
 def runs_beside(model: Path) -> Path:
     return model.with_suffix(".runs")
+
+
+def _stored(folder: Path) -> tuple[Any, dict[str, Any]]:
+    """A run's format and settings. One whose header is lost has neither."""
+    try:
+        header = json.loads((folder / HEADER).read_bytes())
+        return header["format_version"], dict(header["settings"])
+    except _DAMAGE:
+        return None, {}
+
+
+def folder_for(model: Path, settings: Mapping[str, Any]) -> Path:
+    """Where the run with these settings is, or will be.
+
+    A run of the first format keeps its folder, even if its history is now ranked otherwise.
+    """
+    folder = runs_beside(model) / fingerprint(settings)
+    for other in [] if folder.exists() else sorted(folder.parent.glob("*/")):
+        version, found = _stored(other)
+        if version == _FIRST_FORMAT:
+            found["lessons"] = settings["lessons"]
+        if fingerprint(found) == folder.name:
+            return other
+    return folder
 
 
 def _read_episodes(folder: Path, sizes: Sequence[int]) -> list[Episode]:
@@ -67,9 +93,18 @@ def _line(number: int, episode: Episode) -> bytes:
 
 
 class Run:
-    """Opens the folder, and makes it if it is new. `episodes` are those that it held."""
+    """Opens the folder, and makes it if it is new. `episodes` are those that it held.
 
-    def __init__(self, folder: Path, view: View, settings: Mapping[str, Any]) -> None:
+    Unless they are known to be of this format, `reward` scores them again.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        view: View,
+        settings: Mapping[str, Any],
+        reward: Callable[[Array], float],
+    ) -> None:
         self.folder, budget = folder, view.budget
         header = {
             "format_version": FORMAT_VERSION,
@@ -79,11 +114,16 @@ class Run:
             "states": view.states.tolist(),
             "even": budget.even,
             "span": view.span,
+            "curves": view.harm.curves.tolist(),
         }
-        write_atomically(folder / HEADER, json.dumps(header).encode())
         self.episodes = _read_episodes(folder, budget.sizes.tolist())
+        if self.episodes and _stored(folder)[0] != FORMAT_VERSION:
+            _log.info("scoring %d episodes of another version of accc again", len(self.episodes))
+            self.episodes = [replace(x, reward=reward(np.array(x.counts))) for x in self.episodes]
+        # The header comes last, so that it never vouches for old rewards.
         lines = [_line(*numbered) for numbered in enumerate(self.episodes, 1)]
         write_atomically(folder / EPISODES, b"".join(lines))
+        write_atomically(folder / HEADER, json.dumps(header).encode())
 
     def append(self, episode: Episode) -> None:
         self.episodes.append(episode)
@@ -102,10 +142,10 @@ def read_run(folder: Path) -> tuple[dict[str, Any], Record]:
     """A run's settings, and what can be learnt from it."""
     try:
         header = json.loads((folder / HEADER).read_bytes())
-        if header["format_version"] != FORMAT_VERSION:
+        if header["format_version"] not in (_FIRST_FORMAT, FORMAT_VERSION):
             raise Error(
                 f"the run {folder} has format {header['format_version']!r}, and this accc reads "
-                f"format {FORMAT_VERSION}; leave it out of --history"
+                f"formats {_FIRST_FORMAT} and {FORMAT_VERSION}; leave it out of --history"
             )
         sizes = header["sizes"]
         states = np.array(header["states"], float).reshape(len(sizes), FEATURES)
@@ -113,11 +153,18 @@ def read_run(folder: Path) -> tuple[dict[str, Any], Record]:
         ratios = np.array([x.counts for x in episodes]).reshape(-1, len(sizes)) / sizes
         actions = (ratios - header["even"]) / header["span"]
         weights = safetensors.numpy.load_file(folder / AGENT) if (folder / AGENT).exists() else None
+        if weights is not None:  # an agent of the first format gave errors no weight
+            weights.setdefault("harm", np.zeros(TRAITS))
+        current = header["format_version"] == FORMAT_VERSION
+        curves = np.array(header["curves"], float) if current else usual_curves(states)
+        harm = Harm(curves.reshape(len(sizes), len(RATIOS)), states, header["even"])
         layout, rewards = (
             list(zip(header["names"], sizes, strict=True)),
             [x.reward for x in episodes],
         )
-        record = Record(str(folder), states, layout, ratios, actions, rewards, weights)
+        record = Record(
+            str(folder), states, layout, ratios, actions, rewards, weights, harm, current
+        )
         record.check()
         return dict(header["settings"]), record
     except _DAMAGE as error:

@@ -1,6 +1,7 @@
 """`accc prune`, as a user runs it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,11 @@ import onnx
 import onnxruntime
 import pytest
 import tutorial_files
-from support import data_file
+from support import ROOT, data_file
 
 import accc
 from accc.cli.main import main
+from accc.pruning import store
 from accc.pruning.history import WAYS
 from accc.pruning.problem import Problem
 from accc.report.totals import seconds_of
@@ -99,8 +101,50 @@ def test_history_can_be_switched_off(prune):
     assert off["rewards"] == cold["rewards"] != warm["rewards"]
     Path(earlier["run"], "agent.safetensors").write_bytes(b"x")
     assert "damaged" in prune("--macs 0.5 --history earlier.runs", 2)["error"]
-    Path(earlier["run"], "run.json").write_text('{"format_version": 2}')
-    assert "format 2" in prune("--macs 0.5 --history earlier.runs", 2)["error"]
+    Path(earlier["run"], "run.json").write_text('{"format_version": 3}')
+    assert "format 3" in prune("--macs 0.5 --history earlier.runs", 2)["error"]
+
+
+@pytest.fixture
+def released(prune):
+    """The folders of two runs in format 1. The second has the first as its history."""
+    shutil.copytree(ROOT / "tests" / "pruning_runs", ".", dirs_exist_ok=True)
+    # The last bits of the seeded model, and so its digest, depend on the processor.
+    here, _ = store.read_run(Path(prune("--macs 0.5 --strategy uniform")["run"]))
+    folders = sorted(path.parent for path in Path().glob("[fs]*.runs/*/run.json"))
+    for folder in folders:
+        header = json.loads((folder / "run.json").read_text())
+        assert store.fingerprint(header["settings"]) == folder.name
+        header["settings"] |= {key: here[key] for key in ("model", "data")}
+        (folder / "run.json").write_text(json.dumps(header))
+    return folders
+
+
+def test_a_released_run_is_history(prune, released):
+    before = {path: path.read_bytes() for path in released[0].iterdir()}
+    _, record = store.read_run(released[0])
+    assert len(record.rewards) == 8 and "actor" in record.weights and not record.repeatable
+    cold, warm = prune("--macs 0.5"), prune("--macs 0.5 --history first.runs")
+    assert warm["history"] == [str(released[0])] and warm["rewards"] != cold["rewards"]
+    assert {path: path.read_bytes() for path in released[0].iterdir()} == before
+
+
+@pytest.mark.parametrize(("which", "moved"), [(0, False), (1, False), (1, True)])
+def test_a_released_run_resumes_with_new_rewards(prune, released, which, moved, monkeypatch):
+    options = ["--macs 0.7 -o first.onnx", "--macs 0.5 -o second.onnx --history first.runs"][which]
+    folder = released[which]
+    if moved:  # as if its history had been ranked otherwise, which is part of its ID
+        folder = folder.rename(folder.with_name("0" * 12))
+    old = store.read_run(folder)[1]
+    with monkeypatch.context() as patch:
+        patch.setattr(Problem, "reward", lambda self, counts: 1 / counts.sum())
+        result = prune(f"{options} --episodes 9")
+    new, count = store.read_run(folder)[1], len(old.rewards)
+    assert (result["run"], result["resumed_episodes"]) == (str(folder), count)
+    assert new.repeatable and (new.ratios[:count] == old.ratios).all()
+    assert result["rewards"] == new.rewards == list(1 / (new.ratios @ [16, 32]))
+    again = prune(f"{options} --episodes 9")
+    assert (again["run"], again["rewards"]) == (str(folder), new.rewards)
 
 
 @pytest.mark.parametrize("strategy", ["ddpg", "uniform"])

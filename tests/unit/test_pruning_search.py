@@ -1,11 +1,14 @@
 """The budget, the agent and its history, on a problem whose best answer is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from accc.pruning.budget import Budget
+from accc.pruning.experience import Experience, returns_of
 from accc.pruning.history import WAYS, Lessons, Record, adapt
 from accc.pruning.mlp import Mlp
 from accc.pruning.refit import dense_solver
@@ -13,6 +16,7 @@ from accc.pruning.search import Episode, new_search
 from accc.pruning.space import Cost, Part
 from accc.pruning.sparsity import masked_solver
 from accc.pruning.states import View
+from accc.pruning.terrain import Terrain
 
 
 def view_of(count, share, step=1):
@@ -77,14 +81,38 @@ def test_the_agent_nears_the_optimum_and_beats_the_baselines(cold):
     assert regret(cold) < regret(searched(cold.view, 1, "uniform")) / 10
 
 
+def record_of(search):
+    view, counts = search.view, np.array([x.counts for x in search.episodes])
+    choices = counts / 60, view.actions(counts), [x.reward for x in search.episodes]
+    return Record("earlier", view.states, view.budget.layout, *choices, search.weights(), view.harm)
+
+
+def test_what_errors_cost_carries_over_to_a_deeper_network(cold):
+    view = view_of(20, 0.5)
+    assert regret(searched(view, 1, lessons=adapt(view, [record_of(cold)], ["guide"]))) < 0.02
+
+
+def test_only_repeatable_episodes_shape_the_terrain(cold):
+    record, view = record_of(cold), view_of(8, 0.4)
+    assert adapt(view, [record], WAYS).replay[0].ratios is record.ratios
+    assert adapt(view, [replace(record, repeatable=False)], WAYS).replay[0].ratios is None
+
+
+def test_the_terrain_is_sure_only_where_episodes_ran(cold):
+    view, record = cold.view, record_of(cold)
+    returns, ratios = returns_of(record.rewards[:10]), record.ratios[:10]
+    own = Experience(record.actions[:10], returns, view.harm.terms(ratios), ratios)
+    terrain = Terrain(view, [own], np.zeros(3))
+    terrain.fit(terrain.whiten(returns))
+    (mean, near), (_, far) = terrain.at(ratios), terrain.at(1 - ratios)
+    assert np.ptp(mean - returns) < 0.1 * np.ptp(returns)
+    assert near.max() < far.min()
+
+
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("count", "share"), [(8, 0.4), (20, 0.5)])
 def test_each_way_of_history_helps_alone(cold, way, count, share):
-    actions = cold.view.actions(np.array([x.counts for x in cold.episodes]))
-    rewards = [x.reward for x in cold.episodes]
-    ratios, layout = np.array([x.counts for x in cold.episodes]) / 60, cold.view.budget.layout
-    record = Record("earlier", cold.view.states, layout, ratios, actions, rewards, cold.weights())
-    view = view_of(count, share)
+    record, view = record_of(cold), view_of(count, share)
     lessons = adapt(view, [record], [way])
     used = {"agent": lessons.weights, "replay": lessons.replay, "guide": lessons.guides}
     assert [name for name in WAYS if used[name]] == [way]

@@ -1,0 +1,76 @@
+"""What the critic's parabolas miss, as a Gaussian process over the ratios.
+
+Its smooth part is the harm of local errors. The rest is rugged: a part's channels are few, some
+matter more than their errors say, and the errors of different parts add up or cancel.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.linalg import block_diag, cholesky, solve_triangular
+from scipy.spatial.distance import cdist
+
+from accc.pruning.experience import BASELINE_VARIANCE, NOISE, Experience
+from accc.pruning.states import View
+from accc.runtime.formats import Array
+
+# Deviations of the weights of errors: those of the traits, and what is peculiar to a part.
+_TRAIT_SPREAD, _PART_SPREAD = np.array([1.0, 0.5, 0.5]), 0.3
+# Heights are in units of NOISE: of narrow tents over each ratio, of a random walk along each
+# part's error, and of what depends on all errors together and fades over their distance.
+_KNOTS, _TENT_WIDTH, _TENT_HEIGHT = np.linspace(0, 1, 17), 0.09, 0.7
+_WALK_HEIGHT, _JOINT_HEIGHT, _JOINT_REACH = 2.0, 1.5, 0.5
+
+
+class Terrain:
+    """Given `replay`, whose first run is the present one, and the traits' weights `before` it.
+
+    The parabolas are fitted to what `whiten` gives. `fit` then takes what they leave.
+    """
+
+    def __init__(self, view: View, replay: Sequence[Experience], before: Array) -> None:
+        self._view, self._before = view, before
+        sizes = [len(x.returns) for x in replay]
+        self._own = np.arange(sum(sizes)) < sizes[0]
+        self._ran = np.repeat([x.ratios is not None for x in replay], sizes)
+        self._ratios = np.concatenate([x.ratios for x in replay if x.ratios is not None])
+        self._harms = np.concatenate([x.harms for x in replay]) * _TRAIT_SPREAD / NOISE
+        covariance = self._harms @ self._harms.T + block_diag(*(x.covariance() for x in replay))
+        covariance[np.ix_(self._ran, self._ran)] += self._kernel(self._ratios, self._ratios)
+        self._factor = cholesky(covariance, lower=True, check_finite=False)
+        self.fit(np.zeros(sum(sizes)))
+
+    def whiten(self, rows: Array) -> Array:
+        return np.asarray(solve_triangular(self._factor, rows, lower=True, check_finite=False))
+
+    def fit(self, left: Array) -> None:
+        """Sets the weights of errors: `traits`, which carry over, and each part's in `weights`."""
+        harm = self._view.harm
+        self._dual = solve_triangular(self._factor, left, trans="T", lower=True)
+        self.traits = self._before + self._dual @ self._harms * _TRAIT_SPREAD / NOISE
+        peculiar = self._dual[self._ran] @ harm.gains(self._ratios) * (_PART_SPREAD / NOISE) ** 2
+        self.weights = harm.traits @ self.traits + peculiar
+
+    def at(self, ratios: Array) -> tuple[Array, Array]:
+        """For each row of ratios, the expected return apart from a constant, and its deviation."""
+        harms, near = self._view.harm.terms(ratios), self._kernel(ratios, self._ratios)
+        scaled = harms * _TRAIT_SPREAD / NOISE
+        shared = scaled @ self._harms.T + BASELINE_VARIANCE * self._own
+        shared[:, self._ran] += near
+        variance = self._kernel(ratios, ratios).diagonal() + (scaled**2).sum(axis=1)
+        variance += BASELINE_VARIANCE - (self.whiten(shared.T) ** 2).sum(axis=0)
+        mean = harms @ self.traits + near @ self._dual[self._ran]
+        return mean, NOISE * np.sqrt(np.maximum(variance, 0))
+
+    def _features(self, ratios: Array) -> Array:
+        tents = np.maximum(1 - np.abs(ratios[..., None] - _KNOTS) / _TENT_WIDTH, 0)
+        tents *= _TENT_HEIGHT * np.sqrt(self._view.shares)[:, None]
+        gains = self._view.harm.gains(ratios) * _PART_SPREAD / NOISE
+        return np.column_stack([tents.reshape(len(ratios), gains.shape[1] * len(_KNOTS)), gains])
+
+    def _kernel(self, a: Array, b: Array) -> Array:
+        x, y = self._view.harm.errors(a), self._view.harm.errors(b)
+        apart = cdist(x, y, "cityblock")
+        walk = _WALK_HEIGHT**2 * (x.sum(axis=1)[:, None] + y.sum(axis=1) - apart) / 2
+        joint = _JOINT_HEIGHT**2 * np.exp(-apart / _JOINT_REACH)
+        return np.asarray(self._features(a) @ self._features(b).T + walk + joint)
