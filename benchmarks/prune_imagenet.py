@@ -1,10 +1,10 @@
-"""Prunes ResNet-18 and MobileNet v1 to half their MACs, with and without history from ResNet-20.
+"""Prunes ResNet-18 and MobileNet v1 with `accc prune`, and measures what history saves on them.
 
-    python benchmarks/prune_imagenet.py --runs FOLDER [--networks resnet18 mobilenet_v1]
+    python benchmarks/prune_imagenet.py --runs FOLDER [--networks resnet18] [--parts accuracy]
 
-250 images of the ImageNet sample serve the search, and 500 others the final score. ResNet-18 is
+500 images of the ImageNet sample serve the search, and the 500 others the final score. ResNet-18 is
 pretrained. MobileNet v1 has seeded weights, so only its agreement with the dense model counts.
-All runs on a network share one calibration, and the best episode of all is refitted and scored.
+The history is that of ResNet-20. Results are stored in FOLDER, so a second call resumes.
 """
 
 import prune_history  # first, since it sets the number of threads
@@ -18,24 +18,23 @@ from pathlib import Path
 import numpy as np
 import onnx
 from PIL import Image
-from prune_cifar import scores
+from prune_cifar import HEADING, measure
 
-from accc.pruning import store
 from accc.pruning.execution import Stepper
 from accc.pruning.loading import read_network
-from accc.pruning.output import write_model
 from accc.runtime.formats import Array
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import networks
 
+OPTIONS = ["--macs 0.5 --episodes 40", "--macs 0.5 --strategy uniform", "--macs 0.7 --episodes 40"]
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
 
 def write_data(folder: Path) -> None:
     sample = np.load(prune_history.VISION / "imagenet_sample_1000.npz")
     jpegs = np.split(sample["jpeg_bytes"], sample["offsets"][1:-1])
-    for name, chosen in (("test", slice(1, None, 2)), ("search", slice(0, None, 4))):
+    for name, chosen in (("test", slice(1, None, 2)), ("search", slice(0, None, 2))):
         images = np.empty((len(jpegs[chosen]), 3, 224, 224), np.float16)
         for image, jpeg in zip(images, jpegs[chosen], strict=True):
             pixels = np.asarray(Image.open(io.BytesIO(jpeg.tobytes())).convert("RGB"), np.float32)
@@ -72,27 +71,18 @@ def write_dense(name: str, folder: Path) -> None:
     if name == "resnet18":
         model = networks.resnet(18, networks.pretrained_weights(name))
     else:
-        images = np.load(folder / "imagenet_search.npz")["image"][::8]
+        images = np.load(folder / "imagenet_search.npz")["image"][::16]
         model = mobilenet_v1(images.astype(np.float32))
     onnx.save(model, folder / f"{name}.onnx")
 
 
-def finish(name: str, folder: Path) -> None:
-    model, out = folder / f"{name}.onnx", folder / f"{name}-pruned.onnx"
-    if not out.exists():
-        records = [store.read_run(run)[1] for run in folder.glob(f"{name}-0.5-*")]
-        best = max(records, key=lambda record: max(record.rewards))
-        space = prune_history.problem_of(name, folder).space
-        counts = np.rint(best.ratios[np.argmax(best.rewards)] * space.sizes).astype(np.int64)
-        write_model(space.finish(counts), out, model)
-    print(f"\n{name}: share of MACs, dense and pruned accuracy, agreement: ", end="")
-    print(*scores(model, out, folder / "imagenet_test.npz"), flush=True)
-
-
 def main() -> None:
     names = ["resnet18", "mobilenet_v1"]
-    parser = prune_history.common_options(__doc__, seeds=1, episodes=20)
+    parser = prune_history.common_options(__doc__, seeds=3, episodes=30)
     parser.add_argument("--networks", nargs="+", choices=names, default=names)
+    parts = ["accuracy", "history"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--options", action="append", help="of one run; may be repeated")
     arguments = parser.parse_args()
     folder = arguments.runs
     folder.mkdir(parents=True, exist_ok=True)
@@ -101,9 +91,15 @@ def main() -> None:
     for name in arguments.networks:
         if not (folder / f"{name}.onnx").exists():
             write_dense(name, folder)
-        prune_history.measure(argparse.Namespace(**vars(arguments), transfers=[name], brief=True))
-        finish(name, folder)
-        prune_history.problem_of.cache_clear()
+        if "accuracy" in arguments.parts:
+            print(f"\n{HEADING}")
+            data, test = folder / "imagenet_search.npz", folder / "imagenet_test.npz"
+            for options in arguments.options or OPTIONS:
+                measure(folder / f"{name}.onnx", data, test, options, folder)
+        if "history" in arguments.parts:
+            chosen = argparse.Namespace(**vars(arguments), transfers=[name], brief=True)
+            prune_history.measure(chosen)
+            prune_history.problem_of.cache_clear()
 
 
 if __name__ == "__main__":
