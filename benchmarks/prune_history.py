@@ -27,7 +27,7 @@ from accc.pruning.history import WAYS, adapt
 from accc.pruning.loading import read_network
 from accc.pruning.problem import Problem
 from accc.pruning.samples import read_samples
-from accc.pruning.search import new_search
+from accc.pruning.search import AgentSearch, new_search
 from accc.pruning.states import View
 
 VISION = Path(os.environ.get("ACCC_DATA", Path(__file__).parents[2] / "shared" / "data"), "vision")
@@ -186,7 +186,11 @@ def main() -> None:
     parser = common_options(__doc__, seeds=5, episodes=50)
     parser.add_argument("--transfers", nargs="+", choices=transfers, default=transfers)
     parser.add_argument("--brief", action="store_true", help="only cold, and all three ways")
-    measure(parser.parse_args())
+    parser.add_argument("--noisy-episodes", type=int, help="of a cold start; use another FOLDER")
+    arguments = parser.parse_args()
+    if arguments.noisy_episodes is not None:
+        AgentSearch.noisy_episodes = arguments.noisy_episodes
+    measure(arguments)
 
 
 if __name__ == "__main__":

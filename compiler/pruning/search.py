@@ -15,9 +15,8 @@ STRATEGIES = ("ddpg", "uniform", "random")
 
 # The deviation of the exploring noise, in actions: at first, and its decay an episode.
 _NOISE, _DECAY = 0.18, 0.98
-# Episodes before a new agent starts to learn, and before it stops exploring by noise.
-# An inherited agent has those behind it.
-_WARM_UP, _NOISY_EPISODES = 5, 50
+# Episodes before a new agent starts to learn.
+_WARM_UP = 5
 # Every so many of the noisy episodes, the actor runs without noise.
 _GREEDY_EVERY = 3
 _GUIDED_EPISODES = 6
@@ -90,6 +89,10 @@ class UniformSearch(Search):
 
 
 class AgentSearch(Search):
+    """A new agent explores by noise for `noisy_episodes`. An inherited one has those behind it."""
+
+    noisy_episodes = 50
+
     def __init__(self, view: View, seed: int, lessons: Lessons) -> None:
         super().__init__(view, seed)
         self._agent, self._lessons = Agent(view, np.random.default_rng(seed)), lessons
@@ -117,7 +120,7 @@ class AgentSearch(Search):
         if guides and done < _GUIDED_EPISODES:
             guide = guides[int(np.argmax([x.reward for x in self.episodes[: len(guides)]]))]
             actions += (1 - done / _GUIDED_EPISODES) * (guide - actions)
-        if self._lessons.weights or done >= _NOISY_EPISODES:
+        if self._lessons.weights or done >= self.noisy_episodes:
             return self._refined(actions, _EXPLORING if done else _ROUNDING)
         if (done - len(guides)) % _GREEDY_EVERY == 0 and self._has_learnt():
             return self._refined(actions, _ROUNDING)
