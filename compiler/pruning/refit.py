@@ -279,30 +279,23 @@ def _fit(
     x -= mean
     (x, x_out), (y, y_out), (floor, floor_out) = (np.split(a, [count], 2) for a in (x, y, floor))
     lowest = floor_out if layer.rectified else -np.inf
-
-    def error(weights: Array, level: Array) -> float:
-        found = np.maximum(weights @ x_out + level, lowest)
-        return float(((found - np.maximum(y_out, lowest)) ** 2).sum())
-
     gram, moments = x @ transposed(x) / count, y @ transposed(x) / count
     level = y.mean(axis=2, keepdims=True)
-    strength = _best_strength(
-        _least_strength(x.shape[1], count),
-        lambda each: error(_ridge_fit(gram, moments, old, each), level),
-    )
-    prior = damp(gram, strength) * old
+
+    def error(strength: float) -> float:
+        found = np.maximum(_ridge_fit(gram, moments, old, strength) @ x_out + level, lowest)
+        return float(((found - np.maximum(y_out, lowest)) ** 2).sum())
+
+    prior = damp(gram, _best_strength(_least_strength(x.shape[1], count), error)) * old
     solve = solver_for(layer, gram, moments + prior)
     weights = solve(moments + prior)
     # Where the dense result is cut off, any result below the floor is as good. So move those
     # targets to the nearest such value and solve again; momentum halves the steps that this takes.
     cut, previous = y <= floor, None
-    least = error(weights, level)
     for step in range(_RECTIFIED_STEPS if layer.rectified else 0):
         fitted = weights @ x + level
         ahead = fitted if previous is None else fitted + step / (step + 3) * (fitted - previous)
         targets, previous = np.where(cut, np.minimum(ahead, floor), y), fitted
-        found = solve(targets @ transposed(x) / count + prior), targets.mean(axis=2, keepdims=True)
-        if not (lower := error(*found)) < least:
-            break
-        (weights, level), least = found, lower
+        weights = solve(targets @ transposed(x) / count + prior)
+        level = targets.mean(axis=2, keepdims=True)
     return weights, level - weights @ mean
