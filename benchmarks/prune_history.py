@@ -27,7 +27,7 @@ from accc.pruning.history import WAYS, adapt
 from accc.pruning.loading import read_network
 from accc.pruning.problem import Problem
 from accc.pruning.samples import read_samples
-from accc.pruning.search import new_search
+from accc.pruning.search import AgentSearch, new_search
 from accc.pruning.states import View
 
 VISION = Path(os.environ.get("ACCC_DATA", Path(__file__).parents[2] / "shared" / "data"), "vision")
@@ -76,7 +76,7 @@ class Task:
 
 @cache
 def problem_of(network: str, runs: Path) -> Problem:
-    model, data, rewarded = runs / f"{network}.onnx", runs / "imagenet_search.npz", 16
+    model, data, rewarded = runs / f"{network}.onnx", runs / "imagenet_search.npz", 64
     if network in ("resnet20", "resnet56"):
         model, data = VISION / f"{network}_cifar10.onnx", VISION / "cifar10_train_1000.npz"
         rewarded = 128
@@ -94,7 +94,7 @@ def work(task: Task, deadline: float) -> None:
     earlier = [store.read_run(task.source.folder)[1]] if task.source else []
     lessons = adapt(view, earlier, VARIANTS.get(task.variant, ()))
     search = new_search("random" if task.variant == "random" else "ddpg", view, task.seed, lessons)
-    run = store.Run(task.folder, view, {"pattern": "channels"})
+    run = store.Run(task.folder, view, {"pattern": "channels"}, problem.reward)
     for _ in problem.explore(search, run, task.episodes):
         if task.is_over(len(search.episodes), search.ranked()[0].reward) or time.time() > deadline:
             break
@@ -186,7 +186,11 @@ def main() -> None:
     parser = common_options(__doc__, seeds=5, episodes=50)
     parser.add_argument("--transfers", nargs="+", choices=transfers, default=transfers)
     parser.add_argument("--brief", action="store_true", help="only cold, and all three ways")
-    measure(parser.parse_args())
+    parser.add_argument("--noisy-episodes", type=int, help="of a cold start; use another FOLDER")
+    arguments = parser.parse_args()
+    if arguments.noisy_episodes is not None:
+        AgentSearch.noisy_episodes = arguments.noisy_episodes
+    measure(arguments)
 
 
 if __name__ == "__main__":
