@@ -40,7 +40,7 @@ TRANSFERS = {
     "mobilenet_v1": (("resnet20", 0.5), ("mobilenet_v1", 0.5)),
 }
 VARIANTS = {"all three": WAYS, **{f"{way} only": (way,) for way in WAYS}}
-SOURCE_EPISODES = {("resnet20", 0.65): 100, ("resnet20", 0.5): 50}
+SOURCE_EPISODES = {"ratio": 100, "network": 100, "resnet18": 50, "mobilenet_v1": 50}
 EARLY = 10
 
 
@@ -153,10 +153,7 @@ def measure(arguments: argparse.Namespace) -> None:
 
     deadline, episodes = time.time() + arguments.seconds, arguments.episodes
     baselines = ["cold"] if arguments.brief else ["cold", "random"]
-    sources = {
-        x: tasks(TRANSFERS[x][0], "cold", SOURCE_EPISODES[TRANSFERS[x][0]])
-        for x in arguments.transfers
-    }
+    sources = {x: tasks(TRANSFERS[x][0], "cold", SOURCE_EPISODES[x]) for x in arguments.transfers}
     found = {x: {v: tasks(TRANSFERS[x][1], v, episodes) for v in baselines} for x in sources}
     complete_all([task for each in sources.values() for task in each])
     for transfer, runs in found.items():
@@ -183,7 +180,7 @@ def common_options(description: str, seeds: int, episodes: int) -> argparse.Argu
 
 def main() -> None:
     transfers = ["ratio", "network"]
-    parser = common_options(__doc__, seeds=5, episodes=50)
+    parser = common_options(__doc__, seeds=5, episodes=100)
     parser.add_argument("--transfers", nargs="+", choices=transfers, default=transfers)
     parser.add_argument("--brief", action="store_true", help="only cold, and all three ways")
     parser.add_argument("--noisy-episodes", type=int, help="of a cold start; use another FOLDER")
