@@ -43,6 +43,8 @@ def library() -> Path | None:
 def environment(driver: Path) -> dict[str, str]:
     """Channels hold no more than they declare, so that a deadlock on the board is one here too."""
     defaults = {"CL_CONFIG_CHANNEL_DEPTH_EMULATION_MODE": "strict", "OCL_TBB_NUM_WORKERS": "8"}
+    # On a processor that it does not know, its compiler aborts on rounding. It needs SSE4.2 anyway.
+    defaults["CL_CONFIG_CPU_TARGET_ARCH"] = "corei7"
     return {**defaults, **os.environ, "OCL_ICD_VENDORS": str(driver), "PYOPENCL_NO_CACHE": "1"}
 
 
