@@ -10,7 +10,7 @@ from accc.dialects import looptree as lt
 from accc.dialects.index import Index, flatten
 from accc.dialects.weights import Weights
 from accc.passes.gpu import few_rows, tiled
-from accc.passes.gpu.family import ceil_div, round_up
+from accc.passes.gpu.family import ceil_div
 from accc.targets.gpu import WARP, Gpu
 
 
@@ -55,7 +55,8 @@ class FewRowsKernel(ProductKernel):
         block = flatten(digits, [1, ceil_div(extents["n"], self._columns)], self.extents)
 
         out.line("extern __shared__ __align__(16) float tile[];")
-        out.line(f"float* const {array.name} = tile + {round_up(self._inputs * self._rows, 4)};")
+        start = few_rows.sums_start(self._rows, self._inputs)
+        out.line(f"float* const {array.name} = tile + {start};")
         shape = f"{self._rows}, {self._columns}, {self._team}"
         out.line(f"TeamProduct<{shape}> product({weights}, {self.spell(block * steps)});")
         out.line("if (!await_inputs()) return;")

@@ -93,8 +93,7 @@ def packets(
 
     image = np.zeros((len(steps), warps, loads.max() + 1), _PACKET)
     image["ends"][:, :, 0] = loads
-    rank = np.arange(len(step)) - (np.cumsum(counts) - counts)[step * columns + column]
-    packet, slot = np.divmod(rank, tiled.PACKET_ENTRIES)
+    packet, slot = _seats(step * columns + column, counts)
     where = step, owners[step, column], starts[step, column] + packet
     _fill(image, where, slot, steps[step, column, entry], places.ravel()[entry])
     used = np.nonzero(lengths)
@@ -112,10 +111,15 @@ def packet_lists(weights: Array, columns: int, depth: int) -> Array:
     starts = np.cumsum([header, *-(-counts // tiled.PACKET_ENTRIES)])
     image = np.zeros(starts[-1], _PACKET)
     image.view("<i4")[: len(starts)] = starts
-    rank = np.arange(len(which)) - (np.cumsum(counts) - counts)[which]
-    packet, slot = np.divmod(rank, tiled.PACKET_ENTRIES)
+    packet, slot = _seats(which, counts)
     _fill(image, (starts[which] + packet,), slot, lists[which, entry], entry)
     return image
+
+
+def _seats(lists: Array, counts: Array) -> tuple[Array, Array]:
+    """Each non-zero's packet within its list, and its slot there. `lists` is sorted."""
+    rank = np.arange(len(lists)) - (np.cumsum(counts) - counts)[lists]
+    return np.divmod(rank, tiled.PACKET_ENTRIES)
 
 
 def _fill(

@@ -29,9 +29,13 @@ ROWS = (1, 2, 4, 8)
 _MOST_ROWS = 64
 
 
+def sums_start(rows: int, inputs: int) -> int:
+    """In floats. The sums follow a step's inputs in shared memory, and start on a vector."""
+    return round_up(inputs * rows, 4)
+
+
 def shared_bytes(rows: int, columns: int, inputs: int) -> int:
-    """Of a step's inputs, and the sums, which start on a vector."""
-    return (round_up(inputs * rows, 4) + columns * rows) * 4
+    return (sums_start(rows, inputs) + columns * rows) * 4
 
 
 def candidates(matrix: Operator, density: float, gpu: Gpu) -> Iterator[Candidate]:
@@ -62,7 +66,7 @@ class Costs:
     packet: float = 27
     round: float = 423
     finish: float = 30.1
-    dram: float = 0.8
+    dram: float = 0.8  # not fitted: the weights of a layer that is timed alone stay in L2
 
 
 def cycles(config: Config, sizes: Sizes, density: float, gpu: Gpu, c: Costs = Costs()) -> float:

@@ -204,6 +204,7 @@ class Costs:
     dram: float = 0.82
 
 
+_COSTS = Costs()
 # Compensated products wait for each step, and move four times the bytes for each weight.
 COMPENSATED_COSTS = Costs(
     launch=2460,
@@ -241,7 +242,7 @@ def _row_cycles(tile: Tile, sizes: Sizes, c: Costs) -> float:
 
 
 def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: Costs | None = None) -> float:
-    c = costs or (COMPENSATED_COSTS if tile.unit == COMPENSATED else Costs())
+    c = costs or (COMPENSATED_COSTS if tile.unit == COMPENSATED else _COSTS)
     parts = ceil_div(sizes.t, tile.taps) * ceil_div(sizes.k, tile.span)
     blocks = sizes.g * ceil_div(sizes.m, tile.rows) * ceil_div(sizes.n, tile.columns) * parts
     each = ceil_div(blocks, gpu.blocks_at_once(tile.resident, parts) // tile.resident)
