@@ -23,7 +23,8 @@ from accc.targets.gpu import Gpu
 from accc.tuning.task import Task
 
 _MOST_CONFIGS = 200
-_HOPELESS = 2.5
+# What is estimated at this many times the best is not measured.
+HOPELESS = 2.5
 
 
 def family(kernel: str) -> str:
@@ -95,13 +96,11 @@ class TileGpuPass(ModulePass):
             return None
         listed = families.candidates(operator, Gpu(self.arch, self.multiprocessors), self.tf32)
         first = listed[0]
-        kept = [
-            x
-            for x in listed[:_MOST_CONFIGS]
-            if x.config.keys() == first.config.keys() and x.cycles < _HOPELESS * first.cycles
-        ]
-        if len(kept) < 2:
+        alike = [x for x in listed if x.config.keys() == first.config.keys()]
+        if len(alike) < 2:
             return None
+        hopeful = sum(x.cycles < HOPELESS * first.cycles for x in alike[:_MOST_CONFIGS])
+        kept = alike[: max(hopeful, 2)]
         features = {"work": prod(operator.extents.values()), "bytes": moved_bytes(operator)}
         if roles := matrix_roles(operator):
             features |= as_matrix(operator, roles, roles.depth).extents
@@ -113,4 +112,5 @@ class TileGpuPass(ModulePass):
             features,
             [dict(x.config) for x in kept],
             [x.cycles / CYCLES_PER_SECOND for x in kept],
+            [x.config for x in alike[len(kept) :]],
         )

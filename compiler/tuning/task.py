@@ -11,9 +11,10 @@ from accc.tuning.space import Config
 class Task:
     """A kernel with its legal configurations, and an analytical estimate of each one's seconds.
 
-    Tasks of one `family` have the same parameters, and learn from each other; a new version of the
-    kernels needs a new family. `key` tells a task from every other of its family. `features` are
-    positive sizes, by whose ratios similar tasks are found. Configurations hold integers and text.
+    Tasks of one `family` have the same parameters, and learn from each other; only parameters with
+    a new meaning need a new family. `key` tells a task from every other of its family. `features`
+    are positive sizes, by whose ratios similar tasks are found. Configurations hold integers and
+    text. `unpromising` ones are legal too, but count only if a history has measured them.
     """
 
     family: str
@@ -21,6 +22,7 @@ class Task:
     features: Mapping[str, float]
     configs: Sequence[Config]
     estimates: Sequence[float]
+    unpromising: Sequence[Config] = ()
 
 
 @dataclass(frozen=True)

@@ -54,14 +54,18 @@ class Knowledge:
     def _is_this(self, record: Record) -> bool:
         return (record.device, record.key) == (self._device, self.task.key)
 
-    def measured(self, shipped: bool = False) -> dict[int, float]:
-        """The times of this very task's legal configurations, by number. A failure's is NaN."""
+    def _times(self, records: Sequence[Record]) -> dict[str, float]:
+        """Of this very task, by each configuration's text. A failure's is NaN."""
         return {
-            self.numbers[text]: np.nan if each.seconds is None else each.seconds
-            for record in filter(self._is_this, self._shipped if shipped else self._own)
+            canonical(each.config): np.nan if each.seconds is None else each.seconds
+            for record in filter(self._is_this, records)
             for each in record.measurements
-            if (text := canonical(each.config)) in self.numbers
         }
+
+    def measured(self) -> dict[int, float]:
+        """The user's times of the configurations in `space`, by number."""
+        times = self._times(self._own)
+        return {self.numbers[text]: time for text, time in times.items() if text in self.numbers}
 
     def _distance(self, record: Record) -> float:
         ours, theirs = self.task.features, record.features
@@ -92,11 +96,15 @@ class Knowledge:
         """The configuration to compile. It depends on nothing but the history."""
         failed: list[int] = []
         if any(map(self._is_this, [*self._own, *self._shipped])):
-            for times in (self.measured(), self.measured(shipped=True)):
+            legal = [*self.space.configs, *self.task.unpromising]
+            numbers = {canonical(config): number for number, config in enumerate(legal)}
+            for records in (self._own, self._shipped):
+                times = {numbers[x]: t for x, t in self._times(records).items() if x in numbers}
                 failed += [number for number, time in times.items() if np.isnan(time)]
                 if passed := [(time, n) for n, time in times.items() if n not in failed]:
                     seconds, best = min(passed)
-                    return Choice(self.space.configs[best], "measured", seconds, len(times))
+                    return Choice(legal[best], "measured", seconds, len(times))
+            failed = [number for number in failed if number < len(self.space)]
         # Shipped neighbours speed a search up, but choose no better than the model does alone.
         similar = [x for x in self._own if x.device == self._device and not self._is_this(x)]
         if not similar and not failed:

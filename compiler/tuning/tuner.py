@@ -57,7 +57,7 @@ class _Search:
                 self._guided.tell(measured, seconds)
             self._renew_at = 2 * self.asked + 2
             # What an untuned build would take comes first, so that tuning cannot do worse.
-            first = known.numbers[canonical(known.choice().config)]
+            first = known.numbers.get(canonical(known.choice().config))
         if (number := self._guided.ask(first)) is None:
             self.done = True
             return None

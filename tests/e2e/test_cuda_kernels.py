@@ -22,6 +22,7 @@ from accc.driver.tuning import configure, sparsity
 from accc.passes.gpu import families, few_rows, tiled
 from accc.passes.gpu.family import Candidate
 from accc.passes.gpu.planes import Plane, PlaneAxis
+from accc.tuning.task import Measurement, Record
 
 TOLERANCES = {"float32": 1e-5, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2e-2}
 
@@ -293,20 +294,51 @@ def test_choosing_by_measurement_stays_within_the_time_to_tune(tmp_path, monkeyp
     assert sum(given) == pytest.approx(40)
 
 
-def test_measurements_count_although_a_kind_of_kernel_has_none(tmp_path, monkeypatch):
-    """As in a history from before that kind was added."""
+def measured_as(nanoseconds, monkeypatch):
+    """As if the history held these times of some kinds of kernel."""
     monkeypatch.setattr(sparsity, "_has_sparse_history", lambda: True)
     monkeypatch.setattr(
         sparsity.MeasureSparsityPass,
         "_times",
         lambda _, ctx, module, layers, kernel: (
-            dict.fromkeys(layers, 100) if kernel == "dense" else {}
+            dict.fromkeys(layers, nanoseconds[kernel]) if kernel in nanoseconds else {}
         ),
     )
+
+
+def test_measurements_count_although_a_kind_of_kernel_has_none(tmp_path, monkeypatch):
+    """As in a history from before that kind was added."""
+    measured_as({"dense": 100, "tiled": 9000, "blocked": 9000}, monkeypatch)
     model = Conv(64, 64, 7, 3, pad=1, zeros=0.9).model(channels_last=True)
     (layer,) = accc.compile(model, tmp_path / "out", "cuda").report["layers"]
     assert layer["sparse"] == "dense"
     assert re.search(r"measured us are dense 0.1, .*few_rows [\d.]+ \(estimated\)", layer["reason"])
+
+
+@pytest.mark.parametrize(("zeros", "kind"), [(0.15, "dense"), (0.95, "blocked")])
+def test_on_a_slow_gpu_no_kind_wins_for_want_of_a_measurement(zeros, kind, tmp_path, monkeypatch):
+    measured_as({kind: 10_000_000}, monkeypatch)
+    model = Conv(64, 64, 28, 3, pad=1, batch=32, zeros=zeros).model(channels_last=True)
+    (layer,) = accc.compile(model, tmp_path / "out", "cuda").report["layers"]
+    assert layer["sparse"] == kind
+    assert f"{kind} 10000.0" in layer["reason"]
+
+
+def test_a_measurement_counts_however_poor_its_estimate_has_become(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCC_HISTORY", str(tmp_path / "history.sqlite"))
+    listed = []
+
+    def tune(self, layers, weights, store, seconds):
+        task = layers[0].task
+        listed.extend([task.configs[0], task.unpromising[-1]])
+        times = [Measurement(x, t, 1.0) for x, t in zip(listed, (2e-5, 1e-5), strict=True)]
+        store.add([Record(self.tunable.device, task.family, task.key, task.features, times)])
+
+    monkeypatch.setattr(configure.ConfigurePass, "_tune", tune)
+    model = Conv(64, 64, 14, 3, pad=1).model(channels_last=True)
+    for seconds in (5, None):
+        (layer,) = accc.compile(model, tmp_path / "out", "cuda", tune=seconds).report["layers"]
+        assert (layer["config"], layer["trials"]) == (listed[1], 2)
 
 
 def test_a_later_build_repeats_the_measured_kinds(tmp_path, monkeypatch):

@@ -142,3 +142,16 @@ def test_a_worker_survives_crashes_and_hangs():
     with pytest.raises(Lost, match="ValueError"):
         worker.call(60, int, "x")
     worker.close()
+
+
+def test_tuning_goes_on_from_an_unpromising_winner(tmp_path):
+    whole = task(100)
+    narrowed = replace(
+        whole, configs=CONFIGS[2:], estimates=whole.estimates[2:], unpromising=CONFIGS[:2]
+    )
+    (store := Store(tmp_path / "h")).add([record(None, 1.0)])
+    tuner = Tuner("d", store, lambda batch, _: ((i, 5.0) for i in range(len(batch))), 2)
+    assert len(tuner.tune([narrowed], [1], 60, trials=4)) == 4
+    choice = tuner.knowledge(narrowed).choice()
+    assert (choice.config, choice.trials) == (CONFIGS[1], 6)
+    assert Knowledge(narrowed, "d", [record(None)]).choice().config == CONFIGS[2]

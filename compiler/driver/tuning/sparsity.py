@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from statistics import geometric_mean
 from typing import Any
 
 from xdsl.context import Context
@@ -14,13 +15,11 @@ from accc.driver.tuning.configure import ConfigurePass
 from accc.passes.choose_sparse import Choices, ChooseSparsePass, pruned_layers
 from accc.passes.configured import CHOICE, CONFIG
 from accc.passes.gpu.family import CYCLES_PER_SECOND, SPARSITY, note
-from accc.passes.tile_gpu import family
+from accc.passes.tile_gpu import HOPELESS, family
 from accc.runtime.errors import Error
 from accc.targets.gpu import Gpu
 from accc.tuning.history import Store
 
-# A kernel whose estimate is this many times the best one's is not measured.
-_HOPELESS = 2.5
 # Of the time to tune. The rest goes to the kernels that were chosen, and to the other layers.
 _SHARE = 0.75
 
@@ -30,7 +29,8 @@ class MeasureSparsityPass(ModulePass):
     """Lay the program out once for each kind of kernel, tune that, and keep each layer's fastest.
 
     Without time to tune, it reads the same measurements from the history, so a later build repeats
-    the choice. A kernel that lacks a measurement competes with its estimate.
+    the choice. A kernel that lacks a measurement competes with its estimate, scaled by how far the
+    layer's other estimates were off.
     """
 
     name = "measure-sparsity"
@@ -58,7 +58,7 @@ class MeasureSparsityPass(ModulePass):
         contenders = defaultdict(list)
         for number, found in layers.items():
             best = min(found.cycles.values())
-            close = [k for k, time in found.cycles.items() if time < _HOPELESS * best]
+            close = [k for k, time in found.cycles.items() if time < HOPELESS * best]
             for kernel in close if len(close) > 1 else ():
                 contenders[kernel].append(number)
         until, total = 0.0, sum(map(len, contenders.values()))
@@ -102,9 +102,13 @@ class MeasureSparsityPass(ModulePass):
 
 
 def _fastest(choices: Choices, nanoseconds: dict[str, int]) -> dict[str, object]:
-    times = {k: cycles / CYCLES_PER_SECOND * 1e6 for k, cycles in choices.cycles.items()}
-    for kernel, took in nanoseconds.items():
-        times[kernel] = took / 1000 + choices.overhead[kernel] / CYCLES_PER_SECOND * 1e6
+    measured = {
+        kernel: max(took, 1) / 1000 + choices.overhead[kernel] / CYCLES_PER_SECOND * 1e6
+        for kernel, took in nanoseconds.items()
+    }
+    # The estimates are an H100's. On a slower GPU they would beat every measurement.
+    scale = geometric_mean(us / choices.cycles[kernel] for kernel, us in measured.items())
+    times = {kernel: cycles * scale for kernel, cycles in choices.cycles.items()} | measured
     listed = (f"{k} {us:.1f}" + " (estimated)" * (k not in nanoseconds) for k, us in times.items())
     return choices.note(min(times, key=times.__getitem__), f"measured us are {', '.join(listed)}")
 
