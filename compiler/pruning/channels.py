@@ -9,7 +9,8 @@ from accc.pruning.dependences import Dependences, Group
 from accc.pruning.layers import Layer, node_macs
 from accc.pruning.network import Network, Node
 from accc.pruning.ranking import Reader, rank
-from accc.pruning.refit import Calibration, dense_solver, diagonal, restoring_gain
+from accc.pruning.refit import Calibration, restoring_gain
+from accc.pruning.ridge import dense_solver, diagonal
 from accc.pruning.space import Cost, Part, Space
 from accc.runtime.formats import Array
 

@@ -20,7 +20,7 @@ _NEAR = 0.02
 _TREND_RIDGE = 0.3
 _GUIDES, _ELITE = 3, 5
 # How far the harm alone misses a return, and how far its traits' weights may be from zero.
-_MISFIT, _TRAIT_SPREAD = 0.07, np.array([1.0, 0.12, 0.05])
+_HARM_MISFIT, _GUIDE_SPREAD = 0.07, np.array([1.0, 0.12, 0.05])
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,8 @@ def _trend(states: Array, actions: Array) -> Array:
 
 def _least_harm(view: View, run: Experience) -> Array:
     """The best actions here, if errors cost what they did in an earlier run."""
-    solved = np.linalg.solve(run.covariance() * _MISFIT**2, run.harms)
-    precision = run.harms.T @ solved + np.diag(_TRAIT_SPREAD**-2)
+    solved = np.linalg.solve(run.covariance() * _HARM_MISFIT**2, run.harms)
+    precision = run.harms.T @ solved + np.diag(_GUIDE_SPREAD**-2)
     traits = np.linalg.solve(precision, solved.T @ run.returns)
     return view.least_harm(np.maximum(view.harm.traits @ traits, 1e-3))
 

@@ -31,6 +31,8 @@ from accc.runtime.formats import Array
 
 PLOT, RESULT = "search.png", "result.json"
 _THREADED_FAN_IN = 2048
+# The settings that decide the reward of some counts.
+_REWARD = "model", "data", "reward_samples", "classifier"
 
 _log = logging.getLogger("accc")
 
@@ -55,6 +57,7 @@ class Request:
     reward_samples: int | None = None
     history: Sequence[Path] = ()
     ways: Sequence[str] = WAYS
+    classifier: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -76,10 +79,13 @@ def prune(request: Request, progress: Progress) -> dict[str, Any]:
     original = read_network(request.model)
     data = read_samples(request.data, original)
     multiple = compiler.multiple(request.measure) if compiler else 1
-    problem = Problem(original, data, request.pattern, request.reward_samples, multiple)
+    problem = Problem(
+        original, data, request.pattern, request.reward_samples, multiple, request.classifier
+    )
     tester = None
     if request.test_data:
-        tester = Scorer(problem.network, read_samples(request.test_data, original), "--test-data")
+        test_data = read_samples(request.test_data, original)
+        tester = Scorer(problem.network, test_data, "--test-data", problem.scorer.classifier)
     # Threads gain nothing on small matrices, and on a busy machine they wait for each other.
     large = max(layer.fan_in for layer in problem.layers) >= _THREADED_FAN_IN
     with threadpool_limits(None if large else 1, "blas"):
@@ -140,6 +146,7 @@ def _solve(
         "resumed_episodes": resumed,
         "seconds_per_episode": median(x.seconds for x in run.episodes[:episodes]),
         "history": list(lessons.sources),
+        "classifier": problem.scorer.classifier,
         "rewards": rewards,
         "uniform_reward": uniform,
         "calibration_samples": len(problem.calibration_data),
@@ -162,7 +169,9 @@ def _settings(
     samples = hashlib.sha256()
     for array in (*data.inputs.values(), data.labels):
         samples.update(b"" if array is None else np.ascontiguousarray(array).view(np.uint8).data)
-    names = "measure", "amount", "pattern", "strategy", "seed", "reward_samples"
+    names = ["measure", "amount", "pattern", "strategy", "seed", "reward_samples"]
+    if request.classifier is not None:  # only then, so that stored runs keep their IDs
+        names.append("classifier")
     return {name: getattr(request, name) for name in names} | {
         "model": hashlib.sha256(network.to_model().SerializeToString()).hexdigest(),
         "data": samples.hexdigest(),
@@ -178,10 +187,12 @@ def _usable(
     earlier: Sequence[tuple[Mapping[str, Any], Record]], settings: Mapping[str, Any]
 ) -> list[Record]:
     """Not this very run, which is among them when it resumes in its own history."""
-    others = [x for x in earlier if any(x[0].get(key) != settings[key] for key in settings)]
+    others = [
+        x for x in earlier if any(x[0].get(k) != settings.get(k) for k in (*settings, *_REWARD))
+    ]
     records = [
         record
-        if all(other.get(key) == settings[key] for key in ("model", "data", "reward_samples"))
+        if all(other.get(key) == settings.get(key) for key in _REWARD)
         else replace(record, repeatable=False)
         for other, record in others
         if other.get("pattern") == settings["pattern"]

@@ -23,9 +23,6 @@ from accc.runtime.data import Data
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 
-# So many of the reward's samples also choose each layer's ridge.
-_HELD_OUT = 64
-
 _log = logging.getLogger("accc")
 
 
@@ -39,6 +36,7 @@ class Problem:
         pattern: str = "channels",
         rewarded: int | None = None,
         multiple: int = 1,
+        classifier: bool | None = None,
     ) -> None:
         self.network = network = normalise(original, data)
         self.layers = find_layers(network)
@@ -48,8 +46,10 @@ class Problem:
                 "if it is quantised, prune the float model"
             )
         self.macs = sum(node_macs(network, node) for node in network.nodes)
-        self.calibration_data, reward_data = divide(data, network, self.layers, rewarded)
-        self.scorer = Scorer(network, reward_data, "--data")
+        self.calibration_data, reward_data, self._held_out = divide(
+            data, network, self.layers, rewarded
+        )
+        self.scorer = Scorer(network, reward_data, "--data", classifier)
         self._rewards: dict[tuple[int, ...], float] = {}
         self._make_space = (
             self._channels(multiple) if pattern == "channels" else self._weights(pattern == "2:4")
@@ -77,8 +77,7 @@ class Problem:
 
     def calibrate(self) -> None:
         """The slow part, apart so that bad input is refused before it. It sets `space`."""
-        held_out = self.scorer.samples[:_HELD_OUT]
-        found = Calibration(self.network, self.layers, self.calibration_data, held_out)
+        found = Calibration(self.network, self.layers, self.calibration_data, self._held_out)
         self.space = self._make_space(found)
 
     def budget(self, share: float, option: str = "macs", value: float | None = None) -> Budget:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from accc.pruning.refit import dense_solver, diagonal, transposed
+from accc.pruning.ridge import dense_solver, diagonal, transposed
 from accc.runtime.formats import Array
 
 # Units are removed in at most this many rounds.

@@ -1,4 +1,4 @@
-"""Least squares: the statistics of each layer's input, and the refit of a pruned network."""
+"""The statistics of each layer's input, and the refit of a pruned network."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from functools import cached_property
 from math import prod
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
 
 from accc.pruning.execution import Feed, Stepper, feeds_of, run
 from accc.pruning.layers import Layer
 from accc.pruning.network import Network
+from accc.pruning.ridge import Solver, best_strength, damp, least_strength, ridge_fit, transposed
 from accc.runtime.data import Data
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
@@ -22,73 +22,6 @@ _DEPTHWISE_COLUMNS = 2048
 _HELD_OUT_COLUMNS = 4608
 _COLUMNS_AT_ONCE = 4096
 _RECTIFIED_STEPS = 6
-# Each ridge that is tried is this much stronger than the last, and must gain this share of error.
-_RIDGE_STEP, _RIDGE_STEPS, _WORTHWHILE = 4.0, 6, 0.002
-_FIRST_STRENGTH = 0.05
-
-# Gives W from M, for H W = M with one layer's H. Both are [group, output, unknown].
-Solver = Callable[[Array], Array]
-
-
-def transposed(x: Array) -> Array:
-    return x.swapaxes(1, 2)
-
-
-def diagonal(gram: Array) -> Array:
-    """A view that can be written."""
-    return np.asarray(np.einsum("gii->gi", gram))
-
-
-def damp(gram: Array, strength: float) -> Array:
-    """Add a ridge, which the callers centre on the old weights, and return it.
-
-    `strength` is a share of each input's variance. Inputs that are always zero stay solvable.
-    """
-    variances = diagonal(gram)
-    ridge = strength * variances + 1e-5 * (variances.mean() or 1.0)
-    variances += ridge
-    return np.asarray(ridge[:, None])
-
-
-def _least_strength(unknowns: int, columns: int) -> float:
-    return 2e-4 + 0.1 * unknowns / columns
-
-
-def _best_strength(least: float, error: Callable[[float], float]) -> float:
-    """Strengthen the ridge for as long as that lowers the error on held-out samples.
-
-    No count of columns can tell: those of one image say much the same, and a late layer's
-    channels fire on few images.
-    """
-    best, lowest = least, error(least)
-    strength = max(least, _FIRST_STRENGTH / _RIDGE_STEP)
-    for _ in range(_RIDGE_STEPS):
-        strength *= _RIDGE_STEP
-        if not (found := error(strength)) < lowest * (1 - _WORTHWHILE):
-            break
-        best, lowest = strength, found
-    return best
-
-
-def _ridge_fit(gram: Array, moments: Array, old: Array, strength: float) -> Array:
-    damped = gram.copy()
-    prior = damp(damped, strength) * old
-    return dense_solver(damped)(moments + prior)
-
-
-def dense_solver(gram: Array) -> Solver:
-    if gram.shape[1] <= 64:  # one call for all the groups of a depthwise convolution
-        inverse = np.linalg.inv(gram.astype(np.float64))
-        return lambda moments: (moments @ inverse).astype(np.float32)
-    try:
-        factors = [cho_factor(h.T, check_finite=False) for h in gram]
-    except np.linalg.LinAlgError:  # rounding has outweighed the ridge
-        stronger = gram.copy()
-        diagonal(stronger)[:] *= 1.01
-        factors = [cho_factor(h.astype(np.float64), check_finite=False) for h in stronger]
-    return lambda moments: np.stack(
-        [cho_solve(f, m.T, check_finite=False).T for f, m in zip(factors, moments, strict=True)]
-    )
 
 
 def restoring_gain(dense: Array, fitted: Array) -> Array:
@@ -249,14 +182,14 @@ class Calibration:
 
 def _shrink(layer: Layer, gram: Array, weights: Array, held_out: Array, columns: int) -> None:
     """Damp `gram` by the ridge under which half of the input channels best stand in for all."""
-    least = strength = _least_strength(layer.fan_in, columns)
+    least = strength = least_strength(layer.fan_in, columns)
     half = np.arange(layer.fan_in) // layer.taps % 2 == 0
     if not half.all():
         rows, old = gram.compress(half, 2), weights.compress(half, 2)
         kept, moments = rows.compress(half, 1), weights @ rows
         x, y = held_out.compress(half, 1), weights @ held_out
-        strength = _best_strength(
-            least, lambda each: float(((_ridge_fit(kept, moments, old, each) @ x - y) ** 2).sum())
+        strength = best_strength(
+            least, lambda each: float(((ridge_fit(kept, moments, old, each) @ x - y) ** 2).sum())
         )
     damp(gram, strength)
     gram *= (1 + least) / (1 + strength)  # a stronger ridge adds no variance
@@ -283,10 +216,10 @@ def _fit(
     level = y.mean(axis=2, keepdims=True)
 
     def error(strength: float) -> float:
-        found = np.maximum(_ridge_fit(gram, moments, old, strength) @ x_out + level, lowest)
+        found = np.maximum(ridge_fit(gram, moments, old, strength) @ x_out + level, lowest)
         return float(((found - np.maximum(y_out, lowest)) ** 2).sum())
 
-    prior = damp(gram, _best_strength(_least_strength(x.shape[1], count), error)) * old
+    prior = damp(gram, best_strength(least_strength(x.shape[1], count), error)) * old
     solve = solver_for(layer, gram, moments + prior)
     weights = solve(moments + prior)
     # Where the dense result is cut off, any result below the floor is as good. So move those

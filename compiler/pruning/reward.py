@@ -11,6 +11,10 @@ from accc.runtime.data import Data
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 
+# A trained classifier's answers hold at least this share of the information that they could, and
+# its first logit usually leads the second by less than this.
+_INFORMATIVE, _LEAD = 1 / 3, 20.0
+
 
 @dataclass(frozen=True)
 class Score:
@@ -48,11 +52,21 @@ def _level_discount(rows: Array) -> float:
 
 
 def _divergence(logits: Array, wanted: Array) -> float:
-    """Kullback-Leibler, as a share of that of giving every sample the mean answer."""
+    """Kullback-Leibler, for the mean sample."""
     found, wanted = (log_softmax(x.astype(np.float64), axis=1) for x in (logits, wanted))
-    mean = logsumexp(wanted, axis=0) - np.log(len(wanted))
-    lost, most = (float((np.exp(wanted) * (wanted - x)).sum()) for x in (found, mean))
-    return max(lost, 0.0) / (most if most > 1e-12 else len(wanted))
+    return max(float((np.exp(wanted) * (wanted - found)).sum(axis=1).mean()), 0.0)
+
+
+def _information(logits: Array) -> float:
+    """The divergence of giving every sample the mean answer."""
+    mean = logsumexp(log_softmax(logits.astype(np.float64), axis=1), axis=0, keepdims=True)
+    return _divergence(mean, logits)
+
+
+def _look_like_logits(rows: Array) -> bool:
+    """Unlike coordinates or embeddings, whose softmax is flat, fixed or saturated."""
+    lead = np.median(_margins(rows, rows.argmax(axis=1)))
+    return bool(lead < _LEAD and _information(rows) > _INFORMATIVE * np.log(min(rows.shape)))
 
 
 class Scorer:
@@ -61,9 +75,12 @@ class Scorer:
     It is the share of the dense outputs' variance that the pruned ones keep. Most of a classifier's
     variance is in classes that it rejects, so half of its reward goes by the likely ones: with
     labels the accuracy, in which a close call counts about half, and otherwise the divergence.
+    Where there are no labels, `classifier` says whether the model is one; None is for a guess.
     """
 
-    def __init__(self, dense: Network, samples: Data, origin: str) -> None:
+    def __init__(
+        self, dense: Network, samples: Data, origin: str, classifier: bool | None = None
+    ) -> None:
         self.samples = samples
         # A class index or a mask says too little about how near an answer is.
         values = dense.shell.graph.output
@@ -75,22 +92,30 @@ class Scorer:
         if not all(np.isfinite(x).all() for x in self._dense):
             raise Error(f"the model gives NaN or infinity on {origin}; check the data's scale")
         first = self._dense[0]
-        self._classifies = len(first) == len(samples) and sum(n > 1 for n in first.shape[1:]) == 1
+        self._has_rows = len(first) == len(samples) and sum(n > 1 for n in first.shape[1:]) == 1
+        if classifier and not self._has_rows:
+            raise Error(
+                f"the output {self._names[0]!r} is not one row of class scores for each sample; "
+                "leave out --classifier"
+            )
+        rows = first.reshape(len(first), -1)
         self._probabilities = bool(
-            self._classifies
-            and first.min() >= 0
-            and np.allclose(first.reshape(len(first), -1).sum(axis=1), 1, atol=1e-2)
+            self._has_rows and rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, atol=1e-2)
         )
+        if classifier is None:
+            classifier = self._has_rows and (self._probabilities or _look_like_logits(rows))
+        self.classifier = classifier or samples.labels is not None
+        self._probabilities &= self.classifier
         self._discount = 0.0
         self._wanted = self._comparable(self._dense)
-        if self._classifies:
+        if self._has_rows and self.classifier:
             self._discount = _level_discount(self._wanted[0])
             self._wanted = self._comparable(self._dense)
         self._labels = None if samples.labels is None else self._checked(samples.labels, origin)
         self.dense = self._score(self._dense)
 
     def _checked(self, labels: Array, origin: str) -> Array:
-        if not self._classifies:
+        if not self._has_rows:
             raise Error(
                 f"{origin} has labels, but the output {self._names[0]!r} is not one row of class "
                 "scores for each sample; leave them out to score by agreement"
@@ -104,7 +129,7 @@ class Scorer:
 
     def _comparable(self, outputs: list[Array]) -> list[Array]:
         """With class scores as rows of logits."""
-        if not self._classifies:
+        if not self._has_rows:
             return outputs
         rows = outputs[0].reshape(len(outputs[0]), -1)
         if self._probabilities:
@@ -127,17 +152,19 @@ class Scorer:
             for x, y in zip(found, self._wanted, strict=True)
         ]
         reward, accuracy, agreement = 1 - float(np.mean(lost)), None, None
-        if self._classifies:
+        if self._has_rows:
             classes, dense_classes = found[0].argmax(axis=1), self._wanted[0].argmax(axis=1)
             agreement = float((classes == dense_classes).mean())
-            if self._labels is None:
-                reward = (reward + 1 - _divergence(found[0], self._wanted[0])) / 2
-            else:
+            if self._labels is not None:
                 accuracy = float((classes == self._labels).mean())
                 close = np.median(_margins(self._wanted[0], dense_classes)) / 4 or 1.0
                 reward = (
                     reward + float(expit(_margins(found[0], self._labels) / close).mean())
                 ) / 2
+            elif self.classifier:
+                most = _information(self._wanted[0])
+                share = _divergence(found[0], self._wanted[0]) / (most if most > 1e-12 else 1.0)
+                reward = (reward + 1 - share) / 2
         difference = np.linalg.norm(outputs[0] - self._dense[0])
         error = float(difference / (np.linalg.norm(self._dense[0]) or 1.0))
         return Score(reward, accuracy, agreement, error)

@@ -14,8 +14,8 @@ from accc.runtime.artifact import TensorSpec
 from accc.runtime.data import Data, read_data
 from accc.runtime.errors import Error
 
-_REWARD_SAMPLES, _CALIBRATION_SAMPLES = 256, 1024
-# The refit holds about two layers' inputs for all calibration samples.
+_REWARD_SAMPLES, _CALIBRATION_SAMPLES, _HELD_OUT_SAMPLES = 256, 1024, 64
+# The refit holds about two layers' inputs for all calibration and held-out samples.
 _CALIBRATION_BYTES = 2 << 30
 
 
@@ -41,8 +41,11 @@ def read_samples(path: Path, network: Network) -> Data:
 
 def divide(
     data: Data, network: Network, layers: Sequence[Layer], rewarded: int | None
-) -> tuple[Data, Data]:
-    """Samples for calibration and others for the reward. The same for every seed."""
+) -> tuple[Data, Data, Data]:
+    """Samples for calibration, others for the reward, and those of the latter that choose ridges.
+
+    They are the same for every seed.
+    """
     rewarded = rewarded or min(_REWARD_SAMPLES, -(-len(data) // 4))
     if rewarded >= len(data):
         raise Error(
@@ -50,6 +53,8 @@ def divide(
             "none for calibration; give more samples, or lower --reward-samples"
         )
     widest = max(prod(layer.input_shape) for layer in layers) // network.batch
-    most = int(np.clip(_CALIBRATION_BYTES // (8 * widest + 1), 16, _CALIBRATION_SAMPLES))
+    room = max(_CALIBRATION_BYTES // (8 * widest + 1), 16)
+    held_out = min(_HELD_OUT_SAMPLES, rewarded, room // 4)
+    most = min(room - held_out, _CALIBRATION_SAMPLES)
     order = np.random.default_rng(0).permutation(len(data))  # files are often sorted by class
-    return data[order[rewarded:][:most]], data[order[:rewarded]]
+    return data[order[rewarded:][:most]], data[order[:rewarded]], data[order[:held_out]]

@@ -11,14 +11,8 @@ import numpy as np
 
 from accc.pruning.layers import Layer
 from accc.pruning.network import Network
-from accc.pruning.refit import (
-    Calibration,
-    Solver,
-    dense_solver,
-    diagonal,
-    restoring_gain,
-    transposed,
-)
+from accc.pruning.refit import Calibration, restoring_gain
+from accc.pruning.ridge import Solver, dense_solver, diagonal, transposed
 from accc.pruning.space import Cost, Part, Space
 from accc.runtime.formats import Array
 

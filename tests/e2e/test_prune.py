@@ -72,6 +72,14 @@ def test_the_seed_fixes_the_search_and_test_data_does_not_steer_it(prune):
     assert first["rewards"] == second["rewards"] != prune("--macs 0.5 --seed 1")["rewards"]
 
 
+def test_the_user_says_whether_unlabelled_outputs_are_classes(prune):
+    np.savez("bare.npz", image=np.load("data.npz")["image"])
+    yes, no = (prune(f"--macs 0.5 --data bare.npz --{x}classifier") for x in ("", "no-"))
+    assert (yes["classifier"], no["classifier"]) == (True, False)
+    assert yes["run"] != no["run"] and yes["rewards"][0] != no["rewards"][0]
+    assert prune("--macs 0.5 --no-classifier")["classifier"], "labels settle it"
+
+
 def test_an_interrupted_run_resumes(prune, monkeypatch):
     prune("--macs 0.7")
     options = "--macs 0.5 --history out.runs"  # which will hold the run itself

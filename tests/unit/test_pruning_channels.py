@@ -9,6 +9,7 @@ import pytest
 from networks import Graph
 
 from accc.analysis.check import reference, relative_error
+from accc.pruning import samples
 from accc.pruning.dependences import Dependences
 from accc.pruning.layers import find_layers
 from accc.pruning.loading import normalise, read_network
@@ -265,9 +266,7 @@ def test_the_scale_of_channels_does_not_change_the_ranking():
 
 def test_the_reward_goes_by_what_decides_the_class():
     def network(weights):
-        g = Graph()
-        y = g.op("MatMul", g.input("x", ["n", 50]), g.constant(np.float32(weights)))
-        return normalise(read_network(g.model(y)), data)
+        return affine(weights, np.zeros(50), data)
 
     # Sample i has class i, and a level that all its logits share.
     data, random = Data({"x": np.eye(50, dtype=np.float32)}), np.random.default_rng(0)
@@ -277,6 +276,36 @@ def test_the_reward_goes_by_what_decides_the_class():
     # The same squared error, in the right class or in a wrong one.
     right, wrong = (scorer(network(logits + level - 8 * np.roll(np.eye(50), k, 1))) for k in (0, 1))
     assert right.reward < wrong.reward - 0.2
+
+
+def affine(weights, bias, data):
+    g = Graph()
+    y = g.op("MatMul", g.input("x", ["n", len(weights)]), g.constant(np.float32(weights)))
+    return normalise(read_network(g.model(g.op("Add", y, g.constant(np.float32(bias))))), data)
+
+
+@pytest.mark.parametrize(
+    ("scale", "offsets", "classifier"),
+    [(0.01, 0, None), (1, 0, None), (1000, 0, None), (20, 1, None), (8, 0, False)],
+)
+def test_the_reward_of_a_regression_has_no_unit(scale, offsets, classifier):
+    random = np.random.default_rng(0)
+    data = Data({"x": random.normal(size=(200, 16)).astype(np.float32)})
+    weights, shared = random.normal(0, 0.25, (16, 4)), random.normal(0, 0.25, (16, 1))
+    bias = offsets * np.array([100, 100, 220, 140])
+    scorer = Scorer(affine(scale * (weights + shared), bias, data), data, "data", classifier)
+    x = data.inputs["x"]
+    lost = ((x @ shared) ** 2).mean() / (x @ (weights + shared)).var(axis=0).mean()
+    assert scorer(affine(scale * weights, bias, data)).reward == pytest.approx(1 - lost, abs=1e-4)
+
+
+@pytest.mark.parametrize(("room", "sizes"), [(1, (12, 4)), (100, (75, 25)), (999, (300, 64))])
+def test_held_out_samples_count_towards_the_memory_limit(room, sizes, monkeypatch):
+    monkeypatch.setattr(samples, "_CALIBRATION_BYTES", room * (8 * 16 + 1))
+    data = Data({"x": np.ones((400, 16), np.float32)})
+    network = affine(np.ones((16, 4)), np.ones(4), data)
+    fitted, rewarded, held_out = samples.divide(data, network, find_layers(network), None)
+    assert (len(fitted), len(held_out), len(rewarded)) == (*sizes, 100)
 
 
 def test_half_precision_probabilities_and_an_open_image_size():

@@ -11,7 +11,7 @@ from accc.pruning.budget import Budget
 from accc.pruning.experience import Experience, returns_of
 from accc.pruning.history import WAYS, Lessons, Record, adapt
 from accc.pruning.mlp import Mlp
-from accc.pruning.refit import dense_solver
+from accc.pruning.ridge import dense_solver
 from accc.pruning.search import Episode, new_search
 from accc.pruning.space import Cost, Part
 from accc.pruning.sparsity import masked_solver

@@ -50,6 +50,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--episodes", metavar="N", type=int, default=100, help="default: 100")
     add("--seed", metavar="N", type=int, default=0, help="default: 0")
     add("--reward-samples", metavar="N", type=int, help="default: a quarter, and at most 256")
+    add(
+        "--classifier",
+        action=argparse.BooleanOptionalAction,
+        help="whether unlabelled outputs are class scores; default: by their look",
+    )
     add("--history", metavar="PATH", type=Path, action="append", default=[], help="earlier runs")
     for way, text in _WAYS.items():
         add(f"--no-history-{way}", action="store_true", help=text)
@@ -103,6 +108,7 @@ def _request(arguments: argparse.Namespace) -> "Request":
         reward_samples=arguments.reward_samples,
         history=arguments.history,
         ways=[way for way in _WAYS if not getattr(arguments, f"no_history_{way}")],
+        classifier=arguments.classifier,
     )
 
 
