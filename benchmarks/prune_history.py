@@ -4,7 +4,8 @@
 
 Runs are stored in FOLDER as they go: a second call resumes, or only prints the tables. "To match N"
 is the median number of episodes to reach the median reward of cold starts of N episodes. For a cold
-start it is the episode in which it found its own best. A run with history stops at the last goal.
+start it is the episode in which it found its own best. The second table scores each run's best
+episode so far on images that no search sees, and counts cold starts by the same rule as the others.
 """
 
 import os
@@ -12,6 +13,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # a core for each job
 
 import argparse
+import json
 import multiprocessing
 import time
 from collections.abc import Sequence
@@ -26,6 +28,7 @@ from accc.pruning import store
 from accc.pruning.history import WAYS, adapt
 from accc.pruning.loading import read_network
 from accc.pruning.problem import Problem
+from accc.pruning.reward import Scorer
 from accc.pruning.samples import read_samples
 from accc.pruning.search import AgentSearch, new_search
 from accc.pruning.states import View
@@ -41,6 +44,7 @@ TRANSFERS = {
 }
 VARIANTS = {"all three": WAYS, **{f"{way} only": (way,) for way in WAYS}}
 SOURCE_EPISODES = {"ratio": 100, "network": 100, "resnet18": 50, "mobilenet_v1": 50}
+CIFAR = "resnet20", "resnet56"
 EARLY = 10
 
 
@@ -53,37 +57,56 @@ class Task:
     seed: int
     episodes: int
     source: "Task | None" = None
-    goal: float = np.inf
+    validated: bool = False
 
     @property
     def folder(self) -> Path:
         name = f"{self.network}-{self.share}-{self.variant.replace(' ', '-')}-{self.seed}"
         return self.runs / name
 
-    def curve(self) -> list[float]:
-        """The best reward after each stored episode."""
+    def rewards(self) -> list[float]:
         if not (self.folder / store.HEADER).exists():
             return []
-        rewards = store.read_run(self.folder)[1].rewards[: self.episodes]
-        return list(np.maximum.accumulate(rewards))
+        return list(store.read_run(self.folder)[1].rewards[: self.episodes])
 
-    def is_over(self, episodes: int, best: float) -> bool:
-        return episodes >= self.episodes or (episodes >= EARLY and best >= self.goal)
+    def curve(self) -> list[float]:
+        """The best reward after each stored episode."""
+        return list(np.maximum.accumulate(self.rewards()))
+
+    def leaders(self) -> list[str]:
+        """The number of the best episode so far, after each."""
+        rewards = self.rewards()
+        return [str(np.argmax(rewards[: done + 1])) for done in range(len(rewards))]
+
+    def unseen(self) -> dict[str, float]:
+        """The rewards of leaders on unseen images."""
+        path = self.folder / "unseen.json"
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def unscored(self) -> set[str]:
+        return set(self.leaders()) - self.unseen().keys() if self.validated else set()
 
     def is_done(self) -> bool:
-        return bool(curve := self.curve()) and self.is_over(len(curve), curve[-1])
+        return len(self.rewards()) >= self.episodes and not self.unscored()
 
 
 @cache
 def problem_of(network: str, runs: Path) -> Problem:
     model, data, rewarded = runs / f"{network}.onnx", runs / "imagenet_search.npz", 64
-    if network in ("resnet20", "resnet56"):
+    if network in CIFAR:
         model, data = VISION / f"{network}_cifar10.onnx", VISION / "cifar10_train_1000.npz"
-        rewarded = 128
+        rewarded = None
     original = read_network(model)
-    problem = Problem(original, read_samples(data, original), rewarded=rewarded)
+    problem = Problem(original, read_samples(data, original), rewarded=rewarded, classifier=True)
     problem.calibrate()
     return problem
+
+
+@cache
+def validator(network: str, runs: Path) -> Scorer:
+    """On the first 1,000 test images. The last 1,000 are kept for final scores."""
+    dense = problem_of(network, runs).network
+    return Scorer(dense, read_samples(VISION / "cifar10_test_2000.npz", dense)[:1000], "the test")
 
 
 def work(task: Task, deadline: float) -> None:
@@ -96,8 +119,13 @@ def work(task: Task, deadline: float) -> None:
     search = new_search("random" if task.variant == "random" else "ddpg", view, task.seed, lessons)
     run = store.Run(task.folder, view, {"pattern": "channels"}, problem.reward)
     for _ in problem.explore(search, run, task.episodes):
-        if task.is_over(len(search.episodes), search.ranked()[0].reward) or time.time() > deadline:
-            break
+        if time.time() > deadline:
+            return
+    scores = task.unseen()
+    for number in task.unscored():
+        network = problem.space.sketch(np.array(run.episodes[int(number)].counts))
+        scores[number] = validator(task.network, task.runs)(network).reward
+    store.write_atomically(task.folder / "unseen.json", json.dumps(scores).encode())
 
 
 def complete(tasks: Sequence[Task], jobs: int, deadline: float) -> None:
@@ -118,28 +146,56 @@ def needed(curve: Sequence[float], goal: float) -> float:
     return next((i for i, best in enumerate(curve, 1) if best >= goal), np.inf)
 
 
-def print_table(transfer: str, runs: dict[str, list[Task]], episodes: int) -> None:
-    source, target = TRANSFERS[transfer]
+def print_rows(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print(f"\n| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|")
+    for cells in rows:
+        print(f"| {' | '.join(cells)} |")
+
+
+def saving(variant: str, each: Sequence[float], cold: Sequence[float], episodes: int) -> str:
+    if (middle := median(each)) > episodes:
+        return f"over {episodes}"
+    return f"{middle:g}" + ("" if variant == "cold" else f" ({median(cold) / middle:.1f}x)")
+
+
+def by_seed(each: Sequence[float]) -> str:
+    return ", ".join("-" if n == np.inf else str(n) for n in each)
+
+
+def rewards_after(curves: Sequence[Sequence[float]], episodes: Sequence[int]) -> list[str]:
+    return [f"{median(curve[n - 1] for curve in curves):.4f}" for n in episodes]
+
+
+def print_table(runs: dict[str, list[Task]], episodes: int) -> None:
     curves = {variant: [task.curve() for task in tasks] for variant, tasks in runs.items()}
-    lengths = [episodes // 4, episodes // 2, episodes]
-    print("\nFrom {} at {} of its MACs to {} at {}\n".format(*source, *target))
-    headings = ["Search", *(f"To match {n}" for n in lengths), f"Each seed, to match {episodes}"]
-    headings += ["Reward after 1", f"After {EARLY}", f"After {episodes}"]
-    print(f"| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|")
+    lengths, points = [episodes // 4, episodes // 2, episodes], [1, min(EARLY, episodes), episodes]
+    rows = []
     for variant, own in curves.items():
         cells = [variant]
         for length in lengths:
             finals = [curve[length - 1] for curve in curves["cold"]]
             cold = list(map(needed, curves["cold"], finals))
             each = cold if variant == "cold" else [needed(x, median(finals)) for x in own]
-            middle = median(each)
-            saving = "" if variant == "cold" else f" ({median(cold) / middle:.1f}x)"
-            cells.append(f"{middle:g}{saving}" if middle <= episodes else f"over {episodes}")
-        cells.append(", ".join(f"{n}" if n <= episodes else "-" for n in each))
-        for episode in (1, EARLY, episodes):
-            ran = all(len(curve) >= episode for curve in own)
-            cells.append(f"{median(curve[episode - 1] for curve in own):.4f}" if ran else "-")
-        print(f"| {' | '.join(cells)} |")
+            cells.append(saving(variant, each, cold, episodes))
+        rows.append([*cells, by_seed(each), *rewards_after(own, points)])
+    headings = ["Search", *(f"To match {n}" for n in lengths), f"Each seed, to match {episodes}"]
+    print_rows([*headings, *(f"Reward after {n}" for n in points)], rows)
+
+
+def print_unseen(runs: dict[str, list[Task]], episodes: int) -> None:
+    curves = {
+        variant: [list(map(task.unseen().__getitem__, task.leaders())) for task in tasks]
+        for variant, tasks in runs.items()
+    }
+    goal = median(curve[-1] for curve in curves["cold"])
+    counts = {variant: [needed(curve, goal) for curve in own] for variant, own in curves.items()}
+    points = [1, min(EARLY, episodes), episodes // 2, episodes]
+    rows = [
+        [v, saving(v, x, counts["cold"], episodes), by_seed(x), *rewards_after(curves[v], points)]
+        for v, x in counts.items()
+    ]
+    headings = ["Search", f"To match {episodes} on unseen images", "Each seed"]
+    print_rows([*headings, *(f"Unseen reward after {n}" for n in points)], rows)
 
 
 def measure(arguments: argparse.Namespace) -> None:
@@ -147,25 +203,25 @@ def measure(arguments: argparse.Namespace) -> None:
         seeds = range(arguments.seeds)
         return [Task(arguments.runs, *problem, variant, seed, episodes) for seed in seeds]
 
-    def complete_all(more: Sequence[Task] = ()) -> None:
-        every = [task for runs in found.values() for each in runs.values() for task in each]
-        complete([*every, *more], arguments.jobs, deadline)
+    def judged(transfer: str, variant: str) -> list[Task]:
+        target = TRANSFERS[transfer][1]
+        return [
+            replace(x, source=source if variant in VARIANTS else None, validated=target[0] in CIFAR)
+            for x, source in zip(tasks(target, variant, episodes), sources[transfer], strict=True)
+        ]
 
     deadline, episodes = time.time() + arguments.seconds, arguments.episodes
-    baselines = ["cold"] if arguments.brief else ["cold", "random"]
+    variants = ["cold", "all three"] if arguments.brief else ["cold", *VARIANTS, "random"]
     sources = {x: tasks(TRANSFERS[x][0], "cold", SOURCE_EPISODES[x]) for x in arguments.transfers}
-    found = {x: {v: tasks(TRANSFERS[x][1], v, episodes) for v in baselines} for x in sources}
-    complete_all([task for each in sources.values() for task in each])
-    for transfer, runs in found.items():
-        goal = median(task.curve()[-1] for task in runs["cold"])
-        for variant in list(VARIANTS)[: 1 if arguments.brief else None]:
-            runs[variant] = [
-                replace(cold, variant=variant, source=source, goal=goal)
-                for cold, source in zip(runs["cold"], sources[transfer], strict=True)
-            ]
-    complete_all()
-    for transfer, runs in found.items():
-        print_table(transfer, runs, episodes)
+    complete([task for each in sources.values() for task in each], arguments.jobs, deadline)
+    for transfer in sources:
+        runs = {variant: judged(transfer, variant) for variant in variants}
+        complete([task for each in runs.values() for task in each], arguments.jobs, deadline)
+        source, target = TRANSFERS[transfer]
+        print("\nFrom {} at {} of its MACs to {} at {}".format(*source, *target))
+        print_table(runs, episodes)
+        if target[0] in CIFAR:
+            print_unseen(runs, episodes)
 
 
 def common_options(description: str, seeds: int, episodes: int) -> argparse.ArgumentParser:
