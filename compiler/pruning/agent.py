@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from accc.pruning.experience import Experience
+from accc.pruning.experience import NOISE, Experience
 from accc.pruning.harm import TRAITS
 from accc.pruning.mlp import Mlp
 from accc.pruning.states import View
@@ -64,14 +64,14 @@ class Agent:
         """An action for each part, from its state."""
         return self._actor()[:, 0]
 
-    def values(self, actions: Array, optimism: float = 0.0) -> Array:
-        """The critic's sum of advantages for each row of actions, plus `optimism` deviations."""
+    def values(self, actions: Array) -> tuple[Array, Array]:
+        """The critic's sum of advantages for each row of actions, and its deviation."""
         smooth = self._terms(actions) @ np.concatenate(_coefficients(self._target))
         ratios = self._view.ratios(actions)
         if not self._terrain:
-            return np.asarray(smooth + self._view.harm.terms(ratios) @ self._harm)
+            return smooth + self._view.harm.terms(ratios) @ self._harm, np.full(len(ratios), NOISE)
         mean, deviation = self._terrain.at(ratios)
-        return np.asarray(smooth + mean + optimism * deviation)
+        return smooth + mean, deviation
 
     def learn(self, own: Experience | None, earlier: Sequence[Experience], anchor: Array) -> None:
         """`anchor` holds the best actions that are known."""

@@ -59,6 +59,31 @@ class Budget:
             counts = np.where(self.allows(more)[:, None], more, counts)
         return counts.reshape(ratios.shape)
 
+    def trades(self, counts: Array, reach: float, random: np.random.Generator) -> Array:
+        """Each row with one or two ratios moved by about `reach`, which a few other parts pay for.
+
+        Unlike `fit`, it leaves the rest exactly as they are. Rows that do not fit are left out.
+        """
+        counts, rows = counts.copy(), np.arange(len(counts))
+        prices = self.cost.slopes(counts.mean(axis=0) / self.sizes) / self.sizes
+
+        def add(parts: Array, steps: Array) -> None:
+            # A whole part need not be a whole number of steps.
+            step = self._steps[parts]
+            moved = (np.ceil(counts[rows, parts] / step) + steps) * step
+            counts[rows, parts] = np.clip(moved, self._least[parts], self.sizes[parts])
+
+        for chance in (1.0, 0.3):
+            parts = random.integers(len(self.sizes), size=len(rows))
+            moves = random.normal(0, reach * random.choice([0.3, 1.0], len(rows)))
+            steps = np.sign(moves) * np.ceil(np.abs(moves) * (self.sizes / self._steps)[parts])
+            add(parts, steps * (random.random(len(rows)) < chance))
+        for share in (random.choice([0.5, 1.0], len(rows)), 1.0, 1.0):
+            parts = random.integers(len(self.sizes), size=len(rows))
+            left = share * (self.limit - self.cost.each(counts / self.sizes))
+            add(parts, np.floor(left / np.maximum(prices * self._steps, 1e-30)[parts]))
+        return np.asarray(counts[self.allows(counts)])
+
     def uniform(self) -> list[Array]:
         """One ratio for all parts; and one for those outside residual streams, if that can fit."""
         coupled = np.array([part.coupled for part in self.parts])

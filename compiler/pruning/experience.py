@@ -11,7 +11,8 @@ from accc.runtime.formats import Array
 NOISE = 1 / 30
 # Of a run's unknown baseline.
 BASELINE_VARIANCE = 1e4
-_MISFIT = 0.1
+# The same counts always get the same reward, so the terrain may pass almost through each episode.
+_MISFIT = 0.003
 
 
 def returns_of(rewards: Sequence[float]) -> Array:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.stats import norm
 
 from accc.pruning.agent import Agent
 from accc.pruning.experience import Experience, returns_of
@@ -24,27 +25,12 @@ _GUIDED_EPISODES = 6
 # if it would get the same reward here, and if not. Those of a less similar problem count less,
 # and fade sooner.
 _SAME_REPLAY, _OTHER_REPLAY = (3.0, 100), (0.5, 10)
-
-
-@dataclass(frozen=True)
-class _Refinement:
-    """Each round moves some parts of the best candidate so far, in `neighbours` ways.
-
-    `leash` is the price of leaving the actor's choice. With `from_best`, half of the first
-    candidates start at the best episode.
-    """
-
-    rounds: int
-    neighbours: int
-    move: float
-    leash: float
-    optimism: float
-    from_best: bool
-
-
-# Between noisy episodes the critic only rounds the actor's choice. After them, it also explores.
-_ROUNDING = _Refinement(3, 64, move=0.08, leash=1.0, optimism=0.0, from_best=False)
-_EXPLORING = _Refinement(5, 96, move=0.12, leash=0.2, optimism=0.5, from_best=True)
+# The critic rounds the actor's choice in so many rounds, each of so many moves of this deviation.
+_ROUNDS, _MOVES, _MOVE = 3, 64, 0.08
+# It explores in so many rounds, each of so many trades of this reach from the best few candidates.
+_TRADING_ROUNDS, _TRADES, _REACH, _CANDIDATES = 8, 75, 0.15, 4
+# The price of leaving the actor's choice, when it rounds and when it explores.
+_SHORT_LEASH, _LONG_LEASH = 1.0, 0.2
 
 
 @dataclass(frozen=True)
@@ -121,31 +107,50 @@ class AgentSearch(Search):
             guide = guides[int(np.argmax([x.reward for x in self.episodes[: len(guides)]]))]
             actions += (1 - done / _GUIDED_EPISODES) * (guide - actions)
         if self._lessons.weights or done >= self.noisy_episodes:
-            return self._refined(actions, _EXPLORING if done else _ROUNDING)
+            return self._explored(actions) if done else self._rounded(actions)
         if (done - len(guides)) % _GREEDY_EVERY == 0 and self._has_learnt():
-            return self._refined(actions, _ROUNDING)
+            return self._rounded(actions)
         return self.view.counts(actions + self._noise(_NOISE * _DECAY**done))
 
     def _has_learnt(self) -> bool:
         return len(self.episodes) >= _WARM_UP or bool(self._lessons.sources)
 
-    def _refined(self, actions: Array, how: _Refinement) -> Array:
+    def _judge(self, counts: Array, actions: Array, leash: float) -> tuple[Array, Array]:
+        """The critic's values, less the price of leaving `actions`, and their deviations."""
+        found = self.view.actions(counts)
+        values, deviations = self._agent.values(found)
+        return values - leash * (found - actions) ** 2 @ self.view.shares, deviations
+
+    def _tried(self, counts: Array) -> Array:
+        seen = {x.counts for x in self.episodes}
+        return np.array([tuple(row) in seen for row in counts.tolist()])
+
+    def _rounded(self, actions: Array) -> Array:
         """Channels are whole, so the critic picks among untried counts near the actor's choice."""
         view, random = self.view, self._random()
-        seen, shape = {x.counts for x in self.episodes}, (how.neighbours, len(actions))
-        centre = actions
-        for done in range(how.rounds):
-            moves = random.normal(0, how.move, shape) * (random.random(shape) < 0.25)
+        centre, shape = actions, (_MOVES, len(actions))
+        for _ in range(_ROUNDS):
+            moves = random.normal(0, _MOVE, shape) * (random.random(shape) < 0.25)
             moves[0] = 0
-            if how.from_best and not done:
-                moves[1::2] += self._best() - centre
             near = view.counts(centre + moves)
-            found = view.actions(near)
-            values = self._agent.values(found, how.optimism)
-            values -= how.leash * (found - actions) ** 2 @ view.shares
-            values -= 1e3 * np.array([tuple(counts) in seen for counts in near.tolist()])
-            centre = found[best := int(values.argmax())]
-        return np.asarray(near[best])
+            values = self._judge(near, actions, _SHORT_LEASH)[0] - 1e3 * self._tried(near)
+            centre = view.actions(best := near[values.argmax()])
+        return np.asarray(best)
+
+    def _explored(self, actions: Array) -> Array:
+        """Climbs from the actor's choice and the best episodes, by the expected improvement."""
+        budget, random = self.view.budget, self._random()
+        known = [x.counts for x in self.ranked()[: _CANDIDATES - 1]]
+        best = np.array([*known, self.view.counts(actions)])
+        record = self._judge(best[:1], actions, _LONG_LEASH)[0]
+        for _ in range(_TRADING_ROUNDS):
+            traded = budget.trades(np.tile(best, (_TRADES, 1)), _REACH, random)
+            near = np.unique(np.vstack([best, traded]), axis=0)
+            values, deviations = self._judge(near, actions, _LONG_LEASH)
+            lead = (values - record) / deviations
+            gains = deviations * (lead * norm.cdf(lead) + norm.pdf(lead))
+            best = near[np.lexsort([-lead, -gains, self._tried(near)])[:_CANDIDATES]]
+        return np.asarray(best[0])
 
     def observe(self, episode: Episode) -> None:
         super().observe(episode)

@@ -20,6 +20,8 @@ _TRAIT_SPREAD, _PART_SPREAD = np.array([1.0, 0.5, 0.5]), 0.3
 # part's error, and of what depends on all errors together and fades over their distance.
 _KNOTS, _TENT_WIDTH, _TENT_HEIGHT = np.linspace(0, 1, 17), 0.09, 0.7
 _WALK_HEIGHT, _JOINT_HEIGHT, _JOINT_REACH = 2.0, 1.5, 0.5
+# Of a parabola in each ratio, around the best episode: the doubt in the critic's own parabolas.
+_BOWL_HEIGHT = 15.0
 
 
 class Terrain:
@@ -34,9 +36,10 @@ class Terrain:
         self._own = np.arange(sum(sizes)) < sizes[0]
         self._ran = np.repeat([x.ratios is not None for x in replay], sizes)
         self._ratios = np.concatenate([x.ratios for x in replay if x.ratios is not None])
+        self._errors, self._features = self._describe(self._ratios)
         self._harms = np.concatenate([x.harms for x in replay]) * _TRAIT_SPREAD / NOISE
         covariance = self._harms @ self._harms.T + block_diag(*(x.covariance() for x in replay))
-        covariance[np.ix_(self._ran, self._ran)] += self._kernel(self._ratios, self._ratios)
+        covariance[np.ix_(self._ran, self._ran)] += self._kernel(self._errors, self._features)
         self._factor = cholesky(covariance, lower=True, check_finite=False)
         self.fit(np.zeros(sum(sizes)))
 
@@ -53,24 +56,33 @@ class Terrain:
 
     def at(self, ratios: Array) -> tuple[Array, Array]:
         """For each row of ratios, the expected return apart from a constant, and its deviation."""
-        harms, near = self._view.harm.terms(ratios), self._kernel(ratios, self._ratios)
+        harms, (errors, features) = self._view.harm.terms(ratios), self._describe(ratios)
+        near = self._kernel(errors, features)
         scaled = harms * _TRAIT_SPREAD / NOISE
         shared = scaled @ self._harms.T + BASELINE_VARIANCE * self._own
         shared[:, self._ran] += near
-        variance = self._kernel(ratios, ratios).diagonal() + (scaled**2).sum(axis=1)
+        variance = (features**2).sum(axis=1) + (scaled**2).sum(axis=1)
+        variance += _WALK_HEIGHT**2 * errors.sum(axis=1) + _JOINT_HEIGHT**2
         variance += BASELINE_VARIANCE - (self.whiten(shared.T) ** 2).sum(axis=0)
         mean = harms @ self.traits + near @ self._dual[self._ran]
-        return mean, NOISE * np.sqrt(np.maximum(variance, 0))
+        return mean, NOISE * np.sqrt(np.maximum(variance, 1e-9))
 
-    def _features(self, ratios: Array) -> Array:
+    def _describe(self, ratios: Array) -> tuple[Array, Array]:
+        """The parts' errors, and the features in which the terrain is linear."""
+        harm, scale = self._view.harm, np.sqrt(self._view.shares)
         tents = np.maximum(1 - np.abs(ratios[..., None] - _KNOTS) / _TENT_WIDTH, 0)
-        tents *= _TENT_HEIGHT * np.sqrt(self._view.shares)[:, None]
-        gains = self._view.harm.gains(ratios) * _PART_SPREAD / NOISE
-        return np.column_stack([tents.reshape(len(ratios), gains.shape[1] * len(_KNOTS)), gains])
+        tents *= _TENT_HEIGHT * scale[:, None]
+        apart = ratios - self._ratios[0]
+        features = [
+            tents.reshape(len(ratios), -1),
+            harm.gains(ratios) * _PART_SPREAD / NOISE,
+            apart**2 * _BOWL_HEIGHT * scale,
+        ]
+        return harm.errors(ratios), np.column_stack(features)
 
-    def _kernel(self, a: Array, b: Array) -> Array:
-        x, y = self._view.harm.errors(a), self._view.harm.errors(b)
-        apart = cdist(x, y, "cityblock")
-        walk = _WALK_HEIGHT**2 * (x.sum(axis=1)[:, None] + y.sum(axis=1) - apart) / 2
+    def _kernel(self, errors: Array, features: Array) -> Array:
+        """With each episode that ran."""
+        apart = cdist(errors, self._errors, "cityblock")
+        walk = (errors.sum(axis=1)[:, None] + self._errors.sum(axis=1) - apart) / 2
         joint = _JOINT_HEIGHT**2 * np.exp(-apart / _JOINT_REACH)
-        return np.asarray(self._features(a) @ self._features(b).T + walk + joint)
+        return np.asarray(features @ self._features.T + _WALK_HEIGHT**2 * walk + joint)

@@ -64,6 +64,17 @@ def test_any_ratios_use_up_the_budget(ratios, step):
     assert all(0 < count <= 60 and (count % step == 0 or count == 60) for count in counts)
 
 
+@given(st.lists(st.floats(-1, 2), min_size=12, max_size=12), st.sampled_from([1, 8]))
+def test_trades_fit_the_budget_and_leave_most_parts_alone(ratios, step):
+    budget = view_of(12, 0.45, step).budget
+    counts = budget.fit(np.array(ratios))
+    traded = budget.trades(np.tile(counts, (200, 1)), 0.15, np.random.default_rng(0))
+    assert len(np.unique(traded, axis=0)) > 10
+    assert budget.allows(traded).all() and (traded > 0).all() and (traded <= 60).all()
+    assert ((traded % step == 0) | (traded == 60)).all()
+    assert (traded != counts).sum(axis=1).max() <= 5
+
+
 def test_gradients_match_differences():
     random = np.random.default_rng(0)
     mlp = Mlp(random.normal(size=(5, 3)), 2, random)
@@ -90,6 +101,28 @@ def record_of(search):
 def test_what_errors_cost_carries_over_to_a_deeper_network(cold):
     view = view_of(20, 0.5)
     assert regret(searched(view, 1, lessons=adapt(view, [record_of(cold)], ["guide"]))) < 0.02
+
+
+def test_the_agent_finds_gains_that_no_error_curve_shows(cold):
+    """Channels matter more or less than their errors say. The best counts come from a knapsack."""
+    view, shares = view_of(8, 0.4), []
+    lessons = adapt(view, [replace(record_of(cold), repeatable=False)], WAYS)
+    for seed in range(3):
+        errors = np.array([part.errors for part in view.budget.parts])
+        steps = -np.diff(errors) * np.random.default_rng(seed).normal(1, 2, (8, 60))
+        losses, least = np.cumsum(steps[:, ::-1], axis=1)[:, ::-1], np.zeros(1)
+        for row in losses:  # `least[n]` is for n units in the parts so far
+            padded = np.pad(least, (0, 59), constant_values=np.inf)
+            least = np.min([np.roll(padded, count) + x for count, x in enumerate(row)], axis=0)
+        search = new_search("ddpg", view, seed, lessons)
+        for _ in range(40):
+            counts = search.propose()
+            lost = losses[np.arange(8), np.minimum(counts, 59)].sum()
+            search.observe(Episode(tuple(counts), 1 - lost))
+        first, best = search.episodes[0].reward, search.ranked()[0].reward
+        shares.append((best - first) / (1 - least[: 192 + 1].min() - first))
+        assert len(search.ranked()) == 40, "no episode is wasted on counts that were tried"
+    assert np.median(shares) > 0.85
 
 
 def test_only_repeatable_episodes_shape_the_terrain(cold):
