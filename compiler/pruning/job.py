@@ -31,6 +31,8 @@ from accc.runtime.formats import Array
 
 PLOT, RESULT = "search.png", "result.json"
 _THREADED_FAN_IN = 2048
+# The final refit reorders close episodes, so several get one. It is slow, so short runs get few.
+_FINALISTS, _EPISODES_A_FINALIST = 4, 10
 # The settings that decide the reward of some counts.
 _REWARD = "model", "data", "reward_samples", "classifier"
 
@@ -205,11 +207,13 @@ def _usable(
 def _finalists(request: Request, problem: Problem, search: Search, budget: Budget) -> list[Array]:
     if request.strategy == "uniform":
         return budget.uniform()
-    best, baseline = search.ranked()[0], max(budget.uniform(), key=problem.reward)
-    if problem.reward(baseline) <= best.reward:
-        return [np.array(best.counts)]
+    count = min(max(len(search.episodes) // _EPISODES_A_FINALIST, 1), _FINALISTS)
+    best, baseline = search.ranked()[:count], max(budget.uniform(), key=problem.reward)
+    finalists = [np.array(episode.counts) for episode in best]
+    if problem.reward(baseline) <= best[0].reward:
+        return finalists
     _log.warning("no episode beat uniform pruning, which now competes too; raise --episodes")
-    return [np.array(best.counts), baseline]
+    return [*finalists, baseline]
 
 
 def _best(problem: Problem, finalists: Sequence[Array]) -> tuple[Array, Network, Score]:

@@ -14,6 +14,7 @@ from support import ROOT, data_file
 import accc
 from accc.cli.main import main
 from accc.pruning import store
+from accc.pruning.channels import ChannelSpace
 from accc.pruning.history import WAYS
 from accc.pruning.problem import Problem
 from accc.report.totals import seconds_of
@@ -70,6 +71,23 @@ def test_the_seed_fixes_the_search_and_test_data_does_not_steer_it(prune):
     assert second["resumed_episodes"] == 0 and second["test_data"]["pruned"]["accuracy"] is None
     assert Path("out.onnx").read_bytes() == Path("again.onnx").read_bytes()
     assert first["rewards"] == second["rewards"] != prune("--macs 0.5 --seed 1")["rewards"]
+
+
+@pytest.mark.parametrize(("episodes", "finalists"), [(8, 1), (20, 2), (50, 4)])
+def test_the_best_episodes_compete_after_their_refit(prune, monkeypatch, episodes, finalists):
+    finish, refitted = ChannelSpace.finish, []
+
+    def spoil_all_but_the_last(self, counts):
+        refitted.append(counts.tolist())
+        return finish(self, counts if len(refitted) == finalists else np.ones_like(counts))
+
+    monkeypatch.setattr(ChannelSpace, "finish", spoil_all_but_the_last)
+    result = prune(f"--macs 0.5 --episodes {episodes}")
+    lines = Path(result["run"], "episodes.jsonl").read_text().splitlines()
+    rewards = {tuple(x["counts"]): x["reward"] for x in map(json.loads, lines)}
+    best = sorted(rewards.values(), reverse=True)[:finalists]
+    assert [rewards[tuple(counts)] for counts in refitted] == best
+    assert [layer["kept"] for layer in result["layers"]] == refitted[-1]
 
 
 def test_the_user_says_whether_unlabelled_outputs_are_classes(prune):
