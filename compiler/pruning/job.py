@@ -217,7 +217,8 @@ def _finalists(request: Request, problem: Problem, search: Search, budget: Budge
 
 
 def _best(problem: Problem, finalists: Sequence[Array]) -> tuple[Array, Network, Score]:
-    networks = ((counts, problem.space.finish(counts)) for counts in finalists)
+    distinct = {tuple(counts.tolist()): counts for counts in finalists}.values()
+    networks = ((counts, problem.space.finish(counts)) for counts in distinct)
     scored = ((counts, network, problem.scorer(network)) for counts, network in networks)
     return max(scored, key=lambda finalist: finalist[2].reward)
 
