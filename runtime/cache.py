@@ -4,8 +4,13 @@ import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+# For how long an entry that another process is making is awaited. That one may be suspended.
+_WAIT_SECONDS = 30.0
 
 _log = logging.getLogger("accc")
 
@@ -19,13 +24,44 @@ def cache_folder() -> Path:
 def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
     """What `make` returns, computed once for each `key`. A damaged entry is made again."""
     path = cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()
+    if (content := _read(path)) is None:
+        with _turn(path):
+            if (content := _read(path)) is None:
+                _write(path, content := make())
+    return content
+
+
+def _read(path: Path) -> bytes | None:
     try:
         entry = path.read_bytes()
     except OSError:
-        entry = b""
-    if entry[:32] == hashlib.sha256(entry[32:]).digest():
-        return entry[32:]
-    content = make()
+        return None
+    return entry[32:] if entry[:32] == hashlib.sha256(entry[32:]).digest() else None
+
+
+@contextmanager
+def _turn(path: Path) -> Iterator[None]:
+    """Wait for whoever is making the entry. Without locks, it is only made twice."""
+    lock, deadline = path.with_suffix(".lock"), time.monotonic() + _WAIT_SECONDS
+    with ExitStack() as stack:
+        with suppress(OSError, ImportError):
+            import fcntl
+
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(lock.open("a"))
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.02)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
+
+
+def _write(path: Path, content: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -34,4 +70,3 @@ def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
             draft.replace(path)
     except OSError as error:
         _log.warning("cannot write the cache (%s); set ACCC_CACHE to a writable folder", error)
-    return content

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -289,3 +290,21 @@ def test_writers_and_readers_share_a_cache():
         found = pool.map(lambda i: cached("shared", str(i // 4), lambda: content), range(40))
         assert set(found) == {content}
     assert cached("shared", "0", lambda: b"not made again") == content
+
+
+def test_an_entry_that_is_being_made_is_awaited(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCC_CACHE", str(tmp_path))
+    made = []
+
+    def make():
+        made.append(time.sleep(0.1))
+        return b""
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: cached("slow", "key", make), range(4))) == [b""] * 4
+    assert len(made) == len(os.listdir(tmp_path / "slow")) == 1
+
+
+def test_a_maker_that_is_stuck_does_not_hold_the_others_up(monkeypatch):
+    monkeypatch.setattr("accc.runtime.cache._WAIT_SECONDS", 0.05)
+    assert cached("stuck", "key", lambda: cached("stuck", "key", lambda: b"other")) == b"other"
