@@ -35,6 +35,8 @@ from accc.targets.gpu import Gpu
 _ALIGNMENT = 256
 # A dense kernel that is shorter than this loses more by a late start than by sharing.
 _SPREAD_CYCLES = 6000
+# Sparse kernels gain by it up to this many blocks a multiprocessor, and dense ones up to one.
+_SPREAD_SPARSE_BLOCKS = 4
 _PRINTERS: dict[str, type[CudaKernel]] = {
     **dict.fromkeys(hopper.PEAKS, HopperKernel),
     tiled.UNIT: TiledKernel,
@@ -109,14 +111,15 @@ def _printer(nest: lt.NestOp) -> type[CudaKernel]:
 
 
 def _spread(nest: lt.NestOp, kernel: Printed, gpu: Gpu) -> None:
-    """Give each block a multiprocessor of its own, by asking for over half of its shared memory.
+    """Ask for so much shared memory that a multiprocessor holds only its share of the blocks.
 
     A kernel that starts early piles its blocks on those that the kernel before it has left free.
     """
-    slow = is_direct_sparse(nest) or (note(nest, CYCLES) or 0) > _SPREAD_CYCLES
-    fits = kernel.blocks <= gpu.blocks_at_once(1, kernel.cluster)
-    if slow and fits and kernel.shared_bytes and gpu.overlaps_launches:
-        kernel.shared_bytes = max(kernel.shared_bytes, gpu.shared_share(2) + 128)
+    slow = (note(nest, CYCLES) or 0) > _SPREAD_CYCLES
+    shares = range(1, (_SPREAD_SPARSE_BLOCKS if is_direct_sparse(nest) else slow) + 1)
+    share = next((n for n in shares if kernel.blocks <= gpu.blocks_at_once(n, kernel.cluster)), 0)
+    if share and kernel.shared_bytes and gpu.overlaps_launches:
+        kernel.shared_bytes = max(kernel.shared_bytes, gpu.shared_share(share + 1) + 128)
 
 
 def _launch(kernel: Printed) -> Mapping[str, Any]:
