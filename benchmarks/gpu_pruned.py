@@ -10,6 +10,7 @@ kinds of kernel.
 
 import argparse
 import fcntl
+import logging
 import multiprocessing
 import os
 import sys
@@ -117,20 +118,22 @@ def tuned_layers(scratch: Path, models: dict[str, onnx.ModelProto], seconds: flo
     merged, *others = (compose.add_prefix(x, f"{i}/") for i, x in enumerate(models.values()))
     for other in others:
         merged.graph.MergeFrom(other.graph)
+    logging.basicConfig(format="%(relativeCreated)d ms: %(message)s")
+    logging.getLogger("accc").setLevel(logging.INFO)
     accc.compile(merged, scratch / "out", "cuda", tune=seconds)
 
     def times(folder: Path, layers: list[Any]) -> dict[str, tuple[str, float]]:
-        """Each product's kind and time, with the copy that it needs."""
+        """Each product's kind and time, with the copy that it needs, and a network's own time."""
         session: Any = accc.runtime.load(folder)
         inputs = {x.name: torch.randn(x.shape, device="cuda") for x in session.get_inputs()}
         kinds = {layer["name"]: layer["sparse"] for layer in layers if "sparse" in layer}
         if len(kinds) == 1:
             took = tools.microseconds(lambda: session.run(None, inputs))
             return {name: (kind, took) for name, kind in kinds.items()}
-        shares = [
-            *zip(layers, tools.kernel_microseconds(lambda: session.run(None, inputs)), strict=True)
-        ]
-        return {n: (k, sum(t for x, t in shares if x["name"] == n)) for n, k in kinds.items()}
+        added = tools.kernel_microseconds(lambda: session.run(None, inputs), 15)
+        shares = list(zip(layers, added, strict=True))
+        own = {n: (k, sum(t for x, t in shares if x["name"] == n)) for n, k in kinds.items()}
+        return own | {"whole": ("-", tools.microseconds(lambda: session.run(None, inputs), 1, 15))}
 
     builds = [(scratch / "empty.sqlite", "auto")]
     builds += [(history, sparse) for sparse in ("auto", "never", "tiled", "blocked")]
@@ -147,12 +150,12 @@ def tuned_layers(scratch: Path, models: dict[str, onnx.ModelProto], seconds: flo
             times(folder, job.result()) for (own, folder), job in jobs.items() if own == name
         )
         for layer, (_, took) in tuned.items():
-            best = min(each[layer][1] for each in forced)
+            kind, best = min((each[layer] for each in forced), key=lambda found: found[1])
             label = name if len(tuned) == 1 else f"{name}, {layer}"
-            figures = [*untuned[layer], *tuned[layer], untuned[layer][1] / took, best]
+            figures = [*untuned[layer], *tuned[layer], untuned[layer][1] / took, kind, best]
             rows.append([label, *figures, took <= max(1.1 * best, best + 1)])
     print(tools.machine(), "\n")
-    head = ["Layer", "Untuned", "us", "Tuned", "us", "Ratio", "Fastest kind, us", "Close to it"]
+    head = ["Layer", "Untuned", "us", "Tuned", "us", "Ratio", "Fastest kind", "us", "Close to it"]
     tools.table(head, rows)
     return all(row[-1] for row in rows)
 
@@ -167,14 +170,16 @@ def main() -> int:
     parser.add_argument("--network", choices=NETWORKS, help="with --tune: its layers, in place")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
+        if arguments.tune and (name := arguments.network):
+            runs = [{f"{name}, batch {n}": network(name, n)} for n in arguments.batches]
+            close = [tuned_layers(Path(scratch), x, arguments.tune) for x in runs]
+            return 0 if all(close) else 1
         if arguments.tune:
             models = {
                 f"{x.channels}x{x.filters}x{x.kernel}x{x.kernel} on {x.size}, batch {x.batch}, "
                 f"{x.zeros:.0%} zeros": x.model(channels_last=i >= 4)
                 for i, x in enumerate(LAYERS)
             }
-            if name := arguments.network:
-                models = {f"{name}, batch {n}": network(name, n) for n in arguments.batches}
             return 0 if tuned_layers(Path(scratch), models, arguments.tune) else 1
         return 0 if whole_networks(Path(scratch), arguments.batches, arguments.layers) else 1
 

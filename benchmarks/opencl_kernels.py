@@ -24,7 +24,7 @@ from tuning_layers import Lowered, networks
 
 import accc
 from accc.dialects import program
-from accc.driver.tuning import candidates
+from accc.driver.tuning import building, candidates
 from accc.driver.tuning.bench import write_layer
 from accc.driver.tuning.configure import Layer
 from accc.tuning.history import Store
@@ -87,7 +87,7 @@ def rows_of(lowered: Lowered) -> Iterator[Row]:
 
 def in_cuda(lowered: Lowered, row: Row, folder: Path) -> float:
     write_layer(row.layer.nests[0], lowered.source.weights, folder)
-    candidates.build(lowered.source.target, folder, row.configs["tuned"], folder / "out")
+    building.build_layer(lowered.source.target, folder, row.configs["tuned"], folder / "out")
     session, rng = accc.runtime.load(folder / "out"), np.random.default_rng(0)
     inputs = {x.name: rng.random(x.shape, np.float32) for x in session.get_inputs()}
     expected = session.run(None, inputs)[0].ravel()

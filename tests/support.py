@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from networks import Graph
 
 import accc
 from accc.analysis.check import reference, relative_error
@@ -52,6 +53,14 @@ def assert_runs_right(program, model, tolerance=1e-4):
         assert session.counters["dram_bytes"] == report["dram_bytes"]
         assert report["floor_bytes"] <= report["lower_bound_bytes"] <= report["dram_bytes"]
     return session
+
+
+def two_layers(conv):
+    g = Graph()
+    x = g.input("x", [conv.batch, conv.channels, conv.size, conv.size])
+    for _ in range(2):
+        x = g.op("Conv", x, g.constant(conv.weights()), pads=[conv.pad] * 4)
+    return g.model(x)
 
 
 def command(*arguments, **options):

@@ -1,7 +1,7 @@
 """Loads and launches kernels through the CUDA driver, with tensor maps and overlapped starts."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,22 @@ def _call(name: str, *arguments: Any) -> Any:
     if int(status):
         raise DriverError(f"the GPU's driver refused {name}: {status.name}")
     return results[0] if results else None
+
+
+def captured(stream: Any, enqueue: Callable[[], None]) -> Any:
+    """The graph of what `enqueue` puts on CuPy's `stream`."""
+    stream.begin_capture()
+    try:
+        enqueue()
+    finally:
+        graph = stream.end_capture()
+    return graph
+
+
+def record_in_graph(event: Any, stream: Any) -> None:
+    """Make an event a node of the graph that `stream` is capturing, so that it can be timed."""
+    flag = _driver().CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+    _call("cuEventRecordWithFlags", event.ptr, stream.ptr, int(flag))
 
 
 class Kernel:

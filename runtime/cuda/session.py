@@ -5,22 +5,20 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from accc.runtime.artifact import PLAN, Artifact
 from accc.runtime.cuda.callers import caller_of, on_device
-from accc.runtime.cuda.launcher import Kernel
+from accc.runtime.cuda.launcher import Kernel, captured
 from accc.runtime.cuda.nvrtc import compile_plan
+from accc.runtime.cuda.timing import Stopwatch
 from accc.runtime.errors import Error, UnavailableError
 from accc.runtime.formats import Array, numpy_type
 from accc.runtime.session import Session
 
 _VECTOR_BYTES = 16  # kernels assume that every tensor starts on a multiple of this
-_TIMED_LAUNCHES = 16
-_TIMED_ROUNDS = 5
 
 
 def _import_cupy() -> Any:
@@ -71,7 +69,7 @@ class CudaSession(Session):
             self._stream = cupy.cuda.Stream(non_blocking=True)
             for handle, weight in artifact.weights().items():
                 self._upload(plan["weights"][handle], weight)
-            self._graph = self._capture(plan["launches"])
+            self._graph = captured(self._stream, lambda: self._launch_own(plan["launches"]))
             weakref.finalize(self, _unload, self._device, self._kernels).atexit = False
             self._idle = cupy.cuda.Event(disable_timing=True)
             self._stream.synchronize()
@@ -103,30 +101,25 @@ class CudaSession(Session):
             addresses = [elsewhere.get(t) or self._address(t) for t in launch["tensors"]]
             self._kernels[launch["kernel"]].launch(addresses, launch["maps"], stream.ptr)
 
-    def _capture(self, launches: Sequence[Any]) -> Any:
-        self._stream.begin_capture()
-        try:
-            self._launch(launches, {}, self._stream)
-        finally:
-            graph = self._stream.end_capture()
-        return graph
+    def _launch_own(self, launches: Sequence[Any]) -> None:
+        self._launch(launches, {}, self._stream)
 
-    def _seconds(self, launches: Sequence[Any]) -> float:
-        """The median time of these launches, repeated in one graph over the last run's data."""
-        cuda = self._cupy.cuda
-        repeats = max(_TIMED_LAUNCHES // max(len(launches), 1), 1)
+    @contextmanager
+    def _stopwatch(self) -> Iterator[Stopwatch]:
         with self._using_device():
-            graph = self._capture(list(launches) * repeats)
-            marks = [cuda.Event() for _ in range(_TIMED_ROUNDS + 1)]
-            for mark in marks:
-                graph.launch(self._stream)
-                mark.record(self._stream)
-            self._stream.synchronize()
-            times = [cuda.get_elapsed_time(*pair) for pair in pairwise(marks)]
-        return float(np.median(times)) / 1000 / repeats
+            yield Stopwatch(self._cupy.cuda, self._stream, self._launch_own)
 
     def _kernel_seconds(self) -> list[float]:
-        return [self._seconds([launch]) for launch in self._plan["launches"]]
+        with self._stopwatch() as stopwatch:
+            return [stopwatch.seconds([launch]) for launch in self._plan["launches"]]
+
+    def _program_seconds(self) -> float:
+        with self._stopwatch() as stopwatch:
+            return stopwatch.seconds(self._plan["launches"])
+
+    def _added_seconds(self) -> list[float]:
+        with self._stopwatch() as stopwatch:
+            return stopwatch.added_seconds(self._plan["launches"])
 
     def _copy(self, target: int, source: int, size: int, stream: Any) -> None:
         runtime = self._cupy.cuda.runtime

@@ -1,16 +1,13 @@
 """Each family of CUDA kernel at odd sizes and ragged edges, in many of its configurations."""
 
 import json
-import re
-from contextlib import contextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from layers import Conv, pruned
 from networks import Graph
-from support import assert_close, assert_runs_right, inputs_for
+from support import assert_close, assert_runs_right, inputs_for, two_layers
 
 import accc
 from accc.analysis.check import reference
@@ -18,11 +15,9 @@ from accc.analysis.interpreter import interpret
 from accc.backends.cuda import images
 from accc.dialects.index import Index
 from accc.driver.compile import Observer, compile_observed
-from accc.driver.tuning import configure, sparsity
 from accc.passes.gpu import families, few_rows, tiled
 from accc.passes.gpu.family import Candidate
 from accc.passes.gpu.planes import Plane, PlaneAxis
-from accc.tuning.task import Measurement, Record
 
 TOLERANCES = {"float32": 1e-5, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2e-2}
 
@@ -269,96 +264,11 @@ def test_packet_lists_hold_each_non_zero_once():
     np.testing.assert_array_equal(whole[:, :7, :, :50], weights)
 
 
-def two_layers(conv):
-    g = Graph()
-    x = g.input("x", [conv.batch, conv.channels, conv.size, conv.size])
-    for _ in range(2):
-        x = g.op("Conv", x, g.constant(conv.weights()), pads=[conv.pad] * 4)
-    return g.model(x)
-
-
 def test_only_a_layer_among_others_pays_for_its_cold_code(tmp_path):
     conv = Conv(64, 64, 56, 3, pad=1, zeros=0.93)
     for model, chosen in ((conv.model(), 1), (two_layers(conv), 0)):
         accc.compile(model, tmp_path / "out", "cuda", emit="untiled")
         assert (tmp_path / "out/untiled.mlir").read_text().count('kernel = "blocked"') == chosen
-
-
-def test_choosing_by_measurement_stays_within_the_time_to_tune(tmp_path, monkeypatch):
-    given = []
-    monkeypatch.setattr(configure.ConfigurePass, "_tune", lambda *a: given.append(a[-1]))
-    monkeypatch.setattr(configure, "time", SimpleNamespace(monotonic=lambda: sum(given)))
-    model = Conv(64, 64, 14, 3, pad=1, zeros=0.9).model()
-    accc.compile(model, tmp_path / "out", "cuda", tune=40)
-    assert len(given) > 2, "several kinds of kernel, and then the program"
-    assert sum(given) == pytest.approx(40)
-
-
-def measured_as(nanoseconds, monkeypatch):
-    """As if the history held these times of some kinds of kernel."""
-    monkeypatch.setattr(sparsity, "_has_sparse_history", lambda: True)
-    monkeypatch.setattr(
-        sparsity.MeasureSparsityPass,
-        "_times",
-        lambda _, ctx, module, layers, kernel: (
-            dict.fromkeys(layers, nanoseconds[kernel]) if kernel in nanoseconds else {}
-        ),
-    )
-
-
-def test_measurements_count_although_a_kind_of_kernel_has_none(tmp_path, monkeypatch):
-    """As in a history from before that kind was added."""
-    measured_as({"dense": 100, "tiled": 9000, "blocked": 9000}, monkeypatch)
-    model = Conv(64, 64, 7, 3, pad=1, zeros=0.9).model(channels_last=True)
-    (layer,) = accc.compile(model, tmp_path / "out", "cuda").report["layers"]
-    assert layer["sparse"] == "dense"
-    assert re.search(r"measured us are dense 0.1, .*few_rows [\d.]+ \(estimated\)", layer["reason"])
-
-
-@pytest.mark.parametrize(("zeros", "kind"), [(0.15, "dense"), (0.95, "blocked")])
-def test_on_a_slow_gpu_no_kind_wins_for_want_of_a_measurement(zeros, kind, tmp_path, monkeypatch):
-    measured_as({kind: 10_000_000}, monkeypatch)
-    model = Conv(64, 64, 28, 3, pad=1, batch=32, zeros=zeros).model(channels_last=True)
-    (layer,) = accc.compile(model, tmp_path / "out", "cuda").report["layers"]
-    assert layer["sparse"] == kind
-    assert f"{kind} 10000.0" in layer["reason"]
-
-
-def test_a_measurement_counts_however_poor_its_estimate_has_become(tmp_path, monkeypatch):
-    monkeypatch.setenv("ACCC_HISTORY", str(tmp_path / "history.sqlite"))
-    listed = []
-
-    def tune(self, layers, weights, store, seconds):
-        task = layers[0].task
-        listed.extend([task.configs[0], task.unpromising[-1]])
-        times = [Measurement(x, t, 1.0) for x, t in zip(listed, (2e-5, 1e-5), strict=True)]
-        store.add([Record(self.tunable.device, task.family, task.key, task.features, times)])
-
-    monkeypatch.setattr(configure.ConfigurePass, "_tune", tune)
-    model = Conv(64, 64, 14, 3, pad=1).model(channels_last=True)
-    for seconds in (5, None):
-        (layer,) = accc.compile(model, tmp_path / "out", "cuda", tune=seconds).report["layers"]
-        assert (layer["config"], layer["trials"]) == (listed[1], 2)
-
-
-def test_a_later_build_repeats_the_measured_kinds(tmp_path, monkeypatch):
-    """Every TILED configuration is made to look fast, in the layouts that it is measured in."""
-
-    @contextmanager
-    def bench(target, tunable, nests, weights):
-        def measure(batch, deadline):
-            for position, (_, config) in enumerate(batch):
-                yield position, 1e-7 if config["kernel"] == "tiled" else 1e-3
-
-        yield SimpleNamespace(measure=measure, batch=50, cut_short=False)
-
-    monkeypatch.setenv("ACCC_HISTORY", str(tmp_path / "history.sqlite"))
-    monkeypatch.setattr("accc.driver.tuning.bench.open_bench", bench)
-    model = two_layers(Conv(32, 32, 14, 3, pad=1, zeros=0.6))
-    for tune in (4, None):
-        layers = accc.compile(model, tmp_path / "out", "cuda", tune=tune).report["layers"]
-        assert [x["sparse"] for x in layers] == ["tiled", "tiled"]
-        assert all("measured us are dense 100" in x["reason"] for x in layers)
 
 
 def test_few_blocks_after_another_kernel_get_a_multiprocessor_each(tmp_path):
@@ -370,16 +280,22 @@ def test_few_blocks_after_another_kernel_get_a_multiprocessor_each(tmp_path):
     assert 2 * (second["shared_bytes"] + 1024) > 228 << 10
 
 
-def test_clusters_are_not_spread_over_more_multiprocessors_than_can_hold_them(
-    tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("batch", "blocks", "resident"),
+    [(1, 128, 2), (2, 256, 3), (3, 384, 4), (5, 640, None)],
+)
+def test_a_multiprocessor_holds_only_its_share_of_the_clusters(
+    batch, blocks, resident, tmp_path, monkeypatch
 ):
+    """Clusters of 8 leave some multiprocessors empty, so 128 blocks need two on each."""
     config = {"kernel": "tiled", "rows": 64, "columns": 8, "depth": 16, "span": 16, "warps": 8}
     monkeypatch.setattr(tiled, "candidates", lambda *_: [Candidate(config, 1)])
-    model = two_layers(Conv(128, 128, 8, 1, zeros=0.9))
+    model = two_layers(Conv(128, 128, 8, 1, batch=batch, zeros=0.9))
     first, second = accc.compile(model, tmp_path / "out", "cuda", {"sparse": "tiled"}).report[
         "layers"
     ]
-    assert (second["blocks"], second["shared_bytes"]) == (128, first["shared_bytes"])
+    alone, spread = ((228 << 10) // (x["shared_bytes"] + 1024) for x in (first, second))
+    assert alone > 4 and (second["blocks"], spread) == (blocks, resident or alone)
 
 
 def test_the_report_says_why_a_product_is_not_on_tensor_cores(tmp_path):

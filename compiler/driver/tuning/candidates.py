@@ -1,63 +1,27 @@
-"""What the workers of `--tune` do: build a candidate of one layer, check it and time it."""
+"""What the workers of `--tune` do with a built candidate: check it and time it."""
 
+import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from accc.driver.tuning.in_place import Timing
 from accc.runtime.artifact import TensorSpec
 from accc.runtime.formats import Array, numpy_type
 from accc.runtime.loader import load
 from accc.runtime.session import Session
-from accc.targets import Target
-from accc.tuning.space import Config
 
-IR = "layer.mlir"
+# In a whole program's folder: whether each launch is the product of a pruned layer.
+PRODUCTS = "products.json"
+_WRONG = "its output is wrong"
 # Memory that a kernel fails to write may hold the answer to one set of inputs, but not to two.
 _SEEDS = (0, 1)
 _TIMING_SECONDS = 0.04
 _MAX_REPEATS = 20
-
-
-def build(target: Target, layer: Path, config: Config | None, folder: Path) -> None:
-    """Take the layer's IR through the last stage, into a compiled folder without a report."""
-    # The process that times kernels needs none of these.
-    from accc.dialects import looptree as lt
-    from accc.dialects import program
-    from accc.dialects.attributes import format_of, shape_of
-    from accc.dialects.text import from_text, new_context
-    from accc.dialects.weights import Weights, attach_weights
-    from accc.driver.output import publish
-    from accc.driver.pipelines import Options, pipeline_for
-    from accc.driver.tuning.configure import ConfigurePass
-    from accc.passes.configured import CONFIG
-
-    ctx, pipeline = new_context(), pipeline_for(target, Options())
-    module = from_text(ctx, (layer / IR).read_text("utf-8"))
-    weights, block = Weights.open(module, layer), program.main_block(module)
-    attach_weights(ctx, weights)
-    for op in block.ops:
-        if isinstance(op, lt.NestOp) and config is not None:
-            op.attributes[CONFIG] = program.to_attribute(config)
-    for each in list(pipeline.stages.values())[-1]:
-        if not isinstance(each, ConfigurePass):
-            each.apply(ctx, module)
-    emitted = pipeline.emit(module, target, weights)
-    if pipeline.build:
-        pipeline.build(emitted)
-    manifest: dict[str, Any] = {"backend": target.backend, "target": target.describe()}
-    for role, values in (("inputs", block.args), ("outputs", program.returned(block))):
-        manifest[role] = [
-            {"name": f"{role}{i}", "shape": shape_of(x), "dtype": format_of(x)}
-            for i, x in enumerate(values)
-        ]
-    stored = weights.used_by(module) if emitted.weights is None else emitted.weights
-    publish(folder, manifest | {"batched_inputs": []}, emitted.files, stored)
-    if pipeline.tuning and pipeline.tuning.compiled_at_run:
-        run_seeded(load(folder), 0)
 
 
 @lru_cache(maxsize=16)
@@ -79,11 +43,15 @@ def _widened(array: Array) -> Array:
 
 def record(layer: Path, folder: Path) -> float:
     """Keep the reference's results beside the layer, and say how long it took."""
-    start, session = time.monotonic(), load(folder)
+    start = time.monotonic()
+    _record(layer, load(folder))
+    return time.monotonic() - start
+
+
+def _record(layer: Path, session: Session) -> None:
     for seed in _SEEDS:
         for number, output in enumerate(run_seeded(session, seed)):
             np.save(layer / f"expected_{seed}_{number}.npy", _widened(output))
-    return time.monotonic() - start
 
 
 def agrees(actual: Array, expected: Array, format: str, tolerance: float) -> bool:
@@ -103,20 +71,43 @@ def agrees(actual: Array, expected: Array, format: str, tolerance: float) -> boo
     return bool(np.abs(actual - expected).max() <= tolerance * np.abs(expected).max())
 
 
-def check_and_time(layer: Path, folder: Path, tolerance: float) -> float | str:
-    """The least of several times, or why none counts."""
-    session: Any = load(folder)
+def _matches(layer: Path, session: Session, tolerance: float) -> bool:
     specs: Sequence[TensorSpec] = session.get_outputs()
-    for seed in _SEEDS:
-        for number, output in enumerate(run_seeded(session, seed)):
-            expected = np.load(layer / f"expected_{seed}_{number}.npy")
-            if not agrees(output, expected, specs[number].dtype, tolerance):
-                return "its output is wrong"
+    return all(
+        agrees(output, np.load(layer / f"expected_{seed}_{i}.npy"), specs[i].dtype, tolerance)
+        for seed in _SEEDS
+        for i, output in enumerate(run_seeded(session, seed))
+    )
+
+
+def _least(measure: Callable[[], float]) -> float:
     times: list[float] = []
     start = time.monotonic()
     while len(times) < _MAX_REPEATS:
-        times.append(sum(session._kernel_seconds()))
+        times.append(measure())
         spent = time.monotonic() - start
         if spent > _TIMING_SECONDS * (1 if len(times) >= 3 else 10):
             break
     return max(min(times), 1e-9)
+
+
+def check_and_time(layer: Path, folder: Path, tolerance: float) -> float | str:
+    """The least of several times, or why none counts."""
+    session: Any = load(folder)
+    if not _matches(layer, session, tolerance):
+        return _WRONG
+    return _least(lambda: sum(session._kernel_seconds()))
+
+
+def check_and_time_program(
+    source: Path, folder: Path, tolerance: float, is_reference: bool
+) -> Timing | str:
+    """A launch counts for the next pruned layer, which chooses its layout, or else for the last."""
+    session: Any = load(folder)
+    if is_reference:
+        _record(source, session)
+    elif not _matches(source, session, tolerance):
+        return _WRONG
+    ends = np.flatnonzero(json.loads((folder / PRODUCTS).read_bytes())) + 1
+    layers = np.add.reduceat(session._added_seconds(), [0, *ends[:-1]])
+    return Timing(_least(session._program_seconds), layers.tolist())

@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 
 from accc.dialects import program
 from accc.driver.tuning.configure import ConfigurePass
+from accc.driver.tuning.whole import FAMILY, Times, WholeProgram
 from accc.passes.choose_sparse import Choices, ChooseSparsePass, pruned_layers
 from accc.passes.configured import CHOICE, CONFIG
 from accc.passes.gpu.family import CYCLES_PER_SECOND, SPARSITY, note
@@ -20,8 +21,9 @@ from accc.runtime.errors import Error
 from accc.targets.gpu import Gpu
 from accc.tuning.history import Store
 
-# Of the time to tune. The rest goes to the kernels that were chosen, and to the other layers.
-_SHARE = 0.75
+# When the kinds have been timed alone, and then in place, as shares of the time to tune. The rest
+# goes to the kernels that were chosen, and to the other layers. One layer is only timed alone.
+_ALONE, _IN_PLACE, _ONLY_ALONE = 0.5, 0.85, 0.75
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class MeasureSparsityPass(ModulePass):
 
     Without time to tune, it reads the same measurements from the history, so a later build repeats
     the choice. A kernel that lacks a measurement competes with its estimate, scaled by how far the
-    layer's other estimates were off.
+    layer's other estimates were off. Among several layers, the whole program's time has the last
+    word.
     """
 
     name = "measure-sparsity"
@@ -45,13 +48,22 @@ class MeasureSparsityPass(ModulePass):
         pruned = pruned_layers(ctx, op, gpu, self.estimate.tf32)
         nests = list(program.main_block(op).ops)
         layers = {number: pruned[nest] for number, nest in enumerate(nests) if nest in pruned}
-        if self.configure.seconds is not None:
-            self._tune(ctx, op, layers, self.configure.seconds * _SHARE)
+        seconds, several = self.configure.seconds, len(layers) > 1
+        if seconds is not None:
+            self._tune(ctx, op, layers, seconds * (_ALONE if several else _ONLY_ALONE))
         kernels = {kernel for found in layers.values() for kernel in found.cycles}
-        times = {kernel: self._times(ctx, op, layers, kernel) for kernel in kernels}
-        for number, found in layers.items():
-            if measured := {k: times[k][number] for k in found.cycles if number in times[k]}:
-                nests[number].attributes[SPARSITY] = program.to_attribute(_fastest(found, measured))
+        found = {kernel: self._times(ctx, op, layers, kernel) for kernel in kernels}
+        times = {
+            number: _with_estimates(
+                x, {k: found[k][number] for k in x.cycles if number in found[k]}
+            )
+            for number, x in layers.items()
+        }
+        whole = WholeProgram(ctx, op, times, self.configure)
+        if seconds is not None and several:
+            whole.tune((self.estimate, *self.layouts), seconds * _IN_PLACE)
+        for number, choice in whole.notes().items():
+            nests[number].attributes[SPARSITY] = program.to_attribute(choice)
 
     def _tune(self, ctx: Context, op: ModuleOp, layers: dict[int, Choices], seconds: float) -> None:
         """Measure, into the history, the kinds that have a chance where there are several."""
@@ -101,21 +113,21 @@ class MeasureSparsityPass(ModulePass):
         return {number: note(nest, CHOICE) or {} for nest, number in tried.items()}
 
 
-def _fastest(choices: Choices, nanoseconds: dict[str, int]) -> dict[str, object]:
+def _with_estimates(choices: Choices, nanoseconds: dict[str, int]) -> Times:
     measured = {
         kernel: max(took, 1) / 1000 + choices.overhead[kernel] / CYCLES_PER_SECOND * 1e6
         for kernel, took in nanoseconds.items()
     }
     # The estimates are an H100's. On a slower GPU they would beat every measurement.
-    scale = geometric_mean(us / choices.cycles[kernel] for kernel, us in measured.items())
-    times = {kernel: cycles * scale for kernel, cycles in choices.cycles.items()} | measured
-    listed = (f"{k} {us:.1f}" + " (estimated)" * (k not in nanoseconds) for k, us in times.items())
-    return choices.note(min(times, key=times.__getitem__), f"measured us are {', '.join(listed)}")
+    ratios = [us / choices.cycles[kernel] for kernel, us in measured.items()]
+    scale = geometric_mean(ratios or [1e6 / CYCLES_PER_SECOND])
+    estimated = {kernel: cycles * scale for kernel, cycles in choices.cycles.items()}
+    return Times(choices, estimated | measured, measured.keys())
 
 
 def _has_sparse_history() -> bool:
     try:
-        kernels = "tiled", "few_rows", "blocked", "hopper"
-        return any(Store().records(family(kernel)) for kernel in kernels)
+        families = FAMILY, *map(family, ("tiled", "few_rows", "blocked", "hopper"))
+        return any(map(Store().records, families))
     except Error:
         return False  # configuring the kernels reports it
