@@ -3,8 +3,10 @@
 import json
 import re
 from contextlib import contextmanager
+from itertools import pairwise
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from layers import Conv
 from support import assert_runs_right, two_layers
@@ -12,7 +14,8 @@ from support import assert_runs_right, two_layers
 import accc
 from accc.driver.tuning import candidates, configure, sparsity
 from accc.driver.tuning.in_place import Timing, search
-from accc.driver.tuning.workers import Workers
+from accc.driver.tuning.workers import CutShort, Workers
+from accc.runtime.cuda.timing import Stopwatch
 from accc.tuning.history import Store
 from accc.tuning.task import Measurement, Record
 
@@ -169,24 +172,80 @@ def test_the_whole_programs_time_overrules_the_kernels_alone(tmp_path, monkeypat
     assert kinds_of(other, tmp_path / "out")[0] == ["tiled", "tiled"]
 
     (record,) = Store().records()
-    record.measurements[:] = [Measurement({"kinds": x}, 1e-9, 1) for x in ("dense", "new dense")]
+    record.measurements[:] = [
+        Measurement({"kinds": x, "contest": 1}, 1e-9, 1) for x in ("dense", "new dense")
+    ]
     Store().add([record])
     assert kinds_of(model, tmp_path / "out") == (kinds, reason), "unknown kinds are passed over"
 
 
-def test_a_wrong_program_is_reported_and_not_chosen(tmp_path, monkeypatch, caplog):
-    wrong = "its output is wrong"
-    timed_in_place(monkeypatch, lambda x: wrong if "dense" in x else Timing(2, [1, 1]))
+def test_a_mix_that_crashes_is_reported_and_not_built(tmp_path, monkeypatch, caplog):
+    timed_in_place(monkeypatch, lambda x: "it crashed" if "tiled" in x else Timing(2, [1, 1]))
     model = two_layers(Conv(16, 16, 14, 3, pad=1, zeros=0.8))
-    assert kinds_of(model, tmp_path / "out", tune=900)[0] == ["tiled", "tiled"]
-    assert f"failed: {wrong}" in caplog.text
+    assert kinds_of(model, tmp_path / "out", tune=900)[0] == ["dense", "dense"]
+    assert "failed: it crashed" in caplog.text
+
+
+def test_the_last_comparison_that_has_the_present_choice_counts(tmp_path, monkeypatch, caplog):
+    model, seconds = two_layers(Conv(16, 16, 14, 3, pad=1, zeros=0.8)), {}
+
+    def outcome(kinds):
+        if kinds[0] not in seconds:
+            raise CutShort
+        return Timing(2 * seconds[kinds[0]], [seconds[kinds[0]]] * 2)
+
+    def tuned(**times):
+        seconds.clear()
+        seconds.update(times)
+        return kinds_of(model, tmp_path / "out", tune=900)[0][0]
+
+    timed_in_place(monkeypatch, outcome)
+    assert tuned(dense=1) == "tiled" and "no time to compare" in caplog.text
+    assert tuned(dense=2, tiled=3) == "dense"
+    assert tuned(tiled=1) == "dense"
+    measured_as({"dense": 60_000, "tiled": 4000, "few_rows": 60_000}, monkeypatch)  # no rivals
+    assert tuned(dense=9, tiled=8) == "tiled"
+
+
+def test_a_program_is_checked_and_its_launches_count_for_the_next_layer(tmp_path, monkeypatch):
+    scores, classes = np.linspace(0, 1, 200, dtype=np.float32), np.arange(200)
+    session = SimpleNamespace(
+        get_inputs=list,
+        get_outputs=lambda: [SimpleNamespace(dtype=x) for x in ("float32", "int64")],
+        run=lambda *_: [scores, classes],
+        _added_seconds=lambda: [1, 2, 4, 8, 16, 32],
+        _program_seconds=lambda: 60,
+    )
+    monkeypatch.setattr(candidates, "load", lambda _: session)
+    (tmp_path / candidates.PRODUCTS).write_text(json.dumps([0, 1, 1, 0, 1, 0]))
+
+    def outcome(is_reference=False):
+        return candidates.check_and_time_program(tmp_path, tmp_path, 1e-2, is_reference)
+
+    assert outcome(is_reference=True) == Timing(60, [3, 4, 56])
+    scores[0], classes[0] = 0.005, 150
+    assert outcome() == Timing(60, [3, 4, 56])
+    classes[1:4] = 150
+    assert "differ" in outcome()
+    scores[0], classes[:] = 0.02, np.arange(200)
+    assert "differ" in outcome()
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 6, 7, 13])
+def test_windows_give_what_each_launch_adds(count, monkeypatch):
+    def windows(self, launches, cuts):  # an event takes 100
+        return {(a, b): 100 + sum(launches[a:b]) for a, b in pairwise(cuts)}
+
+    monkeypatch.setattr(Stopwatch, "_windows", windows)
+    launches = [2**i for i in range(count)]
+    assert Stopwatch(None, None, None).added_seconds(launches) == [101, *launches[1:]]
 
 
 def test_without_time_for_the_whole_program_the_kernels_decide(tmp_path, monkeypatch, caplog):
     timed_in_place(monkeypatch, lambda _: pytest.fail("nothing can be built so soon"))
     model = two_layers(Conv(16, 16, 14, 3, pad=1, zeros=0.8))
     assert kinds_of(model, tmp_path / "out", tune=0.01)[0] == ["tiled", "tiled"]
-    assert "no time to measure the whole program" in caplog.text
+    assert "no time to compare whole programs" in caplog.text
 
 
 @pytest.mark.gpu

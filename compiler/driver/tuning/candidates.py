@@ -17,7 +17,8 @@ from accc.runtime.session import Session
 
 # In a whole program's folder: whether each launch is the product of a pruned layer.
 PRODUCTS = "products.json"
-_WRONG = "its output is wrong"
+# The least tolerance of a result in these formats.
+ROUNDING = {"float16": 4e-3, "bfloat16": 3e-2}
 # Memory that a kernel fails to write may hold the answer to one set of inputs, but not to two.
 _SEEDS = (0, 1)
 _TIMING_SECONDS = 0.04
@@ -67,14 +68,24 @@ def agrees(actual: Array, expected: Array, format: str, tolerance: float) -> boo
         if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
             return False
         actual, expected = np.where(finite, actual, 0), np.where(finite, expected, 0)
-    tolerance = max(tolerance, {"float16": 4e-3, "bfloat16": 3e-2}.get(format, 0))
+    tolerance = max(tolerance, ROUNDING.get(format, 0))
     return bool(np.abs(actual - expected).max() <= tolerance * np.abs(expected).max())
 
 
-def _matches(layer: Path, session: Session, tolerance: float) -> bool:
+def _mostly_agrees(actual: Array, expected: Array, format: str, tolerance: float) -> bool:
+    """A program's integers may be classes, and a near tie can give any other one."""
+    few_differ = (
+        numpy_type(format).kind in "biu" and (actual != expected).sum() <= tolerance * actual.size
+    )
+    return bool(few_differ) or agrees(actual, expected, format, tolerance)
+
+
+def _matches(
+    layer: Path, session: Session, tolerance: float, compare: Callable[..., bool] = agrees
+) -> bool:
     specs: Sequence[TensorSpec] = session.get_outputs()
     return all(
-        agrees(output, np.load(layer / f"expected_{seed}_{i}.npy"), specs[i].dtype, tolerance)
+        compare(output, np.load(layer / f"expected_{seed}_{i}.npy"), specs[i].dtype, tolerance)
         for seed in _SEEDS
         for i, output in enumerate(run_seeded(session, seed))
     )
@@ -95,7 +106,7 @@ def check_and_time(layer: Path, folder: Path, tolerance: float) -> float | str:
     """The least of several times, or why none counts."""
     session: Any = load(folder)
     if not _matches(layer, session, tolerance):
-        return _WRONG
+        return "its output is wrong"
     return _least(lambda: sum(session._kernel_seconds()))
 
 
@@ -106,8 +117,8 @@ def check_and_time_program(
     session: Any = load(folder)
     if is_reference:
         _record(source, session)
-    elif not _matches(source, session, tolerance):
-        return _WRONG
+    elif not _matches(source, session, tolerance, _mostly_agrees):
+        return "its outputs differ from the first mix's"
     ends = np.flatnonzero(json.loads((folder / PRODUCTS).read_bytes())) + 1
     layers = np.add.reduceat(session._added_seconds(), [0, *ends[:-1]])
     return Timing(_least(session._program_seconds), layers.tolist())

@@ -13,7 +13,7 @@ from xdsl.passes import ModulePass
 
 from accc.dialects.weights import Weights
 from accc.driver.tuning import building, candidates
-from accc.driver.tuning.bench import write_program
+from accc.driver.tuning.bench import BUILD_SECONDS, RUN_SECONDS, write_program
 from accc.driver.tuning.configure import ConfigurePass
 from accc.driver.tuning.in_place import Timing
 from accc.driver.tuning.workers import CutShort, Workers
@@ -31,7 +31,9 @@ class ProgramBench:
         self, configure: ConfigurePass, passes: Sequence[ModulePass], source: Path, workers: Workers
     ) -> None:
         self._job, self._source, self._workers = (configure.target, passes), source, workers
-        self._tolerance, self._has_reference = _TOLERANCES * configure.tunable.tolerance, False
+        rounding = candidates.ROUNDING.get(configure.target.settings["precision"], 0)
+        self._tolerance = _TOLERANCES * max(configure.tunable.tolerance, rounding)
+        self._run_limit: float | None = None  # known once there is a reference
 
     def measure(
         self, batch: Sequence[Mapping[int, Any]], deadline: float
@@ -51,9 +53,10 @@ class ProgramBench:
                 continue
 
     def _time(self, folder: Path, deadline: float) -> Timing | str:
-        job = self._source, folder, self._tolerance, not self._has_reference
-        outcome = self._workers.run(inf, deadline, candidates.check_and_time_program, *job)
-        self._has_reference |= isinstance(outcome, Timing)
+        start, limit = time.monotonic(), self._run_limit or 10 * BUILD_SECONDS
+        job = self._source, folder, self._tolerance, self._run_limit is None
+        outcome = self._workers.run(limit, deadline, candidates.check_and_time_program, *job)
+        self._run_limit = self._run_limit or max(RUN_SECONDS, 10 * (time.monotonic() - start))
         return outcome
 
 

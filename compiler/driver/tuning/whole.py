@@ -23,7 +23,8 @@ from accc.runtime.errors import Error
 from accc.tuning.history import Store
 from accc.tuning.task import Measurement, Record
 
-# A configuration of this family lists the kinds of a program's pruned layers.
+# A configuration of this family lists the `kinds` of a program's pruned layers. Tuning changes the
+# kernels, so only times of the same `contest` are compared, and the last one counts.
 FAMILY = family("program")
 # A kind is tried in place if, alone, it takes at most this factor and these microseconds more.
 _RIVAL_FACTOR, _RIVAL_MICROSECONDS = 1.3, 5
@@ -74,20 +75,25 @@ class WholeProgram:
         facts = list(map(task_key, operators)), pruned, self.configure.target.settings["precision"]
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
 
-    def _known(self) -> list[tuple[float, Kinds]]:
-        """The history's times of this program, fastest first."""
+    def _trials(self) -> list[Measurement]:
         try:
             records = Store().records(FAMILY)
         except Error:
             return []  # configuring the kernels reports it
-        timed = [
+        own = (
+            x for x in records if (x.device, x.key) == (self.configure.tunable.device, self._key)
+        )
+        return [x for each in own for x in each.measurements]
+
+    def _ranking(self) -> list[Kinds]:
+        """The mixes of the last contest, fastest first."""
+        last = max(map(_contest, trials := self._trials()), default=0)
+        timed = sorted(
             (each.seconds, tuple(str(each.config.get("kinds")).split()))
-            for record in records
-            if (record.device, record.key) == (self.configure.tunable.device, self._key)
-            for each in record.measurements
-            if each.seconds is not None
-        ]
-        return sorted(x for x in timed if self._is_legal(x[1]))
+            for each in trials
+            if _contest(each) == last and each.seconds is not None
+        )
+        return [kinds for _, kinds in timed if self._is_legal(kinds)]
 
     def _is_legal(self, kinds: Kinds) -> bool:
         pairs = zip(kinds, self.layers.values(), strict=False)
@@ -95,49 +101,70 @@ class WholeProgram:
 
     def notes(self) -> dict[int, dict[str, object]]:
         """The choice of each layer about which something has been measured."""
-        if not (known := self._known()):
+        if not (ranking := self._ranking()):
             layers = self.layers.items()
             return {n: x.choices.note(x.fastest, str(x)) for n, x in layers if x.measured}
-        verdict = f"the fastest of {len(known)} mixes, timed as whole programs, has"
+        verdict = f"the fastest of {len(ranking)} mixes, timed as whole programs, has"
         return {
             number: times.choices.note(kind, f"{times}; {verdict} {kind}")
-            for (number, times), kind in zip(self.layers.items(), known[0][1], strict=True)
+            for (number, times), kind in zip(self.layers.items(), ranking[0], strict=True)
         }
 
     def tune(self, passes: Sequence[ModulePass], until: float) -> None:
-        """Measure into the history, `until` so many seconds of the tuning are spent."""
+        """Hold a contest, `until` so many seconds of the tuning are spent.
+
+        It counts once the mix that would be built without it has been compared with another.
+        """
         start, spent, layers = time.monotonic(), self.configure.spent, self.layers.values()
-        if all(len(x.rivals) < 2 for x in layers):
+        starts = [*self._ranking()[:1], tuple(x.fastest for x in layers)]
+        if len(set(starts)) < 2 and all(len(x.rivals) < 2 for x in layers):
             return
         from accc.driver.tuning.programs import open_programs
 
-        deadline, outcomes = start + until - spent.seconds, list[Timing | str]()
-        untuned = (min(x.choices.cycles, key=x.choices.cycles.__getitem__) for x in layers)
-        starts = [x[1] for x in self._known()[:1]] + [tuple(x.fastest for x in layers)]
+        starts.append(
+            tuple(min(x.choices.cycles, key=x.choices.cycles.__getitem__) for x in layers)
+        )
+        contest = max(map(_contest, self._trials()), default=0) + 1
+        deadline, outcomes = start + until - spent.seconds, dict[Kinds, Timing | str]()
         weights = weights_of(self.ctx, self.module)
+
+        def counts() -> bool:
+            timed = any(isinstance(x, Timing) for x in outcomes.values())
+            return timed and starts[0] in outcomes and len(outcomes) > 1
+
         with open_programs(self.configure, passes, self.module, weights) as bench:
 
             def measure(batch: Sequence[Kinds]) -> Iterator[tuple[Kinds, Timing | str]]:
                 for position, outcome in bench.measure(list(map(self._noted, batch)), deadline):
-                    self._store(batch[position], outcome)
-                    outcomes.append(outcome)
+                    outcomes[batch[position]] = outcome
+                    if counts():
+                        self._store(contest, outcomes)
                     yield batch[position], outcome
 
-            search([*starts, tuple(untuned)], [x.rivals for x in layers], measure)
+            search(starts, [x.rivals for x in layers], measure)
         spent.seconds += time.monotonic() - start
         _log.info("measured %d mixes of sparse and dense kernels as whole programs", len(outcomes))
-        for failure in sorted({x for x in outcomes if isinstance(x, str)}):
+        for failure in sorted(failures := {x for x in outcomes.values() if isinstance(x, str)}):
             _log.warning("a mix of sparse and dense kernels failed: %s", failure)
-        if not outcomes:
-            _log.warning("there was no time to measure the whole program; give --tune more")
+        if not counts() and not failures:
+            _log.warning("there was no time to compare whole programs; give --tune more")
 
     def _noted(self, kinds: Kinds) -> dict[int, dict[str, object]]:
         pairs = zip(self.layers.items(), kinds, strict=True)
         return {number: times.choices.note(kind, "") for (number, times), kind in pairs}
 
-    def _store(self, kinds: Kinds, outcome: Timing | str) -> None:
-        seconds, failure = (None, outcome) if isinstance(outcome, str) else (outcome.seconds, "")
-        alone = sum(x.microseconds[k] for x, k in zip(self.layers.values(), kinds, strict=True))
-        trial = Measurement({"kinds": " ".join(kinds)}, seconds, alone / 1e6, failure)
-        features = {"layers": len(kinds)}
-        Store().add([Record(self.configure.tunable.device, FAMILY, self._key, features, [trial])])
+    def _store(self, contest: int, outcomes: Mapping[Kinds, Timing | str]) -> None:
+        record = Record(
+            self.configure.tunable.device, FAMILY, self._key, {"layers": len(self.layers)}
+        )
+        for kinds, found in outcomes.items():
+            seconds, failure = (None, found) if isinstance(found, str) else (found.seconds, "")
+            alone = sum(x.microseconds[k] for x, k in zip(self.layers.values(), kinds, strict=True))
+            config = {"kinds": " ".join(kinds), "contest": contest}
+            record.measurements.append(Measurement(config, seconds, alone / 1e6, failure))
+        Store().add([record])
+
+
+def _contest(trial: Measurement) -> int:
+    number = trial.config.get("contest")
+    return number if isinstance(number, int) else 0
