@@ -90,6 +90,14 @@ def test_the_best_episodes_compete_after_their_refit(prune, monkeypatch, episode
     assert [layer["kept"] for layer in result["layers"]] == refitted[-1]
 
 
+def test_equal_finalists_are_refitted_once(prune, monkeypatch):
+    finish, calls = ChannelSpace.finish, []
+    monkeypatch.setattr(ChannelSpace, "finish", lambda *a: calls.append(a) or finish(*a))
+    monkeypatch.setattr("accc.pruning.job._finalists", lambda *a: a[-1].uniform()[:1] * 3)
+    prune("--macs 0.5")
+    assert len(calls) == 1
+
+
 def test_the_user_says_whether_unlabelled_outputs_are_classes(prune):
     np.savez("bare.npz", image=np.load("data.npz")["image"])
     yes, no = (prune(f"--macs 0.5 --data bare.npz --{x}classifier") for x in ("", "no-"))
