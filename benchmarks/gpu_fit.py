@@ -123,7 +123,12 @@ def layers_of(name: str) -> list[Layer]:
         "float32": [
             Layer(x, "float32") for x in (*common[:16], *common[16::2], *random_layers(8, 1))
         ],
+        "residual32": [
+            Layer(x, "float32", residual=True)
+            for x in (*(x for x in common if x.filters == 4 * x.channels), *random_layers(8, 3))
+        ],
         "unseen32": [Layer(x, "float32") for x in random_layers(12, 11)],
+        "unseen_residual32": [Layer(x, "float32", residual=True) for x in random_layers(8, 13)],
         "depthwise": [
             Layer(Conv(c, c, size, 3, stride, groups=c, pad=1, batch=batch))
             for c, size, stride in DEPTHWISE

@@ -9,10 +9,16 @@ import numpy as np
 from accc.runtime.errors import UnavailableError
 
 _MAP_BYTES = 128
+# The status of the driver, and of the runtime.
+OUT_OF_MEMORY = 2
 
 
 class DriverError(UnavailableError):
     """The driver refused a call."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def _driver() -> Any:
@@ -24,7 +30,7 @@ def _driver() -> Any:
 def _call(name: str, *arguments: Any) -> Any:
     status, *results = getattr(_driver(), name)(*arguments)
     if int(status):
-        raise DriverError(f"the GPU's driver refused {name}: {status.name}")
+        raise DriverError(f"the GPU's driver refused {name}: {status.name}", int(status))
     return results[0] if results else None
 
 
@@ -50,15 +56,11 @@ class Kernel:
     def __init__(self, entry: Mapping[str, Any], cubin: bytes) -> None:
         driver = _driver()
         self._module = _call("cuModuleLoadData", cubin)
-        self._function = _call("cuModuleGetFunction", self._module, entry["entry"].encode())
-        shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         try:
-            _call("cuFuncSetAttribute", self._function, shared, entry["shared_bytes"])
-        except DriverError as error:
-            raise UnavailableError(
-                f"this GPU cannot give {entry['file']} {entry['shared_bytes']:,} bytes of shared "
-                "memory; compile with --set arch= for this GPU"
-            ) from error
+            self._function = _function(self._module, entry)
+        except UnavailableError:
+            self.unload()
+            raise
 
         self._config = config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = entry["blocks"], 1, 1
@@ -80,6 +82,21 @@ class Kernel:
 
     def unload(self) -> None:
         _driver().cuModuleUnload(self._module)
+
+
+def _function(module: Any, entry: Mapping[str, Any]) -> Any:
+    function = _call("cuModuleGetFunction", module, entry["entry"].encode())
+    shared = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    try:
+        _call("cuFuncSetAttribute", function, shared, entry["shared_bytes"])
+    except DriverError as error:
+        if error.status == OUT_OF_MEMORY:
+            raise
+        raise UnavailableError(
+            f"this GPU cannot give {entry['file']} {entry['shared_bytes']:,} bytes of shared "
+            "memory; compile with --set arch= for this GPU"
+        ) from error
+    return function
 
 
 def _tensor_map(description: Mapping[str, Any], address: int) -> bytes:

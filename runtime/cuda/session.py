@@ -11,7 +11,7 @@ import numpy as np
 
 from accc.runtime.artifact import PLAN, Artifact
 from accc.runtime.cuda.callers import caller_of, on_device
-from accc.runtime.cuda.launcher import Kernel, captured
+from accc.runtime.cuda.launcher import OUT_OF_MEMORY, DriverError, Kernel, captured
 from accc.runtime.cuda.nvrtc import compile_plan
 from accc.runtime.cuda.timing import Stopwatch
 from accc.runtime.errors import Error, UnavailableError
@@ -46,6 +46,13 @@ def _compile_arch(arch: str, capability: int) -> str:
     return arch if capability == needed else f"sm_{capability}"
 
 
+def _is_out_of_memory(cuda: Any, error: Exception) -> bool:
+    """PyTorch's own error is not meant: it is clear, and its callers expect to catch it."""
+    if isinstance(error, (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError, DriverError)):
+        return bool(error.status == OUT_OF_MEMORY)
+    return isinstance(error, cuda.memory.OutOfMemoryError)
+
+
 def _unload(device: Any, kernels: Sequence[Kernel]) -> None:
     with device:
         for kernel in kernels:
@@ -61,16 +68,18 @@ class CudaSession(Session):
         self._plan = plan = artifact.json(PLAN)
         self._device = cupy.cuda.Device()
         self._lock = threading.Lock()
-        arch = _compile_arch(plan["arch"], int(self._device.compute_capability))
+        with self._using_device():  # even this question makes a context
+            arch = _compile_arch(plan["arch"], int(self._device.compute_capability))
         cubins = compile_plan(plan, lambda name: artifact.path(name).read_text("utf-8"), arch)
         with self._using_device():
             self._arena = cupy.cuda.Memory(max(plan["arena_bytes"], 1))
-            self._kernels = list(map(Kernel, plan["kernels"], cubins))
+            self._kernels: list[Kernel] = []
+            weakref.finalize(self, _unload, self._device, self._kernels).atexit = False
+            self._kernels += map(Kernel, plan["kernels"], cubins)
             self._stream = cupy.cuda.Stream(non_blocking=True)
             for handle, weight in artifact.weights().items():
                 self._upload(plan["weights"][handle], weight)
             self._graph = captured(self._stream, lambda: self._launch_own(plan["launches"]))
-            weakref.finalize(self, _unload, self._device, self._kernels).atexit = False
             self._idle = cupy.cuda.Event(disable_timing=True)
             self._stream.synchronize()
 
@@ -82,15 +91,16 @@ class CudaSession(Session):
             with self._lock:
                 self._device.use()
                 yield
-        except (self._cupy.cuda.memory.OutOfMemoryError, runtime.CUDARuntimeError) as error:
-            if isinstance(error, runtime.CUDARuntimeError) and error.status != 2:
+        except Exception as error:
+            if not _is_out_of_memory(self._cupy.cuda, error):
                 raise
             raise UnavailableError(
-                f"the GPU is out of memory: the program needs {self._plan['arena_bytes']:,} bytes; "
-                "free some, or compile a smaller batch"
+                f"the GPU is out of memory: the program needs {self._plan['arena_bytes']:,} bytes, "
+                "beside its code and the tensors of a run; free some, or take a smaller batch"
             ) from error
         finally:
-            runtime.setDevice(previous)
+            if previous != self._device.id:  # on a full GPU, making a context would fail again
+                runtime.setDevice(previous)
 
     def _address(self, tensor: int) -> int:
         return int(self._arena.ptr + self._plan["offsets"][tensor])

@@ -116,7 +116,8 @@ def _spread(nest: lt.NestOp, kernel: Printed, gpu: Gpu) -> None:
     A kernel that starts early piles its blocks on those that the kernel before it has left free.
     """
     slow = (note(nest, CYCLES) or 0) > _SPREAD_CYCLES
-    shares = range(1, (_SPREAD_SPARSE_BLOCKS if is_direct_sparse(nest) else slow) + 1)
+    most = _SPREAD_SPARSE_BLOCKS if is_direct_sparse(nest) else 1 if slow else 0
+    shares = range(1, most + 1)
     share = next((n for n in shares if kernel.blocks <= gpu.blocks_at_once(n, kernel.cluster)), 0)
     if share and kernel.shared_bytes and gpu.overlaps_launches:
         kernel.shared_bytes = max(kernel.shared_bytes, gpu.shared_share(share + 1) + 128)
