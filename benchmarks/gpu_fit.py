@@ -20,6 +20,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -109,12 +110,22 @@ def random_layers(count: int, seed: int) -> Iterator[Conv]:
             yield Conv(channels, filters, size, kernel, stride, pad=kernel // 2, batch=batch)
 
 
+def small_layers(count: int, seed: int) -> list[Layer]:
+    """Pruned layers of few positions, where TILED competes."""
+    few = (x for x in random_layers(10 * count, seed) if x.batch * (x.size / x.stride) ** 2 < 2500)
+    return [
+        Layer(replace(x, zeros=(0.9, 0.8, 0.95)[i % 3]), "float32", "tiled", i % 5 == 0, i % 2 == 1)
+        for i, x in enumerate(islice(few, count))
+    ]
+
+
 def layers_of(name: str) -> list[Layer]:
     common = [Conv(*x, pad=x[3] // 2, batch=batch) for batch in (64, 1) for x in COMMON]
     pruned = [Conv(*x, pad=x[3] // 2, batch=64, zeros=0.9) for x in PRUNED]
     others = [replace(x, zeros=(0.8, 0.95, 0.9)[i % 3]) for i, x in enumerate(random_layers(24, 2))]
     others = [x for x in others if x.weights().size < 1e6]
     large = [replace(x, batch=max(x.batch, 16)) for x in others if x.kernel > 1]
+    extra = *random_layers(8, 3), *random_layers(8, 13)
     return {
         "dense": [Layer(x, residual=x.filters == 4 * x.channels) for x in common],
         "residual": [Layer(x, residual=True) for x in common[:16] if x.filters == 4 * x.channels],
@@ -125,10 +136,13 @@ def layers_of(name: str) -> list[Layer]:
         ],
         "residual32": [
             Layer(x, "float32", residual=True)
-            for x in (*(x for x in common if x.filters == 4 * x.channels), *random_layers(8, 3))
+            for x in (*(x for x in common if x.filters == 4 * x.channels), *extra)
         ],
         "unseen32": [Layer(x, "float32") for x in random_layers(12, 11)],
-        "unseen_residual32": [Layer(x, "float32", residual=True) for x in random_layers(8, 13)],
+        "unseen_residual32": [
+            Layer(replace(x, batch=2 * x.batch), "float32", residual=True)
+            for x in random_layers(12, 17)
+        ],
         "depthwise": [
             Layer(Conv(c, c, size, 3, stride, groups=c, pad=1, batch=batch))
             for c, size, stride in DEPTHWISE
@@ -147,6 +161,8 @@ def layers_of(name: str) -> list[Layer]:
             Layer(x, "float32", "tiled")
             for x in (*(replace(x, batch=1) for x in pruned), *pruned[4:6], *others[:8])
         ],
+        "small": small_layers(24, 5),
+        "unseen_small": small_layers(12, 19),
         "connected": [
             Layer(Conv(c, k, 1, 1, batch=batch, zeros=zeros), "float32", "tiled", last=True)
             for c, k, batch, zeros in CONNECTED
@@ -336,7 +352,9 @@ def main() -> None:
     parser.add_argument("action", choices=["measure", "fit"])
     parser.add_argument("times", type=Path)
     parser.add_argument(
-        "--sets", nargs="+", default=["dense", "random", "float32", "tiled", "blocked"]
+        "--sets",
+        nargs="+",
+        default=["dense", "random", "float32", "residual32", "tiled", "small", "blocked"],
     )
     parser.add_argument(
         "--first", type=int, default=0, help="skip each layer's first configurations"

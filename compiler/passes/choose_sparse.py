@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import BlockArgument, Operation
+from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import PassFailedException
 
@@ -13,10 +13,11 @@ from accc.dialects import program
 from accc.dialects.attributes import bytes_of
 from accc.dialects.looptree.operator import Access, Operator, read_operator
 from accc.dialects.weights import Weights, weights_of
-from accc.passes.contraction import Roles, has_rows_last, is_chunked, matrix_roles
+from accc.passes.contraction import Roles, chunk_elements, has_rows_last, is_chunked, matrix_roles
 from accc.passes.gpu import families, hopper, staged
-from accc.passes.gpu.family import DRAM_BYTES_PER_CYCLE, SPARSITY
+from accc.passes.gpu.family import DRAM_BYTES_PER_CYCLE, SPARSITY, kind_of, wants_rows_last
 from accc.passes.gpu.matrix import Sizes, as_matrix, is_two_in_four, result_bytes, weight_matrix
+from accc.passes.gpu.shared_inputs import CHUNKS, PLANES, Reader, SharedInput, fastest_together
 from accc.passes.tile_gpu import checked_gpu
 from accc.targets.backends.cuda import SETTINGS
 from accc.targets.gpu import Gpu
@@ -28,13 +29,14 @@ _MOST_INSTRUCTIONS = 1 << 20
 # It also keeps an address for each tap in a register.
 _MOST_TAPS = 49
 # Estimates and measurements are of a kernel that runs again and again. After other layers,
-# BLOCKED's long code is in no instruction cache, nor are the weights of few rows in L1.
-_COLD_CYCLES = {"blocked": 6500, "few_rows": 1200}
+# BLOCKED's long code is in no instruction cache, nor are the weights of few rows in L1, and dense
+# weights have yet to arrive.
+_COLD_CYCLES = {"blocked": 6500, "few_rows": 1200, "dense": 1000, "2:4": 1000}
 _LAUNCH_CYCLES = 2000
 
 
 @dataclass(frozen=True)
-class Choices:
+class Choices(Reader):
     """A pruned layer's non-zeros, and the estimated cycles of each kernel that can compute it.
 
     The cycles include an `overhead` that a kernel timed alone does not show: of giving its tensors
@@ -43,7 +45,6 @@ class Choices:
 
     nonzeros: int
     zeros: float
-    cycles: dict[str, float]
     overhead: dict[str, float]
 
     def note(self, kernel: str, reason: str) -> dict[str, object]:
@@ -56,12 +57,35 @@ def pruned_layers(ctx: Context, module: ModuleOp, gpu: Gpu, tf32: bool) -> dict[
     """The products with pruned weights that have no kernel yet."""
     weights, nests = weights_of(ctx, module), program.main_block(module).ops
     products = {nest: x for nest in nests if (x := read_operator(nest)) and matrix_roles(x)}
-    return {
-        nest: found
-        for nest, operator in products.items()
-        if SPARSITY not in nest.attributes
-        and (found := _choices(operator, weights, gpu, tf32, alone=len(products) == 1))
-    }
+    inputs: dict[SSAValue, SharedInput] = {}
+    pruned: dict[Operation, Choices] = {}
+    for nest, operator in products.items():
+        shared = _shared_input(operator, inputs)
+        if SPARSITY not in nest.attributes and (
+            found := _choices(operator, weights, gpu, tf32, alone=len(products) == 1)
+        ):
+            pruned[nest] = replace(found, input=shared)
+        elif shared:
+            shared.wanted.add(_layout(operator, kind_of(operator)))
+    return pruned
+
+
+def _shared_input(operator: Operator, known: dict[SSAValue, SharedInput]) -> SharedInput | None:
+    """The input, if its readers decide between planes and chunks of channels."""
+    access, roles = operator.inputs[0], matrix_roles(operator)
+    if not (roles and roles.depth and access.source) or isinstance(access.source, BlockArgument):
+        return None
+    whole = operator.extents[roles.depth] % chunk_elements(operator) == 0
+    if not whole or is_chunked(operator, access, roles.depth):
+        return None
+    return known.setdefault(access.source, SharedInput(_copy_cycles(access.source)))
+
+
+def _layout(operator: Operator, kind: str) -> str | None:
+    roles = matrix_roles(operator)
+    if wants_rows_last(operator, roles.depth if roles else None, kind):
+        return PLANES
+    return CHUNKS if kind in ("dense", "2:4") else None
 
 
 def _choices(
@@ -93,7 +117,8 @@ def _choices(
     cold = {} if alone else _COLD_CYCLES
     overhead = {k: _packing(operator, roles, k) + cold.get(k, 0) for k in listed}
     cycles = {k: min(x.cycles for x in found) + overhead[k] for k, found in listed.items() if found}
-    return Choices(nonzeros, 1 - nonzeros / values.size, cycles, overhead)
+    layouts = {kind: _layout(operator, kind) for kind in cycles}
+    return Choices(cycles, layouts, None, nonzeros, 1 - nonzeros / values.size, overhead)
 
 
 def _channels_last(matrix: Operator) -> Operator:
@@ -112,18 +137,22 @@ def _channels_last(matrix: Operator) -> Operator:
 
 
 def _packing(operator: Operator, roles: Roles, kernel: str) -> float:
-    """A model's input is copied. Other tensors are written as wanted, but TILED's transposed."""
+    """A model's input is copied, as is one that is not in the planes that a kernel wants.
+
+    Other tensors are written as wanted, but TILED's transposed.
+    """
     access = operator.inputs[0]
-    if kernel == "few_rows":
-        return 0
-    if not isinstance(access.source, BlockArgument):
-        assert access.source is not None
-        moved = bytes_of(access.source) + result_bytes(operator)
-        return (_LAUNCH_CYCLES / 4 + moved / DRAM_BYTES_PER_CYCLE) * (kernel == "tiled")
+    assert access.source is not None
+    wanted, given = _layout(operator, kernel), isinstance(access.source, BlockArgument)
     planar, chunked = has_rows_last(access, roles), is_chunked(operator, access, roles.depth)
-    if {"tiled": planar, "blocked": planar or chunked}.get(kernel, chunked):
-        return 0
-    return _LAUNCH_CYCLES + 2 * bytes_of(access.source) / DRAM_BYTES_PER_CYCLE
+    if (wanted == PLANES and not planar) or (wanted == CHUNKS and given and not chunked):
+        return _copy_cycles(access.source)
+    moved = bytes_of(access.source) + result_bytes(operator)
+    return (_LAUNCH_CYCLES / 4 + moved / DRAM_BYTES_PER_CYCLE) * (kernel == "tiled" and not given)
+
+
+def _copy_cycles(tensor: SSAValue) -> float:
+    return _LAUNCH_CYCLES + 2 * bytes_of(tensor) / DRAM_BYTES_PER_CYCLE
 
 
 @dataclass(frozen=True)
@@ -145,16 +174,19 @@ class ChooseSparsePass(ModulePass):
             SETTINGS["sparse"](self.sparse)
         except ValueError as error:
             raise PassFailedException(f"sparse: {error}") from error
-        for nest, choices in pruned_layers(ctx, op, gpu, self.tf32).items():
-            nest.attributes[SPARSITY] = program.to_attribute(self._choose(choices))
+        layers = pruned_layers(ctx, op, gpu, self.tf32)
+        for nest, best in fastest_together(layers).items():
+            nest.attributes[SPARSITY] = program.to_attribute(self._choose(layers[nest], best))
 
-    def _choose(self, choices: Choices) -> dict[str, object]:
+    def _choose(self, choices: Choices, best: str) -> dict[str, object]:
         cycles, asked = choices.cycles, "dense" if self.sparse == "never" else self.sparse
         if forms := cycles.keys() & {asked, "few_rows" if asked == "tiled" else asked}:
             return choices.note(
                 min(sorted(forms), key=cycles.__getitem__), f"sparse={self.sparse} is set"
             )
-        best = min(cycles, key=cycles.__getitem__)
+        if asked != "auto":  # the other readers of its input do not take their best
+            best = choices.fastest()
         listed = ", ".join(f"{kernel} {time / cycles[best]:.2f}" for kernel, time in cycles.items())
         refusal = "" if asked == "auto" else f"the layer does not fit the {asked} kernel; "
-        return choices.note(best, f"{refusal}estimated times are {listed}")
+        saving = "" if best == choices.fastest() else "; this saves a copy of a shared input"
+        return choices.note(best, f"{refusal}estimated times are {listed}{saving}")

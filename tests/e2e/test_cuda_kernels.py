@@ -161,7 +161,7 @@ def use_form(monkeypatch, kernel):
 
 def compile_two_in_four(monkeypatch, seed):
     monkeypatch.setattr(
-        "accc.passes.choose_sparse.ChooseSparsePass._choose", lambda _, x: x.note("2:4", "")
+        "accc.passes.choose_sparse.ChooseSparsePass._choose", lambda _, x, best: x.note("2:4", "")
     )
     choose(monkeypatch, seed, lambda config: config.get("unit") == "wgmma_sparse")
 
@@ -249,6 +249,19 @@ def test_the_positions_of_a_warp_of_tiled_meet_each_bank_once(size, kernel):
     plane = Plane(tuple(axes), Index.of("k") * line**2, True, *extents.values(), 20, 4)
     places = plane.bands(64, 20).place(plane.corner.evaluate({"m": np.arange(size * size)}))
     assert (np.diff(places) % 32 == 1).all()
+    assert plane.passes(plane.bands(64, 20)) == 1 < plane.passes(None) <= 2
+
+
+@pytest.mark.parametrize(
+    ("filters", "precision"), [(24, "float32"), (13, "float32"), (24, "float16")]
+)
+def test_tiled_writes_channels_that_are_last(filters, precision, tmp_path, monkeypatch):
+    use_form(monkeypatch, "tiled")
+    model = Conv(8, filters, 3, 1, zeros=0.6).model(channels_last=True, epilogue=True)
+    layers = assert_lowers_right(
+        model, tmp_path / "out", {"sparse": "tiled", "precision": precision}
+    )
+    assert "tiled" in [layer.get("sparse") for layer in layers]
 
 
 def test_packet_lists_hold_each_non_zero_once():
@@ -364,6 +377,19 @@ def test_sparse(name, seed, precision, strategy, tmp_path, monkeypatch):
     arch = "sm_80" if seed == 2 else "sm_90a"
     layers = assert_gpu_is_right(model, tmp_path, precision=precision, sparse=strategy, arch=arch)
     assert strategy in [layer.get("sparse") for layer in layers]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize(("filters", "columns"), [(24, 8), (72, 64), (37, 16), (42, 32)])
+def test_a_cluster_of_tiled_writes_channels_that_are_last(
+    filters, columns, precision, tmp_path, monkeypatch
+):
+    choose(monkeypatch, 1, lambda x: x.get("columns") == columns and x.get("span", 99) < 30)
+    use_form(monkeypatch, "tiled")
+    model = Conv(100, filters, 7, 1, batch=3, zeros=0.8).model(precision, True, True)
+    layers = assert_gpu_is_right(model, tmp_path, precision=precision, sparse="tiled")
+    assert "k:" in layers[-1]["schedule"].split("@grid")[-2], "the reduction is split"
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ from accc.dialects.looptree.operator import access_of
 from accc.dialects.weights import Weights
 from accc.passes.gpu.matrix import weight_matrix
 from accc.runtime.formats import Array
-from accc.targets.gpu import Gpu
+from accc.targets.gpu import WARP, Gpu
 
 
 class ProductKernel(CudaKernel):
@@ -129,6 +129,7 @@ class ProductKernel(CudaKernel):
         return f"add_parts<{lanes}, {self.parts}>({target}, {source});"
 
     def workers(self) -> tuple[Index, int]:
-        """The blocks of a cluster finish their common tile together."""
+        """A cluster's blocks finish their tile warp by warp, so that they share a small one."""
         part = Index.of("block").divmod(self.parts, self.extents)[1]
-        return part * self.threads + "thread", self.parts * self.threads
+        warp, lane = Index.of("thread").divmod(WARP, self.extents)
+        return (warp * self.parts + part) * WARP + lane, self.parts * self.threads

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from xdsl.context import Context
@@ -18,6 +18,8 @@ from accc.driver.tuning.configure import ConfigurePass
 from accc.driver.tuning.in_place import Kinds, Timing, search
 from accc.passes.choose_sparse import Choices
 from accc.passes.configured import task_key
+from accc.passes.gpu.family import CYCLES_PER_SECOND
+from accc.passes.gpu.shared_inputs import fastest_together
 from accc.passes.tile_gpu import family
 from accc.runtime.errors import Error
 from accc.tuning.history import Store
@@ -43,6 +45,11 @@ class Times:
     @property
     def fastest(self) -> str:
         return min(self.microseconds, key=self.microseconds.__getitem__)
+
+    @property
+    def corrected(self) -> Choices:
+        cycles = {kind: us * CYCLES_PER_SECOND / 1e6 for kind, us in self.microseconds.items()}
+        return replace(self.choices, cycles=cycles)
 
     @property
     def rivals(self) -> list[str]:
@@ -75,6 +82,10 @@ class WholeProgram:
         facts = list(map(task_key, operators)), pruned, self.configure.target.settings["precision"]
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
 
+    @cached_property
+    def _by_time_alone(self) -> dict[int, str]:
+        return fastest_together({number: x.corrected for number, x in self.layers.items()})
+
     def _trials(self) -> list[Measurement]:
         try:
             records = Store().records(FAMILY)
@@ -102,8 +113,8 @@ class WholeProgram:
     def notes(self) -> dict[int, dict[str, object]]:
         """The choice of each layer about which something has been measured."""
         if not (ranking := self._ranking()):
-            layers = self.layers.items()
-            return {n: x.choices.note(x.fastest, str(x)) for n, x in layers if x.measured}
+            layers, kinds = self.layers.items(), self._by_time_alone
+            return {n: x.choices.note(kinds[n], str(x)) for n, x in layers if x.measured}
         verdict = f"the fastest of {len(ranking)} mixes, timed as whole programs, has"
         return {
             number: times.choices.note(kind, f"{times}; {verdict} {kind}")
@@ -116,14 +127,13 @@ class WholeProgram:
         It counts once the mix that would be built without it has been compared with another.
         """
         start, spent, layers = time.monotonic(), self.configure.spent, self.layers.values()
-        starts = [*self._ranking()[:1], tuple(x.fastest for x in layers)]
+        starts = [*self._ranking()[:1], tuple(self._by_time_alone.values())]
         if len(set(starts)) < 2 and all(len(x.rivals) < 2 for x in layers):
             return
         from accc.driver.tuning.programs import open_programs
 
-        starts.append(
-            tuple(min(x.choices.cycles, key=x.choices.cycles.__getitem__) for x in layers)
-        )
+        by_estimate = fastest_together({n: x.choices for n, x in self.layers.items()})
+        starts.append(tuple(by_estimate.values()))
         contest = max(map(_contest, self._trials()), default=0) + 1
         deadline, outcomes = start + until - spent.seconds, dict[Kinds, Timing | str]()
         weights = weights_of(self.ctx, self.module)

@@ -11,10 +11,9 @@ from accc.passes.gpu.family import (
     SPARSITY,
     Candidate,
     Config,
-    has_few_rows,
+    kind_of,
     note,
     soft_max,
-    sparse_kernel,
 )
 from accc.passes.gpu.matrix import Sizes, as_matrix, moved_bytes
 from accc.passes.thread_tiling import on_threads
@@ -38,10 +37,9 @@ def plain_cycles(operator: Operator, gpu: Gpu) -> float:
 def _products(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
     if (roles := matrix_roles(operator)) is None:
         return []
-    kernel, format = sparse_kernel(operator), operator.inputs[0].format
-    if kernel in ("tiled", "blocked"):
+    kernel, format = kind_of(operator), operator.inputs[0].format
+    if kernel in _SPARSE:
         matrix = as_matrix(operator, roles, roles.depth)
-        kernel = "few_rows" if has_few_rows(operator) else kernel
         return sparse_candidates(matrix, kernel, note(operator, SPARSITY)["nonzeros"], gpu)
     matrix = as_matrix(operator, roles)
     sizes, found = Sizes.of(matrix), list[Candidate]()

@@ -63,10 +63,18 @@ def has_few_rows(nest: Operation | Operator) -> bool:
     return bool((note(nest, SPARSITY) or {}).get("few_rows"))
 
 
-def wants_rows_last(operator: Operator, channels: str | None) -> bool:
-    """Whether a sparse kernel needs planes, as in NCHW. BLOCKED can load 4 channels at once."""
-    if sparse_kernel(operator) != "blocked":
-        return sparse_kernel(operator) == "tiled" and not has_few_rows(operator)
+def kind_of(nest: Operation | Operator) -> str:
+    """As `sparse_kernel`, with `few_rows` apart."""
+    return "few_rows" if has_few_rows(nest) else sparse_kernel(nest)
+
+
+def wants_rows_last(operator: Operator, channels: str | None, kind: str | None = None) -> bool:
+    """Whether its kernel, or one of this `kind`, needs planes, as in NCHW.
+
+    BLOCKED can load 4 channels at once.
+    """
+    if (kind := kind or kind_of(operator)) != "blocked":
+        return kind == "tiled"
     return (
         operator.inputs[0].format != "float32" or operator.extents.get(channels or "", 1) % 4 != 0
     )

@@ -10,8 +10,10 @@ from accc.dialects.index import Extents, Index, row_major_strides
 from accc.dialects.looptree.operator import Access
 from accc.passes.gpu.family import ceil_div, round_up
 from accc.runtime.formats import Array, width
+from accc.targets.gpu import WARP
 
 _MAX_BOX = 256
+_SAMPLED_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,14 @@ class Plane:
     def conflicts(self) -> int:
         """A stride puts several lanes on one bank."""
         return min((c for _, c in self.axes[-1].row.terms), default=1) if self.axes else 1
+
+    def passes(self, bands: Bands | None) -> float:
+        """The mean passes of a warp's read of 32 banks. Padding between images also adds some."""
+        corners = self._corners[: min(self.rows, _SAMPLED_ROWS)]
+        banks = (bands.place(corners) if bands else corners) % WARP
+        warps = ceil_div(len(banks), WARP)
+        counts = np.bincount(np.arange(len(banks)) // WARP * WARP + banks, minlength=warps * WARP)
+        return float(counts.reshape(warps, WARP).max(axis=1).mean())
 
     @property
     def banks(self) -> int:

@@ -6,6 +6,9 @@ by their counts of non-zeros.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import gcd
+
+from xdsl.ir import SSAValue
 
 from accc.dialects import looptree as lt
 from accc.dialects.looptree.operator import NestBuilder, Operator
@@ -19,6 +22,7 @@ from accc.passes.gpu.family import (
 )
 from accc.passes.gpu.matrix import Sizes, columns_are_contiguous, finish_tile, grid, spans
 from accc.passes.gpu.planes import Bands, Plane
+from accc.passes.thread_tiling import finish, in_registers, store_lanes
 from accc.targets.gpu import WARP, Gpu
 
 UNIT = "sparse_tiled"
@@ -45,19 +49,20 @@ def bands_of(plane: Plane, rows: int, depth: int, room: float) -> Bands | None:
 class Costs:
     """The constants of the estimate, in cycles. `benchmarks/gpu_fit.py` fits them."""
 
-    dram: float = 1.78
-    launch: float = 1590
-    load: float = 1.46
-    ragged: float = 0.175
-    packet: float = 3.04
-    chain: float = 12.2
-    copy: float = 5.29
-    bandwidth: float = 18.1
+    dram: float = 1.96
+    launch: float = 1790
+    load: float = 1.33
+    conflict: float = 0.724
+    packet: float = 3.3
+    chain: float = 19.4
+    copy: float = 4.99
+    bandwidth: float = 17.3
     idle: float = 2.1
-    step: float = 1120
-    finish: float = 25.7
-    combine: float = 0.171
-    cluster: float = 3190
+    step: float = 1100
+    finish: float = 72.2
+    combine: float = 0.189
+    cluster: float = 2130
+    pile: float = 0.139
 
 
 def candidates(matrix: Operator, density: float, gpu: Gpu) -> Iterator[Candidate]:
@@ -103,15 +108,17 @@ def cycles(
     bands = bands_of(plane, rows, depth, room)
     tile = bands.count * bands.pitch if bands else depth * length
     footprint = min(steps, 2) * (tile * 4 + packets * PACKET_BYTES) + rows * columns * 4
-    together = max(min(each, int(gpu.shared_bytes / (footprint + 1024)), 32 // warps), 1)
-    ragged = c.ragged * (sizes.t > 1 and not bands)
-    gathers = PACKET_ENTRIES * rows // WARP * (1 + ragged) * plane.conflicts
+    fitting = int(gpu.shared_bytes / (footprint + 1024))
+    together = max(min(each, fitting, 32 // warps), 1)
+    # Large clusters pile up where a multiprocessor has room for more than its share.
+    spare = min(max(min(fitting, 64 // warps) - each, 0), 2) * (parts > 1 and each > 1)
+    gathers = PACKET_ENTRIES * rows // WARP * (1 + c.conflict * (plane.passes(bands) - 1))
     busy = packets * (c.load * gathers + c.packet)
     busy += c.copy * depth * length / WARP + packets * PACKET_BYTES / c.bandwidth
     alone = steps * (c.step + c.chain * packets / warps)
     alone += c.finish * rows * columns / (warps * WARP) + c.cluster * (parts > 1)
     rounds = ceil_div(blocks, gpu.blocks_at_once(together, parts))
-    total = soft_max(each * steps * busy, rounds * alone, power=1.5)
+    total = soft_max((each + c.pile * spare * parts / 8) * steps * busy, rounds * alone, power=1.5)
     total += c.combine * rows * columns * each * (parts > 1)
     total *= c.idle if sizes.m < WARP else 1
     weights = sizes.g * sizes.n * sizes.t * sizes.k * density * PACKET_BYTES / PACKET_ENTRIES
@@ -129,5 +136,19 @@ def build(matrix: Operator, config: Config) -> lt.NestOp:
             tile = b.copy(view, b.buffer_like(view, "shared"), True)
             b.leaf([tile, weights], accumulator, UNIT)
         with b.inside(reduction.finish):
-            finish_tile(b, accumulator, "n" if columns_are_contiguous(matrix) else "m")
+            if columns_are_contiguous(matrix):
+                _finish_transposed(b, accumulator, config["columns"])
+            else:
+                finish_tile(b, accumulator, "m")
     return b.nest
+
+
+def _finish_transposed(b: NestBuilder, accumulator: SSAValue, columns: int) -> None:
+    """A warp reads along the rows of the sums, and writes a whole sector of each position."""
+    widest = store_lanes(b.operator)
+    with (
+        b.loop("n", min(2 * widest, columns), "thread"),
+        b.loop("m", 1, "thread"),
+        b.loop("n", gcd(widest, b.operator.extents["n"]), "thread"),
+    ):
+        finish(b, [in_registers(b, accumulator)])

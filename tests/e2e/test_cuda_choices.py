@@ -1,0 +1,98 @@
+"""Untuned choices among the kinds of kernel, where they depend on the copies that they cause."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from layers import Conv, pruned
+from networks import Graph
+from support import assert_runs_right
+
+import accc
+from accc.passes import choose_sparse
+from accc.passes.gpu import families, hopper
+from accc.passes.gpu.family import Candidate
+from accc.passes.gpu.shared_inputs import CHUNKS, PLANES, Reader, SharedInput, fastest_together
+
+LAYOUTS = {"dense": CHUNKS, "tiled": PLANES, "blocked": None}
+
+
+def total(kinds, readers, shared):
+    wanted = {*shared.wanted, *map(LAYOUTS.get, kinds)}
+    copy = shared.copy_cycles * (PLANES in wanted and CHUNKS in wanted)
+    return copy + sum(x.cycles[kind] for x, kind in zip(readers, kinds, strict=True))
+
+
+def test_the_joint_choice_is_the_best_of_all():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        fixed = {x for x in (PLANES, CHUNKS) if random.random() < 0.2}
+        shared, readers = SharedInput(int(random.integers(12)), fixed), []
+        for _ in range(random.integers(1, 5)):
+            kinds = random.permutation(list(LAYOUTS))[: random.integers(1, 4)]
+            readers.append(Reader({k: int(random.integers(20)) for k in kinds}, LAYOUTS, shared))
+        chosen = list(fastest_together(dict(enumerate(readers))).values())
+        best = min(total(x, readers, shared) for x in product(*(x.cycles for x in readers)))
+        assert total(chosen, readers, shared) == best
+
+
+def branches(zeros):
+    """Convolutions of 16 and of 32 filters read one computed tensor."""
+    g = Graph()
+    x = g.op("MaxPool", g.input("x", [1, 16, 9, 10]), kernel_shape=[1, 2])
+    weights = (Conv(16, n, 9, 1, zeros=z).weights() for n, z in zip((16, 32), zeros, strict=True))
+    return g.model(*(g.op("Conv", x, g.constant(w)) for w in weights))
+
+
+def estimated(monkeypatch, tiled_cycles):
+    """While the kinds are chosen, dense takes 20,000 cycles, and TILED these, by the filters."""
+    choices = choose_sparse._choices
+
+    def sparse(matrix, kernel, *_):
+        return [Candidate({}, tiled_cycles[matrix.extents["n"]])] if kernel == "tiled" else []
+
+    def with_estimates(*arguments, **named):
+        with monkeypatch.context() as patch:
+            patch.setattr(families, "sparse_candidates", sparse)
+            patch.setattr(hopper, "candidates", lambda *_: [Candidate({}, 20_000)])
+            return choices(*arguments, **named)
+
+    monkeypatch.setattr(choose_sparse, "_choices", with_estimates)
+
+
+CASES = [
+    ((0.9, 0.9), {16: 10_000, 32: 21_000}, ["tiled", "tiled"]),
+    ((0.9, 0.9), {16: 20_000, 32: 30_000}, ["dense", "dense"]),
+    ((0.9, 0.9), {16: 10_000, 32: 30_000}, ["tiled", "pack", "dense"]),
+    ((0.9, 0.0), {16: 20_000}, ["dense", "dense"]),
+    ((0.9, 0.0), {16: 10_000}, ["tiled", "pack", "dense"]),
+]
+
+
+@pytest.mark.parametrize(("zeros", "cycles", "expected"), CASES)
+def test_a_shared_input_is_copied_only_where_that_pays(
+    zeros, cycles, expected, tmp_path, monkeypatch
+):
+    estimated(monkeypatch, cycles)
+    _, *layers = accc.compile(branches(zeros), tmp_path / "out", "cuda").report["layers"]
+    assert [x.get("sparse", x["op"]) for x in layers] == expected
+    assert any("saves a copy" in x["reason"] for x in layers) == ("pack" not in expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("zeros", "cycles", "expected"), CASES[:3])
+def test_readers_of_a_shared_input_run_right(zeros, cycles, expected, tmp_path, monkeypatch):
+    estimated(monkeypatch, cycles)
+    model = branches(zeros)
+    assert_runs_right(accc.compile(model, tmp_path / "out", "cuda"), model, 1e-5)
+
+
+@pytest.mark.parametrize(("cycles", "expected"), [(19_000, ["dense"]), (9000, ["pack", "tiled"])])
+def test_tiled_pays_for_transposing_a_matrix(cycles, expected, tmp_path, monkeypatch):
+    estimated(monkeypatch, {32: cycles})
+    g = Graph()
+    weights = pruned(np.random.default_rng(0).standard_normal((16, 32), np.float32), 0.9)
+    x = g.op("Softmax", g.input("x", [100, 16]))
+    model = g.model(g.op("MatMul", x, g.constant(weights)))
+    _, *layers = accc.compile(model, tmp_path / "out", "cuda").report["layers"]
+    assert [x.get("sparse", x["op"]) for x in layers] == expected
