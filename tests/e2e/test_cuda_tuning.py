@@ -118,7 +118,23 @@ def test_a_mix_takes_each_layers_fastest_kind():
     costs = [{"d": 5, "t": 3}, {"d": 5, "t": 9, "b": 7}, {"d": 5, "t": 4, "b": 2}, {"t": 1}]
     seen = searched("dttt", costs, lambda kinds: [c[k] for c, k in zip(costs, kinds, strict=True)])
     assert min(seen, key=seen.get) == tuple("tdbt")
-    assert len(seen) == 5, "the start, one program for each kind, and one mix"
+    assert list(seen)[4] == tuple("tdbt"), "after the start, and one program for each kind"
+
+
+def test_a_kind_that_is_fast_at_another_layers_cost_is_given_up():
+    """As dense weights that evict the last layer's."""
+
+    def seconds(kinds):
+        first, second = {"d": 10, "t": 14}[kinds[0]], {"d": 5, "t": 6}[kinds[1]]
+        return [first, second, 30 + 3 * (kinds[1] == "d")]
+
+    seen = searched("ddt", ["dt", "dt", "t"], seconds)
+    assert min(seen, key=seen.get) == tuple("dtt")
+
+
+def test_small_layers_are_not_changed_one_at_a_time():
+    seen = searched("d" * 40, ["dt"] * 40, lambda kinds: [{"d": 1, "t": 2}[k] for k in kinds])
+    assert list(seen) == [("d",) * 40, ("t",) * 40]
 
 
 def test_a_change_that_fails_beside_its_neighbour_is_taken_back():
