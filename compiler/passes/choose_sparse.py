@@ -9,6 +9,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import PassFailedException
 
+from accc.dialects import looptree as lt
 from accc.dialects import program
 from accc.dialects.attributes import bytes_of
 from accc.dialects.looptree.operator import Access, Operator, read_operator
@@ -78,7 +79,24 @@ def _shared_input(operator: Operator, known: dict[SSAValue, SharedInput]) -> Sha
     whole = operator.extents[roles.depth] % chunk_elements(operator) == 0
     if not whole or is_chunked(operator, access, roles.depth):
         return None
-    return known.setdefault(access.source, SharedInput(_copy_cycles(access.source)))
+    if access.source not in known:
+        wanted: set[str | None] = {PLANES} if _is_wanted_as_it_is(access.source) else set()
+        known[access.source] = SharedInput(_copy_cycles(access.source), wanted)
+    return known[access.source]
+
+
+def _is_wanted_as_it_is(tensor: SSAValue) -> bool:
+    """As a model's output is, or a matmul's input whose last axis is reduced."""
+    for use in tensor.uses:
+        view = use.operation
+        if not isinstance(view, lt.ViewOp) or (reader := read_operator(view.nest)) is None:
+            return True
+        roles = matrix_roles(reader)
+        if roles and any(
+            x.source is tensor and is_chunked(reader, x, roles.depth) for x in reader.inputs
+        ):
+            return True
+    return False
 
 
 def _layout(operator: Operator, kind: str) -> str | None:

@@ -4,7 +4,7 @@ import re
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,9 @@ class CudaSession(Session):
         runtime = self._cupy.cuda.runtime
         previous = runtime.getDevice()
         try:
-            with self._lock:
+            with self._lock, ExitStack() as undo:
+                if previous != self._device.id:
+                    undo.callback(runtime.setDevice, previous)
                 self._device.use()
                 yield
         except Exception as error:
@@ -98,9 +100,6 @@ class CudaSession(Session):
                 f"the GPU is out of memory: the program needs {self._plan['arena_bytes']:,} bytes, "
                 "beside its code and the tensors of a run; free some, or take a smaller batch"
             ) from error
-        finally:
-            if previous != self._device.id:  # on a full GPU, making a context would fail again
-                runtime.setDevice(previous)
 
     def _address(self, tensor: int) -> int:
         return int(self._arena.ptr + self._plan["offsets"][tensor])

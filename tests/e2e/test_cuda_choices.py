@@ -36,12 +36,12 @@ def test_the_joint_choice_is_the_best_of_all():
         assert total(chosen, readers, shared) == best
 
 
-def branches(zeros):
+def branches(zeros, also=lambda g, x: []):
     """Convolutions of 16 and of 32 filters read one computed tensor."""
     g = Graph()
-    x = g.op("MaxPool", g.input("x", [1, 16, 9, 10]), kernel_shape=[1, 2])
+    x = g.op("MaxPool", g.input("x", [1, 16, 9, 9]), kernel_shape=[1, 2])
     weights = (Conv(16, n, 9, 1, zeros=z).weights() for n, z in zip((16, 32), zeros, strict=True))
-    return g.model(*(g.op("Conv", x, g.constant(w)) for w in weights))
+    return g.model(*(g.op("Conv", x, g.constant(w)) for w in weights), *also(g, x))
 
 
 def estimated(monkeypatch, tiled_cycles):
@@ -77,6 +77,18 @@ def test_a_shared_input_is_copied_only_where_that_pays(
     _, *layers = accc.compile(branches(zeros), tmp_path / "out", "cuda").report["layers"]
     assert [x.get("sparse", x["op"]) for x in layers] == expected
     assert any("saves a copy" in x["reason"] for x in layers) == ("pack" not in expected)
+
+
+@pytest.mark.parametrize(
+    "also",
+    [lambda g, x: [x], lambda g, x: [g.op("MatMul", x, g.parameter([8, 8]))]],
+    ids=["output", "matmul"],
+)
+def test_tiled_is_not_given_up_for_a_copy_that_is_made_anyway(also, tmp_path, monkeypatch):
+    estimated(monkeypatch, {16: 20_000})
+    layers = accc.compile(branches((0.9, 0.0), also), tmp_path / "out", "cuda").report["layers"]
+    assert [x.get("sparse", x["op"]) for x in layers[1:4]] == ["tiled", "pack", "dense"]
+    assert [x["op"] for x in layers].count("pack") == 1
 
 
 @pytest.mark.gpu

@@ -121,6 +121,14 @@ def test_a_gpu_without_room_for_a_context_is_out_of_memory(gpu, folder):
         accc.runtime.load(folder)
 
 
+def test_a_full_gpu_to_go_back_to_is_out_of_memory(gpu, folder):
+    gpu.cuda.runtime.getDevice.return_value = 1
+    gpu.cuda.runtime.setDevice.side_effect = RuntimeFailure(2)
+    with pytest.raises(UnavailableError, match="the GPU is out of memory"):
+        accc.runtime.load(folder)
+    gpu.cuda.runtime.setDevice.assert_called_once_with(1)
+
+
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeFailure(700)])
 def test_other_failures_are_not_blamed_on_the_gpus_memory(error, gpu, folder):
     gpu.cuda.Memory.side_effect = error

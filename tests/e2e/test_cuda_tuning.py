@@ -132,6 +132,19 @@ def test_a_kind_that_is_fast_at_another_layers_cost_is_given_up():
     assert min(seen, key=seen.get) == tuple("dtt")
 
 
+def test_a_search_goes_on_after_a_mix_fails():
+    costs, seen = [{"d": 5, "t": 3}, {"d": 2, "t": 9}, {"d": 5, "t": 4}], []
+
+    def measure(batch):
+        for kinds in batch:
+            seen.append("".join(kinds))
+            layers = [c[k] for c, k in zip(costs, kinds, strict=True)]
+            yield kinds, "it crashed" if seen[-1] == "tdt" else Timing(sum(layers), layers)
+
+    search([tuple("ddd")], ["dt"] * 3, measure)
+    assert seen[:3] == ["ddd", "ttt", "tdt"] and "tdd" in seen
+
+
 def test_small_layers_are_not_changed_one_at_a_time():
     seen = searched("d" * 40, ["dt"] * 40, lambda kinds: [{"d": 1, "t": 2}[k] for k in kinds])
     assert list(seen) == [("d",) * 40, ("t",) * 40]

@@ -51,7 +51,7 @@ def search(starts: Sequence[Kinds], rivals: Sequence[Collection[str]], measure: 
             timed[kinds] = timings[kinds]
             for times, kind, seconds in zip(latest, kinds, timings[kinds].layers, strict=True):
                 times[kind] = seconds
-        if timings:
+        if timed:
             best = min(timed, key=lambda x: timed[x].seconds)
             mix = tuple(map(_better, best, latest))
             programs = list(_neighbours(best, timed[best], rivals)) if mix in tried else [mix]
