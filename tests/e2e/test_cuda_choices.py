@@ -1,6 +1,7 @@
 """Untuned choices among the kinds of kernel, where they depend on the copies that they cause."""
 
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ from networks import Graph
 from support import assert_runs_right
 
 import accc
+from accc.dialects import program
 from accc.passes import choose_sparse
 from accc.passes.gpu import families, hopper
-from accc.passes.gpu.family import Candidate
+from accc.passes.gpu.family import SPARSITY, Candidate, kind_of
 from accc.passes.gpu.shared_inputs import CHUNKS, PLANES, Reader, SharedInput, fastest_together
 
 LAYOUTS = {"dense": CHUNKS, "tiled": PLANES, "blocked": None}
@@ -108,3 +110,10 @@ def test_tiled_pays_for_transposing_a_matrix(cycles, expected, tmp_path, monkeyp
     model = g.model(g.op("MatMul", x, g.constant(weights)))
     _, *layers = accc.compile(model, tmp_path / "out", "cuda").report["layers"]
     assert [x.get("sparse", x["op"]) for x in layers] == expected
+
+
+@pytest.mark.parametrize(("kernel", "expected"), [("tiled", "few_rows"), ("dense", "dense")])
+def test_few_rows_is_a_form_of_a_sparse_kernel_alone(kernel, expected):
+    """As when a user changes the kernel in the IR, and leaves the rest of its note."""
+    noted = program.to_attribute({"kernel": kernel, "few_rows": 1})
+    assert kind_of(SimpleNamespace(attributes={SPARSITY: noted})) == expected

@@ -58,14 +58,10 @@ def is_direct_sparse(nest: Operation | Operator) -> bool:
     return sparse_kernel(nest) in ("tiled", "blocked")
 
 
-def has_few_rows(nest: Operation | Operator) -> bool:
-    """Whether TILED's form for few rows was chosen, which reads any layout."""
-    return bool((note(nest, SPARSITY) or {}).get("few_rows"))
-
-
 def kind_of(nest: Operation | Operator) -> str:
-    """As `sparse_kernel`, with `few_rows` apart."""
-    return "few_rows" if has_few_rows(nest) else sparse_kernel(nest)
+    """As `sparse_kernel`, or `few_rows` for that form of TILED, which reads any layout."""
+    few_rows = is_direct_sparse(nest) and note(nest, SPARSITY).get("few_rows")
+    return "few_rows" if few_rows else sparse_kernel(nest)
 
 
 def wants_rows_last(operator: Operator, channels: str | None, kind: str | None = None) -> bool:
