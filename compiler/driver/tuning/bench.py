@@ -1,7 +1,6 @@
 """Builds candidates side by side, and checks and times them one at a time, in other processes."""
 
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, as_completed, wait
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from accc.dialects.text import to_text
 from accc.dialects.weights import Weights
 from accc.driver.tuning import building, candidates
 from accc.driver.tuning.configure import Tunable
-from accc.driver.tuning.workers import CutShort, Workers
+from accc.driver.tuning.workers import CutShort, Workers, workers_with_scratch
 from accc.runtime import artifact
 from accc.runtime.errors import Error
 from accc.targets import Target
@@ -29,6 +28,10 @@ BUILD_SECONDS = 120.0
 RUN_SECONDS = 15.0
 # What is built by the deadline may still be timed for this long.
 _GRACE_SECONDS = 2.0
+
+
+def run_limit(reference_seconds: float) -> float:
+    return max(RUN_SECONDS, 10 * reference_seconds)
 
 
 def isolate(nest: lt.NestOp) -> ModuleOp:
@@ -69,16 +72,13 @@ class Bench:
         tunable: Tunable,
         nests: Sequence[lt.NestOp],
         weights: Weights,
-        scratch: Path,
+        workers: Workers,
     ) -> None:
         self._target, self._tunable, self._nests, self._weights = target, tunable, nests, weights
-        self._scratch, self._workers = scratch, Workers(scratch)
-        self.batch, self.cut_short = 2 * self._workers.cores, False
+        self._workers = workers
+        self.batch, self.cut_short = 2 * workers.cores, False
         self._references: dict[int, Future[Path]] = {}
         self._run_limits: dict[int, float] = {}
-
-    def close(self) -> None:
-        self._workers.close()
 
     def measure(
         self, batch: Sequence[tuple[int, Config]], deadline: float = float("inf")
@@ -102,7 +102,7 @@ class Bench:
                 self.cut_short = True
 
     def _layer(self, layer: int) -> Path:
-        return self._scratch / f"layer_{layer}"
+        return self._workers.scratch / f"layer_{layer}"
 
     def _submit(self, layer: int, config: Config | None, deadline: float) -> Future[Path]:
         job = self._target, self._layer(layer), config and dict(config)
@@ -121,7 +121,7 @@ class Bench:
                 f"failed: {error}"
             ) from error
         shutil.rmtree(folder, ignore_errors=True)
-        self._run_limits[layer] = max(RUN_SECONDS, 10 * took)
+        self._run_limits[layer] = run_limit(took)
 
     def _time(self, layer: int, build: Future[Path], deadline: float) -> float | str:
         def run(folder: Path) -> float | str:
@@ -135,9 +135,5 @@ class Bench:
 def open_bench(
     target: Target, tunable: Tunable, nests: Sequence[lt.NestOp], weights: Weights
 ) -> Iterator[Bench]:
-    with tempfile.TemporaryDirectory(prefix="accc-tune-", ignore_cleanup_errors=True) as scratch:
-        bench = Bench(target, tunable, nests, weights, Path(scratch))
-        try:
-            yield bench
-        finally:
-            bench.close()
+    with workers_with_scratch() as workers:
+        yield Bench(target, tunable, nests, weights, workers)

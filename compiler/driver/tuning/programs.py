@@ -1,9 +1,8 @@
 """Builds whole programs that differ in their layers' kinds of kernel, and checks and times them."""
 
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,10 @@ from xdsl.passes import ModulePass
 
 from accc.dialects.weights import Weights
 from accc.driver.tuning import building, candidates
-from accc.driver.tuning.bench import BUILD_SECONDS, RUN_SECONDS, write_program
+from accc.driver.tuning.bench import BUILD_SECONDS, run_limit, write_program
 from accc.driver.tuning.configure import ConfigurePass
 from accc.driver.tuning.in_place import Timing
-from accc.driver.tuning.workers import CutShort, Workers
+from accc.driver.tuning.workers import CutShort, Workers, workers_with_scratch
 
 # Of the time left, for each build of a batch but the first. A slow one leaves time for the next.
 _BUILD_SHARE = 0.6
@@ -56,7 +55,7 @@ class ProgramBench:
         start, limit = time.monotonic(), self._run_limit or 10 * BUILD_SECONDS
         job = self._source, folder, self._tolerance, self._run_limit is None
         outcome = self._workers.run(limit, deadline, candidates.check_and_time_program, *job)
-        self._run_limit = self._run_limit or max(RUN_SECONDS, 10 * (time.monotonic() - start))
+        self._run_limit = self._run_limit or run_limit(time.monotonic() - start)
         return outcome
 
 
@@ -64,9 +63,6 @@ class ProgramBench:
 def open_programs(
     configure: ConfigurePass, passes: Sequence[ModulePass], module: ModuleOp, weights: Weights
 ) -> Iterator[ProgramBench]:
-    with (
-        tempfile.TemporaryDirectory(prefix="accc-tune-", ignore_cleanup_errors=True) as scratch,
-        closing(Workers(Path(scratch))) as workers,
-    ):
-        write_program(module, weights, source := Path(scratch, "program"))
+    with workers_with_scratch() as workers:
+        write_program(module, weights, source := workers.scratch / "program")
         yield ProgramBench(configure, passes, source, workers)

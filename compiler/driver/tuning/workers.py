@@ -1,16 +1,17 @@
 """The processes that build candidates side by side, and the one that runs them."""
 
 import itertools
-import os
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from accc.driver.workers.local import allowed_cores
 from accc.runtime.errors import Error
 from accc.tuning.isolation import Isolated, Lost, TimedOut
 
@@ -27,9 +28,8 @@ class Workers:
     """A call has hung after its `seconds`, and is cut short at its `deadline`."""
 
     def __init__(self, scratch: Path) -> None:
-        allowed = getattr(os, "sched_getaffinity", None)
-        self.cores = min(len(allowed(0)) if allowed else os.cpu_count() or 1, _MAX_BUILDERS)
-        self._scratch, self._numbers = scratch, itertools.count()
+        self.cores = min(allowed_cores(), _MAX_BUILDERS)
+        self.scratch, self._numbers = scratch, itertools.count()
         self.runner, self._builders = Isolated(), [Isolated() for _ in range(self.cores)]
         self._idle: SimpleQueue[Isolated] = SimpleQueue()
         for builder in self._builders:
@@ -46,7 +46,7 @@ class Workers:
         self, seconds: float, deadline: float, function: Callable[..., None], *arguments: Any
     ) -> Future[Path]:
         """The new folder that `function` fills, which it gets as a last argument."""
-        folder = self._scratch / f"candidate_{next(self._numbers)}"
+        folder = self.scratch / f"candidate_{next(self._numbers)}"
 
         def build() -> Path:
             builder = self._idle.get()
@@ -80,6 +80,15 @@ class Workers:
         if isinstance(outcome, str):
             self.runner.stop()  # a wrong kernel may have damaged the process, or its device
         return outcome
+
+
+@contextmanager
+def workers_with_scratch() -> Iterator[Workers]:
+    with (
+        tempfile.TemporaryDirectory(prefix="accc-tune-", ignore_cleanup_errors=True) as scratch,
+        closing(Workers(Path(scratch))) as workers,
+    ):
+        yield workers
 
 
 def _reason(what: str, error: Exception) -> str:

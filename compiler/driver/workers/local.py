@@ -12,10 +12,14 @@ from accc.driver.worker_process import serve
 from accc.driver.workers.base import Paths, Result, Task, Workers, refuse
 
 
+def allowed_cores() -> int:
+    allowed = getattr(os, "sched_getaffinity", None)
+    return len(allowed(0)) if allowed else os.cpu_count() or 1
+
+
 class LocalWorkers(Workers):
     def __init__(self) -> None:
-        allowed = getattr(os, "sched_getaffinity", None)
-        self.count = len(allowed(0)) if allowed else os.cpu_count() or 1
+        self.count = allowed_cores()
 
     def map(
         self,
