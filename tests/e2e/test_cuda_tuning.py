@@ -119,6 +119,7 @@ def test_a_mix_takes_each_layers_fastest_kind():
     seen = searched("dttt", costs, lambda kinds: [c[k] for c, k in zip(costs, kinds, strict=True)])
     assert min(seen, key=seen.get) == tuple("tdbt")
     assert list(seen)[4] == tuple("tdbt"), "after the start, and one program for each kind"
+    assert sorted(map("".join, list(seen)[5:])) == ["ddbt", "tbbt", "tddt", "tdtt", "ttbt"]
 
 
 def test_a_kind_that_is_fast_at_another_layers_cost_is_given_up():
