@@ -3,11 +3,13 @@
 import hashlib
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from accc.runtime.errors import Error
+from accc.runtime.files import write_atomically
 
 # For how long an entry that another process is making is awaited. That one may be suspended.
 _WAIT_SECONDS = 30.0
@@ -63,10 +65,6 @@ def _turn(path: Path) -> Iterator[None]:
 
 def _write(path: Path, content: bytes) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, "entry")
-            draft.write_bytes(hashlib.sha256(content).digest() + content)
-            draft.replace(path)
-    except OSError as error:
-        _log.warning("cannot write the cache (%s); set ACCC_CACHE to a writable folder", error)
+        write_atomically(path, hashlib.sha256(content).digest() + content)
+    except Error as error:
+        _log.warning("%s; set ACCC_CACHE to a writable folder", error)

@@ -63,6 +63,11 @@ class Target:
                 raise Error(f"{origin}: {key} cannot be {value!r}: {error}") from None
         return replace(self, settings=values)
 
+    def resolved(self) -> "Target":
+        """With what this machine has in the place of any `auto`."""
+        module = import_module(f"{_BACKENDS}.{self.backend}")
+        return replace(self, settings=getattr(module, "resolved", dict)(self.settings))
+
 
 def builtin_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
@@ -90,11 +95,15 @@ def builtin_file(name: str) -> Path:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return tomllib.loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise Error(f"cannot read the target file {path}, as TOML in UTF-8: {error}") from error
+
+
+def files_named_by(path: Path) -> list[Path]:
+    """The Python file and the formats file of a target file, as paths beside it."""
+    named = (x for key, x in _read(path).items() if key.lower() in ("python", "formats"))
+    return [path.parent / name for name in named if isinstance(name, str) and name]
 
 
 def load_target(
@@ -115,4 +124,4 @@ def load_target(
         description["name"] = path.stem
     code = offload.take_python(description, path)
     described = Target.from_description(description, str(path))
-    return replace(described, code=code).changed(settings or {}, "--set")
+    return replace(described, code=code).changed(settings or {}, "--set").resolved()

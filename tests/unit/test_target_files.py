@@ -13,19 +13,24 @@ TEXT = '# Mine\nbackend = "ila"\nbuffer = "64KiB"\nformat = "float16"\nops = ["c
     "data",
     [
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         TEXT.upper().encode(),
         TEXT.replace('"64KiB"', "65536").encode(),
         TEXT.replace("KiB", "k").encode(),
     ],
-    ids=["bom", "utf16", "crlf", "cr", "capitals", "bytes", "k"],
+    ids=["bom", "crlf", "cr", "capitals", "bytes", "k"],
 )
 def test_spellings_of_one_target(data, tmp_path):
     (path := tmp_path / "ma cible é.toml").write_bytes(data)
     settings = {"buffer": 65536, "format": "float16", "ops": ["conv"]}
     assert load_target(path).settings == load_target("npu", settings).settings
+
+
+def test_another_encoding_is_named(tmp_path):
+    (path := tmp_path / "mine.toml").write_text(TEXT, "utf-16")
+    with pytest.raises(accc.Error, match="as TOML in UTF-8"):
+        load_target(path)
 
 
 def test_a_misspelt_key_gets_a_suggestion(tmp_path):
