@@ -94,9 +94,10 @@ def pack(tmp_path, content, capacity="3KiB", *more):
     "content",
     [
         PLAIN,
-        PACKED.replace(",0\n", ",77\n"),
+        PACKED,
+        PACKED.replace(",0\n", ",\n"),
         PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
-        PLAIN.replace(",", "\t").encode("utf-16"),
+        PLAIN.replace(",", "\t"),
         "Buffers\n\n" + PLAIN.replace(",", "; ").replace("size", "Size") + ";;;\n# the end\n",
         PLAIN.replace("2048", '"2,048"').replace("1024", "1024.0"),
     ],

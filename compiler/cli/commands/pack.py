@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from accc.cli.buffer_table import check_replaceable, read_table, write_packing
+    from accc.cli.buffer_table import read_table, write_packing
     from accc.cli.console import show
     from accc.runtime.errors import Error
     from accc.scheduling import packing
@@ -31,8 +31,6 @@ def execute(arguments: argparse.Namespace) -> int:
             raise Error(f"--{option} cannot be {text!r}: {error}") from None
     capacity, effort = numbers
     table, output = read_table(Path(arguments.buffers)), arguments.output
-    if output:
-        check_replaceable(Path(output), table)
     solution = packing.solve(table.buffers, capacity, effort)
     result = {
         "buffers": len(table.buffers),
@@ -56,5 +54,5 @@ def execute(arguments: argparse.Namespace) -> int:
     if output or arguments.json:
         show(arguments.json, result, summary)
     else:
-        sys.stdout.buffer.write(table.with_offsets(solution.offsets).encode())
+        sys.stdout.buffer.write(table.with_offsets(solution.offsets))
     return 0

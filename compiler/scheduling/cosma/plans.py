@@ -66,7 +66,7 @@ def _blocks(problem: Problem, plan: Plan) -> tuple[list[packing.Buffer], list[di
             blocks[current[t]][1] = time + 1
         uses.append({WORKSPACE: len(blocks), **{t: current[t] for t in option.resident}})
         blocks.append([time, time + 1, problem.aligned(option.space)])
-    return [packing.Buffer(*block) for block in blocks], uses
+    return [packing.Buffer(lower, upper, size) for lower, upper, size in blocks], uses
 
 
 def packed(problem: Problem, plan: Plan, effort: float) -> Plan | None:

@@ -19,9 +19,14 @@ def solve_program(part: Part, seconds: float) -> Array | None:
         times.append(model.new_fixed_size_interval_var(first, end - first, ""))
         places.append(model.new_fixed_size_interval_var(starts[-1], size, ""))
     model.add_no_overlap_2d(times, places)
+    solver, status = solved(model, seconds)
+    return np.array([solver.value(x) for x in starts]) if status == cp_model.OPTIMAL else None
+
+
+def solved(
+    model: cp_model.CpModel, seconds: float
+) -> tuple[cp_model.CpSolver, cp_model.CpSolverStatus]:
     solver = cp_model.CpSolver()
     solver.parameters.num_workers = 1  # several workers race, and so differ from run to run
     solver.parameters.max_deterministic_time = seconds / _CP_SAT_SECOND
-    if solver.solve(model) != cp_model.OPTIMAL:
-        return None
-    return np.array([solver.value(start) for start in starts])
+    return solver, solver.solve(model)

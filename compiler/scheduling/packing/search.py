@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
-from math import gcd
+from math import gcd, inf
 
 import numpy as np
 
@@ -22,28 +22,55 @@ _GREEDY_SHARE = 0.15
 def solve(buffers: Sequence[Buffer], capacity: int, effort: float = 60) -> Solution:
     """Offsets within `capacity` bytes. `effort` is a deterministic limit, roughly in seconds.
 
-    The answer depends neither on the order of the buffers nor on the direction of time.
+    Without gaps and given offsets, the answer depends neither on the order of the buffers nor on
+    the direction of time.
     """
     expect(0 <= capacity <= LARGEST, f"the capacity must be from 0 to 2^60, not {capacity}")
     real = [i for i, buffer in enumerate(buffers) if buffer.size and buffer.lower < buffer.upper]
     peak, when = _peak([buffers[i] for i in real])
     if peak > capacity:
         return Solution(None, peak, True, f"{peak} bytes are alive at time {when}")
-    offsets, work = [0] * len(buffers), Work(effort)
+    if (
+        top := max(((buffers[i].offset or 0) + buffers[i].size for i in real), default=0)
+    ) > capacity:
+        return Solution(None, peak, True, f"a buffer ends at byte {top}")
+    offsets, work = [buffer.offset or 0 for buffer in buffers], Work(effort)
     for members in _independent(buffers, real):
-        order, unit, part = _normalised([buffers[i] for i in members], capacity)
+        group = [buffers[i] for i in members]
         try:
-            found = _search(part, work)
+            pack = _plain if all(buffer.is_plain for buffer in group) else _constrained
+            found = pack(group, capacity, work)
         except OutOfWork:
             return Solution(None, peak, False, "the work limit was reached")
         if found is None:
             start, end = buffers[members[0]].lower, max(buffers[i].upper for i in members)
             reason = f"no arrangement fits the buffers between times {start} and {end}"
             return Solution(None, peak, True, reason)
-        for position, offset in zip(order.tolist(), found.tolist(), strict=True):
-            offsets[members[position]] = offset * unit
+        for i, offset in zip(members, found, strict=True):
+            offsets[i] = offset
     validate(buffers, offsets, capacity)
     return Solution(tuple(offsets), peak, True, "every buffer is placed")
+
+
+def _plain(buffers: Sequence[Buffer], capacity: int, work: Work) -> list[int] | None:
+    """A packing that makes no use of gaps, and knows no given offset."""
+    order, unit, part = _normalised(buffers, capacity)
+    if (found := _search(part, work)) is None:
+        return None
+    return [offset * unit for offset in found[np.argsort(order)].tolist()]
+
+
+def _constrained(buffers: Sequence[Buffer], capacity: int, work: Work) -> list[int] | None:
+    from accc.scheduling.packing import constrained
+
+    if (found := constrained.first_fit(buffers, capacity)) is not None:
+        return found
+    solid = [Buffer(b.lower, b.upper, b.size, b.alignment) for b in buffers]
+    if all(b.offset is None for b in buffers) and _peak(solid)[0] <= capacity:
+        with suppress(OutOfWork):  # the skyline is far quicker, and gaps only add room
+            if (found := _plain(solid, capacity, Work(work.take(0.5, inf)))) is not None:
+                return found
+    return constrained.exactly(buffers, capacity, work.take(0.9, inf))
 
 
 def _search(part: Part, work: Work) -> Array | None:
@@ -76,9 +103,9 @@ def place_most(buffers: Sequence[Buffer], capacity: int, effort: float) -> list[
 
 def _peak(buffers: Sequence[Buffer]) -> tuple[int, int]:
     changes: Counter[int] = Counter()
-    for buffer in buffers:
-        changes[buffer.lower] += buffer.size
-        changes[buffer.upper] -= buffer.size
+    for lower, upper, first, end in (x for buffer in buffers for x in buffer.rectangles()):
+        changes[lower] += end - first
+        changes[upper] -= end - first
     times = sorted(changes)
     loads = zip(accumulate(changes[time] for time in times), times, strict=True)
     return max(loads, key=lambda load: load[0], default=(0, 0))
