@@ -23,7 +23,7 @@ import numpy as np
 import onnxruntime
 
 import accc
-from accc.analysis.check import reference, relative_error
+from accc.analysis.reference import reference
 from accc.dialects import nn, program
 from accc.dialects.calls import CallOp, DecodeOp
 from accc.dialects.text import new_context
@@ -33,6 +33,7 @@ from accc.frontend.onnx_importer import import_onnx
 from accc.passes.fold_scales import FoldScalesPass
 from accc.passes.match import MatchPass
 from accc.passes.simplify import SimplifyPass
+from accc.runtime.deviation import relative_error
 from accc.runtime.numbers.spec import Spec
 from accc.runtime.offload.operations import OPERATIONS
 from accc.targets import load_target

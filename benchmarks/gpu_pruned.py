@@ -25,7 +25,8 @@ import onnx
 from onnx import compose, numpy_helper
 
 import accc
-from accc.analysis.check import reference, relative_error
+from accc.analysis.reference import reference
+from accc.runtime.deviation import relative_error
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import networks

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import accc
-from accc.analysis.check import reference, relative_error
-from accc.analysis.inputs import random_inputs
+from accc.analysis.reference import reference
+from accc.runtime.data import random_inputs
+from accc.runtime.deviation import relative_error
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import networks

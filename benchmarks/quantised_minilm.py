@@ -15,7 +15,8 @@ import onnx
 from onnx import helper
 
 import accc
-from accc.analysis.check import reference, reference_runner, relative_error
+from accc.analysis.reference import reference, reference_runner
+from accc.runtime.deviation import relative_error
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import networks

@@ -50,11 +50,12 @@ def digest(path: Path) -> str:
 def signature_digest(manifest: Mapping[str, Any]) -> str:
     """Of the manifest's inputs and outputs, which must go on agreeing with the program."""
     parts = [manifest.get(key) for key in ("inputs", "outputs", "batched_inputs", "empty")]
+    parts += [manifest[key] for key in ("independent_inputs", "guessed") if key in manifest]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def damaged(folder: Path, cause: object) -> Error:
-    return Error(f"the compiled folder {folder} is damaged ({cause}); compile the model again")
+    return Error(f"the compiled folder {folder} is damaged ({cause}); compile into a new folder")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -96,7 +96,7 @@ def _softmax(op: HostOp, x: Array) -> Array:
     axis = op.attributes["axis"]
     x = x.astype(working_format(op.format))
     powers = np.exp(x - x.max(axis, keepdims=True))
-    return np.asarray(powers / powers.sum(axis, keepdims=True))
+    return np.asarray(powers / fold("add", powers, (axis,), powers.dtype.name))
 
 
 def _layer_norm(op: HostOp, *operands: Array) -> Array:
@@ -126,11 +126,15 @@ def _slice(op: HostOp, x: Array) -> Array:
     return np.asarray(from_start[tuple(slice(size) for size in op.shape)])
 
 
+def index_error(size: int) -> str:
+    return f"a gather index is out of range for an axis of {size} elements"
+
+
 def _gather(op: HostOp, x: Array, indices: Array) -> Array:
     axis = op.attributes["axis"]
     outside = (indices < 0) | (indices >= x.shape[axis])
     if outside.any():
-        raise Error(f"a gather index is out of range for an axis of {x.shape[axis]} elements")
+        raise Error(index_error(x.shape[axis]))
     return np.asarray(np.take(x, indices, axis))
 
 

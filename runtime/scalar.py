@@ -114,6 +114,7 @@ FUNCTIONS: dict[str, Function] = {
     "select": Function(3, FORMATS, np.where),
     "cast": Function(1, FORMATS, lambda x: x),
 }
+_LONG_SUM = 4096
 REDUCTIONS = ("add", "mul", "max", "min")
 
 
@@ -151,8 +152,15 @@ def fold(function: str, x: Array, axes: tuple[int, ...], result: str) -> Array:
     """Reduce `axes` to size 1 with one of `REDUCTIONS`."""
     working = numpy_type(working_format(result))
     ufunc: Any = FUNCTIONS[function].evaluate
+    # NumPy sums pairwise along a contiguous axis only, and else term by term.
+    long = (
+        function == "add"
+        and working == np.float32
+        and math.prod(x.shape[i] for i in axes) > _LONG_SUM
+    )
     with np.errstate(all="ignore"):
-        value = ufunc.reduce(x.astype(working, copy=False), axes, working, keepdims=True)
+        x = x.astype(working, copy=False)
+        value = ufunc.reduce(x, axes, np.float64 if long else working, keepdims=True)
         return np.asarray(value).astype(numpy_type(result), copy=False)
 
 

@@ -9,6 +9,11 @@ import numpy as np
 from accc.runtime.artifact import Artifact, TensorSpec
 from accc.runtime.errors import Error, suggestion
 from accc.runtime.formats import FLOATS, Array, numpy_type
+from accc.runtime.guards import GuessedScales
+
+Watcher = Callable[[int, Array], None]
+
+_UNPROVEN = "the folder carries no proof of that, so compile the model again"
 
 
 def shape_text(shape: Sequence[int]) -> str:
@@ -18,17 +23,21 @@ def shape_text(shape: Sequence[int]) -> str:
 class Session(ABC):
     """A loaded program. `counters` describes the last run.
 
-    If a session `WATCHES`, it calls `watch`, where that is set, with the number of each layer of
-    the report and its result, in its stored format and layout.
+    Where `watch` is set, a session calls it for each run with the number of a layer of the report
+    and its result, in its stored format and layout. One that `WATCHES` does so for every layer, in
+    the model's layout or with the channels last.
     """
 
     WATCHES = False
-    watch: Callable[[int, Array], None] | None = None
+    watch: Watcher | None = None
 
     def __init__(self, artifact: Artifact) -> None:
         self._inputs = [TensorSpec.from_json(spec) for spec in artifact.manifest["inputs"]]
         self._outputs = [TensorSpec.from_json(spec) for spec in artifact.manifest["outputs"]]
-        self._batched: list[str] = artifact.manifest["batched_inputs"]
+        self._batched: list[str] = artifact.manifest.get("independent_inputs", [])
+        self._mixing: str | None = artifact.manifest.get("mixing", _UNPROVEN)
+        guessed = artifact.manifest.get("guessed")
+        self._guessed = GuessedScales(guessed) if guessed else None
         # The program neither takes nor computes tensors without elements.
         specs = map(TensorSpec.from_json, artifact.manifest.get("empty", ()))
         self._empty = {spec.name: spec for spec in specs}
@@ -43,7 +52,8 @@ class Session(ABC):
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """Compute the named outputs, or all of them, as onnxruntime's `InferenceSession.run`.
 
-        Inputs may hold any multiple of the compiled batch along their first axis.
+        Where the samples are proven independent, inputs may hold any multiple of the compiled batch
+        along their first axis.
         """
         if not isinstance(input_feed, Mapping) or isinstance(output_names, str):
             raise Error("run takes a list of outputs' names, or None, and a dictionary of inputs")
@@ -77,8 +87,29 @@ class Session(ABC):
         ]
         return [
             stack.reshape(self._output_shape(spec, runs))
-            for spec, stack in zip(self._outputs, self._run_stacks(stacks, runs), strict=True)
+            for spec, stack in zip(self._outputs, self.run_each(stacks, runs), strict=True)
         ]
+
+    def run_each(self, stacks: Sequence[Array], runs: int) -> list[Array]:
+        """Separate runs, on inputs of the compiled shapes that are stacked along a new axis."""
+        if self._guessed:
+            for spec, stack in zip(self._inputs, stacks, strict=True):
+                self._guessed.check_input(spec, stack)
+        return self._run_stacks(stacks, runs)
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the runs that have not finished, and raise any error that they met."""
+
+    @property
+    def _watcher(self) -> Watcher | None:
+        """What a back end calls with its layers' results, if anything wants them."""
+        watchers = [x for x in (self._guessed and self._guessed.check_layer, self.watch) if x]
+
+        def tell(layer: int, result: Array) -> None:
+            for watcher in watchers:
+                watcher(layer, result)
+
+        return tell if watchers else None
 
     @abstractmethod
     def _run_stacks(self, inputs: Sequence[Array], runs: int) -> list[Array]:
@@ -93,11 +124,14 @@ class Session(ABC):
             if alike and shape[0] > 0 and shape[0] % spec.shape[0] == 0:
                 multiples[spec.name] = shape[0] // spec.shape[0]
             elif shape != spec.shape:
+                longer = len(shape) == len(spec.shape) > 0 and shape[1:] == spec.shape[1:]
+                why = f". Samples run in pieces only if they are independent, and {self._mixing}"
                 raise Error(
                     f"the input {spec.name!r} has shape {shape_text(shape)}, but the program takes "
                     f"{shape_text(spec.shape)}"
                     + (" or a multiple of it along the first axis" if batched else "")
                     + "; compile with --shape for another"
+                    + (why if longer and self._mixing else "")
                 )
         if len(set(multiples.values())) > 1:
             counts = ", ".join(f"{name!r} holds {count}" for name, count in multiples.items())

@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 
 import accc
-from accc.analysis.check import reference
 from accc.analysis.onnx_backend import AcccBackend
+from accc.analysis.reference import reference
 from accc.frontend import onnx_graph
 from accc.frontend.onnx_ops import IMPORTERS
 

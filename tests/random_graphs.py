@@ -9,7 +9,7 @@ from networks import Graph
 from onnx import helper
 
 import accc
-from accc.analysis.check import reference
+from accc.analysis.reference import reference
 
 LAYERS = {}
 

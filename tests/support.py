@@ -10,9 +10,10 @@ import pytest
 from networks import Graph
 
 import accc
-from accc.analysis.check import reference, relative_error
-from accc.analysis.inputs import random_inputs
+from accc.analysis.reference import reference
 from accc.runtime.artifact import TensorSpec, read_manifest
+from accc.runtime.data import random_inputs
+from accc.runtime.deviation import relative_error
 
 ROOT = Path(__file__).parent.parent
 

@@ -1,14 +1,13 @@
 """Runs a compiled folder and its float model on a data file, and compares them."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from accc.analysis.check import reference_runner
 from accc.analysis.metrics import (
     Figures,
     Metric,
@@ -19,12 +18,13 @@ from accc.analysis.metrics import (
     summarise,
     tally,
 )
+from accc.analysis.reference import reference_runner
 from accc.driver.workers import Paths, Workers
 from accc.driver.workers.local import LocalWorkers
 from accc.frontend.onnx_file import read_model
 from accc.runtime import Session, load
 from accc.runtime.artifact import REPORT, Artifact, TensorSpec, read_manifest
-from accc.runtime.data import Data, read_data, samples_per_run
+from accc.runtime.data import Choice, Data, first, read_data, samples_per_run
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 
@@ -57,6 +57,10 @@ def specs_of(manifest: Mapping[str, Any], key: str) -> list[TensorSpec]:
     return [TensorSpec.from_json(spec) for spec in manifest[key]]
 
 
+def read_samples(manifest: Mapping[str, Any], path: str | os.PathLike[str], choice: Choice) -> Data:
+    return read_data(path, specs_of(manifest, "inputs"), choice, manifest.get("defaults"))
+
+
 def evaluate(
     folder: str | os.PathLike[str],
     model: str | os.PathLike[str],
@@ -70,7 +74,7 @@ def evaluate(
     """The figures of `accc eval`. Without `workers`, all runs in the calling process."""
     artifact = Artifact(Path(folder))
     if not isinstance(data, Data):
-        data = read_data(data, specs_of(artifact.manifest, "inputs"), limit)
+        data = read_samples(artifact.manifest, data, first(limit))
     function = load_metric(metric) if isinstance(metric, str) else metric
     read_model(model)  # a bad path is better refused here than by a worker
     files, keep = {"folder": Path(folder), "model": Path(model)}, function is not None
@@ -142,7 +146,6 @@ def _run(files: Paths, task: tuple[Data, bool]) -> Scored:
     reference = reference_runner(files["model"], list(data.inputs), [s.name for s in outputs])
     size = run_size(manifest, data)
     runs = max(_BATCH_BYTES // sum(spec.nbytes for spec in inputs + outputs), 1)
-    stacks = len(manifest["batched_inputs"]) == len(inputs)
     parts = []
     for batch in data.batches(min(runs, _TASK_SAMPLES) * size):
         feeds = list(batch.feeds(inputs))
@@ -155,18 +158,14 @@ def _run(files: Paths, task: tuple[Data, bool]) -> Scored:
                 )
         ours, theirs = (
             [by_sample(x, size, len(batch)) for x in side]
-            for side in (_results(session, feeds, stacks), expected)
+            for side in (_results(session, feeds), expected)
         )
         parts.append(score(ours, theirs, batch.labels, keep))
     return Scored.joined(parts)
 
 
-def _results(
-    session: Session, feeds: Sequence[Mapping[str, Array]], stacks: bool
-) -> Iterator[Array]:
+def _results(session: Session, feeds: Sequence[Mapping[str, Array]]) -> list[Array]:
     """Each output, with a leading axis of runs. Simulators are fastest on many runs at once."""
-    if not stacks:
-        return (np.stack(x) for x in zip(*(session.run(None, f) for f in feeds), strict=True))
-    together = {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
-    pairs = zip(session.get_outputs(), session.run(None, together), strict=True)
-    return (x.reshape(len(feeds), *spec.shape) for spec, x in pairs)
+    stacks = [np.stack([feed[spec.name] for feed in feeds]) for spec in session.get_inputs()]
+    pairs = zip(session.get_outputs(), session.run_each(stacks, len(feeds)), strict=True)
+    return [x if spec.nbytes else np.empty((len(x), *spec.shape), x.dtype) for spec, x in pairs]

@@ -3,13 +3,13 @@
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from accc.runtime.artifact import TensorSpec
-from accc.runtime.data import random_inputs as random_inputs
+from accc.runtime.data import LABELS, refuse_overrides
 from accc.runtime.errors import Error, suggestion
 from accc.runtime.formats import Array
 
@@ -21,8 +21,13 @@ _DAMAGED = (
 )
 
 
-def read_inputs(arguments: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    """The inputs that `NAME=FILE` arguments give. A file alone may name its arrays itself."""
+def read_inputs(
+    arguments: Sequence[str], specs: Sequence[TensorSpec], defaults: Mapping[str, str] | None
+) -> dict[str, Array]:
+    """The inputs that `NAME=FILE` arguments give. A file alone may name its arrays itself.
+
+    `defaults` are as for `refuse_overrides`. Where they are unknown, any other array may be one.
+    """
     names = [spec.name for spec in specs]
     inputs: dict[str, Array] = {}
     for argument in arguments:
@@ -34,6 +39,13 @@ def read_inputs(arguments: Sequence[str], specs: Sequence[TensorSpec]) -> dict[s
             raise Error(f"the program has no input {wanted!r}; {suggestion(wanted, names)}")
         arrays, wanted_names = _read_arrays(path), names if name is None else [name]
         found = {n: arrays[n] for n in wanted_names if n in arrays}
+        if name is None:
+            refuse_overrides(arrays, defaults or {}, path)
+            arrays = {key: x for key, x in arrays.items() if key not in (defaults or ())}
+            if found and defaults is None and (others := arrays.keys() - {*names, LABELS}):
+                raise Error(
+                    f"{path} has {min(others)!r}, which is no input of the program; remove it"
+                )
         # The tensors of a test_data_set folder, which exporters often leave unnamed, are in order.
         if not found and len(arrays) == len(wanted_names) and (path.is_dir() or len(arrays) == 1):
             found = dict(zip(wanted_names, arrays.values(), strict=True))

@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from accc.analysis.check import reference, relative_error
+from accc.analysis.reference import reference
 from accc.driver.compile import compile
 from accc.frontend import onnx_graph
 from accc.frontend.onnx_file import Model, read_model
 from accc.runtime import Error, Session, load
 from accc.runtime.artifact import REPORT, Artifact
+from accc.runtime.deviation import relative_error
 from accc.runtime.formats import FLOATS, Array
 from accc.runtime.numbers.spec import Spec
 

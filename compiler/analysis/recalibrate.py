@@ -1,9 +1,10 @@
 """Fits the FPGA models to a user's own measurements of a network's designs."""
 
-import csv
+import difflib
 import json
-import math
+import logging
 import os
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from accc.frontend.onnx_file import Model as OnnxModel
 from accc.passes.fpga.hardware import Hardware
 from accc.passes.fpga.network import Network
 from accc.passes.fpga.platform import board_of, model_of
+from accc.runtime import tables
 from accc.runtime.errors import Error, suggestion
 from accc.scheduling.fpga.board import RESOURCES, Board
 from accc.scheduling.fpga.fit import fit_constants
@@ -32,6 +34,8 @@ _FITS = {
 }
 # A few measurements of the board itself outweigh constants that come from another.
 _TRUST = 0.05
+
+_log = logging.getLogger("accc")
 
 
 def untiled(
@@ -51,35 +55,55 @@ def untiled(
 
 def _read(path: Path, target: Target) -> list[tuple[str, dict[str, float]]]:
     """Each row's design, and what was measured of it. A cell may be empty."""
-    try:
-        with path.open(newline="", encoding="utf-8-sig") as file:
-            header, *lines = [[x.strip() for x in line] for line in csv.reader(file)] or [[]]
-    except (OSError, ValueError, csv.Error) as error:
-        raise Error(f"cannot read {path}, as CSV in UTF-8: {error}") from error
-    for name in header:
-        if name not in (known := ["design", *_FITS]) or header.count(name) > 1:
-            raise Error(f"{path} cannot have the column {name!r} there; {suggestion(name, known)}")
+    expected = f"a header with the column design, and any of {', '.join(_FITS)}"
+    lines = tables.read_rows(path, tables.read_text(path), _is_header, expected)
+    header = next(lines)
+    _check_columns(path, header.names)
+    body = list(tables.records(path, header, lines))
+    columns = {name: header.names.index(name) for name in _FITS if name in header.names}
+    commas = any("," in row.cells[i] for row in body for i in columns.values())
     rows = []
-    for number, line in enumerate(lines, 2):
-        if not any(line):
-            continue
-        cells, where = dict(zip(header, line, strict=False)), f"{path}, line {number}"
-        if len(line) > len(header) or cells.get("design", "best").lower() in ("", "best"):
-            raise Error(f"{where}: expected a design's ID, and at most {len(header)} cells")
-        design = target.changed({"design": cells.pop("design")}, where).settings["design"]
-        rows.append((design, {k: _number(x, f"{where}: {k}") for k, x in cells.items() if x}))
+    for row in body:
+        where, design = f"{path}, line {row.line}", row.cells[header.names.index("design")]
+        if design.lower() in ("", "best"):
+            raise Error(f"{where}: expected a design's ID")
+        values = {
+            name: _measurement(f"{where}: {name}", row.cells[i], name in RESOURCES, commas)
+            for name, i in columns.items()
+            if row.cells[i]
+        }
+        rows.append((target.changed({"design": design}, where).settings["design"], values))
     if not any(values for _, values in rows):
         raise Error(f"{path} has no measurement; its columns are design, {', '.join(_FITS)}")
     return rows
 
 
-def _number(text: str, where: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise Error(f"{where} must be a positive number, not {text!r}")
+def _is_header(row: tables.Row) -> bool:
+    return "design" in row.names and len(row.cells) > 1
+
+
+def _check_columns(path: Path, names: Sequence[str]) -> None:
+    """Other columns are left out, unless one looks like a measurement under a wrong name."""
+    known = ["design", *_FITS]
+    missing = [name for name in known if name not in names]
+    for name in filter(None, names):
+        if name in known and names.count(name) > 1:
+            raise Error(f"{path} has the column {name!r} twice; remove one")
+        if name not in known and difflib.get_close_matches(name, missing):
+            raise Error(f"{path} has the column {name!r}; {suggestion(name, missing)}")
+        if name not in known:
+            _log.info("the column %r of %s is not used", name, path)
+
+
+def _measurement(where: str, cell: str, is_count: bool, commas: bool) -> float:
+    """Quartus groups a count's thousands with commas, and may give a fraction of an ALM."""
+    if is_count and not re.search(r"[.,][0-9]{1,2}$|[eE]", cell):
+        value = float(tables.whole_number(where, cell))
+    else:
+        value = tables.real_number(where, cell, points_may_group=commas)
+    if value <= 0:
+        raise Error(f"{where} must be a positive number, not {cell!r}")
+    return value
 
 
 def _predicted(

@@ -5,7 +5,16 @@ from typing import Any
 
 from xdsl.ir import Operation
 
+from accc.dialects import looptree as lt
+from accc.dialects import program
 from accc.runtime.formats import Array
+from accc.runtime.host import index_error
+
+
+def index_check(nest: lt.NestOp) -> str | None:
+    """The error to raise if a nest's kernel reports an index that is out of range."""
+    size = nest.checked_size
+    return None if size is None else f"in {program.describe(nest)}: {index_error(size)}"
 
 
 @dataclass

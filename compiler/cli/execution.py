@@ -1,21 +1,20 @@
 """Runs a compiled folder for a command, and saves its outputs."""
 
 import argparse
-import tempfile
+import json
 import time
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
-from accc.analysis.inputs import random_inputs, read_inputs
+from accc.analysis.inputs import read_inputs
 from accc.cli.console import progress
 from accc.runtime import Error, Session, load
+from accc.runtime.artifact import read_manifest
+from accc.runtime.data import add_arrays, random_inputs
+from accc.runtime.files import Output
 from accc.runtime.formats import Array
-
-# The comment of the archives that `run` writes, by which it knows that it may replace one.
-_SIGNATURE = b"written by accc run"
 
 
 def run_folder(
@@ -28,7 +27,10 @@ def run_folder(
         step("load")
         session = load(arguments.folder)
         specs = session.get_inputs()
-        inputs = read_inputs(arguments.input, specs) or random_inputs(specs, arguments.seed)
+        defaults = read_manifest(Path(arguments.folder)).get("defaults")
+        inputs = read_inputs(arguments.input, specs, defaults) or random_inputs(
+            specs, arguments.seed
+        )
         step("run")
         start = time.perf_counter()
         results = session.run(None, inputs)
@@ -37,28 +39,25 @@ def run_folder(
     return session, inputs, dict(zip(names, results, strict=True)), seconds
 
 
-def check_replaceable(path: Path) -> None:
-    if path.exists():
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if archive.comment == _SIGNATURE:
-                    return
-        raise Error(f"{path} exists, and `accc run` did not write it; remove it, or change -o")
+def _signature(archive: zipfile.ZipFile) -> bytes:
+    """The comment of the archives that `run` writes. Any change to a member changes it."""
+    members = [(x.filename, x.CRC, x.file_size) for x in archive.infolist()]
+    return f"From `accc run` ({zlib.crc32(json.dumps(members).encode()):08x}).".encode()
+
+
+def _is_unedited(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment == _signature(archive)
+    except zipfile.BadZipFile:
+        return False
+
+
+def outputs_file(path: Path) -> Output:
+    return Output(path, _is_unedited)
 
 
 def save_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
-    """As `numpy.savez`, which cannot take every name."""
-    for name in arrays:
-        if "\0" in name:
-            raise Error(f"an NPZ file cannot hold the name {name!r}; rename that output")
-    try:
-        with tempfile.TemporaryDirectory(prefix=".accc-", dir=path.parent) as scratch:
-            with zipfile.ZipFile(draft := Path(scratch, "new"), "w") as archive:
-                archive.comment = _SIGNATURE
-                for name, array in arrays.items():
-                    portable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                        np.save(file, portable, allow_pickle=False)
-            draft.replace(path)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from error
+    with outputs_file(path).draft() as draft, zipfile.ZipFile(draft, "w") as archive:
+        add_arrays(archive, arrays)
+        archive.comment = _signature(archive)

@@ -28,10 +28,19 @@ TARGET = "accc.target"
 WEIGHTS = "accc.weights"
 STAGE = "accc.stage"
 SCHEDULE = "accc.schedule"
+# What calibration saw of the inputs, and what it decided. A pass that finds its decisions there
+# repeats them, which is how `accc check` applies a folder's formats to a model.
+CALIBRATION = "accc.calibration"
+# For the report: what the number formats lose.
+FORMAT_ERROR = "accc.format_error"
 # Attributes of the function.
 INPUTS = "accc.inputs"
 OUTPUTS = "accc.outputs"
-BATCHED = "accc.batched_inputs"
+# The inputs whose first axis holds samples that are proven independent, or why the proof failed.
+INDEPENDENT = "accc.independent_inputs"
+MIXING = "accc.mixing"
+# A digest of each of the model's inputs that has an initializer, and so has become a constant.
+DEFAULTS = "accc.defaults"
 # The model's empty inputs, which the function lacks, and outputs, for which it returns zeros.
 EMPTY = "accc.empty"
 # On an `nn` op: why it runs on the host.
@@ -90,6 +99,15 @@ def from_attribute(attribute: Attribute | None) -> Any:
     raise PassFailedException(f"expected text, a number, a list or a dictionary, not {attribute}")
 
 
+def note(op: Operation, key: str) -> Any:
+    """An attribute as plain data, or None."""
+    return from_attribute(op.attributes.get(key))
+
+
+def extend_note(op: Operation, key: str, **entries: Any) -> None:
+    op.attributes[key] = to_attribute((note(op, key) or {}) | entries)
+
+
 def location(names: Iterable[str]) -> LocationAttr:
     """Where an op comes from: the names of its ONNX nodes."""
     parts = [NameLoc(StringAttr(name), NoneAttr()) for name in dict.fromkeys(names)]
@@ -116,6 +134,14 @@ def describe(op: Operation) -> str:
             return repr(names[0])
         owner = owner.parent_op()
     return op.name
+
+
+def copy(module: ModuleOp) -> ModuleOp:
+    """A clone whose ops keep their locations."""
+    twin = module.clone()
+    for old, new in zip(module.walk(), twin.walk(), strict=True):
+        new.location = old.location
+    return twin
 
 
 def erase_unused(block: Block) -> None:

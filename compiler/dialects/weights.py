@@ -61,6 +61,10 @@ class Weights:
             )
         return array
 
+    def copy(self) -> "Weights":
+        """It keeps the present arrays when this one drops them."""
+        return Weights(dict(self._arrays), self._seeded)
+
     def constant(self, value: SSAValue) -> Array | None:
         return self.of(value.owner) if isinstance(value.owner, nn.WeightOp) else None
 

@@ -16,6 +16,7 @@ from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.text import diagnostic, new_context, to_text
 from accc.dialects.weights import Weights, attach_weights
+from accc.driver.format_error import guessed_scales, measure
 from accc.driver.output import check_destination, publish
 from accc.driver.pipelines import Options, Pipeline, pipeline_for
 from accc.driver.source import Source, UpstreamModule, ir_path, open_source
@@ -95,7 +96,7 @@ def compile_observed(
         stages, last = _stages(pipeline, source.stage, emit), list(pipeline.stages)[-1]
         if tune and pipeline.tuning and last not in stages:
             raise Error(f"--tune acts on the stage {last!r}, which this compilation does not run")
-        _lower(ctx, source, stages, pipeline, observer)
+        _lower(ctx, source, stages, pipeline, observer, calibrate)
         manifest |= _signature(module)
         observer.step("emit")
         emitted = None if emit else pipeline.emit(module, source.target, source.weights)
@@ -106,6 +107,7 @@ def compile_observed(
         raise Error(diagnostic(error)) from error
 
     files: dict[str, str | bytes]
+    report: dict[str, Any]
     if emitted is None:
         report = {"target": source.target.describe(), "stage": emit, "ir": f"{emit}.mlir"}
         files, manifest["stage"] = {f"{emit}.mlir": to_text(module)}, str(emit)
@@ -113,6 +115,10 @@ def compile_observed(
         report = build_report(
             module, source.target, pipeline.device, emitted.totals, emitted.layers
         )
+        if calibration := program.note(module, program.CALIBRATION):
+            manifest["calibration"] = calibration
+            if calibration.get("guessed"):
+                manifest["guessed"] = guessed_scales(module, report["layers"])
         files = {**emitted.files, PAGE: to_html(report)}
         if pipeline.build:
             observer.step("compile kernels")
@@ -139,7 +145,12 @@ def _stages(pipeline: Pipeline, done: str | None, last: str | None) -> list[str]
 
 
 def _lower(
-    ctx: Context, source: Source, stages: Sequence[str], pipeline: Pipeline, observer: Observer
+    ctx: Context,
+    source: Source,
+    stages: Sequence[str],
+    pipeline: Pipeline,
+    observer: Observer,
+    calibrate: str | os.PathLike[str] | None,
 ) -> None:
     module = source.module
     attach_weights(ctx, source.weights)
@@ -147,7 +158,12 @@ def _lower(
     for stage in stages:
         for each in pipeline.stages[stage]:
             observer.step(each.name)
+            rounds = each is pipeline.rounding
+            exact = (program.copy(module), source.weights.copy()) if rounds else None
             each.apply(ctx, module)
+            if exact:
+                observer.step("measure what the formats lose")
+                measure(exact, (module, source.weights), pipeline.calls(False), calibrate)
             source.weights.drop_unused(module)
             if each is pipeline.stages[stage][-1]:
                 module.attributes[program.STAGE] = program.to_attribute(stage)
@@ -165,9 +181,13 @@ def _signature(module: ModuleOp) -> dict[str, Any]:
             for name, value in zip(names, values, strict=True)
         ]
 
+    proven = not function.attributes.keys().isdisjoint((program.INDEPENDENT, program.MIXING))
+    proof = {"mixing": program.note(function, program.MIXING)} if proven else {}
     return {
         "inputs": specs(program.INPUTS, function.args),
         "outputs": specs(program.OUTPUTS, program.returned(function.body.block)),
-        "batched_inputs": program.from_attribute(function.attributes[program.BATCHED]),
+        "independent_inputs": program.note(function, program.INDEPENDENT) or [],
+        **proof,
+        "defaults": program.note(function, program.DEFAULTS) or {},
         "empty": program.from_attribute(function.attributes.get(program.EMPTY)) or [],
     }

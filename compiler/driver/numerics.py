@@ -9,15 +9,17 @@ from accc.passes.assign_formats import AssignFormatsPass
 from accc.passes.assign_host import AssignHostPass
 from accc.passes.decompose import DecomposePass
 from accc.passes.fuse import FusePass
-from accc.passes.quantize.rewrite import QuantizePass, needs_calibration
+from accc.passes.quantize.rewrite import QuantizePass
 from accc.runtime.errors import Error
 from accc.runtime.formats import FLOATS
 from accc.targets import Target
-from accc.targets.numerics import AUTO, node_formats
+from accc.targets.numerics import AUTO
 
 
-def options_taken(target: Target) -> tuple[str, ...]:
-    return ("calibrate",) if needs_calibration(node_formats(target.settings)) else ()
+def is_lossy(target: Target) -> bool:
+    settings = target.settings
+    exact = settings["format"] == "float32" and settings["accumulator"] in (AUTO, "float32")
+    return not exact or bool(settings["formats"])
 
 
 def float_passes(target: Target) -> list[ModulePass]:

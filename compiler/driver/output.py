@@ -14,6 +14,7 @@ from typing import IO, Any
 from accc import __version__
 from accc.runtime import artifact
 from accc.runtime.errors import Error
+from accc.runtime.files import Output
 from accc.runtime.formats import Array
 
 _AT_FDCWD = -100
@@ -143,16 +144,11 @@ def _keep_others(folder: Path, draft: Path, written: Mapping[str, str]) -> None:
                 kept.mkdir(parents=True, exist_ok=True)
                 shutil.copymode(path, kept)
             continue
-        if name in written and not path.is_symlink():
-            if (
-                path.suffix not in artifact.EDITABLE_SUFFIXES
-                or artifact.digest(path) == written[name]
-            ):
-                continue
-        elif name == artifact.MANIFEST:
+        unedited = not path.is_symlink() and name in written
+        if name == artifact.MANIFEST or (unedited and artifact.digest(path) == written[name]):
             continue
         if kept.exists():
-            raise Error(f"{path} is not as accc wrote it, and would be lost; move it, or change -o")
+            Output(path, lambda _: False).check()
         kept.parent.mkdir(parents=True, exist_ok=True)
         try:
             os.link(path, kept, follow_symlinks=False)

@@ -12,9 +12,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from accc.dialects import program
+from accc.dialects.attributes import shape_of
+from accc.dialects.nn.samples import MixesSamples
 from accc.dialects.text import diagnostic, from_text
 from accc.dialects.weights import Weights
 from accc.driver.pipelines import PORTABLE_STAGE
+from accc.frontend.batches import samples_of
 from accc.frontend.linalg import import_linalg
 from accc.frontend.onnx_file import Model
 from accc.frontend.onnx_importer import import_onnx
@@ -106,7 +109,7 @@ def _resume(
         raise Error(f"{path} is not valid IR: {diagnostic(error)}") from error
     own = Target.from_description(described, str(path)) if isinstance(described, dict) else None
     if own and (target is None or os.fspath(target) == own.name):
-        chosen = own.changed(settings, "--set")
+        chosen = own.changed(settings, "--set").resolved()
     else:
         chosen = load_target(target or DEFAULT_TARGET, settings)
     if own and chosen != own and stage not in (None, PORTABLE_STAGE):
@@ -114,7 +117,10 @@ def _resume(
             f"{path} is already lowered for its own target and settings; "
             f"to change them, start from the model or from --emit {PORTABLE_STAGE}"
         )
-    return Source(module, Weights.open(module, path.parent), chosen, stage)
+    weights = Weights.open(module, path.parent)
+    if stage in (None, PORTABLE_STAGE):
+        _prove_again(module, weights)
+    return Source(module, weights, chosen, stage)
 
 
 def _check_signature(module: ModuleOp) -> None:
@@ -128,4 +134,19 @@ def _check_signature(module: ModuleOp) -> None:
         names = program.from_attribute(function.attributes.setdefault(key, default))
         if not isinstance(names, list) or [type(name) for name in names] != [str] * count:
             raise Error(f"{key} must list {count} names")
-    function.attributes.setdefault(program.BATCHED, program.to_attribute([]))
+
+
+def _prove_again(module: ModuleOp, weights: Weights) -> None:
+    """An edit to `nn` ops may have made independent samples meet."""
+    function = program.main_function(module)
+    inputs, names = (program.note(function, x) for x in (program.INDEPENDENT, program.INPUTS))
+    if not inputs:
+        return
+    if not isinstance(inputs, list) or not all(name in names for name in inputs):
+        raise Error(f"{program.INDEPENDENT} must list names of inputs")
+    if shape_of(function.args[names.index(inputs[0])])[:1] > (1,):
+        try:
+            samples_of(module, weights, inputs)
+        except MixesSamples as error:
+            del function.attributes[program.INDEPENDENT]
+            function.attributes[program.MIXING] = program.to_attribute(str(error))

@@ -1,60 +1,54 @@
-"""The files that a model or a target file refers to, and that must travel with it."""
+"""The files that a model, a target file or a compiled folder is made of, and nothing else."""
 
 import re
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from accc.dialects import program
-from accc.frontend.onnx_file import read_model
+from accc.frontend.onnx_file import read_model, side_file
+from accc.frontend.onnx_graph import messages_in
+from accc.runtime import artifact
 from accc.runtime.errors import Error
+from accc.targets.loader import files_named_by
 
 
 def companions(path: Path) -> list[Path]:
-    """Only what exists, in the file's folder or below. Whoever reads the file reports the rest."""
+    """What must travel with a file. Whoever reads the file reports what is missing."""
+    if path.is_dir():
+        return _listed(path)
     try:
-        names = set(_names(path))
+        found = set(_named(path))
     except (Error, OSError, ValueError):
         return []
-    inside = (x for x in map(Path, names) if not x.is_absolute() and ".." not in x.parts)
-    return sorted({path.parent / x for x in inside if _is_file(path.parent / x)} - {path})
+    return sorted(x for x in found - {path} if x.is_file())
 
 
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # text that is too long for a name
-        return False
+def _listed(folder: Path) -> list[Path]:
+    """A compiled folder may also hold the user's own files, and links to anywhere."""
+    files = artifact.read_manifest(folder)["files"]
+    present = [folder / name for name in files if (folder / name).is_file()]
+    for path, name in ((x, x.relative_to(folder).as_posix()) for x in present):
+        inside = path.resolve().is_relative_to(folder.resolve())
+        if not inside and artifact.digest(path) != files[name]:
+            raise Error(f"{path} links to a file outside the folder that accc did not write")
+    return [folder / artifact.MANIFEST, *present]
 
 
-def _names(path: Path) -> Iterator[str]:
+def _named(path: Path) -> Iterator[Path]:
     match path.suffix.lower():
         case ".npz":
             pass
         case ".toml":
-            yield from _strings(tomllib.loads(path.read_text("utf-8-sig")))
+            yield from files_named_by(path)
         case ".mlir":
             pattern = re.escape(program.WEIGHTS) + r'\s*=\s*"([^"]*)"'
-            yield from re.findall(pattern, path.read_text("utf-8-sig"))
+            for name in re.findall(pattern, path.read_text("utf-8-sig")):
+                yield side_file(name, path.parent)
         case _:
-            yield from _side_files(read_model(path)[0])
-
-
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+            yield from (side_file(x, path.parent) for x in _side_files(read_model(path)[0]))
 
 
 def _side_files(message: Any) -> Iterator[str]:
-    """Tensors may be anywhere in an ONNX model: initializers, attributes, subgraphs, functions."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        yield from (entry.value for entry in message.external_data if entry.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for item in [value] if hasattr(value, "ListFields") else value:
-                yield from _side_files(item)
+    for tensor in messages_in(message, "TensorProto"):
+        yield from (entry.value for entry in tensor.external_data if entry.key == "location")

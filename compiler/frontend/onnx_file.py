@@ -79,14 +79,18 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
     if min(tensor.dims, default=0) < 0:
         raise _damaged(tensor.name, "a size is negative")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        data = _side_data(tensor, folder)
-        tensor = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-        tensor.raw_data = data
-        del data
+        tensor = with_data(tensor, folder)
     try:
         return numpy_helper.to_array(tensor).astype(numpy_type(format), copy=False)
     except (ValueError, TypeError, OverflowError, onnx.checker.ValidationError) as error:
         raise _damaged(tensor.name, error) from error
+
+
+def with_data(tensor: onnx.TensorProto, folder: Path | None) -> onnx.TensorProto:
+    """A tensor that holds the bytes which this one has in a side file."""
+    whole = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+    whole.raw_data = _side_data(tensor, folder)
+    return whole
 
 
 def read_sparse_tensor(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:
@@ -113,7 +117,7 @@ def _side_data(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
     if folder is None:
         raise Error(f"{tensor.name!r} is in the side file {name!r}; pass the model's path")
     try:
-        path = _side_file(name, folder)
+        path = side_file(name, folder)
         offset = int(entries.get("offset") or 0)
         stored = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
         most = prod(tensor.dims) * stored.itemsize
@@ -134,7 +138,7 @@ def _side_data(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
         raise _damaged(tensor.name, error) from error
 
 
-def _side_file(name: str, folder: Path) -> Path:
+def side_file(name: str, folder: Path) -> Path:
     relative = Path(name.replace("\\", "/"))
     outside = Error(f"the side file {name!r} is outside the model's folder; move it there")
     if relative.is_absolute() or ".." in relative.parts:

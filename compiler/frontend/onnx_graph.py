@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import onnx
 
@@ -40,6 +41,17 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
+
+
+def messages_in(message: Any, kind: str) -> Iterator[Any]:
+    """All protocol buffers of one kind: in initializers, attributes, subgraphs and functions."""
+    if message.DESCRIPTOR.name == kind:
+        yield message
+    if message.DESCRIPTOR.name != "TensorProto":  # listing its fields would copy its data
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                for item in [value] if hasattr(value, "ListFields") else value:
+                    yield from messages_in(item, kind)
 
 
 def reads(node: onnx.NodeProto, depth: int = 0) -> list[str]:

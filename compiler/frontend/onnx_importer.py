@@ -1,6 +1,9 @@
 """Turns an ONNX model into `nn`. Shapes are inferred anew, and constants fold on the way."""
 
+import logging
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,17 +14,18 @@ from xdsl.rewriter import InsertPoint
 from xdsl.utils.exceptions import VerifyException
 
 from accc.dialects import program
-from accc.dialects.attributes import shape_of, tensor_type
+from accc.dialects.attributes import tensor_type
 from accc.dialects.nn.builder import NnBuilder, check_size
 from accc.dialects.weights import Weights
 from accc.frontend import onnx_graph
+from accc.frontend.batches import Batches, Shapes
 from accc.frontend.element_types import ElementType
-from accc.frontend.onnx_file import Model, read_model
+from accc.frontend.onnx_file import Model, read_model, read_tensor
 from accc.frontend.onnx_graph import node_name
 from accc.frontend.onnx_ops.entries import depends_on_data, tensor_of, typed
 from accc.frontend.onnx_ops.node import NotConstantError, schema_of
 from accc.frontend.onnx_refusal import Refusal
-from accc.frontend.onnx_signature import batched_inputs, input_shapes
+from accc.frontend.onnx_signature import input_shapes
 from accc.frontend.onnx_walker import (
     Scope,
     Shared,
@@ -30,6 +34,7 @@ from accc.frontend.onnx_walker import (
     initializers,
     opsets_of,
 )
+from accc.runtime.data import value_digest
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array, numpy_type
 
@@ -37,6 +42,8 @@ __all__ = ["import_onnx", "node_name"]
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
+
+_log = logging.getLogger("accc")
 
 
 def import_onnx(
@@ -46,6 +53,39 @@ def import_onnx(
 ) -> tuple[ModuleOp, Weights]:
     """The module that computes `outputs`, or else the model's own, and its weights."""
     proto, folder = read_model(model)
+    module, weights, sizes, symbolic = _import(proto, folder, shapes, outputs)
+
+    def at_other_sizes(shapes: Shapes) -> tuple[ModuleOp, Weights]:
+        return _import(proto, folder, {**sizes, **shapes}, outputs, quiet=True)[:2]
+
+    function = program.main_function(module)
+    fed = {name: sizes[name] for name in program.note(function, program.INPUTS)}
+    kinds = {node.op_type for node in onnx_graph.messages_in(proto, "NodeProto")}
+    Batches(fed, symbolic, bool(kinds & {"Shape", "Size"}), at_other_sizes).mark(module, weights)
+    if defaults := default_digests(proto.graph, folder):
+        function.attributes[program.DEFAULTS] = program.to_attribute(defaults)
+    return module, weights
+
+
+def default_digests(graph: onnx.GraphProto, folder: Path | None) -> dict[str, str]:
+    """Of the inputs that have an initializer, and that a node reads."""
+    read = {name for node in graph.node for name in onnx_graph.reads(node)}
+    declared = {value.name for value in graph.input if isinstance(value.name, str)} & read
+    digests = {}
+    for tensor in (x for x in graph.initializer if x.name in declared):
+        with suppress(Error):  # import has refused it, if the outputs need it
+            digests[tensor.name] = value_digest(read_tensor(tensor, folder))
+    return digests
+
+
+def _import(
+    proto: onnx.ModelProto,
+    folder: Path | None,
+    shapes: Shapes | None,
+    outputs: Sequence[str] | None,
+    quiet: bool = False,
+) -> tuple[ModuleOp, Weights, Shapes, list[str]]:
+    """Also gives the inputs' shapes, and the inputs whose first dimension is symbolic."""
     graph, opsets = proto.graph, opsets_of(proto.opset_import)
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
     onnx_graph.check_size(graph, functions)
@@ -81,16 +121,16 @@ def import_onnx(
     program.erase_unused(block)
 
     function = FuncOp("main", (block.arg_types, [x.type for x in results]), Region(block))
-    fed = {name: sizes[name] for name in arguments.values()}
-    batched = batched_inputs(fed, symbolic, [shape_of(x) for x in results], nodes)
-    for key, value in ((program.INPUTS, fed), (program.OUTPUTS, names), (program.BATCHED, batched)):
+    for key, value in ((program.INPUTS, arguments.values()), (program.OUTPUTS, names)):
         function.attributes[key] = program.to_attribute(list(value))
     if empty:
         function.attributes[program.EMPTY] = program.to_attribute(
             {"name": name, "shape": x.shape, "dtype": x.dtype.name} for name, x in empty.items()
         )
     weights.drop_unused(module := ModuleOp([function]))
-    return module, weights
+    for message in () if quiet else walker.shared.warnings:
+        _log.warning("%s", message)
+    return module, weights, sizes, symbolic
 
 
 def _cut_names(pieces: Sequence[str], graph: onnx.GraphProto) -> list[str]:

@@ -72,24 +72,3 @@ def _bound_symbols(
             raise Error(f"--shape: {name!r} has {len(dims)} dimensions, not {len(shape)}")
         bound |= {d.dim_param: int(n) for d, n in zip(dims, shape, strict=False) if d.dim_param}
     return bound
-
-
-def batched_inputs(
-    shapes: Mapping[str, Sequence[int]],
-    symbolic: Sequence[str],
-    outputs: Sequence[Sequence[int]],
-    nodes: Sequence[onnx.NodeProto],
-) -> list[str]:
-    """The inputs whose first axis holds samples, as that of every output must."""
-    for node in nodes:  # a longer sequence must not be run as several short ones
-        by_time = not any(
-            attribute.name == "layout" and attribute.i for attribute in node.attribute
-        )
-        if node.op_type in ("LSTM", "GRU", "RNN") and by_time and node.input[0] in shapes:
-            return []
-    leading = {name: shape[0] for name, shape in shapes.items() if shape}
-    names = [name for name in symbolic if name in leading] or list(leading)
-    batch = leading[names[0]] if names else None
-    if all(tuple(shape[:1]) == (batch,) for shape in outputs):
-        return [name for name in names if leading[name] == batch]
-    return []

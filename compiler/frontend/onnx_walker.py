@@ -48,6 +48,7 @@ class Shared:
     functions: onnx_graph.Functions
     folder: Path | None
     nodes: int = 0
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ class Walker:
     def charge(self, nodes: int) -> None:
         self.shared.nodes += nodes
         self.reserve(0)
+
+    def warn(self, message: str) -> None:
+        self.shared.warnings.append(f"{self.name!r} {message}")
 
     def look_up(self, scope: Scope, name: str) -> Entry | None:
         entry = scope[name]

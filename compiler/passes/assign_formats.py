@@ -15,6 +15,7 @@ from accc.dialects import nn, program
 from accc.dialects.attributes import element_type, format_of, shape_of, tensor_type
 from accc.dialects.nn.scalar import to_region
 from accc.dialects.weights import weights_of
+from accc.passes.masks import factors, masked_tensors
 from accc.runtime.formats import FLOATS, Array, numpy_type
 from accc.runtime.scalar import Body, BodyBuilder
 
@@ -25,7 +26,8 @@ _log = logging.getLogger("accc")
 class AssignFormatsPass(ModulePass):
     """Store float32 tensors in `format`, and accumulate their sums in `accumulator`.
 
-    Scalar bodies go on computing in float32, and the function keeps its signature. With
+    Scalar bodies go on computing in float32, tensors that may hold a mask such as -1e9 stay in
+    float32, and the function keeps its signature. With
     `convert_on_host`, the conversions at its boundary are left to the host.
     """
 
@@ -41,36 +43,49 @@ class AssignFormatsPass(ModulePass):
         if self.format == self.accumulator == "float32":
             return
         block, weights = program.main_block(op), weights_of(ctx, op)
-        stored: dict[SSAValue, SSAValue] = {}
-        rewritten: set[SSAValue] = set()
+        wide = masked_tensors(block, weights)
+        rewritten: dict[SSAValue, SSAValue] = {}
+        converted: dict[tuple[SSAValue, str], SSAValue] = {}
 
-        def operand(x: SSAValue, user: Operation) -> SSAValue:
-            if x not in stored:
-                new = x
-                if self._narrow(x) != format_of(x) and (array := weights.constant(x)) is not None:
+        def stored_format(x: SSAValue) -> str:
+            return self.format if format_of(x) == "float32" and x not in wide else format_of(x)
+
+        def operand(x: SSAValue, format: str, user: Operation) -> SSAValue:
+            if (x, format) not in converted:
+                if format != format_of(x) and (array := weights.constant(x)) is not None:
                     weight = weights.add(self._saturated(array, user))
                     Rewriter.insert_op(weight, InsertPoint.before(user))
-                    new = weight.result
-                elif self._narrow(x) != format_of(x):
-                    new = self._convert(x, self.format, user)
-                stored[x] = new
-            return stored[x]
+                    converted[x, format] = weight.result
+                else:
+                    converted[x, format] = self._convert(rewritten.get(x, x), format, user)
+            return converted[x, format]
+
+        def taken_as(x: SSAValue, position: int, user: nn.TensorOp) -> str:
+            if format_of(x) != "float32":
+                return format_of(x)
+            if position < len(factors(user)):
+                return self.format
+            computes = isinstance(user, nn.ElementwiseOp | nn.AccumulatingOp)
+            return stored_format(x if computes else user.result)
 
         for each in list(block.ops):
             if isinstance(each, nn.TensorOp):
-                new = self._narrowed(each, [operand(x, each) for x in each.operands])
+                wide.update([each.result] if self._is_only_summed(each) else [])
+                operands = [
+                    operand(x, taken_as(x, i, each), each) for i, x in enumerate(each.operands)
+                ]
+                new = self._narrowed(each, operands, stored_format(each.result))
                 Rewriter.insert_op(new, InsertPoint.before(each))
-                stored[each.result] = new.result
-                rewritten.add(each.result)
+                rewritten[each.result] = new.result
                 continue
             for user in each.walk():  # the return, and other people's ops
                 for i, x in enumerate(user.operands):
                     if x in rewritten:
-                        user.operands[i] = self._convert(stored[x], format_of(x), each)
+                        user.operands[i] = self._convert(rewritten[x], format_of(x), each)
         program.erase_unused(block)
 
     def _saturated(self, array: Array, user: Operation) -> Array:
-        """A finite weight stays finite: an attention mask's -1e9 is multiplied by zeros."""
+        """A finite weight stays finite, since it may be multiplied by zeros."""
         with np.errstate(over="ignore"):
             narrow = array.astype(numpy_type(self.format))
         if (lost := np.isinf(narrow) & np.isfinite(array)).any():
@@ -89,9 +104,6 @@ class AssignFormatsPass(ModulePass):
             and all(isinstance(x, nn.ReduceOp) and x.function.data == "add" for x in users)
         )
 
-    def _narrow(self, x: SSAValue) -> str:
-        return self.format if format_of(x) == "float32" else format_of(x)
-
     def _convert(self, x: SSAValue, format: str, before: Operation) -> SSAValue:
         if format_of(x) == format:
             return x
@@ -102,13 +114,12 @@ class AssignFormatsPass(ModulePass):
         Rewriter.insert_op(cast, InsertPoint.before(before))
         return cast.result
 
-    def _narrowed(self, op: nn.TensorOp, operands: list[SSAValue]) -> nn.TensorOp:
-        result = format_of(op.result) if self._is_only_summed(op) else self._narrow(op.result)
+    def _narrowed(self, op: nn.TensorOp, operands: list[SSAValue], result: str) -> nn.TensorOp:
         if isinstance(op, nn.AccumulatingOp):
             accumulator = format_of(op.accumulator)
             if accumulator == "float32" and op.plain_attributes.get("function") in ("max", "min"):
                 accumulator = format_of(operands[0])
-            elif accumulator == "float32":
+            elif accumulator == "float32" and format_of(operands[0]) == self.format:
                 accumulator = self.accumulator
             arguments = [accumulator, *map(format_of, operands[op.MAIN_OPERANDS :])]
             body = op.scalar_body and _adapted(op.full_epilogue, arguments, result)

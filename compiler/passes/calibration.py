@@ -3,21 +3,21 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from math import prod
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import ReturnOp
 from xdsl.ir import SSAValue
-from xdsl.utils.exceptions import PassFailedException
 
-from accc.dialects import nn, program
-from accc.dialects.attributes import format_of, shape_of
+from accc.dialects import program
+from accc.dialects.attributes import format_of
 from accc.dialects.weights import Weights
-from accc.runtime.artifact import TensorSpec
-from accc.runtime.data import Data, random_inputs, read_data
+from accc.passes.drawing import Drawer
+from accc.passes.evaluation import Evaluator, input_specs, work_of
+from accc.passes.masks import MASK
+from accc.runtime.data import Choice, drawn, read_data
 from accc.runtime.formats import FLOATS, Array
 
 _LOG = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ _BINS = 255 << 23 - _SHIFT
 _EDGES = (np.arange(_BINS, dtype=np.uint32) << _SHIFT).view(np.float32).astype(np.float64)
 _CENTRES = _EDGES * (1 + 1 / 48)
 _LARGEST = 3e38
+_MASK_GAP = 32
 
 
 @dataclass
@@ -66,6 +67,12 @@ class Distribution:
         return self if self.largest < limit else Distribution(counts, float(seen))
 
     @property
+    def has_mask(self) -> bool:
+        """Whether some values, such as -1e9 or -inf, lie far beyond all the others."""
+        masks, rest = self.counts * (_EDGES >= MASK / 2), self.below(MASK / 2).largest
+        return self.largest >= MASK and 0 < rest * _MASK_GAP < _EDGES[masks > 0].min()
+
+    @property
     def headroom(self) -> float:
         """A margin for the values to come: the fewer were seen, the wider."""
         return 1 + min(4 / max(float(self.counts[1:].sum()), 1) ** 0.5, 0.5)
@@ -87,74 +94,80 @@ class Distribution:
         return float(ranges[np.argmin(errors @ self.counts[used]), 0])
 
 
-def input_specs(module: ModuleOp) -> list[TensorSpec]:
-    function = program.main_function(module)
-    names = program.from_attribute(function.attributes.get(program.INPUTS))
-    return [
-        TensorSpec(names[i] if names else f"input{i}", shape_of(x), format_of(x))
-        for i, x in enumerate(function.args)
-    ]
-
-
-def tensor_ops(module: ModuleOp) -> list[nn.TensorOp]:
-    """The ops of a function that the host executor can run whole."""
-    ops = list(program.main_block(module).ops)
-    for op in ops:
-        if not isinstance(op, nn.TensorOp | nn.WeightOp | ReturnOp):
-            raise PassFailedException(f"cannot find the range of values across {op.name}")
-    return [op for op in ops if isinstance(op, nn.TensorOp)]
-
-
 def calibrate(
     module: ModuleOp, weights: Weights, path: str | os.PathLike[str] | None
 ) -> dict[SSAValue, Distribution]:
-    """The values of each float tensor but the weights, on a data file or else on seeded inputs."""
-    specs = input_specs(module)
+    """The values of each float tensor but the weights, on a data file or else on seeded inputs.
+
+    It notes on the module what the inputs were like.
+    """
     if path is None:
-        return observe(module, weights, _seeded(specs, work_of(module)))
-    return observe(module, weights, read_calibration(path, specs).feeds(specs))
+        _LOG.warning(
+            "the scales come from seeded random inputs, so the program refuses data of another "
+            "size; give --calibrate DATA.npz"
+        )
+    names = [x.name for x in input_specs(module) if x.dtype in (*FLOATS, "int8", "uint8")]
+    runs: dict[str, list[tuple[float, ...]]] = {name: [] for name in names}
+
+    def noted(feed: dict[str, Array]) -> dict[str, Array]:
+        for name in names:
+            x = np.nan_to_num(np.asarray(feed[name], np.float32)).astype(np.float64)
+            runs[name].append((x.mean(), x.var(), x.min(), x.max()))
+        return feed
+
+    feeds = calibration_feeds(module, weights, path, calibration_samples)
+    seen = observe(module, weights, map(noted, feeds))
+    inputs = {name: _statistics(np.array(figures)) for name, figures in runs.items()}
+    program.extend_note(module, program.CALIBRATION, guessed=path is None, inputs=inputs)
+    return seen
+
+
+def _statistics(figures: Array) -> dict[str, float]:
+    """From each run's mean, variance and ends. `peak` is the largest magnitude in a typical run."""
+    return {
+        "mean": float(figures[:, 0].mean()),
+        "deviation": float(np.sqrt(figures[:, 1].mean() + figures[:, 0].var())),
+        "low": float(figures[:, 2].min()),
+        "high": float(figures[:, 3].max()),
+        "peak": float(np.median(np.abs(figures[:, 2:]).max(1))),
+    }
+
+
+def calibration_feeds(
+    module: ModuleOp,
+    weights: Weights,
+    path: str | os.PathLike[str] | None,
+    choice: Choice | None = None,
+) -> Iterator[dict[str, Array]]:
+    """Whole sets of inputs: the chosen samples of a data file, or else seeded ones."""
+    if path is None:
+        most = _SEEDED_WORK // max(work_of(module), 1)
+        drawer, runs = Drawer(module, weights), min(max(most, _SEEDED_RUNS[0]), _SEEDED_RUNS[-1])
+        return (drawer.draw(_FIRST_SEED, turn) for turn in range(runs))
+    specs = input_specs(module)
+    defaults = program.note(program.main_function(module), program.DEFAULTS)
+    return read_data(path, specs, choice or drawn(MOST_SAMPLES), defaults).feeds(specs)
 
 
 def observe(
     module: ModuleOp, weights: Weights, feeds: Iterable[Mapping[str, Array]]
 ) -> dict[SSAValue, Distribution]:
     """`calibrate`, on given inputs, which are in the function's order."""
-    block, ops = program.main_block(module), tensor_ops(module)
-    hosts = [op.to_host() for op in ops]
-    last_use = {x: op for op in ops for x in op.operands}
-    constants = {x: c for x in last_use if (c := weights.constant(x)) is not None}
+    evaluator = Evaluator(module, weights)
     seen: dict[SSAValue, Distribution] = defaultdict(Distribution)
     for feed in feeds:
-        values = constants | dict(zip(block.args, feed.values(), strict=True))
-        for x in block.args:
+        for x, value in evaluator.tensors(list(feed.values())):
             if format_of(x) in FLOATS:
-                seen[x].observe(values[x])
-        for op, host in zip(ops, hosts, strict=True):
-            values[op.result] = host(*(values[x] for x in op.operands))
-            if host.format in FLOATS:
-                seen[op.result].observe(values[op.result])
-            for operand in set(op.operands):
-                if last_use[operand] is op:
-                    del values[operand]
+                seen[x].observe(value)
     return dict(seen)
 
 
-def _seeded(specs: Sequence[TensorSpec], work: int) -> Iterator[dict[str, Array]]:
-    _LOG.warning(
-        "the scales come from seeded random inputs, and may not suit real ones; "
-        "give --calibrate DATA.npz"
-    )
-    runs = min(max(_SEEDED_WORK // max(work, 1), _SEEDED_RUNS.start), _SEEDED_RUNS[-1])
-    return (random_inputs(specs, _FIRST_SEED + i) for i in range(runs))
+def recorded(module: ModuleOp, key: str) -> Any:
+    """A decision that calibration has made before, or None."""
+    return (program.note(module, program.CALIBRATION) or {}).get(key)
 
 
-def read_calibration(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> Data:
-    data = read_data(path, specs)
-    if len(data) > MOST_SAMPLES:
-        _LOG.info(f"calibrating on {MOST_SAMPLES} of the {len(data):,} samples, drawn with a seed")
-    return data.drawn(MOST_SAMPLES)
-
-
-def work_of(module: ModuleOp) -> int:
-    """What one run costs the host, in about multiply-accumulates."""
-    return sum(op.macs + 50 * prod(shape_of(op.result)) for op in tensor_ops(module))
+def calibration_samples(count: int) -> Array:
+    if count > MOST_SAMPLES:
+        _LOG.info(f"calibrating on {MOST_SAMPLES} of the {count:,} samples, drawn with a seed")
+    return drawn(MOST_SAMPLES)(count)

@@ -1,6 +1,5 @@
 """accel-encode-calls"""
 
-import logging
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -14,13 +13,11 @@ from accc.dialects import nn, program
 from accc.dialects.attributes import NumberAttr, shape_of, tensor_type
 from accc.dialects.calls import CallOp, DecodeOp, EncodeOp, WindowsOp
 from accc.dialects.weights import Weights, weights_of
-from accc.passes.calibration import Distribution, calibrate
+from accc.passes.calibration import calibrate, recorded
 from accc.passes.offload import accelerators
 from accc.runtime.formats import parse_number
 from accc.runtime.numbers.spec import Spec
 from accc.runtime.offload.operations import holder
-
-_LOG = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,26 +38,14 @@ class EncodeCallsPass(ModulePass):
         found = accelerators.load(accelerators.target_of(op, self.target, self.code))
         block, weights = program.main_block(op), weights_of(ctx, op)
         calls = [x for x in block.ops if isinstance(x, CallOp) and x.numbers is None]
-        mappings = [accelerators.mapping_of(call, found) for call in calls]
-        seen: dict[SSAValue, Distribution] = {}
-        if any(found[name].calibrated for name, _ in mappings):
-            seen = calibrate(op, weights, self.calibration or None)
-        elif self.calibration:
-            _LOG.info("no layer has a scale to choose, so the calibration data is not used")
-
-        def values(x: SSAValue) -> Distribution:
-            constant = weights.constant(x)
-            return seen[x] if constant is None else Distribution.of(constant)
-
-        chosen = []
-        for call, (name, mapping) in zip(calls, mappings, strict=True):
-            tensors = (*call.inputs, call.result)
-            ranges = [values(x) for x in tensors] if found[name].calibrated else []
-            chosen.append(list(mapping.numbers(accelerators.layer_of(call), ranges)))
-            if len(chosen[-1]) != len(tensors):
-                raise PassFailedException(
-                    f"the {mapping.operation} mapping of {name} must give {len(tensors)} formats"
-                )
+        if (chosen := recorded(op, "formats")) is None:
+            names = (accelerators.mapping_of(call, found)[0] for call in calls)
+            scaled = any(found[name].calibrated for name in names)
+            seen = calibrate(op, weights, self.calibration or None) if scaled else {}
+            chosen = [accelerators.numbers_of(call, found, weights, seen) for call in calls]
+            program.extend_note(op, program.CALIBRATION, formats=chosen)
+        elif list(map(len, chosen)) != [len(call.inputs) + 1 for call in calls]:
+            raise PassFailedException(f"the formats of {len(chosen)} calls do not fit these calls")
         encoder = _Encoder(weights)
         for call, numbers in zip(calls, chosen, strict=True):
             pairs = zip(call.inputs, numbers[:-1], strict=True)

@@ -9,12 +9,12 @@ from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.nn.builder import NnBuilder
 from accc.dialects.weights import Weights
-from accc.runtime.formats import FLOATS, parse_number
+from accc.runtime.formats import FLOATS, parse_number, working_format
 
 
 @dataclass(frozen=True)
 class _Term:
-    """A tensor, or a value of the body that computes it. Casts between floats are skipped."""
+    """A tensor, or a value of the body that computes it. Casts that lose nothing are skipped."""
 
     tensor: SSAValue
     function: str = ""
@@ -23,9 +23,13 @@ class _Term:
 
 
 class _Reader:
-    """Reads expressions across ops, and remembers the ops that it has looked into."""
+    """Reads expressions across ops, and remembers the ops that it has looked into.
 
-    def __init__(self) -> None:
+    A cast to anything narrower than the result's `format` is a rounding that the model wants.
+    """
+
+    def __init__(self, format: str) -> None:
+        self._exact = {format, working_format(format), "float64"}
         self.opened: list[nn.TensorOp] = []
 
     def term(self, tensor: SSAValue, number: int | None = None) -> _Term:
@@ -39,7 +43,8 @@ class _Reader:
         if number < len(op.inputs):
             return self.term(op.inputs[number])
         step = body.steps[number - len(op.inputs)]
-        if step.function == "cast" and {step.format, body.formats[step.operands[0]]} <= set(FLOATS):
+        exact = step.function == "cast" and step.format in self._exact
+        if exact and body.formats[step.operands[0]] in FLOATS:
             return self.term(tensor, step.operands[0])
         return _Term(
             tensor, step.function, number, parse_number(step.literal) if step.literal else None
@@ -105,7 +110,7 @@ def recognise(op: nn.ElementwiseOp, weights: Weights) -> None:
     y: SSAValue = op.result
     if format_of(y) not in FLOATS or not shape_of(y):
         return
-    reader = _Reader()
+    reader = _Reader(format_of(y))
     if (found := reader.normalised(y)) is None:
         return
     x, epsilon = found

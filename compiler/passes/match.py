@@ -1,6 +1,7 @@
 """accel-match"""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -8,16 +9,19 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.calls import CallOp
-from accc.dialects.weights import weights_of
+from accc.dialects.weights import Weights, weights_of
+from accc.passes.calibration import recorded
 from accc.passes.decompose import DecomposePass
 from accc.passes.matching import fitting, rewrites, unrolled
 from accc.passes.matching.egraph import EGraph
 from accc.passes.matching.matcher import Matcher, Origin
+from accc.passes.matching.vetting import wrong_calls
 from accc.passes.offload import accelerators
 from accc.passes.offload.mapping import Layer
 from accc.runtime.errors import suggestion
@@ -47,19 +51,22 @@ class MatchPass(ModulePass):
     """Hand the target's accelerators as much of the work as their mappings can take.
 
     Rules saturate an e-graph, and CP-SAT extracts the program that leaves the host least to do.
-    `target` names the target, where the IR does not.
+    Calls that a unit gets wrong on the data file `calibration`, or else on seeded inputs, stay on
+    the host. `target` names the target, where the IR does not.
     """
 
     name = "accel-match"
     target: str = ""
     code: tuple[str, ...] = ()
+    calibration: str = ""
 
     @accelerators.blaming_users()
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         target, block = accelerators.target_of(op, self.target, self.code), program.main_block(op)
         found, flexible = accelerators.load(target), target.settings["matching"] == "flexible"
-        on_host, known = frozenset(target.settings["host"]), program.node_names(*block.ops)
-        for name in sorted(on_host.difference(known)):
+        on_host = dict.fromkeys(target.settings["host"], "the setting `host` keeps it here")
+        known = program.node_names(*block.ops)
+        for name in sorted(on_host.keys() - known):
             raise PassFailedException(
                 f"host: the model has no node {name!r}; {suggestion(name, known)}"
             )
@@ -67,15 +74,35 @@ class MatchPass(ModulePass):
             _takes_lstm(found, each, flexible) for each in block.ops if isinstance(each, nn.LstmOp)
         ):
             DecomposePass(keep=("softmax", "layer_norm")).apply(ctx, op)
-        m = Matcher(EGraph(block, weights_of(ctx, op)), found, flexible, on_host)
-        _saturate(m)
-        order = list(found)
-        solution = m.graph.extract(lambda each: _cost(each, order), _EFFORT)
-        if solution.lower_bound < solution.cost:
-            _LOG.warning(f"matching may have left more on the host than it must: {solution.reason}")
-        for each in block.ops:
-            if isinstance(each, nn.TensorOp) and each.kind in _OPERATIONS:
-                each.attributes[program.HOST] = StringAttr(_reason(m, each))
+        weights, wrong = weights_of(ctx, op), recorded(op, "wrong_calls")
+        _match(matched := program.copy(op), weights, found, flexible, on_host | (wrong or {}))
+        if wrong is None:
+            wrong = wrong_calls(matched, weights, found, self.calibration or None)
+            program.extend_note(op, program.CALIBRATION, wrong_calls=wrong)
+            if wrong:
+                _match(matched := program.copy(op), weights, found, flexible, on_host | wrong)
+        function = program.main_function(matched)
+        function.detach()
+        Rewriter.replace_op(program.main_function(op), function)
+
+
+def _match(
+    module: ModuleOp,
+    weights: Weights,
+    found: accelerators.Accelerators,
+    flexible: bool,
+    on_host: Mapping[str, str],
+) -> None:
+    block = program.main_block(module)
+    m = Matcher(EGraph(block, weights), found, flexible, on_host)
+    _saturate(m)
+    order = list(found)
+    solution = m.graph.extract(lambda each: _cost(each, order), _EFFORT)
+    if solution.lower_bound < solution.cost:
+        _LOG.warning(f"matching may have left more on the host than it must: {solution.reason}")
+    for each in block.ops:
+        if isinstance(each, nn.TensorOp) and each.kind in _OPERATIONS:
+            each.attributes[program.HOST] = StringAttr(_reason(m, each))
 
 
 def _takes_lstm(found: accelerators.Accelerators, op: nn.LstmOp, flexible: bool) -> bool:
@@ -124,7 +151,7 @@ def _cost(op: Operation, order: list[str]) -> int | None:
 def _reason(m: Matcher, op: nn.TensorOp) -> str:
     names = " or ".join(m.accelerators)
     if not m.free(op):
-        return "the setting `host` keeps it here"
+        return next(m.on_host[node] for node in program.node_names(op) if node in m.on_host)
     for node in program.node_names(op):
         if node in m.refusals:
             return "; ".join(f"{name}: {why}" for name, why in m.refusals[node].items())

@@ -245,5 +245,6 @@ def _gather(op: nn.GatherOp) -> Operator:
     names, axis, rank = list(_result_dims(op)), op.axis.data, len(shape_of(op.indices))
     lookup = _read(op.indices, names[axis : axis + rank])
     indices = [*names[:axis], "entry", *names[axis + rank :]]
-    fill = Step.constant(0, format_of(op.input)).literal
+    constant = isinstance(op.indices.owner, nn.WeightOp)  # those have been checked already
+    fill = Step.constant(0, format_of(op.input)).literal if constant else None
     return _nest(op, _result_dims(op), [_read(op.input, indices, fill, lookups={"entry": lookup})])

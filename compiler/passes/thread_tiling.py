@@ -17,7 +17,7 @@ _THREADS = 128
 _MAX_UNROLLED = 64
 
 
-def on_threads(operator: Operator, multiprocessors: int) -> lt.NestOp:
+def on_threads(operator: Operator, multiprocessors: int, most_threads: int = _THREADS) -> lt.NestOp:
     """A nest in which each thread computes one vector of results."""
     order = storage_order(operator)
     lanes = gcd(store_lanes(operator), operator.dims[order[-1]]) if order else 1
@@ -27,8 +27,8 @@ def on_threads(operator: Operator, multiprocessors: int) -> lt.NestOp:
         lanes //= 2
     name = next(dim for dim in ("i", "item", "item0") if dim not in operator.reductions)
     operator = fused_dims(operator, {name: order}, {dim: [dim] for dim in operator.reductions})
-    b = NestBuilder(operator, _THREADS)
-    with b.loop(name, _THREADS * lanes, "grid"), b.loop(name, lanes, "thread"):
+    b = NestBuilder(operator, threads := min(_THREADS, most_threads))
+    with b.loop(name, threads * lanes, "grid"), b.loop(name, lanes, "thread"):
         if operator.function is None:
             finish(b, [])
             return b.nest

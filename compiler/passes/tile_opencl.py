@@ -87,8 +87,10 @@ class TileOpenclPass(ModulePass):
         device, problem = self.device, pose(operator) if config else _worthwhile(operator)
         if problem and not config and (configs := space.pruned_space(problem, device)[0]):
             config = Config(**configs[0])
+        if config and config.group_m * config.group_n > self.max_threads:
+            raise ValueError(f"the device's work-groups end at {self.max_threads} work-items")
         if problem is None or config is None or config.method == "plain":
-            nest, reason = on_threads(operator, self.units), "a plain kernel"
+            nest, reason = on_threads(operator, self.units, self.max_threads), "a plain kernel"
             seconds = model.plain_seconds(operator, device)
         elif config.method == "winograd":
             return self._by_winograd(problem, config, operands)

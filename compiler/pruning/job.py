@@ -27,6 +27,7 @@ from accc.pruning.search import Search, new_search
 from accc.pruning.states import View
 from accc.pruning.target_cost import Compiler, TargetCost
 from accc.runtime.data import Data
+from accc.runtime.files import write_atomically
 from accc.runtime.formats import Array
 
 PLOT, RESULT = "search.png", "result.json"
@@ -159,8 +160,8 @@ def _solve(
             for part, count in zip(space.parts, counts.tolist(), strict=True)
         ],
     }
-    store.write_atomically(folder / RESULT, json.dumps(result, indent=1).encode())
-    store.write_atomically(folder / PLOT, plot(rewards, uniform, space.parts, counts))
+    write_atomically(folder / RESULT, json.dumps(result, indent=1).encode())
+    write_atomically(folder / PLOT, plot(rewards, uniform, space.parts, counts))
     return result
 
 

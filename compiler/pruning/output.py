@@ -8,8 +8,9 @@ import onnx
 
 from accc.frontend.onnx_file import read_model
 from accc.pruning.network import Network
-from accc.pruning.store import runs_beside, write_atomically
+from accc.pruning.store import runs_beside
 from accc.runtime.errors import Error
+from accc.runtime.files import Output
 
 # The metadata entry that holds a digest of the graph as it was written.
 _MARK = "accc.pruned"
@@ -32,8 +33,7 @@ def check_output(path: Path, source: Path) -> None:
         raise Error(f"{path} is a folder's name; give -o a file such as pruned.onnx")
     if os.path.exists(path) and os.path.exists(source) and path.samefile(source):
         raise Error(f"{path} is the model to prune, and would be lost; change -o")
-    if os.path.lexists(path) and not (os.path.isfile(path) and _is_ours(path)):
-        raise Error(f"{path} exists, and is not as `accc prune` wrote it; move it, or change -o")
+    Output(path, _is_ours).check()
     folder = next(p for p in (runs_beside(path), *path.absolute().parents) if os.path.lexists(p))
     if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
         raise Error(
@@ -51,4 +51,4 @@ def write_model(network: Network, path: Path, source: Path) -> None:
     except onnx.checker.ValidationError as error:
         raise Error(f"the pruned model fails onnx.checker; does {source}? {error}") from error
     check_output(path, source)
-    write_atomically(path, content)
+    Output(path, _is_ours).write(content)

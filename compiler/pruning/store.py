@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from accc.pruning.history import Record
 from accc.pruning.search import Episode
 from accc.pruning.states import FEATURES, View
 from accc.runtime.errors import Error
+from accc.runtime.files import write_atomically
 from accc.runtime.formats import Array
 
 # Format 1 has no error curves, and its rewards come from an earlier refit.
@@ -26,16 +26,6 @@ HEADER, EPISODES, AGENT = "run.json", "episodes.jsonl", "agent.safetensors"
 
 _log = logging.getLogger("accc")
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".accc-", dir=path.parent) as scratch:
-            (draft := Path(scratch, "new")).write_bytes(content)
-            draft.replace(path)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def fingerprint(value: Any) -> str:

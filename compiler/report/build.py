@@ -30,6 +30,8 @@ def build_report(
         "offloaded_macs": sum(layer["macs"] for layer in layers if layer["device"] != "host"),
         **totals,
     }
+    if measured := program.note(module, program.FORMAT_ERROR):
+        report["format_error"] = measured
     if "dram_bytes" in totals and "floor_bytes" not in totals:
         shares = floor_bytes(block)
         for op, layer in zip(ops, layers, strict=True):

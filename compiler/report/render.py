@@ -11,6 +11,8 @@ from accc.runtime.errors import printable
 def _headlines(report: Report) -> list[tuple[str, str]]:
     share = report["offloaded_macs"] / report["macs"] if report["macs"] else 1
     lines = [("MACs", f"{report['macs']:,} ({share:.1%} on {report['target']['name']})")]
+    if arch := report["target"].get("arch"):
+        lines += [("GPU", f"{arch}, {report['target'].get('multiprocessors')} multiprocessors")]
     if "dram_bytes" in report:
         traffic, floor = report["dram_bytes"], report.get("floor_bytes")
         ratio = f" ({traffic / floor:.3f} times the floor)" if floor else ""

@@ -58,6 +58,8 @@ def other_totals(report: Report) -> Iterator[Total]:
         share = used / limit if limit else 0
         notes = [f"{share:.0%} of {quantity(name, limit)}"]
         yield Total(label(name), quantity(name, used), notes, min(share, 1))
+    if measured := report.get("format_error"):
+        yield _format_error(measured)
     accuracy = report.get("accuracy", {})
     for entry in accuracy.get("metrics", ()):
         name, reference = entry["name"], entry.get("reference")
@@ -66,6 +68,16 @@ def other_totals(report: Report) -> Iterator[Total]:
         notes = [] if reference is None else [f"float model: {spell(reference)}"]
         notes.append(f"on {accuracy['samples']:,} samples")
         yield Total(label(name), spell(entry["value"]), notes, share)
+
+
+def _format_error(measured: Report) -> Total:
+    title = "Error of the formats"
+    if not measured["runs"]:
+        return Total(title, "not measured", [measured["reason"]])
+    error = measured.get("relative_error")
+    notes = [f"{measured['runs']} {measured['inputs']} run{'s' * (measured['runs'] > 1)}"]
+    notes += [f"most in {measured['worst_layer']}"] if "worst_layer" in measured else []
+    return Total(title, "not finite" if error is None else f"{error:.3g}", notes)
 
 
 def _traffic(report: Report) -> Total:

@@ -8,8 +8,7 @@ adds; so merging is independent of order, and can be repeated.
 import json
 import os
 import sqlite3
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
 from math import inf
@@ -18,6 +17,7 @@ from typing import Any
 
 from accc.runtime.cache import cache_folder
 from accc.runtime.errors import Error
+from accc.runtime.files import Output
 from accc.tuning.task import Measurement, Record, canonical
 
 VERSION = 1
@@ -111,28 +111,42 @@ class Store:
         return list(found.values())
 
 
-def export(records: Iterable[Record], path: Path) -> None:
-    """Write JSON with a line for each task. Only an earlier export is ever replaced."""
-    head = f'{{"kind": "{_KIND}", '
-    lines = [
+def _exported(records: Iterable[Record]) -> bytes:
+    lines = ",\n".join(
         json.dumps(
             vars(record) | {"measurements": [list(vars(x).values()) for x in record.measurements]},
             separators=(",", ":"),
         )
         for record in records
-    ]
-    text = f'{head}"format_version": {VERSION}, "tasks": [\n' + ",\n".join(lines) + "\n]}\n"
-    try:
-        if path.exists():
-            with path.open("rb") as file:
-                if file.read(len(head)) != head.encode():
-                    raise Error(f"{path} exists, and is not an exported history; give another name")
-        with tempfile.TemporaryDirectory(prefix=".accc-", dir=path.parent) as scratch:
-            draft = Path(scratch, "export")
-            draft.write_text(text, "utf-8")
-            draft.replace(path)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from error
+    )
+    return f'{{"kind": "{_KIND}", "format_version": {VERSION}, "tasks": [\n{lines}\n]}}\n'.encode()
+
+
+def _times(records: Iterable[Record]) -> dict[tuple[str, ...], float]:
+    return {
+        (task.device, task.family, task.key, canonical(x.config)): (
+            inf if x.seconds is None else x.seconds
+        )
+        for task in records
+        for x in task.measurements
+    }
+
+
+def export(records: Sequence[Record], path: Path) -> None:
+    """Write JSON with a line for each task. It replaces only an export that it includes."""
+    ours = _times(records)
+
+    def is_included(old: Path) -> bool:
+        try:
+            theirs = read(old)
+        except Error:
+            return False
+        return _exported(theirs) == old.read_bytes() and all(
+            key in ours and ours[key] <= seconds for key, seconds in _times(theirs).items()
+        )
+
+    remedy = "give another name, or keep an export's measurements with --merge"
+    Output(path, is_included, remedy).write(_exported(records))
 
 
 def read(path: Path) -> list[Record]:

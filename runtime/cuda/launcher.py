@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 
 from accc.runtime.errors import UnavailableError
+from accc.runtime.formats import width
 
 _MAP_BYTES = 128
+# Drivers up to CUDA 13.1 set this bit of a map's second word for small tensors too, and Blackwell
+# then computes wrong addresses out of bounds. Hopper ignores the bit.
+_FAULTY_BIT, _LAST_FAULTY_DRIVER = 21, 13010
 # The status of the driver, and of the runtime.
 OUT_OF_MEMORY = 2
 
@@ -123,4 +127,14 @@ def _tensor_map(description: Mapping[str, Any], address: int) -> bytes:
     else:
         box = [driver.cuuint32_t(n) for n in [*description["box"], *[1] * rank][:rank]]
         encoded = _call("cuTensorMapEncodeTiled", *tensor, box, steps, *layout)
-    return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
+    words = np.frombuffer(ctypes.string_at(encoded.getPtr(), _MAP_BYTES), np.uint64).copy()
+    if is_small(description) and _call("cuDriverGetVersion") <= _LAST_FAULTY_DRIVER:
+        words[1] &= ~np.uint64(1 << _FAULTY_BIT)
+    return words.tobytes()
+
+
+def is_small(description: Mapping[str, Any]) -> bool:
+    """Whether the tensor of a map spans under 128 KiB."""
+    first, *others = description["sizes"]
+    reach = sum((n - 1) * step for n, step in zip(others, description["strides"], strict=True))
+    return bool(reach + first * width(description["format"].removeprefix("t")) < 128 << 10)

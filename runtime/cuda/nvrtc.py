@@ -18,7 +18,7 @@ def _library() -> tuple[Any, str]:
     except (ImportError, RuntimeError) as error:
         raise UnavailableError(
             "CUDA kernels compile with NVRTC, which is missing: "
-            "pip install cuda-bindings nvidia-cuda-nvrtc"
+            "install accc with the extra [cuda], or [cuda12] for CUDA 12"
         ) from error
     return nvrtc, f"{major}.{minor}"
 

@@ -11,14 +11,16 @@ import numpy as np
 
 from accc.runtime.artifact import PLAN, Artifact
 from accc.runtime.cuda.callers import caller_of, on_device
+from accc.runtime.cuda.device import OLDEST_CAPABILITY, best_arch
 from accc.runtime.cuda.launcher import OUT_OF_MEMORY, DriverError, Kernel, captured
 from accc.runtime.cuda.nvrtc import compile_plan
 from accc.runtime.cuda.timing import Stopwatch
 from accc.runtime.errors import Error, UnavailableError
 from accc.runtime.formats import Array, numpy_type
-from accc.runtime.session import Session
+from accc.runtime.session import Session, Watcher
 
 _VECTOR_BYTES = 16  # kernels assume that every tensor starts on a multiple of this
+_EARLIER = ", in an earlier run on device tensors"
 
 
 def _import_cupy() -> Any:
@@ -26,7 +28,8 @@ def _import_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise UnavailableError(
-            "running a CUDA program needs an NVIDIA GPU and CuPy: pip install cupy-cuda13x"
+            "running a CUDA program needs an NVIDIA GPU and CuPy: pip install cupy-cuda13x, "
+            "or cupy-cuda12x for CUDA 12"
         ) from error
     try:
         cupy.cuda.runtime.getDeviceCount()
@@ -38,10 +41,15 @@ def _import_cupy() -> Any:
 def _compile_arch(arch: str, capability: int) -> str:
     """What to compile for, on a device of this compute capability, a program made for `arch`."""
     needed = int(re.sub(r"\D", "", arch))
+    if capability < OLDEST_CAPABILITY:
+        raise UnavailableError(
+            f"this GPU is sm_{capability}, and CUDA programs need sm_{OLDEST_CAPABILITY} or later; "
+            "compile with --target opencl, which runs on it"
+        )
     if capability < needed or (arch.endswith("a") and capability != needed):
         raise UnavailableError(
-            f"the program is for {arch}, and this GPU is sm_{capability}; "
-            f"compile it with --set arch=sm_{capability}"
+            f"the program is for {arch}, and this GPU is sm_{capability}; compile it on this "
+            f"machine without `arch`, or anywhere with --set arch={best_arch(capability)}"
         )
     return arch if capability == needed else f"sm_{capability}"
 
@@ -53,7 +61,7 @@ def _is_out_of_memory(cuda: Any, error: Exception) -> bool:
     return isinstance(error, cuda.memory.OutOfMemoryError)
 
 
-def _unload(device: Any, kernels: Sequence[Kernel]) -> None:
+def _unload(device: Any, kernels: Sequence[Kernel], *_still_in_use: Any) -> None:
     with device:
         for kernel in kernels:
             kernel.unload()
@@ -73,8 +81,15 @@ class CudaSession(Session):
         cubins = compile_plan(plan, lambda name: artifact.path(name).read_text("utf-8"), arch)
         with self._using_device():
             self._arena = cupy.cuda.Memory(max(plan["arena_bytes"], 1))
+            # Kernels report bad indices straight into the host's memory, so no run waits for that.
+            self._errors: list[str] = plan.get("faults", [])
+            self._pinned = cupy.cuda.alloc_pinned_memory(4 * len(self._errors) + 4)
+            self._faults = np.frombuffer(self._pinned, np.int32, len(self._errors))
+            self._faults[:] = 0
             self._kernels: list[Kernel] = []
-            weakref.finalize(self, _unload, self._device, self._kernels).atexit = False
+            weakref.finalize(
+                self, _unload, self._device, self._kernels, self._pinned
+            ).atexit = False
             self._kernels += map(Kernel, plan["kernels"], cubins)
             self._stream = cupy.cuda.Stream(non_blocking=True)
             for handle, weight in artifact.weights().items():
@@ -108,6 +123,7 @@ class CudaSession(Session):
         """`elsewhere` gives addresses that replace the arena's."""
         for launch in launches:
             addresses = [elsewhere.get(t) or self._address(t) for t in launch["tensors"]]
+            addresses += [self._pinned.ptr + 4 * launch["fault"]] if "fault" in launch else []
             self._kernels[launch["kernel"]].launch(addresses, launch["maps"], stream.ptr)
 
     def _launch_own(self, launches: Sequence[Any]) -> None:
@@ -149,17 +165,44 @@ class CudaSession(Session):
             for run in range(runs):
                 for tensor, stack in zip(self._plan["inputs"], inputs, strict=True):
                     self._upload(tensor, stack[run, ...])
-                self._graph.launch(self._stream)
+                if self.watch:
+                    self._launch_watched(self.watch)
+                else:
+                    self._graph.launch(self._stream)
                 for tensor, stack in zip(self._plan["outputs"], outputs, strict=True):
                     part = stack[run, ...]
                     self._copy(part.ctypes.data, self._address(tensor), part.nbytes, self._stream)
             self._stream.synchronize()
+        self._raise_fault()
         self._count(runs)
         return outputs
 
+    def _launch_watched(self, watch: Watcher) -> None:
+        for layer, launch in enumerate(self._plan["launches"]):
+            self._launch_own([launch])
+            if "result" in launch:
+                tensor, count, format = launch["result"]
+                result = np.empty(count, numpy_type(format))
+                self._copy(result.ctypes.data, self._address(tensor), result.nbytes, self._stream)
+                self._stream.synchronize()
+                watch(layer, result)
+
+    def _raise_fault(self, when: str = "") -> None:
+        if self._faults.any():
+            error = self._errors[int(self._faults.argmax())]
+            self._faults[:] = 0
+            raise Error(error + when)
+
+    def synchronize(self) -> None:
+        with self._using_device():
+            self._idle.synchronize()
+        self._raise_fault(_EARLIER)
+
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
         if not any(map(on_device, inputs)):
+            self.synchronize()
             return super()._run(inputs)
+        self._raise_fault(_EARLIER)
         for spec, value in zip(self._inputs, inputs, strict=True):
             if not on_device(value) or value.__dlpack_device__()[1] != self._device.id:
                 raise Error(

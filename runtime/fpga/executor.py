@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from accc.runtime.artifact import PLAN, Artifact, TensorSpec
-from accc.runtime.errors import UnavailableError
+from accc.runtime.errors import Error, UnavailableError
 from accc.runtime.formats import Array, numpy_type
 from accc.runtime.fpga.image import PORTABLE
 from accc.runtime.opencl.device import build_program, context_of, import_opencl, kind_of
@@ -99,6 +99,8 @@ class Executor:
         with self._using_device():
             for buffer, array in zip(self._plan["inputs"], inputs, strict=True):
                 self._upload(buffer, array)
+            for buffer, _ in self._plan.get("faults", ()):
+                self._upload(buffer, np.zeros(1, np.int32))
             # A blocking write may return before its data is where other queues read it.
             self._queues[0].finish()
             before: list[Any] = []
@@ -117,6 +119,9 @@ class Executor:
                     after(number, lambda: self._download(buffer, [count], format))  # noqa: B023
             for queue in self._queues:
                 queue.finish()
+            for buffer, error in self._plan.get("faults", ()):
+                if self._download(buffer, [1], "int32")[0]:
+                    raise Error(error)
             ends = zip(self._plan["outputs"], self._outputs, strict=True)
             return [self._download(buffer, spec.shape, spec.dtype) for buffer, spec in ends]
 

@@ -80,13 +80,15 @@ class FpgaSession(Session):
         self._launches = sum(1 if portable else len(step["calls"]) for step in steps)
 
     def _run_stacks(self, inputs: Sequence[Array], runs: int) -> list[Array]:
+        watch = self._watcher
+
         def after(layer: int, fetch: Callable[[], Array]) -> None:
-            assert self.watch is not None
-            self.watch(layer, fetch())
+            assert watch is not None
+            watch(layer, fetch())
 
         with self._lock:
             results = [
-                self._runner.run([x[run, ...] for x in inputs], after if self.watch else None)
+                self._runner.run([x[run, ...] for x in inputs], after if watch else None)
                 for run in range(runs)
             ]
         self.counters = {"kernel_launches": runs * self._launches}

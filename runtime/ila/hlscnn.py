@@ -1,9 +1,9 @@
-"""The ILA of HLSCNN's convolution unit, at the memory map of PrincetonUniversity/hlscnn-ila.
+"""The ILA of HLSCNN's convolution unit, as on `master` of PrincetonUniversity/hlscnn-ila.
 
 The design's rounding and overflow modes are not published, so its formats are parameters.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accc.runtime.ila.control import Expression, Peek, choose, least, most
 from accc.runtime.ila.datapath import (
@@ -40,10 +40,10 @@ from accc.runtime.ila.language import (
 )
 from accc.runtime.numbers import Fixed
 
-BASE = 0x32000000
+BASE = 0x32000000  # of the registers; the design ignores every address above them
 WEIGHTS_AT = 0x4000
 SOC = "soc"
-SOC_MODE = "V"  # a write of the SoC's memory, by the test bench
+SOC_AT, SOC_BYTES = 0x50000, 0x30000
 BLOCK = 8
 BIAS_FRACTION = 14
 REGISTERS = 32
@@ -219,15 +219,22 @@ def _convolve(numerics: Numerics) -> tuple[Statement, ...]:
     )
 
 
+def soc_window(weight_bytes: int, output_bytes: int) -> Port:
+    """Where the host writes the SoC's memory. Larger scratchpads push it up, and make it grow."""
+    base = max(SOC_AT, WEIGHTS_AT + weight_bytes + output_bytes)
+    return Port(SOC, base, max(SOC_BYTES, weight_bytes, output_bytes), modes=("W", ""))
+
+
 def hlscnn(numerics: Numerics, weight_bytes: int = 128 << 10, output_bytes: int = 128 << 10) -> Ila:
     address = ADDRESS & 0xFFFFFF
     scratchpads = (
-        Port("weights", BASE + WEIGHTS_AT, weight_bytes, modes=("", "R")),
-        Port("outputs", BASE + WEIGHTS_AT + weight_bytes, output_bytes, modes=("", "R")),
+        Port("weights", WEIGHTS_AT, weight_bytes, modes=("", "R")),
+        Port("outputs", WEIGHTS_AT + weight_bytes, output_bytes, modes=("", "R")),
     )
-    soc = Port(SOC, 0, 1 << 30, modes=(SOC_MODE, ""))
+    soc = soc_window(weight_bytes, output_bytes)
+    virtual = Port(SOC, 0, 1 << 30, modes=("V", ""))  # what `is_vir` in a trace writes
     memories = (
-        Memory(SOC, soc.size, off_chip=True),
+        Memory(SOC, virtual.size, off_chip=True),
         Memory("weights", weight_bytes),
         Memory("outputs", output_bytes),
         Memory("block", output_bytes),
@@ -237,7 +244,7 @@ def hlscnn(numerics: Numerics, weight_bytes: int = 128 << 10, output_bytes: int 
 
     def copy(port: Port) -> Instruction:
         """Any write to a scratchpad starts a copy from the SoC's memory, to that address."""
-        at, size = address - (port.base - BASE), _register(LENGTH) * WORD
+        at, size = address - port.base, _register(LENGTH) * WORD
         write = Write(
             dense(port.memory, "uint8", at, size), dense(SOC, "uint8", _register(SOURCE), size)
         )
@@ -249,8 +256,8 @@ def hlscnn(numerics: Numerics, weight_bytes: int = 128 << 10, output_bytes: int 
     answer = Write(ANSWER, Bytes(_register(number) << address % WORD * 8, WORD))
     writes, starts = MODE.eq("W") & in_registers, number.eq(START)
     instructions = (
-        *port_instructions(soc),
-        *(each for port in scratchpads for each in port_instructions(port, address + BASE)),
+        *(replace(each, name="write soc virtually") for each in port_instructions(virtual)),
+        *(each for port in (soc, *scratchpads) for each in port_instructions(port, address)),
         *map(copy, scratchpads),
         Instruction("configure", writes & starts.eq(0), program=(configure,)),
         Instruction("convolve", writes & starts, program=_convolve(numerics)),

@@ -42,7 +42,7 @@ class IlaSession(Session):
         return [np.concatenate(outputs) for outputs in zip(*parts, strict=True)]
 
     def _simulate(self, simulator: Simulator, inputs: Sequence[Array]) -> list[Array]:
-        plan = self._plan
+        plan, watch = self._plan, self._watcher
         dram = simulator.memories[plan["memory"]]
 
         def put(tensor: dict[str, Any], value: Array) -> None:
@@ -65,35 +65,38 @@ class IlaSession(Session):
                     )
                     results = [op(*(x[i, ...] for x in operands)) for i in range(simulator.lanes)]
                     put(step["result"], np.stack(results))
+                    banded = {}
                 else:
-                    self._execute(simulator, step)
+                    banded = self._execute(simulator, step, step.get("bands", []) if watch else [])
             except Error as error:
                 raise type(error)(f"in {step['name']!r}: {error}") from None
-            if self.watch and "stored" in step:
-                self.watch(step["layer"], get(step["stored"])[0, ...])
+            if watch:
+                stored = {step["layer"]: get(step["stored"])} if "stored" in step else {}
+                for layer, lanes in (banded | stored).items():
+                    for lane in range(len(lanes)):
+                        watch(layer, lanes[lane, ...])
         return [get(tensor).copy() for tensor in plan["outputs"]]
 
-    def _execute(self, simulator: Simulator, step: dict[str, Any]) -> None:
-        """For a watcher, the commands pause wherever a fused layer has made some more rows."""
+    def _execute(
+        self, simulator: Simulator, step: dict[str, Any], bands: Sequence[Any]
+    ) -> dict[int, Array]:
+        """The results of the fused layers in `bands`, for which the commands pause now and then."""
         commands, done = self._stream[step["start"] : step["end"]], 0
-        bands = step.get("bands", []) if self.watch else []
-        results = [np.zeros(band["shape"], numpy_type(band["format"])) for band in bands]
+        results = [np.zeros((simulator.lanes, *x["shape"]), numpy_type(x["format"])) for x in bands]
         pauses = [(end, b, i) for b, band in enumerate(bands) for i, end in enumerate(band["ends"])]
         for end, b, i in sorted(pauses):
             simulator.execute(commands[done:end])
             band, done = bands[b], end
-            rows = results[b][:, i * band["step"] :][:, : band["step"]]
-            size, inner = rows.itemsize, rows.shape[2] * rows.itemsize
+            rows = results[b][:, :, i * band["step"] :][:, :, : band["step"]]
+            size, inner = rows.itemsize, rows.shape[3] * rows.itemsize
             memory, strides = (
                 simulator.memories[band["memory"]],
                 [band["height"] * inner, inner, size],
             )
-            piece = Pattern(memory, band["format"], rows.shape, strides)
-            rows[...] = piece.peek(band["address"] + band["places"][i] * inner)[0]
+            piece = Pattern(memory, band["format"], rows.shape[1:], strides)
+            rows[...] = piece.peek(band["address"] + band["places"][i] * inner)
         simulator.execute(commands[done:])
-        for band, result in zip(bands, results, strict=True):
-            assert self.watch is not None
-            self.watch(band["layer"], result)
+        return {band["layer"]: result for band, result in zip(bands, results, strict=True)}
 
 
 SESSION = IlaSession

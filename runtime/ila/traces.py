@@ -6,13 +6,16 @@ A trace is a list of cases. Each starts from a reset, and holds commands and wha
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from accc.runtime import tables
 from accc.runtime.errors import Error
 
 SUFFIXES = {"axi": ".csv", "commands": ".json", "fragment": ".json", "words": ".json"}
 _COMMANDS, _FRAGMENT = "command inputs", "program fragment"
+_COLUMNS = ("delay", "mode", "address", "data")
 
 
 class Access(NamedTuple):
@@ -64,7 +67,8 @@ def to_text(format: str, cases: Sequence[Case]) -> str:
             _FRAGMENT,
             (
                 f'{{"instr_No.":{number},"addr":"{at:#x}","data":"{0 if mode == "R" else data:#x}",'
-                f'"mode":"{"R" if mode == "R" else "W"}","is_vir":{int(mode == "V")}'
+                f'"mode":"{"R" if mode == "R" else "W"}"'
+                + (',"is_vir":1' if mode == "V" else "")
                 + (f',"expected":"{data:#x}"}}' if mode == "R" else "}")
                 for number, (mode, at, data, _) in enumerate(accesses, 1)
             ),
@@ -84,14 +88,12 @@ def _written_case(case: Case) -> dict[str, Any]:
 
 def read_trace(path: Path) -> list[Case]:
     """A trace in any of the formats, which its content tells apart."""
+    text = tables.read_text(path)
     try:
-        text = path.read_text("utf-8-sig")
         if not text.lstrip().startswith(("{", "[")):
-            cases = [Case(accesses=list(_csv(text)))]
+            cases = [Case(accesses=list(_csv(path, text)))]
         else:
             cases = _json(json.loads(text))
-    except OSError as error:
-        raise Error(f"cannot read the trace {path}: {error.strerror}") from error
     except KeyError as error:
         raise Error(f"{path} is not a trace: an entry lacks {error}") from error
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
@@ -108,18 +110,30 @@ def _number(value: Any, bits: int) -> int:
     return number
 
 
-def _csv(text: str) -> Iterator[Access]:
-    for line, content in enumerate(text.splitlines(), 1):
-        if not content.strip() or content.lstrip().startswith("#"):
+def _csv(path: Path, text: str) -> Iterator[Access]:
+    """The test bench's file has no header. Under one, the columns may come in any order."""
+
+    def is_header(row: tables.Row) -> bool:
+        return set(_COLUMNS) <= set(row.names)
+
+    def starts(row: tables.Row) -> bool:
+        """A damaged first command must not pass for a title, so any sign of one will do."""
+        signs = (x in ("w", "r", "q") or x.startswith("0x") for x in row.names)
+        return is_header(row) or (len(row.cells) > 2 and any(signs))
+
+    pick = itemgetter(*range(len(_COLUMNS)))
+    for row in tables.read_rows(path, text, starts, "lines of `delay,W|R|Q,address,data`"):
+        if is_header(row):
+            pick = itemgetter(*map(row.names.index, _COLUMNS))
             continue
         try:
-            delay, mode, address, data = (part.strip() for part in content.split(","))
-            if mode.upper() not in ("W", "R", "Q") or not delay.isdigit():
+            delay, mode, address, data = pick(row.cells)
+            if mode.upper() not in ("W", "R", "Q") or tables.whole_number("delay", delay) < 0:
                 raise ValueError
-            yield Access(mode.upper(), _number(address, 32), _number(data, 128), line)
-        except ValueError:
+            yield Access(mode.upper(), _number(address, 32), _number(data, 128), row.line)
+        except (ValueError, IndexError, Error):
             raise ValueError(
-                f"line {line} should be `delay,W|R|Q,address,data`, with a 32-bit address and "
+                f"line {row.line} should be `delay,W|R|Q,address,data`, with a 32-bit address and "
                 "128-bit data in hexadecimal"
             ) from None
 

@@ -6,6 +6,7 @@ from accc.runtime.formats import width
 
 MODEL = "model.mlir"
 ENTRY = "model"
+TAKE_FAULT = "take_fault"
 
 # For LLVM 19 to 22. bfloat16 is expanded first, or folding would make calls to a support library.
 _PASSES = (

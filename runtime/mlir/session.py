@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from accc.runtime.artifact import Artifact
+from accc.runtime.artifact import PLAN, Artifact
 from accc.runtime.errors import Error, UnavailableError
 from accc.runtime.formats import Array, numpy_type
-from accc.runtime.mlir.lowering import ENTRY, MODEL, PIPELINE, memref_type
+from accc.runtime.mlir.lowering import ENTRY, MODEL, PIPELINE, TAKE_FAULT, memref_type
 from accc.runtime.session import Session
 
 
@@ -17,6 +17,7 @@ class MlirSession(Session):
     def __init__(self, artifact: Artifact) -> None:
         super().__init__(artifact)
         path = artifact.path(MODEL)
+        self._faults = artifact.json(PLAN)["faults"] if PLAN in artifact.manifest["files"] else {}
         try:
             from mlir import ir
             from mlir.execution_engine import ExecutionEngine
@@ -46,6 +47,10 @@ class MlirSession(Session):
             arrays = [np.require(x[run, ...], None, ["C", "A"]) for x in (*inputs, *outputs)]
             pointers = [ctypes.pointer(_descriptor(x)) for x in arrays]
             self._function((ctypes.c_void_p * len(arrays))(*map(ctypes.addressof, pointers)))
+            if self._faults:
+                self._engine.invoke(TAKE_FAULT, layer := (ctypes.c_int32 * 1)())
+                if layer[0] >= 0:
+                    raise Error(self._faults[str(layer[0])])
         return outputs
 
 

@@ -16,6 +16,7 @@ from accc.runtime.ila.machine import Machine, Tape
 from accc.runtime.ila.traces import SUFFIXES, Case, to_text
 from accc.runtime.offload.operations import OffloadOp
 from accc.runtime.offload.routine import Routine
+from accc.runtime.session import Watcher
 
 ACCELERATORS = "accelerators.json"
 ROUTINES = "routines.json"
@@ -73,7 +74,8 @@ class Executor:
         """Of one sample, once any has run."""
         return sum((machine.counters for machine in self._machines.values()), self._transfers)
 
-    def run(self, inputs: Sequence[Array], runs: int) -> list[Array]:
+    def run(self, inputs: Sequence[Array], runs: int, watch: Watcher | None = None) -> list[Array]:
+        """`watch` gets the number of each call's layer, and each sample's result."""
         largest = max(
             (prod(op.shape) for op in self._hosts.values() if op.name != "windows"), default=1
         )
@@ -86,7 +88,7 @@ class Executor:
         try:
             for start in range(0, runs, self._lanes):
                 chosen = np.minimum(np.arange(start, start + self._lanes), runs - 1)
-                parts.append(self._batch([x[chosen] for x in inputs], None))
+                parts.append(self._batch([x[chosen] for x in inputs], None, watch))
         except BaseException:
             self._lanes = 0  # the tapes and the control state are half made
             raise
@@ -110,7 +112,12 @@ class Executor:
         self._lanes, self._tapes = lanes, {}
         self._machines = {name: Machine(model, lanes) for name, model in self._models.items()}
 
-    def _batch(self, inputs: Sequence[Array], cases: dict[str, list[Case]] | None) -> list[Array]:
+    def _batch(
+        self,
+        inputs: Sequence[Array],
+        cases: dict[str, list[Case]] | None,
+        watch: Watcher | None = None,
+    ) -> list[Array]:
         values: dict[int, Any] = self._weights | dict(
             zip(self._plan["inputs"], inputs, strict=True)
         )
@@ -123,6 +130,9 @@ class Executor:
                     values[step["result"]] = self._call(i, operands, cases)
             except Error as error:
                 raise type(error)(f"in {step['name']!r}: {error}") from None
+            if watch and "layer" in step and values[step["result"]] is not None:
+                for lane in values[step["result"]]:
+                    watch(step["layer"], lane)
             for x in set(step["operands"]):
                 if self._last_use[x] == i:
                     del values[x]

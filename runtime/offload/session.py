@@ -19,7 +19,7 @@ class OffloadSession(Session):
         self._executor = Executor(artifact.json(PLAN), models, routines, artifact.weights())
 
     def _run_stacks(self, inputs: Sequence[Array], runs: int) -> list[Array]:
-        outputs, counted = self._executor.run(inputs, runs), self._executor.counters
+        outputs, counted = self._executor.run(inputs, runs, self._watcher), self._executor.counters
         names = ("dram_read_bytes", "dram_write_bytes", "instructions")
         read, written, instructions = (counted[name] * runs for name in names)
         self.counters = {"dram_bytes": read + written}

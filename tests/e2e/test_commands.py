@@ -49,7 +49,7 @@ def test_compile_run_and_check(cli, model, tmp_path):
     assert result["counters"]["dram_bytes"] == 2 * report["dram_bytes"]
     assert np.load(saved)["y"].shape == (4, 4, 4, 4)
     assert cli("check", out, "--model", model, "--json")["passed"]
-    assert "did not write it" in cli("run", out, "-o", tmp_path / "x.npy", status=2)
+    assert "not as accc wrote it" in cli("run", out, "-o", tmp_path / "x.npy", status=2)
 
 
 def test_the_summary_and_the_notes(cli, model, tmp_path):

@@ -10,8 +10,8 @@ from networks import Graph
 from support import assert_close, assert_runs_right, inputs_for, two_layers
 
 import accc
-from accc.analysis.check import reference
 from accc.analysis.interpreter import interpret
+from accc.analysis.reference import reference
 from accc.backends.cuda import images
 from accc.dialects.index import Index
 from accc.driver.compile import Observer, compile_observed

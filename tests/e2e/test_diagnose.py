@@ -96,14 +96,14 @@ def test_only_its_own_unedited_file_is_replaced(tmp_path):
     assert NodeFormats.read(first) == formats
     first.write_text(first.read_text().replace("int4", "int5"))
     assert destination(None, tmp_path).name == "formats-2.toml"
-    with pytest.raises(accc.Error, match="not as --diagnose wrote it"):
+    with pytest.raises(accc.Error, match="not as accc wrote it"):
         destination(first, tmp_path)
 
 
 def test_bad_usage(files, tmp_path, capsys):
     accc.compile(files[0], tmp_path / "out")
     words = ["eval", tmp_path / "out", "--model", files[0], "--data", files[1], "-o", files[0]]
-    for extra, message in (([], "go with --diagnose"), (["--diagnose"], "exists, and is not")):
+    for extra, message in (([], "go with --diagnose"), (["--diagnose"], "is not as accc wrote it")):
         assert main([*map(str, words), *extra]) == 2
         assert message in capsys.readouterr().err
 

@@ -17,8 +17,8 @@ from networks import Graph
 from support import ROOT, assert_close, assert_runs_right, command, data_file, inputs_for
 
 import accc
-from accc.analysis.check import reference
 from accc.analysis.interpreter import interpret
+from accc.analysis.reference import reference
 from accc.dialects.text import from_text, new_context
 from accc.dialects.weights import Weights
 from accc.runtime.artifact import Artifact
@@ -271,7 +271,7 @@ def test_recalibration_learns_a_slower_board(tmp_path):
     assert all(x["after"] < 0.03 < x["before"] for x in json.loads(done.stdout)["errors"].values())
     assert "dsps_scale" not in tomllib.loads((tmp_path / "new.toml").read_text())["constants"]
     assert measure("5x5x8", tmp_path / "new.toml") == pytest.approx(measure("5x5x8", real), 0.05)
-    assert "did not write it" in command(*words, "real.toml", cwd=tmp_path).stderr
+    assert "not as accc wrote it" in command(*words, "real.toml", cwd=tmp_path).stderr
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from networks import Graph
 from support import assert_close
 
 import accc
-from accc.analysis.check import reference
+from accc.analysis.reference import reference
 
 HALF = pytest.mark.parametrize(
     ("target", "settings"),
@@ -38,9 +38,8 @@ def test_a_norm_takes_an_outlier(norm, target, settings, tmp_path):
 
 
 @HALF
-def test_a_masks_large_constant_stays_finite(target, settings, tmp_path, caplog):
+def test_a_masks_large_constant_stays_finite(target, settings, tmp_path):
     g = Graph()
     penalties = g.constant(np.array([[-1e9, -2e9, -1e9, -3e9]], np.float32))
     model = g.model(g.op("Softmax", g.op("Mul", g.input("x", [1, 4]), penalties)))
     assert_matches(model, np.array([[0, 1, 0, 1]], np.float32), tmp_path, target, settings)
-    assert "clipped" in caplog.text

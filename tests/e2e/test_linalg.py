@@ -11,8 +11,8 @@ from linalg.produce import cnn
 from support import ROOT, assert_close, inputs_for
 
 import accc
-from accc.analysis.check import reference
 from accc.analysis.interpreter import interpret
+from accc.analysis.reference import reference
 from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of
 from accc.frontend.linalg import import_linalg

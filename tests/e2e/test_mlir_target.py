@@ -12,8 +12,8 @@ from networks import Graph
 from support import ROOT, assert_close, command, data_file, inputs_for
 
 import accc
-from accc.analysis.check import reference
 from accc.analysis.interpreter import interpret
+from accc.analysis.reference import reference
 from accc.backends.mlir import scalars
 from accc.backends.mlir.emit import emit
 from accc.backends.mlir.writer import Writer

@@ -173,7 +173,8 @@ def test_replay_names_the_vta_program_that_differs(tmp_path, accc_json):
 @pytest.mark.parametrize(
     ("target", "text", "code", "message"),
     [
-        ("flexasr", "", 2, "holds no commands"),
+        ("flexasr", "", 2, "needs lines of"),
+        ("flexasr", "[]", 2, "holds no commands"),
         ("flexasr", "2,W,0x33500000", 2, "line 1 should be"),
         ("flexasr", '{"cases": [{"instructions": []}]}', 2, "lacks 'dram_in'"),
         ("vta", "2,W,0x33500000,0x0", 2, "vta takes instruction words"),

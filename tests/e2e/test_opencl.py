@@ -12,8 +12,8 @@ from networks import Graph
 from support import assert_close, assert_runs_right, command, inputs_for
 
 import accc
-from accc.analysis.check import reference
 from accc.analysis.interpreter import interpret
+from accc.analysis.reference import reference
 from accc.dialects import looptree as lt
 from accc.dialects import program
 from accc.dialects.text import from_text, new_context, to_text

@@ -239,7 +239,7 @@ def test_latency_is_the_compilers(prune):
         ("--macs 0.5 --test-data labels.npz", "from 0 to 9"),
         ("--macs 0.5 --data nan.npz", "NaN"),
         ("--macs 0.5 -o model.onnx", "would be lost"),
-        ("--macs 0.5 -o data.npz", "not as `accc prune` wrote it"),
+        ("--macs 0.5 -o data.npz", "not as accc wrote it"),
         ("--macs 0.5 -o data.npz/out.onnx", "not a folder"),
     ],
 )

@@ -7,10 +7,11 @@ from networks import Graph
 from support import ROOT, assert_runs_right, inputs_for
 
 import accc
-from accc.analysis.check import reference, relative_error
 from accc.analysis.interpreter import interpret
+from accc.analysis.reference import reference
 from accc.driver.compile import Observer, compile_observed
 from accc.runtime.artifact import read_weights
+from accc.runtime.deviation import relative_error
 from accc.targets.numerics import NodeFormats
 
 QUICK = ("inverted_residual", "attention", "data_movement", "lookup", "integers")
@@ -84,7 +85,8 @@ def test_calibration_gives_the_scales(tmp_path, caplog):
 
     assert error(tmp_path / "data.npz") < 0.03
     assert "seeded" not in caplog.text
-    assert error(None) > 0.5
+    with pytest.raises(accc.Error, match=r"scales were guessed.*--calibrate"):
+        error(None)
 
 
 def test_a_mask_does_not_take_the_range_of_the_scores(tmp_path):

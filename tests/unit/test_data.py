@@ -3,7 +3,7 @@ import pytest
 
 import accc
 from accc.runtime.artifact import TensorSpec
-from accc.runtime.data import read_data
+from accc.runtime.data import first, read_data
 
 X = TensorSpec("x", (2, 3), "float32")
 
@@ -16,7 +16,7 @@ def written(tmp_path, **arrays):
 def test_samples_fill_batches_and_other_arrays_are_ignored(tmp_path):
     x = np.arange(15).reshape(5, 3)
     path = written(tmp_path, x=x, labels=np.arange(5), other=np.array([{}], object))
-    data = read_data(path, [X], limit=3)
+    data = read_data(path, [X], first(3))
     assert (len(data), data.labels.tolist(), data.inputs["x"].dtype) == (3, [0, 1, 2], np.float32)
     assert [feed["x"][:, 0].tolist() for feed in data.feeds([X])] == [[0, 3], [6, 6]]
     assert [len(batch) for batch in read_data(path, ["x"]).batches(2)] == [2, 2, 1]
@@ -37,7 +37,7 @@ def test_a_sample_may_be_a_whole_input(tmp_path):
         ({"x": np.full((2, 3), "a")}, "not numbers"),
         ({"x": np.full((2, 3), 0.5)}, "takes uint8, which cannot hold"),
         ({"x": np.ones((2, 3)), "labels": np.ones(3)}, "'x' has 2, 'labels' has 3"),
-        ({"x": np.array([{}], object)}, "cannot read the data file"),
+        ({"x": np.array([{}], object)}, "not numbers"),
     ],
 )
 def test_bad_data_is_refused(tmp_path, arrays, message):

@@ -18,5 +18,5 @@ def test_a_changed_signature_is_a_damaged_folder(key, shape, tmp_path):
     manifest = json.loads((folder / "manifest.json").read_text())
     manifest[key][0]["shape"] = shape
     (folder / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(accc.Error, match=r"is damaged .*; compile the model again"):
+    with pytest.raises(accc.Error, match=r"is damaged .*; compile into a new folder"):
         accc.runtime.load(folder).run(None, {"x": np.zeros((1, 3, 6), np.float32)})

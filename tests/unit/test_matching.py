@@ -5,17 +5,17 @@ import pytest
 from models import SMALL, conv, ints
 from networks import Graph
 
-from accc.analysis.check import relative_error
 from accc.analysis.interpreter import interpret
 from accc.dialects import nn, program
 from accc.dialects.calls import CallOp
 from accc.dialects.text import new_context
 from accc.dialects.weights import attach_weights
 from accc.frontend.onnx_importer import import_onnx
-from accc.passes.calibration import input_specs
+from accc.passes.evaluation import input_specs
 from accc.passes.match import MatchPass
 from accc.passes.simplify import SimplifyPass
 from accc.runtime.data import random_inputs
+from accc.runtime.deviation import relative_error
 from accc.scheduling import extraction
 from accc.targets import load_target
 
@@ -30,6 +30,7 @@ def matched(model, target, **settings):
     module.attributes[program.TARGET] = program.to_attribute(
         load_target(target, settings).describe()
     )
+    program.extend_note(module, program.CALIBRATION, wrong_calls={})
     MatchPass().apply(ctx, module)
     module.verify()
     assert max(map(relative_error, interpret(module, weights, inputs), expected)) < 1e-5

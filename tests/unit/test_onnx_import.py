@@ -6,8 +6,8 @@ from networks import lstm
 from onnx import parser
 from support import assert_close
 
-from accc.analysis.check import reference
 from accc.analysis.interpreter import interpret
+from accc.analysis.reference import reference
 from accc.dialects import nn, program
 from accc.dialects.text import new_context
 from accc.dialects.weights import attach_weights
@@ -114,15 +114,6 @@ def test_a_weight_is_stored_once_however_often_it_is_turned():
     body += "f = Flatten <axis = 2> (x) a = Gemm <transB = 1> (f, w) n = Neg(f) "
     module, weights = import_onnx(parse(body + "b = Gemm <transB = 1> (n, w) y = Sub(a, b)"))
     assert len(weights.used_by(module)) == 1
-
-
-def test_time_is_not_taken_for_a_batch():
-    model = parse(
-        "w = Constant <value = float[1,1,8] {1,2,3,4,5,6,7,8}> () "
-        "r = Constant <value = float[1,1,1] {1}> () y = RNN <hidden_size = 1> (x, w, r)"
-    )
-    function = program.main_function(import_onnx(model)[0])
-    assert program.from_attribute(function.attributes[program.BATCHED]) == []
 
 
 def test_ops_that_early_exporters_wrote():

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from networks import Graph
 
-from accc.analysis.check import reference, relative_error
+from accc.analysis.reference import reference
 from accc.pruning import samples
 from accc.pruning.dependences import Dependences
 from accc.pruning.layers import find_layers
@@ -16,6 +16,7 @@ from accc.pruning.loading import normalise, read_network
 from accc.pruning.problem import Problem
 from accc.pruning.reward import Scorer
 from accc.runtime.data import Data
+from accc.runtime.deviation import relative_error
 
 SHAPE = [3, 6, 6]
 DATA = Data({"x": np.random.default_rng(0).normal(size=[48, *SHAPE]).astype(np.float32)})

@@ -18,7 +18,15 @@ from accc.analysis.diagnosis.npu import NpuDesign
 from accc.analysis.diagnosis.offload import OffloadDesign
 from accc.analysis.diagnosis.ranking import rank
 from accc.analysis.diagnosis.search import candidates, cheaper_roundings, first_that_passes
-from accc.analysis.evaluate import by_sample, evaluate, figures_of, run_size, score, specs_of
+from accc.analysis.evaluate import (
+    by_sample,
+    evaluate,
+    figures_of,
+    read_samples,
+    run_size,
+    score,
+    specs_of,
+)
 from accc.analysis.metrics import Figures, Metric
 from accc.dialects.attributes import shape_of
 from accc.dialects.text import new_context
@@ -30,9 +38,9 @@ from accc.driver.source import DEFAULT_TARGET
 from accc.driver.workers import Workers
 from accc.frontend.onnx_file import read_model
 from accc.frontend.onnx_importer import import_onnx
-from accc.passes.calibration import observe, read_calibration
+from accc.passes.calibration import calibration_samples, observe
 from accc.runtime.artifact import REPORT, Artifact
-from accc.runtime.data import Data, read_data
+from accc.runtime.data import Data, first
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 from accc.targets import Target, load_target
@@ -169,18 +177,21 @@ def _split(
     limit: int | None,
 ) -> tuple[Data, Data]:
     """The samples to score, and those that give scales. None is ever both."""
-    specs = specs_of(manifest, "inputs")
     if calibrate is not None:
-        return read_data(path, specs, limit), read_calibration(calibrate, specs)
-    data = read_data(path, specs)
-    if len(data) < 2:
-        raise Error("--diagnose needs a second sample to take scales from, or --calibrate")
-    kept = len(data) - min(max(len(data) // 4, 1), _HELD_OUT)
+        scored = read_samples(manifest, path, first(limit))
+        return scored, read_samples(manifest, calibrate, calibration_samples)
+
+    def held_out(count: int) -> int:
+        if count < 2:
+            raise Error("--diagnose needs a second sample to take scales from, or --calibrate")
+        return min(max(count // 4, 1), _HELD_OUT)
+
+    last = read_samples(manifest, path, lambda count: np.arange(count - held_out(count), count))
     _LOG.info(
-        f"the proposal takes its scales from the last {len(data) - kept} samples, and is not "
+        f"the proposal takes its scales from the last {len(last)} samples, and is not "
         "scored on them; --calibrate gives others"
     )
-    return data[:kept][:limit], data[kept:]
+    return read_samples(manifest, path, lambda count: first(limit)(count - len(last))), last
 
 
 class _Samples:

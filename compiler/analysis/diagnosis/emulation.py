@@ -17,7 +17,7 @@ from xdsl.ir import SSAValue
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.weights import Weights
-from accc.passes.calibration import input_specs, tensor_ops, work_of
+from accc.passes.evaluation import input_specs, tensor_ops, work_of
 from accc.runtime.formats import Array, numpy_type
 from accc.runtime.host import HostOp
 from accc.runtime.numbers import Fixed, NumberFormat, Scaled, narrow, round_to_integer

@@ -60,7 +60,10 @@ def run_sweep(
     target = sweep.target or DEFAULT_TARGET
     parts = [target] if os.path.isfile(target) else [x.strip() for x in target.split(",")]
     files = _files(sweep, parts)
-    inputs = [__version__, _digests(files), sweep.shapes, sweep.limit]
+    # A package's target has Python too, though no file of the user's names it.
+    named = {x.resolve() for path in files.values() for x in companions(path)}
+    code = {f"{name}.py": x for name, x in load_target(target).code.items() if x not in named}
+    inputs = [__version__, _digests({**files, **code}), sweep.shapes, sweep.limit]
     figures: dict[str, Row] = {}
     pending: dict[str, Point] = {}
     planned = []

@@ -3,12 +3,12 @@
 import hashlib
 import json
 import os
-import tempfile
 from pathlib import Path
 
 from accc.analysis.sweep.point import Row
 from accc.runtime.artifact import digest
 from accc.runtime.errors import Error
+from accc.runtime.files import Output, write_atomically
 
 FORMAT_VERSION = 1
 RECORD, TABLE, PLOT = "sweep.json", "sweep.csv", "pareto.png"
@@ -44,11 +44,9 @@ class Store:
 
     def _present(self, name: str) -> list[str]:
         """The digest of a file, if it exists. It must be one that a sweep wrote."""
-        if not os.path.lexists(path := self.folder / name):
-            return []
-        if not path.is_file() or (found := digest(path)) not in self._digests.get(name, ()):
-            raise Error(f"{path} is not as accc wrote it, and would be lost; move it, or change -o")
-        return [found]
+        path = self.folder / name
+        Output(path, lambda old: digest(old) in self._digests.get(name, ())).check()
+        return [digest(path)] if path.exists() else []
 
     def write(self, name: str, content: bytes | None) -> None:
         """Save the rows and a file; without `content`, remove the file.
@@ -58,15 +56,10 @@ class Store:
         try:
             self._digests[name] = [*self._present(name), hashlib.sha256(content or b"").hexdigest()]
             record = {"format_version": FORMAT_VERSION, "files": self._digests, "points": self.rows}
-            self._replace(RECORD, json.dumps(record).encode())
+            write_atomically(self.folder / RECORD, json.dumps(record).encode())
             if content is None:
                 (self.folder / name).unlink(missing_ok=True)
             else:
-                self._replace(name, content)
+                write_atomically(self.folder / name, content)
         except OSError as error:
             raise Error(f"cannot write in {self.folder}: {error.strerror}") from error
-
-    def _replace(self, name: str, content: bytes) -> None:
-        with tempfile.TemporaryDirectory(prefix=".accc-", dir=self.folder) as scratch:
-            (draft := Path(scratch, name)).write_bytes(content)
-            draft.replace(self.folder / name)

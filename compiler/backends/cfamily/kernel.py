@@ -20,6 +20,8 @@ from accc.runtime.errors import Error
 from accc.runtime.formats import width
 
 VECTOR_BYTES = 16
+# The last parameter of a kernel that checks indices: a word that it sets if one is out of range.
+FAULT = "fault"
 # Offsets are 32-bit, and ragged tiles reach a little past a tensor's end before they are masked.
 _MAX_ELEMENTS = (1 << 31) - (1 << 24)
 _MAX_REGISTER_ELEMENTS = 1024
@@ -255,9 +257,12 @@ class KernelPrinter(ABC):
             bounds += [value_at * -1 - 1] if low < 0 or index.variables & lookups.keys() else []
             bounds += [value_at - size] if high >= size else []
         offset = flatten(op.indices, op.shape.data, domain).substitute(values, self.extents)
-        fill = op.fill.data if isinstance(op, lt.ViewOp) and op.fill else "0"
+        fill = op.fill if isinstance(op, lt.ViewOp) else None
+        guards = unproven(bounds, self.extents)
+        if lookups and fill is None:
+            self.out.line(f"if (!({condition(guards, self.extents)})) *{FAULT} = 1;")
         return Element(
-            self.parameters[op.tensor], offset, format, unproven(bounds, self.extents), fill
+            self.parameters[op.tensor], offset, format, guards, fill.data if fill else "0"
         )
 
     def place(self, element: Element) -> str:

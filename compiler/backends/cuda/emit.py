@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from accc.backends.cuda.host import host_files
 from accc.backends.cuda.kernel import ENTRY, CudaKernel, Printed
 from accc.backends.cuda.staged import StagedKernel
 from accc.backends.cuda.tiled import TiledKernel
-from accc.backends.emitted import Emitted
+from accc.backends.emitted import Emitted, index_check
 from accc.backends.storage import Arena, storage_of
 from accc.dialects import looptree as lt
 from accc.dialects import nn, program
+from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.weights import Weights
 from accc.passes.gpu import blocked, few_rows, hopper, tiled
 from accc.passes.gpu.family import CYCLES, is_direct_sparse, note, round_up
@@ -52,6 +54,7 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     # Layers with the same source and launch share one kernel.
     kernels: dict[tuple[object, ...], tuple[int, Printed, list[str]]] = {}
     launches: list[dict[str, Any]] = []
+    faults: list[str] = []
     for op in block.ops:
         if isinstance(op, nn.WeightOp | nn.ReshapeOp | ReturnOp):
             continue
@@ -63,13 +66,18 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         key = (kernel.source, *kernel.parts, *_launch(kernel).values())
         number, _, layers = kernels.setdefault(key, (len(kernels), kernel, []))
         layers.append(", ".join(program.node_names(op)))
+        result = op.outputs[0]
         launches.append(
             {
                 "kernel": number,
                 "tensors": [memory.number(x.value) for x in kernel.arguments],
                 "maps": [x.map for x in kernel.arguments if x.map],
+                "result": (memory.number(result), prod(shape_of(result)), format_of(result)),
             }
         )
+        if error := index_check(op):
+            launches[-1]["fault"] = len(faults)
+            faults.append(error)
         described = bounds.describe(op, kernel, target.settings)
         emitted.layers[op] = {"kernel": _file(number), **_launch(kernel), **described}
 
@@ -88,6 +96,7 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         "headers": {path.name: f"kernels/{path.name}" for path in headers},
         "kernels": entries,
         "launches": launches,
+        "faults": faults,
         "inputs": [memory.number(x) for x in block.args],
         "outputs": [memory.number(x) for x in program.returned(block)],
         "arena_bytes": memory.size,

@@ -55,6 +55,7 @@ def tensor_core_tiles(weights: Array, tile: hopper.Tile, lanes: int) -> Array:
     if tile.unit == hopper.COMPENSATED:
         with np.errstate(invalid="ignore"):
             pairs = np.stack([terms[0], tiles - terms[0]], axis=-1).clip(-_LARGEST, _LARGEST)
+        pairs[~np.isfinite(tiles)] = 0  # the first product alone gives their result
         terms.append(pairs.astype(bfloat16).view(np.uint32)[..., 0])
     return np.concatenate([_swizzled(term) for term in terms], axis=1)
 
@@ -125,8 +126,13 @@ def _seats(lists: Array, counts: Array) -> tuple[Array, Array]:
 def _fill(
     image: Array, packet: tuple[Array, ...], slot: Array, weights: Array, places: Array
 ) -> None:
-    """Spare slots repeat their packet's first place, so no other input is multiplied by zero."""
+    """Spare slots repeat their packet's first place, with the least float of its weight's sign.
+
+    Zero would turn an infinite input into NaN.
+    """
     first = slot == 0
+    least = np.copysign(np.finfo(np.float32).smallest_subnormal, weights[first].astype(np.float32))
+    image["weights"][tuple(index[first] for index in packet)] = least[:, None]
     image["places"][tuple(index[first] for index in packet)] = places[first, None]
     image["places"][(*packet, slot)] = places
     image["weights"][(*packet, slot)] = weights

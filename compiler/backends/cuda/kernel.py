@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from accc.backends.cfamily import scalars
 from accc.backends.cfamily.addressing import LANE, Element, Point, condition, unproven
-from accc.backends.cfamily.kernel import VECTOR_BYTES, KernelPrinter
+from accc.backends.cfamily.kernel import FAULT, VECTOR_BYTES, KernelPrinter
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 from accc.dialects.index import Index, flatten
@@ -53,6 +53,13 @@ class Printed:
     work: dict[str, float] = field(default_factory=dict)
 
 
+def _busiest_leaf(nest: lt.NestOp) -> int:
+    """The most points that one op visits. A row's reductions and its results take turns."""
+    ops = [op for op in nest.walk() if isinstance(op, lt.LeafOp | lt.CopyOp)]
+    used = (frozenset().union(*(lt.tile_op(x).used_dims for x in op.operands)) for op in ops)
+    return max((prod(nest.extents[dim] for dim in dims) for dims in used), default=1)
+
+
 class CudaKernel(KernelPrinter):
     """A kernel without shared memory. Subclasses add the products of a whole block."""
 
@@ -65,7 +72,7 @@ class CudaKernel(KernelPrinter):
         super().__init__(nest)
         self.gpu, self.weights = gpu, weights
         self.result = Printed(self.blocks, self.threads, self.parts)
-        self.result.work["arithmetic"] = prod(nest.extents.values()) / 128
+        self.result.work["arithmetic"] = _busiest_leaf(nest) / 128
         self.resident = note(nest, RESIDENT)
         if self.resident is not None and self.resident not in range(1, 33):
             raise self.refuse(f"{RESIDENT} is a number of blocks, from 1 to 32")
@@ -95,7 +102,9 @@ class CudaKernel(KernelPrinter):
 
     @property
     def signature(self) -> str:
-        return ",".join(f"\n    {x.declaration} {x.name}" for x in self.result.arguments)
+        parameters = [f"{x.declaration} {x.name}" for x in self.result.arguments]
+        parameters += [f"int* {FAULT}"] * (self.nest.checked_size is not None)
+        return ",".join(f"\n    {parameter}" for parameter in parameters)
 
     def assemble(self, body: Sequence[str]) -> None:
         bounds = ", ".join(str(n) for n in (self.result.threads, self.resident) if n)

@@ -4,12 +4,13 @@ import json
 from math import prod
 from typing import Any
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp, f64
 from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Operation, SSAValue
 
 from accc.backends.cfamily.scalars import comment
-from accc.backends.emitted import Emitted
+from accc.backends.emitted import Emitted, index_check
 from accc.backends.fpga import host, summary
 from accc.backends.fpga.engine import Engine
 from accc.backends.fpga.stream import StreamKernel
@@ -19,6 +20,7 @@ from accc.backends.storage import storage_of
 from accc.dialects import looptree as lt
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.nn.scalar import to_body
 from accc.dialects.weights import Weights
 from accc.passes.fpga import engine_nest
 from accc.passes.fpga.engine_nest import EngineLayer
@@ -26,8 +28,10 @@ from accc.passes.fpga.hardware import Hardware
 from accc.passes.fpga.layer_table import epilogue_of
 from accc.passes.fpga.platform import board_of, model_of
 from accc.passes.fpga.read_tree import read_tree
+from accc.passes.masks import MASK
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
+from accc.runtime.formats import FLOATS
 from accc.runtime.fpga.image import PORTABLE, SOURCE, stamp_of
 from accc.scheduling.fpga.explore import shortage
 from accc.targets import Target
@@ -71,7 +75,8 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     buffer_of, sizes = assign_buffers(block)
     # A loader reads its last word whole. Ports that a layer does not use get a buffer to spare.
     slack = engine.word_bytes if engine else 1
-    sizes = [*(size + slack for size in sizes), slack]
+    faults = {x: (len(sizes) + i, index_check(x)) for i, x in enumerate(filter(index_check, nests))}
+    sizes = [*(size + slack for size in sizes), *[4] * len(faults), slack]
     if sum(sizes) > board.ddr_bytes:
         raise Error(
             f"the network does not fit the FPGA: its tensors need {sum(sizes):,} bytes of DDR, and "
@@ -97,7 +102,8 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
             users.append(nest)
             tensors = [(kernel_of[nest], list(kernel.parameters))]
         result = nest.outputs[0]
-        step["calls"] = [(name, [*map(buffer, each)]) for name, each in tensors]
+        fault = faults[nest][:1] if nest in faults else ()
+        step["calls"] = [(name, [*map(buffer, each), *fault]) for name, each in tensors]
         step["result"] = buffer(result), prod(shape_of(result)), format_of(result)
         steps.append(step)
 
@@ -126,6 +132,7 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         "float64": any(getattr(type, "element_type", type) == f64 for type in types),
         "on_chip_bytes": engine.on_chip_bytes if engine else 0,
         "steps": steps,
+        "faults": list(faults.values()),
         "bytes": sizes,
         "weights": {
             x.handle.data: buffer(x.result) for x in block.ops if isinstance(x, nn.WeightOp)
@@ -134,13 +141,13 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         "outputs": [*map(buffer, program.returned(block))],
     }
     emitted, design = Emitted(), source(vendor=True)
-    stamp = stamp_of(design.encode())
+    stamp, relaxed = stamp_of(design.encode()), not any(_adds_large(x, weights) for x in nests)
     emitted.files = {
         SOURCE: design,
         PORTABLE: source(vendor=False),
         PLAN: json.dumps(plan),
         "host.c": host.host_program(module, plan, [*map(_title, nests)], stamp),
-        "build.sh": host.build_script(board.package),
+        "build.sh": host.build_script(board, relaxed),
     }
     for nest, tree in trees.items():
         said = summary.of_nest(tree, layers.get(nest), board, model, estimate.clock_mhz)
@@ -150,9 +157,26 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     ) | {
         "traffic_bytes": sum(layer["traffic_bytes"] for layer in emitted.layers.values()),
         "arena_bytes": sum(sizes),
-        "aoc": host.aoc_command(board.package, stamp),
+        "aoc": host.aoc_command(board, relaxed, stamp),
     }
     return emitted
+
+
+def _adds_large(nest: lt.NestOp, weights: Weights) -> bool:
+    """Whether it adds a constant that absorbs, as a mask or `(y + c) - c` does on purpose."""
+    for op in (x for x in nest.walk() if isinstance(x, lt.MapOp)):
+        body = to_body(op.body)
+        added = {
+            i
+            for x in body.steps
+            if x.function in ("add", "sub") and x.format in FLOATS
+            for i in x.operands
+        }
+        literals = (body.steps[i - len(op.inputs)].literal for i in added if i >= len(op.inputs))
+        if any(text and abs(float(text)) >= MASK for text in literals):
+            return True
+    constants = (weights.constant(x) for x in nest.sources if format_of(x) in FLOATS)
+    return any(x is not None and np.abs(x).max() >= MASK for x in constants)
 
 
 def _engine_calls(

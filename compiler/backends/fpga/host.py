@@ -14,21 +14,29 @@ from accc.dialects.attributes import bytes_of, format_of, shape_of
 from accc.runtime.artifact import WEIGHTS
 from accc.runtime.fpga.image import IMAGE, SOURCE, STAMP_DIGITS, STAMP_PREFIX
 from accc.runtime.session import shape_text
+from accc.scheduling.fpga.board import Board
 
 
-def aoc_command(package: str, stamp: str) -> str:
-    options = f"-board={package} -ffp-reassociate -ffp-contract=fast -DSTAMP={stamp}"
-    return f"aoc {options} {SOURCE} -o {IMAGE}"
+def aoc_command(board: Board, relaxed: bool, stamp: str) -> str:
+    """With `relaxed`, aoc may regroup sums into trees, and fuse multiplications into them."""
+    version = tuple(map(int, board.sdk.split(".")))
+    flags = (
+        ["-ffp-reassociate", "-ffp-contract=fast"]
+        if version >= (21, 2)
+        else ["-fp-relaxed", "-fpc"]
+    )
+    options = [f"-board={board.package}", *flags * relaxed, f"-DSTAMP={stamp}"]
+    return f"aoc {' '.join(options)} {SOURCE} -o {IMAGE}"
 
 
-def build_script(package: str) -> str:
+def build_script(board: Board, relaxed: bool) -> str:
     stamp = f"{STAMP_PREFIX}$(sha256sum {SOURCE} | cut -c1-{STAMP_DIGITS})"
     return f"""\
 #!/bin/sh
-# Synthesises the design with Intel's FPGA SDK for OpenCL, which takes hours. Arguments go to aoc.
-# The stamp ties the image to its source.
+# Synthesises the design with Intel's FPGA SDK for OpenCL {board.sdk}, which takes hours.
+# Arguments go to aoc. The stamp ties the image to its source.
 cd "$(dirname "$0")" || exit
-exec {aoc_command(package, stamp)} "$@"
+exec {aoc_command(board, relaxed, stamp)} "$@"
 """
 
 
@@ -59,6 +67,8 @@ def host_program(
             tables[key.upper()].append(f"{_string(name)}, {buffer}, {bytes_of(value)}")
             described = f"{shape_text(shape_of(value))} {format_of(value)}"
             tensors.append(comment(f"  {key[:-1]} {name}: {described}"))
+
+    tables["FAULTS"] = [f"{_string(error)}, {buffer}, 4" for buffer, error in plan["faults"]]
 
     layers: list[list[int]] = []
     steps = []

@@ -5,7 +5,7 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 
 from accc.backends.cfamily.kernel import Array, KernelPrinter
-from accc.backends.opencl.kernel import stored_type
+from accc.backends.opencl.kernel import parameter_list, stored_type
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 
@@ -33,11 +33,7 @@ class StreamKernel(KernelPrinter):
         return f"{stored_type(format)} {name}[{count}];"
 
     def text(self, entry: str, vendor: bool) -> str:
-        parameters = ",\n".join(
-            f"    __global {'' if x in self.nest.outputs else 'const '}"
-            f"{stored_type(format_of(x))}* restrict {name}"
-            for x, name in self.parameters.items()
-        )
+        parameters = parameter_list(self)
         lines = list(self.out.lines)
         if vendor and lines[0].lstrip().startswith("for "):
             lines.insert(0, "  #pragma loop_coalesce")

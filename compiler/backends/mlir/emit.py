@@ -1,11 +1,13 @@
 """Writes model.mlir: a function for each nest, one that calls them, and the weights."""
 
+import json
+
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block, SSAValue
 from xdsl.utils.exceptions import PassFailedException
 
-from accc.backends.emitted import Emitted
+from accc.backends.emitted import Emitted, index_check
 from accc.backends.mlir.nest import NestPrinter, reinterpreted
 from accc.backends.mlir.writer import Writer, quoted
 from accc.backends.storage import storage_of
@@ -13,11 +15,32 @@ from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.weights import Weights
-from accc.runtime.mlir.lowering import ENTRY, MODEL, PIPELINE, memref_type
+from accc.runtime.artifact import PLAN
+from accc.runtime.mlir.lowering import ENTRY, MODEL, PIPELINE, TAKE_FAULT, memref_type
 from accc.targets import Target
 
 # A resource starts with its alignment: 64, as a little-endian 32-bit number.
 _ALIGNMENT = "40000000"
+
+_FAULT_FUNCTIONS = f"""
+// The first layer in which a gather's index was out of range, or -1. Taking it resets it.
+memref.global "private" @fault : memref<i32> = dense<-1>
+
+func.func private @report_fault(%layer: i32) {{
+  %word = memref.get_global @fault : memref<i32>
+  %before = memref.load %word[] : memref<i32>
+  %first = arith.minui %before, %layer : i32
+  memref.store %first, %word[] : memref<i32>
+  return
+}}
+
+func.func @{TAKE_FAULT}() -> i32 attributes {{llvm.emit_c_interface}} {{
+  %word = memref.get_global @fault : memref<i32>
+  %layer = memref.load %word[] : memref<i32>
+  %none = arith.constant -1 : i32
+  memref.store %none, %word[] : memref<i32>
+  return %layer : i32
+}}"""
 
 
 def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
@@ -30,13 +53,17 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         *entry.globals,
         *entry.functions,
     ]
+    faults = {i: error for i, nest in enumerate(entry.names) if (error := index_check(nest))}
+    lines += [_FAULT_FUNCTIONS] * bool(faults)
     if entry.resources:
         blobs = ",\n".join(entry.resources)
         lines += ["{-#", "dialect_resources: { builtin: {", blobs, "} }", "#-}"]
     layers = {
         op: {"function": name, "reason": "exported as loops"} for op, name in entry.names.items()
     }
-    return Emitted({MODEL: "\n".join([*lines, ""])}, layers=dict(layers.items()), weights={})
+    files: dict[str, str | bytes] = {MODEL: "\n".join([*lines, ""])}
+    files |= {PLAN: json.dumps({"faults": faults})} if faults else {}
+    return Emitted(files, layers=dict(layers.items()), weights={})
 
 
 def _type(tensor: SSAValue) -> str:
@@ -105,7 +132,7 @@ class _Entry:
         self._homes[op.result] = self._w.define(f"memref.get_global @{name} : {type}", name), type
 
     def _call(self, nest: lt.NestOp) -> None:
-        printer = NestPrinter(nest)
+        printer = NestPrinter(nest, len(self.names))
         self.names[nest] = name = f"layer{len(self.names)}"
         nodes = ", ".join(map(quoted, program.node_names(nest)))
         parameters = ", ".join(f"{x}: {type}" for x, type in printer.parameters.items())

@@ -75,10 +75,13 @@ def reinterpreted(w: Writer, memref: str, old: str, shape: Sequence[int], format
 
 
 class NestPrinter:
-    """`lines` is the body of a function whose arguments are `parameters`: the nest's tensors."""
+    """`lines` is the body of a function whose arguments are `parameters`: the nest's tensors.
 
-    def __init__(self, nest: lt.NestOp) -> None:
-        self._nest, self._w = nest, Writer()
+    If an indirect index is out of range, it calls `@report_fault` with the number of its `layer`.
+    """
+
+    def __init__(self, nest: lt.NestOp, layer: int) -> None:
+        self._nest, self._layer, self._w = nest, layer, Writer()
         self._tensors = {x: self._w.name("in") for x in nest.sources}
         self._tensors |= {x: self._w.name("out") for x in nest.outputs}
         self._tiles: dict[SSAValue, _Tile] = {}
@@ -207,7 +210,7 @@ class NestPrinter:
     def _load_at(self, tile: _Tile, indices: Sequence[Index]) -> str:
         w, op, extents = self._w, tile.op, self._nest.extents
         tests = []
-        if isinstance(op, lt.ViewOp) and op.fill is not None:
+        if isinstance(op, lt.ViewOp) and (op.fill is not None or op.lookups):
             for index, at, size in zip(op.indices, indices, op.shape.data, strict=True):
                 low, high = index.range(extents) if index.variables <= set(extents) else (-1, size)
                 if low < 0 or high >= size:  # unsigned, so one test covers both ends
@@ -215,14 +218,18 @@ class NestPrinter:
         load = f"memref.load {self._element(tile, indices)}"
         if not tests:
             return w.define(load)
-        assert isinstance(op, lt.ViewOp) and op.fill is not None
+        assert isinstance(op, lt.ViewOp)
         format = format_of(op.result)
         inside = reduce(lambda a, b: w.pure(f"arith.andi {a}, {b} : i1"), tests)
         type = scalar_type(format)
         with w.region(f"{(value := w.name())} = scf.if {inside} -> {type}", ""):
             w.line(f"scf.yield {w.define(load)} : {type}")
         with w.region("} else"):
-            w.line(f"scf.yield {scalars.literal(w, op.fill.data, format)} : {type}")
+            if op.fill is None:
+                layer = scalars.literal(w, str(self._layer), "int32")
+                w.line(f"func.call @report_fault({layer}) : (i32) -> ()")
+            fill = scalars.literal(w, op.fill.data if op.fill else "0", format)
+            w.line(f"scf.yield {fill} : {type}")
         return value
 
     def _store(self, value: str, tile: _Tile, point: Point) -> None:

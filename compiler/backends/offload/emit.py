@@ -16,7 +16,7 @@ from accc.dialects import nn, program
 from accc.dialects.attributes import shape_of
 from accc.dialects.calls import PLACEMENT, CallOp
 from accc.dialects.weights import Weights
-from accc.passes.calibration import input_specs
+from accc.passes.evaluation import input_specs
 from accc.passes.offload import accelerators
 from accc.passes.offload.mapping import Accelerator, Driver, Layer, Placement
 from accc.runtime.artifact import PLAN
@@ -56,7 +56,7 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
             continue
         if not isinstance(op, nn.TensorOp) or (isinstance(op, CallOp) and op.numbers is None):
             raise Error(f"{op.name} cannot run on an accelerator or on the host, as it stands")
-        step = {"name": next(iter(program.node_names(op)), op.name)}
+        step: dict[str, Any] = {"name": next(iter(program.node_names(op)), op.name)}
         steps.append(
             step | {"operands": [number[x] for x in op.operands], "result": number[op.result]}
         )
@@ -75,6 +75,10 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         sizes[name] = sizes.get(name, Counter()) | each.driver.sizes
     models = {name: with_host(found[name].ila, sizes[name]) for name in found if name in sizes}
     routines = [each.routine for each in lowered.values()]
+    _report(module, found, weights, calls, emitted)
+    layers = {op: i for i, op in enumerate(x for x in block.ops if x in emitted.layers)}
+    for step, (op, _, _) in zip((x for x in steps if "routine" in x), calls, strict=True):
+        step["layer"] = layers[op]
     plan = {
         "weights": [
             [x.handle.data, number[x.result]] for x in block.ops if isinstance(x, nn.WeightOp)
@@ -89,7 +93,6 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         PLAN: plan,
     }
     emitted.files = {name: json.dumps(x, separators=(",", ":")) for name, x in contents.items()}
-    _report(module, found, weights, calls, emitted)
     limit, size = (
         target.settings["trace_limit"],
         sum(_trace_bytes(models[n], x) for _, n, x in calls),

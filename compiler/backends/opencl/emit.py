@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp, f64
 from xdsl.dialects.func import ReturnOp
 
 from accc.backends.cfamily.scalars import comment
-from accc.backends.emitted import Emitted
+from accc.backends.emitted import Emitted, index_check
 from accc.backends.opencl.buffers import assign_buffers
 from accc.backends.opencl.kernel import OpenclKernel
 from accc.backends.storage import storage_of
@@ -45,7 +45,7 @@ def emit(module: ModuleOp, target: Target, weights: Weights, kind: str = "gpu") 
     kernels: list[dict[str, Any]] = []
     sources: list[str] = []
     comments: list[str] = []
-    launches = []
+    launches, faults = [], []
     for op in block.ops:
         if isinstance(op, nn.WeightOp | nn.ReshapeOp | ReturnOp):
             continue
@@ -66,6 +66,10 @@ def emit(module: ModuleOp, target: Target, weights: Weights, kind: str = "gpu") 
         if names := program.node_names(op):
             comments[number] += comment(", ".join(names)) + "\n"
         buffers = [buffer_of[storage_of(x)] for x in kernel.parameters]
+        if error := index_check(op):
+            buffers.append(len(sizes))
+            faults.append((len(sizes), error))
+            sizes.append(4)
         result = buffer_of[op.outputs[0]], shape_of(op.outputs[0]), format_of(op.outputs[0])
         launches.append({"kernel": number, "buffers": buffers, "result": result})
         emitted.layers[op] = {"kernel": kernels[number]["file"], **launch, **_modelled(op)}
@@ -82,6 +86,7 @@ def emit(module: ModuleOp, target: Target, weights: Weights, kind: str = "gpu") 
         "prelude": PRELUDE,
         "kernels": kernels,
         "launches": launches,
+        "faults": faults,
         "bytes": sizes,
         "weights": {
             x.handle.data: buffer_of[x.result] for x in block.ops if isinstance(x, nn.WeightOp)

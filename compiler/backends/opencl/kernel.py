@@ -7,7 +7,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from accc.backends.cfamily import scalars
 from accc.backends.cfamily.addressing import Element
-from accc.backends.cfamily.kernel import VECTOR_BYTES, Array
+from accc.backends.cfamily.kernel import FAULT, VECTOR_BYTES, Array, KernelPrinter
 from accc.backends.opencl.vectors import VectorPrinter
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
@@ -21,6 +21,16 @@ _ROW_PADDING = 4
 def stored_type(format: str) -> str:
     """The size of OpenCL's `bool` is not defined."""
     return "uchar" if format == "bool" else scalars.type_name(format)
+
+
+def parameter_list(kernel: KernelPrinter) -> str:
+    lines = [
+        f"    __global {'' if x in kernel.nest.outputs else 'const '}"
+        f"{stored_type(format_of(x))}* restrict {name}"
+        for x, name in kernel.parameters.items()
+    ]
+    checks = kernel.nest.checked_size is not None
+    return ",\n".join([*lines, *[f"    __global int* restrict {FAULT}"] * checks])
 
 
 class OpenclKernel(VectorPrinter):
@@ -43,11 +53,7 @@ class OpenclKernel(VectorPrinter):
         self._body = self.print()
 
     def source(self, entry: str) -> str:
-        parameters = ",\n".join(
-            f"    __global {'' if x in self.nest.outputs else 'const '}"
-            f"{stored_type(format_of(x))}* restrict {name}"
-            for x, name in self.parameters.items()
-        )
+        parameters = parameter_list(self)
         size = f"__attribute__((reqd_work_group_size({self.threads}, 1, 1)))"
         head = [f"__kernel {size} void {entry}(", parameters + ") {"]
         return "\n".join([*head, *self._local_declarations, *self._body, "}\n"])

@@ -24,6 +24,9 @@ from accc.runtime.scalar import Body
 _LANEWISE = frozenset(
     ("literal", "add", "sub", "mul", "div", "neg", "min", "max", "abs", "sqrt", "exp", "log")
 ) | frozenset(("tanh", "erf", "floor", "ceil", "round"))
+# A row of this many scalars is left as a loop, which compilers vectorise. Unrolled, it takes them
+# many seconds.
+_ROLLED_ELEMENTS = 16
 
 
 class VectorPrinter(KernelPrinter):
@@ -85,7 +88,9 @@ class VectorPrinter(KernelPrinter):
         with ExitStack() as scope:
             for dim in dims:
                 step = lanes if dim == self._along else 1
-                counter = scope.enter_context(self.repeat(dim, self.spans[dim].size // step))
+                count = self.spans[dim].size // step
+                rolled = dim == self._along and lanes == 1 and count >= _ROLLED_ELEMENTS
+                counter = scope.enter_context(self.repeat(dim, count, unrolled=not rolled))
                 point[dim] += counter * step
             reduced = [dim for dim in dims if dim in self.nest.reduced]
             scope.enter_context(self.guard(self.within(point, reduced)))

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,54 +13,63 @@ EXAMPLE = "accc check out --model resnet18.onnx"
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR")
-    add("--input", metavar="NAME=FILE", action="append", default=[], help="default: random")
+    add("--input", metavar="NAME=FILE", action="append", default=[], help="default: seeded")
     add("--seed", type=int, default=0, help="of the random inputs")
     add("--model", required=True, help="the ONNX model that was compiled")
     add("--layers", action="store_true", help="name the first node that departs")
     add("--tolerance", type=float, help="of the relative error; default: by number format")
+    add("--target", metavar="FILE", help="that of your own accelerator, for the exact comparison")
 
 
 def _finite(error: float) -> float | None:
     return error if math.isfinite(error) else None
 
 
-def execute(arguments: argparse.Namespace) -> int:
-    import numpy as np
+def _errors(errors: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: _finite(error) for name, error in errors.items()}
 
-    from accc.analysis.check import default_tolerance, model_tolerance, reference, relative_error
-    from accc.cli.console import show
-    from accc.cli.execution import run_folder
-    from accc.runtime.artifact import read_manifest
-    from accc.runtime.errors import Error
-    from accc.runtime.formats import numpy_type
+
+def execute(arguments: argparse.Namespace) -> int:
+    from accc.analysis.check import Check
+    from accc.analysis.inputs import read_inputs
+    from accc.cli.console import progress, show
+    from accc.runtime import Error, load
 
     tolerance, folder = arguments.tolerance, Path(arguments.folder)
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise Error(f"--tolerance takes a number that is not negative, not {tolerance}")
-    manifest, own = read_manifest(folder), model_tolerance(arguments.model)
-    session, inputs, outputs, _ = run_folder(arguments)
-    if tolerance is None:
-        tolerance = max(default_tolerance(manifest), own)
-    feed = {s.name: inputs[s.name].astype(numpy_type(s.dtype)) for s in session.get_inputs()}
-    for spec in manifest.get("empty", ()):
-        if spec["name"] not in outputs:
-            feed[spec["name"]] = np.empty(spec["shape"], numpy_type(spec["dtype"]))
-    expected = reference(arguments.model, feed, list(outputs))
-    errors = dict(zip(outputs, map(relative_error, outputs.values(), expected), strict=True))
-    passed = all(error <= tolerance for error in errors.values())
+    if arguments.seed < 0:
+        raise Error("--seed must not be negative")
+    with progress() as step:
+        step("load")
+        session = load(folder)
+        check = Check(folder, session, arguments.model)
+        given = read_inputs(arguments.input, session.get_inputs(), check.defaults)
+        step("run")
+        verdict = check.run(given, arguments.seed, tolerance, arguments.target)
+    model, formats = verdict.model, verdict.formats
     result: dict[str, Any] = {
-        "passed": passed,
-        "tolerance": tolerance,
-        "relative_errors": {name: _finite(error) for name, error in errors.items()},
+        "passed": verdict.passed,
+        "reference": verdict.reference,
+        "runs": len(verdict.feeds),
+        "tolerance": model.tolerance,
+        "relative_errors": _errors(model.errors),
+        "not_compared": verdict.vacuous,
         "counters": session.counters,
     }
-    lines = [f"{name!r}: relative error {error:.2e}" for name, error in errors.items()]
+    lines = [f"{name!r}: relative error {error:.2e}" for name, error in model.errors.items()]
+    if formats:
+        result |= {"format_tolerance": formats.tolerance, "format_errors": _errors(formats.errors)}
+        lines.append(
+            f"{'computes' if formats.passed else 'DIFFERS from'} the model in its formats: "
+            f"relative error {max(formats.errors.values()):.2e} (tolerance {formats.tolerance:.2g})"
+        )
     if arguments.layers:
         from accc.analysis.layers import compare_layers
 
-        layers = compare_layers(folder, session, arguments.model, feed)
+        layers = compare_layers(folder, session, arguments.model, verdict.feeds[0])
         result["layers"] = [vars(x) | {"relative_error": _finite(x.relative_error)} for x in layers]
-        first = next((x for x in layers if x.relative_error > tolerance), None)
+        first = next((x for x in layers if x.relative_error > model.tolerance), None)
         result["first_departure"] = first and first.node
         if first is None:
             lines.append(f"none of the {len(layers)} layers that can be observed departs")
@@ -70,6 +80,18 @@ def execute(arguments: argparse.Namespace) -> int:
                 + (f", fused with {others}" if others else "")
                 + f": {first.tensor!r} has a relative error of {first.relative_error:.2e}"
             )
-    verdict = "matches onnxruntime" if passed else "DIFFERS from onnxruntime"
-    show(arguments.json, result, "\n".join([*lines, f"{verdict} (tolerance {tolerance:g})"]))
-    return 0 if passed else 1
+    if verdict.agrees and verdict.vacuous:
+        last = (
+            f"NOTHING WAS COMPARED in {', '.join(map(repr, verdict.vacuous))}, which the model "
+            "makes all zero or NaN; give --input data that exercise it"
+        )
+    elif verdict.agrees:
+        last = f"matches {verdict.reference} (tolerance {model.tolerance:.3g})"
+    elif model.passed:
+        last = "DIFFERS from the model: its formats do not explain the error"
+    else:
+        last = f"DIFFERS from onnxruntime (tolerance {model.tolerance:.3g})"
+    show(
+        arguments.json, result | {"notes": verdict.notes}, "\n".join([*lines, *verdict.notes, last])
+    )
+    return 0 if verdict.passed else 1

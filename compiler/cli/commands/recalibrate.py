@@ -1,13 +1,13 @@
 """`accc recalibrate`."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 SUMMARY = "fit an FPGA target's models to measurements of a model's designs"
 EXAMPLE = "accc recalibrate model.onnx measured.csv --target board.toml -o fitted.toml"
 
-# The first line of the files that it writes, by which it knows that it may replace one.
-_SIGNATURE = "# Written by accc recalibrate.\n"
+_COMMAND = "accc recalibrate"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,26 +25,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    import tempfile
-
     from accc.analysis.recalibrate import as_toml, recalibrate
     from accc.cli.console import show
     from accc.cli.options import parse_settings, parse_shapes
-    from accc.runtime.errors import Error
+    from accc.runtime.files import Output, is_signed, signed
 
-    path = Path(arguments.output)
-    if path.exists() and not (path.is_file() and path.read_bytes().startswith(_SIGNATURE.encode())):
-        raise Error(f"{path} exists, and `accc recalibrate` did not write it; change -o")
+    output = Output(Path(arguments.output), partial(is_signed, _COMMAND))
+    output.check()
     options = parse_settings(arguments.set), parse_shapes(arguments.shape)
     target, errors = recalibrate(
         arguments.model, Path(arguments.measurements), arguments.target, *options
     )
-    try:
-        with tempfile.TemporaryDirectory(prefix=".accc-", dir=path.parent) as scratch:
-            (draft := Path(scratch, "new")).write_text(_SIGNATURE + as_toml(target), "utf-8")
-            draft.replace(path)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from error
+    output.write(signed(_COMMAND, as_toml(target).encode()))
     lines = [
         f"{name}: mean error {each['before']:.1%} before, {each['after']:.1%} after, on these rows"
         for name, each in errors.items()

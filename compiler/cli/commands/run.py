@@ -1,6 +1,7 @@
 """`accc run`."""
 
 import argparse
+import logging
 from pathlib import Path
 
 SUMMARY = "run a compiled folder"
@@ -17,23 +18,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from accc.analysis.overflow import first_overflow
     from accc.cli.console import show
-    from accc.cli.execution import check_replaceable, run_folder, save_outputs
+    from accc.cli.execution import outputs_file, run_folder, save_outputs
     from accc.cli.traces import check_trace_folder, save_traces
     from accc.runtime.session import shape_text
 
     if arguments.output:
-        check_replaceable(Path(arguments.output))
+        outputs_file(Path(arguments.output)).check()
     if arguments.trace:
         check_trace_folder(Path(arguments.folder), Path(arguments.trace))
     session, inputs, outputs, seconds = run_folder(arguments)
+    counters = session.counters
+    if overflow := first_overflow(Path(arguments.folder), session, inputs):
+        logging.getLogger("accc").warning(
+            f"finite inputs first overflow float16 in {overflow!r}, so the outputs cannot be "
+            "trusted; compile in bfloat16 or float32"
+        )
     if arguments.trace:
         save_traces(Path(arguments.trace), session, inputs)
     if arguments.output:
         save_outputs(Path(arguments.output), outputs)
     described = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in outputs.items()}
     lines = [f"{name!r}: {shape_text(x.shape)} {x.dtype}" for name, x in outputs.items()]
-    lines += [f"time: {seconds:.4g} s", *(f"{key}: {n:,}" for key, n in session.counters.items())]
-    result = {"seconds": seconds, "counters": session.counters, "outputs": described}
+    lines += [f"time: {seconds:.4g} s", *(f"{key}: {n:,}" for key, n in counters.items())]
+    result = {"seconds": seconds, "counters": counters, "outputs": described}
+    result |= {"float16_overflow": overflow} if overflow else {}
     show(arguments.json, result, "\n".join(lines))
     return 0

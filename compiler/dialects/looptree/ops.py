@@ -72,6 +72,15 @@ class NestOp(ClauseOp):
         return [op for op in self.body.ops if isinstance(op, ViewOp)]
 
     @property
+    def checked_size(self) -> int | None:
+        """The length of an axis whose indirect indices must be checked at run time, if any."""
+        for view in (x for x in self.views if x.fill is None):
+            for index, size in zip(view.indices, view.shape.data, strict=True):
+                if index.variables & view.lookup_tiles.keys():
+                    return size
+        return None
+
+    @property
     def sources(self) -> list[SSAValue]:
         """The tensors that the nest reads, each once."""
         return list(dict.fromkeys(view.source for view in self.views))
@@ -196,6 +205,7 @@ class ViewOp(WindowOp):
     """Reads a tensor. Outside it, elements are `fill`.
 
     `where [i] is %t` lets the access use the elements of the integer tile `%t` as the index `i`.
+    Without a `fill`, it is an error at run time if one of those leaves the tensor.
     """
 
     name = "looptree.view"

@@ -19,6 +19,7 @@ from accc.passes.fuse import FusePass
 from accc.passes.index_slices import IndexSlicesPass
 from accc.passes.nn_to_looptree import NnToLooptreePass
 from accc.passes.pack_operands import PackOperandsPass
+from accc.passes.split_sums import SplitSumsPass
 from accc.passes.tile_gpu import TileGpuPass
 from accc.runtime import artifact
 from accc.runtime.cuda.nvrtc import compile_plan
@@ -27,6 +28,9 @@ from accc.targets import Target
 from accc.targets.gpu import Gpu
 
 _log = logging.getLogger("accc")
+
+# The lanes of a warp share a long sum.
+_LONGEST_SUM = 65536
 
 
 def pipeline(target: Target, options: Options) -> Pipeline:
@@ -45,9 +49,10 @@ def pipeline(target: Target, options: Options) -> Pipeline:
     stages: dict[str, list[ModulePass]] = {
         "fused": [
             DecomposePass(),
+            SplitSumsPass(_LONGEST_SUM),
             IndexSlicesPass(),
             FusePass(),
-            AssignFormatsPass(format),
+            rounding := AssignFormatsPass(format),
             FusePass(),
         ],
         "untiled": [
@@ -59,7 +64,16 @@ def pipeline(target: Target, options: Options) -> Pipeline:
         ],
         "looptree": [tile],
     }
-    return Pipeline(stages, emit, "gpu", ("tune",), _build_kernels, tuning, configure.spent)
+    return Pipeline(
+        stages,
+        emit,
+        "gpu",
+        ("tune",),
+        _build_kernels,
+        tuning,
+        configure.spent,
+        None if format == "float32" else rounding,
+    )
 
 
 def _build_kernels(emitted: Emitted) -> None:

@@ -15,18 +15,19 @@ from accc.passes.fuse import FusePass
 from accc.passes.index_slices import IndexSlicesPass
 from accc.passes.nn_to_looptree import NnToLooptreePass
 from accc.passes.quantize.rewrite import QuantizePass
+from accc.passes.split_sums import SplitSumsPass
 from accc.targets import Target
 
 
 def pipeline(target: Target, options: Options) -> Pipeline:
-    fused: list[ModulePass] = [DecomposePass(), IndexSlicesPass(), FusePass()]
-    quantised = target.settings["format"] == "int8"
-    if quantised:
+    fused: list[ModulePass] = [DecomposePass(), SplitSumsPass(), IndexSlicesPass(), FusePass()]
+    rounding = None
+    if target.settings["format"] == "int8":
         data = None if options.calibrate is None else os.fspath(options.calibrate)
-        fused += [QuantizePass("int8", calibrate=data), KeepOnDevicePass()]
+        fused += [rounding := QuantizePass("int8", calibrate=data), KeepOnDevicePass()]
     stages: dict[str, list[ModulePass]] = {
         "fused": fused,
         "untiled": [NnToLooptreePass(), AssignLayoutsPass(), LayOutFpgaPass()],
         "looptree": [ExploreFpgaPass()],
     }
-    return Pipeline(stages, emit, "fpga", ("calibrate",) if quantised else ())
+    return Pipeline(stages, emit, "fpga", rounding=rounding)

@@ -6,7 +6,7 @@ from typing import Any
 from xdsl.passes import ModulePass
 
 from accc.backends.ila.emit import emit
-from accc.driver.numerics import fused_stage, options_taken
+from accc.driver.numerics import fused_stage, is_lossy
 from accc.driver.pipelines import Options, Pipeline
 from accc.passes.chip import UNLIMITED
 from accc.passes.cosma import CosmaPass
@@ -38,8 +38,9 @@ def pipeline(target: Target, options: Options) -> Pipeline:
     offers: list[ModulePass] = [ShoehornPass(capacity, "residency" in on, **chip)]
     if on >= {"tiling", "residency", "fusion"} and "double_buffer" not in on:
         offers.append(OfferFusionPass(capacity, **chip))
+    fused = fused_stage(replace(target, settings={**settings, "buffer": capacity}), options)
     stages: dict[str, list[ModulePass]] = {
-        "fused": fused_stage(replace(target, settings={**settings, "buffer": capacity}), options),
+        "fused": fused,
         "untiled": [NnToLooptreePass()],
         "looptree": [
             *offers,
@@ -48,4 +49,4 @@ def pipeline(target: Target, options: Options) -> Pipeline:
         ],
         "accel": [LooptreeToAccelPass(), PlaceBuffersPass(buffer, **memories)],
     }
-    return Pipeline(stages, emit, "accelerator", options_taken(target))
+    return Pipeline(stages, emit, "accelerator", rounding=fused[-1] if is_lossy(target) else None)

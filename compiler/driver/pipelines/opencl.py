@@ -1,7 +1,7 @@
 """GPUs and CPUs, through OpenCL."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from xdsl.passes import ModulePass
@@ -15,6 +15,7 @@ from accc.passes.fuse import FusePass
 from accc.passes.index_slices import IndexSlicesPass
 from accc.passes.nn_to_looptree import NnToLooptreePass
 from accc.passes.opencl.nests import VECTOR_WIDTHS
+from accc.passes.split_sums import SplitSumsPass
 from accc.passes.tile_opencl import TileOpenclPass
 from accc.runtime.errors import UnavailableError
 from accc.runtime.opencl.device import find_device, kind_of
@@ -26,9 +27,10 @@ _log = logging.getLogger("accc")
 
 def pipeline(target: Target, options: Options) -> Pipeline:
     name, device = _device(target.settings["device"], required=options.tune is not None)
+    device = replace(device, max_threads=min(device.max_threads, target.settings["max_threads"]))
     tile = TileOpenclPass(**asdict(device))
     stages: dict[str, list[ModulePass]] = {
-        "fused": [DecomposePass(), IndexSlicesPass(), FusePass()],
+        "fused": [DecomposePass(), SplitSumsPass(), IndexSlicesPass(), FusePass()],
         "untiled": [NnToLooptreePass(), AssignLayoutsPass()],
         "looptree": [tile],
     }
@@ -49,5 +51,5 @@ def _device(wanted: str, required: bool) -> tuple[str, Device]:
         return f"typical {kind}", TYPICAL[kind]
     kind, native = kind_of(found), max(found.native_vector_width_float, 4)
     lanes = max(x for x in VECTOR_WIDTHS if x <= native) if kind == "cpu" else 1
-    limits = found.max_work_group_size, found.local_mem_size
+    limits = min(found.max_work_group_size, found.max_work_item_sizes[0]), found.local_mem_size
     return found.name.strip(), Device(kind, found.max_compute_units, lanes, *limits)

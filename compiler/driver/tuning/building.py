@@ -81,6 +81,6 @@ def _finish(
             for i, x in enumerate(values)
         ]
     stored = weights.used_by(module) if emitted.weights is None else emitted.weights
-    publish(folder, manifest | {"batched_inputs": []}, emitted.files, stored)
+    publish(folder, manifest, emitted.files, stored)
     if pipeline.tuning and pipeline.tuning.compiled_at_run:
         run_seeded(load(folder), 0)

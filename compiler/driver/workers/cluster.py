@@ -2,11 +2,13 @@
 
 import io
 import logging
+import os
 import pickle
 import tempfile
 import uuid
+import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,13 +34,37 @@ def connect(address: str) -> Iterator[Workers]:
     if not address.strip():  # Dask would start a cluster of its own
         raise Error("--cluster takes a scheduler's address, such as tcp://head:8786")
     try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        with warnings.catch_warnings():  # what matters of it is an error below
+            warnings.simplefilter("ignore", distributed.versions.VersionMismatchWarning)
+            client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (ValueError, TypeError) as error:
         raise Error(f"--cluster takes an address such as tcp://head:8786: {error}") from error
     except OSError as error:
-        raise UnavailableError(f"no Dask scheduler answers at {address}: {error}") from error
+        raise UnavailableError(
+            f"no Dask scheduler answers at {address}, or its version of Dask is too far from "
+            f"this machine's {distributed.__version__}: {error}"
+        ) from error
     with client:
+        check_versions(client.get_versions())
         yield _Cluster(client)
+
+
+def check_versions(versions: Mapping[str, Any]) -> None:
+    """Dask's messages and pickled code only pass between equal versions; others fail obscurely."""
+
+    def packages(machine: Mapping[str, Any]) -> dict[str, str]:
+        found = {name: str(machine["packages"].get(name)) for name in ("dask", "distributed")}
+        return found | {"Python": ".".join(machine["packages"]["python"].split(".")[:2])}
+
+    ours = packages(versions["client"])
+    workers = {f"the worker {name}": x for name, x in versions["workers"].items()}
+    for machine, theirs in {"the scheduler": versions["scheduler"], **workers}.items():
+        for name, version in packages(theirs).items():
+            if version != ours[name]:
+                raise UnavailableError(
+                    f"a Dask version mismatch: {machine} has {name} {version}, and this machine "
+                    f"has {ours[name]}; install the same versions everywhere"
+                )
 
 
 class _Cluster(Workers):
@@ -59,12 +85,12 @@ class _Cluster(Workers):
         import dask
         import distributed
 
-        names = {key: path.name if path.is_file() else "" for key, path in files.items()}
+        packed, names = _pack(files)
         client, stem, futures = self._client, uuid.uuid4().hex, {}
         try:
             with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
                 # The result of a task, not scattered data: only that outlives its worker.
-                archive = client.submit(bytes, _pack(files), key=f"accc-files-{stem}")
+                archive = client.submit(bytes, packed, key=f"accc-files-{stem}")
                 for index, task in enumerate(tasks):
                     call = pickle.dumps((function, names, task))
                     arguments = (_run, accc.__version__, archive, call)
@@ -87,18 +113,22 @@ class _Cluster(Workers):
                 future.release()
 
 
-def _pack(files: Paths) -> bytes:
-    """One archive, with a folder for each key. A model's side files go along."""
-    buffer = io.BytesIO()
+def _pack(files: Paths) -> tuple[bytes, dict[str, str]]:
+    """One archive with a folder for each key, and where in that folder each path is."""
+    buffer, names = io.BytesIO(), {}
     with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
         for key, path in files.items():
-            root = path if path.is_dir() else path.parent
-            for member in sorted(path.rglob("*")) if path.is_dir() else [path, *companions(path)]:
+            members = {Path(os.path.abspath(x)): x for x in companions(path)}
+            own = Path(os.path.abspath(path))
+            members |= {} if path.is_dir() else {own: path}
+            root = os.path.commonpath([x.parent for x in members])
+            names[key] = os.path.relpath(own, root)
+            for place, member in members.items():
                 try:
-                    archive.write(member, Path(key, member.relative_to(root)))
+                    archive.write(member, Path(key, place.relative_to(root)))
                 except OSError as error:
                     raise Error(f"cannot read {member}: {error.strerror}") from error
-    return buffer.getvalue()
+    return buffer.getvalue(), names
 
 
 def _run(version: str, archive: bytes, call: bytes) -> Any:

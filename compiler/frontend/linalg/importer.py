@@ -12,10 +12,11 @@ from xdsl.rewriter import InsertPoint
 from xdsl.utils.exceptions import VerifyException
 
 from accc.dialects import program
-from accc.dialects.attributes import shape_of, tensor_type
+from accc.dialects.attributes import tensor_type
 from accc.dialects.nn.builder import NnBuilder
 from accc.dialects.syntax import require
 from accc.dialects.weights import Weights
+from accc.frontend.batches import Batches, Shapes
 from accc.frontend.linalg import bodies, functions, literals, named, reader, scalars
 from accc.frontend.linalg.bodies import Evaluator, Node
 from accc.frontend.linalg.reader import Op, Ref, Text, Typed, refs
@@ -56,9 +57,21 @@ def import_linalg(
     defined = functions.symbols(file)
     entry = functions.entry_point(defined, origin)
     try:
-        return _import(file, defined, entry, shapes or {})
+        inputs = functions.inputs(entry)
+        sizes = _input_shapes(inputs, shapes or {})
     except (VerifyException, RecursionError, *_MALFORMED) as error:
         raise _refusal(entry, error) from error
+
+    def imported(shapes: Shapes) -> tuple[ModuleOp, Weights]:
+        try:
+            return _import(file, defined, entry, shapes)
+        except (VerifyException, RecursionError, *_MALFORMED) as error:
+            raise _refusal(entry, error) from error
+
+    module, weights = imported(sizes)
+    dynamic = [x.name for x in inputs if x.type.shape[:1] == (None,)]
+    Batches(sizes, dynamic, "tensor.dim" in text, imported).mark(module, weights)
+    return module, weights
 
 
 def _import(
@@ -77,13 +90,9 @@ def _import(
     program.erase_unused(block)
 
     function = FuncOp("main", (block.arg_types, [x.type for x in results]), Region(block))
-    samples = [x for x in inputs if x.type.shape[:1] == (None,)] or inputs
-    batch = {shape_of(x)[:1] for x in results}
-    batched = [x.name for x in samples if sizes[x.name] and {sizes[x.name][:1]} == batch]
     for key, names in (
         (program.INPUTS, [x.name for x in inputs]),
         (program.OUTPUTS, functions.output_names(entry)),
-        (program.BATCHED, batched if samples and samples[0].name in batched else []),
     ):
         function.attributes[key] = program.to_attribute(names)
     return ModuleOp([function]), weights

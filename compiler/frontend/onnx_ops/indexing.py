@@ -7,6 +7,7 @@ import numpy as np
 
 from accc.dialects.index import row_major_strides
 from accc.dialects.nn.builder import (
+    MAX_ELEMENTS,
     NnBuilder,
     Value,
     check_folded_size,
@@ -34,11 +35,11 @@ def _wrapped(b: NnBuilder, indices: Value, size: int) -> Value:
     return b.compute(lambda i: select(i < 0, i + size, i), b.cast(indices, "int64"))
 
 
-def _offsets(b: NnBuilder, indices: Value, size: int, stride: int, outside: int) -> Value:
-    """`indices * stride`. One beyond its axis gives `outside`, and never a neighbour's element."""
+def _offsets(b: NnBuilder, indices: Value, size: int, stride: int) -> Value:
+    """`indices * stride`. One beyond its axis lies beyond any tensor, not in a neighbour."""
 
     def offset(i: Scalar) -> Scalar:
-        return select((i >= 0) & (i < size), i * stride, outside)
+        return select((i >= 0) & (i < size), i * stride, MAX_ELEMENTS)
 
     return b.compute(offset, _wrapped(b, indices, size))
 
@@ -48,7 +49,7 @@ def _element_offsets(b: NnBuilder, sizes: Sequence[int], indices: Value, axis: i
     own, strides = shape(indices), row_major_strides(sizes)
     if len(own) != len(sizes) or any(own[i] > n for i, n in enumerate(sizes) if i != axis):
         raise Error(f"indices of shape {list(own)} do not suit a tensor {list(sizes)}")
-    total = _offsets(b, indices, sizes[axis], strides[axis], prod(sizes))
+    total = _offsets(b, indices, sizes[axis], strides[axis])
     for i, size in enumerate(own):
         if i != axis and size > 1:
             total = b.apply("add", total, positions(own, i).astype(np.int64) * strides[i])
@@ -69,7 +70,7 @@ def _row_offsets(b: NnBuilder, sizes: Sequence[int], indices: Value, batch: int)
     total: Value = starts.reshape([*outer[:batch], *[1] * (len(outer) - batch)])
     for i in range(depth):
         part = b.reshape(b.along(indices, len(outer), range(i, i + 1)), outer)
-        offset = _offsets(b, part, sizes[batch + i], strides[batch + i], prod(sizes))
+        offset = _offsets(b, part, sizes[batch + i], strides[batch + i])
         total = b.apply("add", total, offset)
     return b.expand(total, outer)
 
@@ -152,6 +153,9 @@ def _scatter(b: NnBuilder, node: Node, targets: Value, rows: int) -> Value:
         raise Error("an index is outside the tensor")
     if not count:
         return node[0]
+    if not isinstance(targets, np.ndarray):  # a gather refuses an index that is out of range
+        check_working_size((rows, count))
+        targets = b.gather(np.arange(rows), targets, 0)
     if mode == "none":
         y = b.gather(b.concat([x, updates], 0), _last_writers(b, targets, rows), 0)
         return b.reshape(y, node.shape(0))

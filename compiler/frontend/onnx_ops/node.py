@@ -50,6 +50,9 @@ class Place(Protocol):
     @property
     def folder(self) -> Path | None: ...
 
+    def warn(self, message: str) -> None:
+        """Tell the user something of this node."""
+
     def reserve(self, nodes: int) -> None:
         """Refuse now if this many more nodes would pass the limit."""
 

@@ -1,6 +1,5 @@
 """Convolution and pooling."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -18,8 +17,6 @@ from accc.frontend.onnx_ops.node import Node, Results, imports, on_axis
 from accc.frontend.onnx_ops.reductions import mean
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array, identity, numpy_type, working_format
-
-_log = logging.getLogger("accc")
 
 # Strides, dilations, and pads: all beginnings, then all ends.
 Geometry = tuple[list[int], list[int], list[int]]
@@ -56,10 +53,7 @@ def geometry(b: NnBuilder, node: Node, window: Sequence[int]) -> Geometry:
         if "Conv" in node.op_type or node.op_type == "AveragePool":
             _centre(b, node, totals, mode)
         if "Pool" in node.op_type and max(dilations) > 1:
-            _log.warning(
-                "%r is padded for its dilated window, as ONNX says; onnxruntime differs",
-                node.place.name,
-            )
+            node.place.warn("is padded for its dilated window, as ONNX says; onnxruntime differs")
     return strides, dilations, pads
 
 

@@ -1,6 +1,6 @@
 """What rules work with: the e-graph, the target's accelerators, and builders of calls."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,10 +39,13 @@ class Origin:
 
 
 class Matcher:
-    """`refusals` says, by ONNX node, why an accelerator that came close could not take it."""
+    """`refusals` says, by ONNX node, why an accelerator that came close could not take it.
+
+    `on_host` has the nodes that may not leave the host, each with the reason.
+    """
 
     def __init__(
-        self, graph: EGraph, accelerators: Accelerators, flexible: bool, on_host: frozenset[str]
+        self, graph: EGraph, accelerators: Accelerators, flexible: bool, on_host: Mapping[str, str]
     ) -> None:
         self.graph, self.b = graph, graph.builder
         self.accelerators, self.flexible, self.on_host = accelerators, flexible, on_host
@@ -52,8 +55,7 @@ class Matcher:
         return any(each.mapping(operation) for each in self.accelerators.values())
 
     def free(self, op: Operation) -> bool:
-        """Whether the user lets an op leave the host."""
-        return self.on_host.isdisjoint(program.node_names(op))
+        return self.on_host.keys().isdisjoint(program.node_names(op))
 
     @contextmanager
     def named(self, origin: Origin) -> Iterator[None]:

@@ -15,6 +15,7 @@ from accc.dialects import nn
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.calls import CallOp
 from accc.dialects.nn.builder import Value, format, shape
+from accc.passes.masks import MASK
 from accc.passes.matching.matcher import Matcher, Origin
 from accc.runtime.formats import Array, numpy_type, parse_number
 
@@ -146,6 +147,8 @@ def epilogue(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
                 added = _by_output(call, path, constant) if function == "add" else None
                 if added is None and (function == "add" or constant.any()):
                     continue
+                if added is not None and _dwarfs(added, m.b.known(w)):
+                    continue
                 biased = bias if added is None else m.b.apply("add", m.b.known(bias), added)
                 origin = Origin.of(call).joined(*path, op)
                 y: Value = m.call("linear", [source, w, biased], origin, relu=added is None)
@@ -155,6 +158,12 @@ def epilogue(m: Matcher, op: nn.TensorOp) -> Iterator[Value]:
                     else:
                         y = m.b.reshape(y, shape_of(step.result))
                 yield y
+
+
+def _dwarfs(bias: Array, w: Value) -> bool:
+    """Whether a constant is a mask, or rounds on purpose. Its format would lose the products."""
+    size = np.linalg.norm(w.astype(np.float32)) / len(w) ** 0.5 if isinstance(w, np.ndarray) else 1
+    return bool(np.abs(bias).max() >= MASK * max(size, 1))
 
 
 def _by_output(call: CallOp, path: Sequence[nn.TensorOp], constant: Array) -> Array | None:

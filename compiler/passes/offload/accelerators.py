@@ -13,11 +13,14 @@ from pathlib import Path
 from types import ModuleType
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import program
 from accc.dialects.attributes import shape_of
 from accc.dialects.calls import CallOp
+from accc.dialects.weights import Weights
+from accc.passes.calibration import Distribution
 from accc.passes.offload.mapping import Accelerator, Layer, Mapping
 from accc.runtime.errors import Error, suggestion
 from accc.runtime.ila.traces import SUFFIXES
@@ -144,3 +147,25 @@ def mapping_of(op: CallOp, accelerators: Accelerators) -> tuple[str, Mapping]:
             f"in {program.describe(op)}: {op.operation.data} cannot run on {name!r}: {problem}"
         )
     return name, mapping
+
+
+def numbers_of(
+    call: CallOp,
+    accelerators: Accelerators,
+    weights: Weights,
+    seen: abc.Mapping[SSAValue, Distribution],
+) -> tuple[str, ...]:
+    """The formats that a call's mapping chooses, given the values that calibration has `seen`."""
+    (name, mapping), tensors = mapping_of(call, accelerators), (*call.inputs, call.result)
+
+    def values(x: SSAValue) -> Distribution:
+        constant = weights.constant(x)
+        return seen[x] if constant is None else Distribution.of(constant)
+
+    ranges = list(map(values, tensors)) if accelerators[name].calibrated else []
+    numbers = tuple(mapping.numbers(layer_of(call), ranges))
+    if len(numbers) != len(tensors):
+        raise PassFailedException(
+            f"the {mapping.operation} mapping of {name} must give {len(tensors)} formats"
+        )
+    return numbers

@@ -6,7 +6,8 @@ applies ReLU, since one register holds the bias of all filters.
 
 from collections import abc
 from dataclasses import dataclass
-from itertools import product
+from itertools import accumulate, product
+from math import prod
 from typing import Any, ClassVar
 
 from accc.passes.calibration import Distribution
@@ -65,6 +66,10 @@ class Convolution(Mapping):
     operation: ClassVar[str] = "conv2d"
     limits: ClassVar[abc.Mapping[str, int]] = {"channels": 4088}
 
+    @property
+    def _soc_bytes(self) -> int:
+        return hlscnn.soc_window(self.weight_bytes, self.output_bytes).size
+
     def _filter_bytes(self, layer: Layer) -> int:
         taps = layer["kernel_height"] * layer["kernel_width"]
         return _blocks(layer) * BLOCK * taps * width(self.numerics.weight_format)
@@ -76,7 +81,7 @@ class Convolution(Mapping):
         if self._filter_bytes(layer) > self.weight_bytes:
             return f"one filter takes {self._filter_bytes(layer):,} bytes of {self.weight_bytes:,}"
         if kernel[0] * kernel[1] > self._words(layer):
-            return "the output scratchpad cannot span the kernel"
+            return "the output scratchpad or the SoC's memory cannot span the kernel"
         return None
 
     def numbers(self, layer: Layer, ranges: abc.Sequence[Distribution]) -> abc.Sequence[str]:
@@ -88,9 +93,12 @@ class Convolution(Mapping):
         return {"formats": super().describe(layer)["formats"] | accumulator}
 
     def _words(self, layer: Layer) -> int:
-        """How many outputs one start may make. No side of its grid may outgrow its register."""
+        """How large the grid of one start may be.
+
+        Its outputs must fit the scratchpad, its inputs the SoC's memory, and each side a register.
+        """
         sides = (len(_span(layer, axis, range(layer.result[2 + axis]))) for axis in range(2))
-        words = self.output_bytes // WORD
+        words = min(self.output_bytes, self._soc_bytes // _blocks(layer)) // WORD
         return words if max(sides) <= _LONGEST_SIDE else min(words, _LONGEST_SIDE)
 
     def _tiles(self, layer: Layer) -> tuple[list[list[range]], str]:
@@ -98,7 +106,8 @@ class Convolution(Mapping):
 
         A filter takes one word of the output scratchpad for each position of the input's grid, and
         fetches each channel block of that grid. So one operand stands for both, in a memory that
-        is as many times larger as there are blocks.
+        is as many times larger as there are blocks. Traffic depends on the grid alone, so a start
+        then takes as many filters as fit.
         """
         extents = dict(zip("fpq", layer.result[1:], strict=True))
         kernel, blocks = dict(zip("rs", layer.shapes[1][2:], strict=True)), _blocks(layer)
@@ -125,7 +134,10 @@ class Convolution(Mapping):
         sizes = space, min(self.weight_bytes, _MOST_FILTERS * weights.width)
         tiling = tiles.best(problem, sizes, space)
         outside = tiling.nodes[: tiling.nodes.index(shoehorn.Stage(0))]
-        steps = {d: tiling.steps[d] for d in "fpq" if d in (tiling.nodes if d == "f" else outside)}
+        steps = {d: tiling.steps[d] for d in "pq" if d in outside}
+        sides = (len(_span(layer, i, range(steps.get(d, extents[d])))) for i, d in enumerate("pq"))
+        fitting = min(self.output_bytes // WORD // prod(sides), sizes[1] // weights.width)
+        steps = ({"f": fitting} if fitting < extents["f"] else {}) | steps
         cuts = [tiles.pieces(range(size), steps.get(dim, size)) for dim, size in extents.items()]
         return cuts, " ".join(f"{dim}:{step}" for dim, step in steps.items()) or "one tile"
 
@@ -143,14 +155,18 @@ class Convolution(Mapping):
         (x, w), blocks = _padded(layer, driver), _blocks(layer)
         (filters, rows, columns), driver.schedule = self._tiles(layer)
         (kernel_rows, kernel_columns), strides = layer.shapes[1][2:], layer.options["strides"]
-        inputs = []
+        grids = {}
         for image, p, q in product(range(layer["images"]), rows, columns):
             r, c = _span(layer, 0, p), _span(layer, 1, q)
             axes = (blocks, 0, BLOCK), (len(r), 1, 1), (len(c), 2, 1), (BLOCK, 0, 1)
-            place = driver.allocate(SOC, "int16", blocks, len(r), len(c), BLOCK)
             grid = arranged(part(x, image, range(blocks * BLOCK), r, c), *axes)
-            driver.write(place, grid.cast("int16"))
-            inputs.append((image, p, q, place))
+            grids[image, p, q] = grid
+        # Filters pass through the SoC's memory too. Inputs stay there if all of them fit beside.
+        staged = -(-len(filters[0]) * self._filter_bytes(layer) // WORD) * WORD
+        sizes = [prod(geometry(grid)[1]) * width("int16") for grid in grids.values()]
+        stay = staged + sum(sizes) <= self._soc_bytes
+        places = list(accumulate(sizes, initial=staged)) if stay else [0] * len(sizes)
+        driver.allocate(SOC, "uint8", places[-1] if stay else max(staged, *sizes))
         kernel = {"kernel_rows": kernel_rows, "kernel_columns": kernel_columns}
         kernel |= {"row_stride": strides[0], "column_stride": strides[1]}
         _configure(driver, hlscnn.KERNEL, _packed(hlscnn.KERNEL_FIELDS, **kernel))
@@ -159,7 +175,10 @@ class Convolution(Mapping):
         for f in filters:
             self._load_filters(layer, driver, part(w, f))
             _configure(driver, hlscnn.CHANNEL, _packed(hlscnn.CHANNEL_FIELDS, filters=len(f)))
-            for image, p, q, place in inputs:
+            for ((image, p, q), grid), address in zip(grids.items(), places, strict=False):
+                place = dense(SOC, "int16", address, *geometry(grid)[1])
+                if f == filters[0] or not stay:
+                    driver.write(place, grid.cast("int16"))
                 self._convolve(layer, driver, place, part(driver.result, image, f, p, q))
 
     def _load_filters(self, layer: Layer, driver: Driver, w: Tile) -> None:
@@ -169,11 +188,11 @@ class Convolution(Mapping):
         packed = driver.hold(arranged(w, *axes), count, blocks, rows, columns, BLOCK)
         size = count * channels * rows * columns
         spare = -size % (WORD // width(format))
-        place = driver.allocate(SOC, format, size + spare)
+        place = dense(SOC, format, 0, size + spare)
         driver.write(place, Pad(dense(HOST, format, packed.address, size), (0,), (spare,), 0))
         _configure(driver, hlscnn.SOURCE, geometry(place)[0])
         _configure(driver, hlscnn.LENGTH, (size + spare) * width(format) // WORD)
-        driver.poke(BASE + hlscnn.WEIGHTS_AT)
+        driver.poke(hlscnn.WEIGHTS_AT)
 
     def _convolve(self, layer: Layer, driver: Driver, inputs: Tile, result: Tile) -> None:
         address, (_, rows, columns, _), *_ = geometry(inputs)

@@ -2,7 +2,7 @@
 
 import math
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -19,15 +19,25 @@ from accc.scheduling.cosma import Option
 
 _INPUT, _WEIGHTS, _SUMS = range(3)
 _LARGEST_IMMEDIATE = (1 << 15) - 1
+# The Xilinx design reads a shift's distance as five signed bits.
+_LONGEST_SHIFT = 15
+_MOST_DROPPED_BITS = 30
+# VTA's own simulator takes address 0 for a null pointer.
+_FIRST_ADDRESS = 4096
 
 
 def _rescaling(layer: Layer) -> tuple[int, int, int]:
-    """Sums become results by a shift, a multiplier and a second shift, none of which can wrap."""
+    """Sums become results by a shift, a multiplier and a rounding shift, none of which can wrap.
+
+    The multiplier is 1 for the formats that `Linear.numbers` chooses.
+    """
     x, w, _, y = (Spec.parse(number).step for number in layer.numbers)
-    ratio = x * w / y
-    before = min(max(math.floor(-math.log2(ratio)) - 7, 0), 31)
-    after = min(max(14 - math.floor(math.log2(ratio) + before), 1), 31)
-    return before, min(round(ratio * 2.0 ** (before + after)), _LARGEST_IMMEDIATE), after
+    dropped = -math.log2(x * w / y)
+    if 0.5 < dropped < _MOST_DROPPED_BITS + 0.5 and abs(dropped - round(dropped)) < 1e-7:
+        return 0, 1, round(dropped)
+    before = min(max(math.floor(dropped) - 7, 0), 31)
+    after = min(max(14 - math.floor(before - dropped), 1), 31)
+    return before, min(round(x * w / y * 2.0 ** (before + after)), _LARGEST_IMMEDIATE), after
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,11 @@ class Linear(Mapping):
         x, y = (int8.covering(each.clip(127) * each.headroom) for each in (ranges[0], ranges[3]))
         # Weights that are tiny beside the bias must not leave it without room.
         w = int8.covering(max(ranges[1].largest, ranges[2].largest / x.step * 2.0**-23))
+        # The hardware has no multiplier, so the weights' scale makes the rescaling a shift.
+        dropped = min(math.floor(math.log2(y.step / (x.step * w.step))), _MOST_DROPPED_BITS)
+        if dropped < 1:
+            y, dropped = Spec.parse(str(replace(y, parameter=2 * x.step * w.step))), 1
+        w = replace(w, parameter=y.step / x.step / 2**dropped)
         return str(x), str(w), str(Spec("int", 32, x.step * w.step)), str(y)
 
     def describe(self, layer: Layer) -> dict[str, Any]:
@@ -58,7 +73,7 @@ class Linear(Mapping):
             (tiles.operand(extents, "mk", 1, 1), tiles.operand(extents, "nk", 1, 2)),
             (tiles.operand(extents, "n", 4, 0),),
             accumulator_width=4,
-            result_width=0,
+            result_width=4 * (_rescaling(layer)[1] != 1),  # room for a copy, to multiply by adding
             store_width=1,
             multiples=(("n", BLOCK), ("k", BLOCK)),
             spills=False,  # a store keeps only the low bytes
@@ -72,6 +87,7 @@ class Linear(Mapping):
         (x, w, bias), (problem, tiling) = driver.operands, self._tiling(layer)
         m, n, k = layer["rows"], layer["outputs"] // BLOCK, layer["inputs"] // BLOCK
         blocks = arranged(w, (n, 0, BLOCK), (k, 1, BLOCK), (BLOCK, 0, 1), (BLOCK, 1, 1))
+        driver.allocate(DRAM, "uint8", _FIRST_ADDRESS)
         places = []
         for tile in (x, blocks, bias):
             places.append(driver.allocate(DRAM, str(tile.format), *geometry(tile)[1]))
@@ -90,13 +106,14 @@ class Linear(Mapping):
         rows, columns, depth, one = (m, 0, 1), (n, 0, 1), (k, 1, 1), (1, None, 0)
         total = Dot(arranged(x, rows, one, depth), arranged(w, one, columns, depth), (2,), "int32")
         y = (total + arranged(bias, one, columns, one)) >> before
-        y = y.min(_LARGEST_IMMEDIATE).max(-_LARGEST_IMMEDIATE) * multiplier
+        if multiplier != 1:
+            y = y.min(_LARGEST_IMMEDIATE).max(-_LARGEST_IMMEDIATE) * multiplier
         y = ((y >> after - 1) + 1) >> 1
         y = y.min(127).max(0 if layer.options["relu"] else -128)
         driver.write(arranged(driver.result, rows, (n, 1, 1), one), y.cast("int8"))
 
     def examples(self) -> abc.Sequence[Layer]:
-        numbers = "int8*0.05", "int8*0.01", "int32*0.0005", "int8*0.3"
+        numbers = "int8*0.05", "int8*0.01", "int32*0.0005", "int8*0.256"
         return [
             Layer("linear", ((m, k), (n, k), (n,)), {"relu": relu}, numbers)
             for m, n, k, relu in ((2, 16, 32, False), (1, 32, 16, True))
@@ -226,16 +243,42 @@ class _LinearProgram(_Program):
         bias = self._end - (self._n - n.start if self._hoisted else len(n))
         factors = {"dst_out": len(n), "dst_in": 1, "src_in": 1}
         self.compute(vta.ALU, [(0, bias, 0)], len(m), len(n), op=vta.ADD, **factors)
-        before, multiplier, after = _rescaling(self._layer)
-        for op, imm in (
-            *((vta.SHR, before), (vta.MIN, _LARGEST_IMMEDIATE), (vta.MAX, -_LARGEST_IMMEDIATE)),
-            *((vta.MUL, multiplier), (vta.SHR, after - 1), (vta.ADD, 1), (vta.SHR, 1)),
-            *((vta.MIN, 127), (vta.MAX, 0 if self._layer.options["relu"] else -128)),
-        ):
-            fields = {"op": op, "use_imm": 1, "imm": imm & 0xFFFF, "dst_in": 1}
-            self.compute(vta.ALU, [(0, 0, 0)], 1, len(m) * len(n), **fields)
+        count, (before, multiplier, after) = len(m) * len(n), _rescaling(self._layer)
+        if multiplier != 1:
+            self._shift(count, before)
+            self._apply(count, (vta.MIN, _LARGEST_IMMEDIATE), (vta.MAX, -_LARGEST_IMMEDIATE))
+            self._scale(count, multiplier)
+        self._shift(count, after - 1)
+        self._apply(count, (vta.ADD, 1), (vta.SHR, 1), (vta.MIN, 127))
+        self._apply(count, (vta.MAX, 0 if self._layer.options["relu"] else -128))
         first = self._y + m.start * self._n + n.start
         self.move(vta.STORE, vta.OUT, 0, first, len(m), len(n), self._n)
+
+    def _apply(self, count: int, *steps: tuple[int, int]) -> None:
+        """ALU operations with immediates, on the first `count` accumulators."""
+        for op, imm in steps:
+            self.compute(
+                vta.ALU, [(0, 0, 0)], 1, count, op=op, use_imm=1, imm=imm & 0xFFFF, dst_in=1
+            )
+
+    def _shift(self, count: int, distance: int) -> None:
+        parts = tiles.pieces(range(distance), _LONGEST_SHIFT)
+        self._apply(count, *((vta.SHR, len(part)) for part in parts))
+
+    def _scale(self, count: int, multiplier: int) -> None:
+        """By doubling and adding, from a copy in the next `count` accumulators."""
+
+        def add(target: int, source: int) -> None:
+            self.compute(vta.ALU, [(target, source, 0)], 1, count, op=vta.ADD, dst_in=1, src_in=1)
+
+        self.compute(vta.GEMM, [(count, 0, 0)], 1, count, reset=1, dst_in=1)
+        add(count, 0)
+        for bit in f"{multiplier:b}"[1:]:
+            add(0, 0)
+            if bit == "1":
+                add(0, count)
+        if not multiplier:
+            self._apply(count, (vta.MIN, 0), (vta.MAX, 0))
 
 
 def accelerator(settings: abc.Mapping[str, Any]) -> Accelerator:

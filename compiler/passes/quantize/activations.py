@@ -10,16 +10,20 @@ from xdsl.ir import SSAValue
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of
 from accc.dialects.weights import Weights
-from accc.passes.calibration import Distribution, input_specs, tensor_ops
+from accc.passes.calibration import Distribution
+from accc.passes.evaluation import input_specs, tensor_ops
+from accc.passes.masks import MASK, feeds_softmax
 from accc.runtime.formats import FLOATS, parse_number
 from accc.runtime.numbers import limits
 from accc.runtime.numbers.spec import Spec
 from accc.runtime.scalar import Body
 from accc.targets.numerics import NodeFormats
 
-# Before a softmax, magnitudes above the first are a mask. They may saturate, as long as the range
-# reaches the second, where their exponential still vanishes.
-_MASK, _MASKED_RANGE = 1000.0, 16.0
+# Before a softmax a mask may saturate, as long as the range reaches this, where its exponential
+# still vanishes. Anywhere else, a tensor with a mask stays in float32.
+_MASKED_RANGE = 16.0
+_INFINITE = 1e38
+_FLOAT32 = Spec("float32", 32)
 
 
 def moved_operands(op: nn.TensorOp) -> Sequence[SSAValue]:
@@ -65,10 +69,31 @@ def choose_formats(
     for group in scale_groups(module):
         asked = [text for x in group if (text := formats.given(names[x], "activations"))]
         spec = max(map(Spec.parse, asked or [formats.default["activations"]]), key=_width)
-        if spec.is_open:
+        if spec.is_open and _needs_floats(group, seen()):
+            spec = _FLOAT32
+        elif spec.is_open:
             spec = fitted(spec, group, seen(), unsigned.issuperset(group))
         chosen.update(dict.fromkeys(group, spec))
     return chosen
+
+
+def _needs_floats(group: Sequence[SSAValue], seen: Mapping[SSAValue, Distribution]) -> bool:
+    """A pool's infinite border does not count, unless it gets out of the group."""
+
+    def leaves(x: SSAValue) -> bool:
+        users = (use.operation for use in x.uses)
+        return any(not isinstance(op, nn.TensorOp) or x not in moved_operands(op) for op in users)
+
+    if any(map(feeds_softmax, group)):
+        return False
+    own = [
+        x
+        for x in group
+        if leaves(x) or not (isinstance(x.owner, nn.TensorOp) and _only_moves(x.owner))
+    ]
+    values = sum((seen[x] for x in own), Distribution())
+    returned = any(use.operation.name == "func.return" for x in group for use in x.uses)
+    return values.has_mask or (returned and values.largest >= _INFINITE)
 
 
 def _width(spec: Spec) -> int:
@@ -94,8 +119,8 @@ def fitted(
 
 
 def without_mask(values: Distribution, group: Sequence[SSAValue]) -> Distribution:
-    masked = values.largest > _MASK and any(map(_feeds_softmax, group))
-    return values.below(_MASK) if masked else values
+    masked = values.largest > MASK and any(map(feeds_softmax, group))
+    return values.below(MASK) if masked else values
 
 
 def _only_moves(op: nn.TensorOp) -> bool:
@@ -115,15 +140,6 @@ def _holds_bytes(x: SSAValue) -> bool:
     body = x.owner.full_body
     return body.arguments in (("uint8",), ("int8",), ("bool",)) and all(
         step.function == "cast" and step.format in FLOATS for step in body.steps
-    )
-
-
-def _feeds_softmax(x: SSAValue) -> bool:
-    users = [use.operation for use in x.uses if isinstance(use.operation, nn.TensorOp)]
-    steps = [step for op in users if (body := op.scalar_body) for step in body.steps]
-    return any(op.kind == "softmax" for op in users) or (
-        any(step.function == "exp" for step in steps)
-        and any(op.plain_attributes.get("function") == "max" for op in users)
     )
 
 

@@ -149,12 +149,24 @@ class _Integers:
             self._term(_argument(self._builder, i, port).to("int64"), port.step, port.bound)
             for i, port in enumerate(ports)
         ]
+        pairs = list(zip(values, ports, strict=True))[1:]
+        biases = {n for value, port in pairs if port.holder == "int32" for n in value.terms}
         for step in body.steps:
             if step.function == "literal":
                 values.append(_Sum(constant=parse_number(step.literal)))
             else:
                 values.append(self._apply(step.function, [values[i] for i in step.operands]))
+                if step.function in ("add", "sub") and self._rounds(values[-1], biases):
+                    raise _NotInteger
         return self._finish(values[-1])
+
+    def _rounds(self, value: _Sum, biases: set[int]) -> bool:
+        """Whether a sum's constants are so large that float32 rounds it by more than a step.
+
+        A model may want that, as in `(y + c) - c`, and integers would keep every bit.
+        """
+        constants = _Sum({n: c for n, c in value.terms.items() if n in biases}, value.constant)
+        return self._reach(constants) > self._result.step * 2.0 ** (_FLOAT32_BITS - 1)
 
     def _term(self, x: Scalar, coefficient: float, bound: float) -> _Sum:
         self._bounds[x.number] = bound

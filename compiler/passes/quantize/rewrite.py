@@ -19,7 +19,8 @@ from accc.dialects.attributes import NumberAttr, element_type, format_of, shape_
 from accc.dialects.nn.builder import MAX_OPERANDS
 from accc.dialects.nn.scalar import to_region
 from accc.dialects.weights import Weights, weights_of
-from accc.passes.calibration import calibrate, tensor_ops
+from accc.passes.calibration import calibrate, recorded
+from accc.passes.evaluation import tensor_ops
 from accc.passes.quantize.activations import choose_formats, moved_operands, names_of
 from accc.passes.quantize.arithmetic import Port, float_body, integer_body
 from accc.passes.quantize.constants import WeightFormat, channel_axis, is_vector, weight_format
@@ -64,8 +65,16 @@ class QuantizePass(ModulePass):
                 f"the formats name {name!r}, which is no input or node that the program computes; "
                 + suggestion(name, known)
             )
-        seen = cache(lambda: calibrate(op, weights, self.calibrate))
-        rewriter = _Rewriter(op, weights, formats, choose_formats(op, weights, formats, seen))
+        floats = [x for x in names_of(op) if format_of(x) in FLOATS]
+        if (texts := recorded(op, "formats")) is None:
+            seen = cache(lambda: calibrate(op, weights, self.calibrate))
+            chosen = choose_formats(op, weights, formats, seen)
+            program.extend_note(op, program.CALIBRATION, formats=[str(chosen[x]) for x in floats])
+        elif len(texts) == len(floats):
+            chosen = dict(zip(floats, map(Spec.parse, texts), strict=True))
+        else:
+            raise PassFailedException(f"there are {len(texts)} formats for {len(floats)} tensors")
+        rewriter = _Rewriter(op, weights, formats, chosen)
         rewriter.run()
         if wrapping := rewriter.wrapping:
             _LOG.warning(
@@ -83,11 +92,6 @@ class QuantizePass(ModulePass):
                 "the buffer has no room to unpack them"
             )
         program.erase_unused(program.main_block(op))
-
-
-def needs_calibration(formats: NodeFormats) -> bool:
-    tables = (formats.default, *formats.nodes.values())
-    return any(Spec.parse(t["activations"]).is_open for t in tables if "activations" in t)
 
 
 class _Rewriter:

@@ -17,6 +17,7 @@ class Board:
 
     name: str
     package: str
+    sdk: str
     alms: int
     dsps: int
     ram_blocks: int

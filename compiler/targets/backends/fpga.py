@@ -33,6 +33,12 @@ def _package(value: object) -> str:
     return name
 
 
+def _sdk(value: object) -> str:
+    if not re.fullmatch(r"[0-9]{2}(\.[0-9]){1,2}", version := str(value).strip()):
+        raise ValueError("expected a version of Intel's FPGA SDK for OpenCL, such as 19.4")
+    return version
+
+
 def _design(value: object) -> str:
     number = "[1-9][0-9]{0,5}"
     parts = "".join(f"(-{letter}{number})?" for letter in "absv")
@@ -55,6 +61,7 @@ def _constants(value: object) -> dict[str, str]:
 
 BOARD_SETTINGS: Parsers = {
     "package": _package,
+    "sdk": _sdk,
     **dict.fromkeys(("alms", "dsps", "ram_blocks"), count(1)),
     "hard_float": _flag,
     **dict.fromkeys(("reserved_alms", "reserved_dsps", "reserved_ram_blocks"), count(0)),

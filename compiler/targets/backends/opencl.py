@@ -1,6 +1,6 @@
 """The settings of OpenCL devices."""
 
-from accc.targets.settings import Parsers
+from accc.targets.settings import Parsers, count
 
 
 def _device(value: object) -> str:
@@ -10,4 +10,4 @@ def _device(value: object) -> str:
 
 
 DEFAULTS = "opencl"
-SETTINGS: Parsers = {"device": _device}
+SETTINGS: Parsers = {"device": _device, "max_threads": count(1)}

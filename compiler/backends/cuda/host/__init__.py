@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 
 from accc.dialects import program
 from accc.dialects.attributes import bytes_of, format_of, shape_of
+from accc.runtime.cuda.launcher import is_small
 from accc.runtime.cuda.nvrtc import files_of
 from accc.runtime.formats import Array
 
@@ -43,6 +44,8 @@ def host_files(
         weights=[(key, offsets[n], stored[key].nbytes) for key, n in plan["weights"].items()],
         most_arguments=max((len(x["tensors"]) for x in plan["launches"]), default=1),
         arena_bytes=plan["arena_bytes"],
+        faults=plan["faults"],
+        is_small=is_small,
         signature={
             "input": tensors(program.INPUTS, function.args, plan["inputs"]),
             "output": tensors(
