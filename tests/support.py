@@ -6,6 +6,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 from networks import Graph
 
@@ -67,3 +68,15 @@ def two_layers(conv):
 def command(*arguments, **options):
     words = [sys.executable, "-m", "accc", *map(str, arguments)]
     return subprocess.run(words, capture_output=True, text=True, check=False, **options)
+
+
+def session_of(model, folder, target="npu", settings=None, **options):
+    return accc.runtime.load(accc.compile(model, folder / "out", target, settings, **options).path)
+
+
+def expected_of(model, inputs):
+    return reference(model, inputs, [output.name for output in model.graph.output])
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)

@@ -100,6 +100,8 @@ class Emulator:
         except BaseException:  # the child is somewhere in a run
             self._close()
             raise
+        if answer and isinstance(answer[0], Error):
+            raise answer[0]
         return answer
 
     def _receive(self, doing: str) -> Any:
@@ -161,7 +163,12 @@ def _serve(folder: Path) -> None:
         send(image is not None)
         while True:
             inputs, watching = pickle.load(sys.stdin.buffer)
-            send(executor.run(inputs, lambda _, fetch: send(fetch() if watching else None)))  # noqa: B023
+            try:
+                send(executor.run(inputs, lambda _, fetch: send(fetch() if watching else None)))  # noqa: B023
+            except UnavailableError:
+                raise
+            except Error as error:  # the inputs were at fault, and the next may be good
+                send([error])
     except Error as error:
         send(error)
     except (KeyError, TypeError, ValueError, OSError) as error:

@@ -271,7 +271,19 @@ def test_recalibration_learns_a_slower_board(tmp_path):
     assert all(x["after"] < 0.03 < x["before"] for x in json.loads(done.stdout)["errors"].values())
     assert "dsps_scale" not in tomllib.loads((tmp_path / "new.toml").read_text())["constants"]
     assert measure("5x5x8", tmp_path / "new.toml") == pytest.approx(measure("5x5x8", real), 0.05)
-    assert "not as accc wrote it" in command(*words, "real.toml", cwd=tmp_path).stderr
+    assert command(*words, "new.toml", cwd=tmp_path).returncode == 0
+    (new := tmp_path / "new.toml").write_text(new.read_text() + "# Measured in May.\n")
+    for name in ("real.toml", "new.toml"):
+        assert "not as accc wrote it" in command(*words, name, cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    ("board", "flag"),
+    [("stratix5", "-fp-relaxed"), ("arria10", "-fp-relaxed"), ("agilex7", "-ffp-reassociate")],
+)
+def test_the_build_script_has_the_flags_of_the_boards_sdk(board, flag, tmp_path):
+    program = accc.compile(one_product(), tmp_path / "out", board, {"design": "2x2x2"})
+    assert flag in (program.path / "build.sh").read_text().split()
 
 
 @pytest.mark.slow

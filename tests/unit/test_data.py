@@ -1,9 +1,11 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import accc
 from accc.runtime.artifact import TensorSpec
-from accc.runtime.data import first, read_data
+from accc.runtime.data import drawn, first, read_data
 
 X = TensorSpec("x", (2, 3), "float32")
 
@@ -51,3 +53,17 @@ def test_other_files_are_refused(tmp_path):
         read_data(tmp_path / "x.npy", [X])
     with pytest.raises(accc.Error, match="cannot read"):
         read_data(tmp_path / "none.npz", [X])
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_only_the_chosen_samples_are_held(save, order, tmp_path):
+    x = np.zeros((1000, 30_000), np.float32, order)
+    x[:, 7] = np.arange(1000)
+    save(path := tmp_path / "large.npz", x=x)
+    tracemalloc.start()
+    found = [read_data(path, ["x"], choice).inputs["x"] for choice in (first(8), drawn(8))]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.6 * x.nbytes
+    np.testing.assert_array_equal(found, [x[:8], x[drawn(8)(1000)]])

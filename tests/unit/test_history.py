@@ -155,3 +155,15 @@ def test_tuning_goes_on_from_an_unpromising_winner(tmp_path):
     choice = tuner.knowledge(narrowed).choice()
     assert (choice.config, choice.trials) == (CONFIGS[1], 6)
     assert Knowledge(narrowed, "d", [record(None)]).choice().config == CONFIGS[2]
+
+
+def test_an_export_never_replaces_a_fuller_one(tmp_path, monkeypatch, capsys):
+    Store(tmp_path / "full").add([record(3.0, 2.0)])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACCC_HISTORY", "full")
+    assert main(["history", "--export", "all.json"]) == 0
+    before = (tmp_path / "all.json").read_bytes()
+    monkeypatch.setenv("ACCC_HISTORY", "empty")
+    assert main(["history", "--export", "all.json"]) == 2
+    assert "--merge" in capsys.readouterr().err
+    assert (tmp_path / "all.json").read_bytes() == before

@@ -136,3 +136,27 @@ def test_only_an_earlier_result_is_replaced(tmp_path):
     (tmp_path / "out.csv").write_text(mine := PACKED + "mine,1,2,3,4\n")
     assert pack(tmp_path, PLAIN) == 2
     assert (tmp_path / "out.csv").read_text() == mine
+
+
+@pytest.mark.parametrize(
+    ("content", "capacity", "offsets"),
+    [
+        ("id,lower,upper,size,gaps\nkv,0,9,8,3-6\ntmp,3,6,8,\n", 8, [0, 0]),
+        ("id,lower,upper,size,gaps\nkv,0,9,8,3-6@0:2\ntmp,3,6,6,\n", 8, [0, 2]),
+        ("id,lower,upper,size,gaps\nkv,0,9,8,3-5\ntmp,3,6,8,\n", 8, None),
+        ("id,lower,upper,size,offset\nio,0,9,4,2\ntmp,3,6,6,\n", 12, [2, 6]),
+        ("id,lower,upper,size,offset\nio,0,9,4,2\ntmp,3,6,6,\n", 11, None),
+        ("buffer_id,start,end,size\np,0,2,6\nq,3,5,6\n", 6, [0, 0]),
+        ("buffer_id,start,end,size\np,0,3,6\nq,3,5,6\n", 6, None),
+    ],
+)
+def test_gaps_fixed_offsets_and_older_headers(content, capacity, offsets, tmp_path):
+    assert pack(tmp_path, content, str(capacity)) == (offsets is None)
+    if offsets:
+        lines = (tmp_path / "out.csv").read_text().splitlines()[1:]
+        assert [int(line.split(",")[-1]) for line in lines] == offsets
+
+
+def test_an_id_in_another_code_page_keeps_its_bytes(tmp_path):
+    assert pack(tmp_path, PLAIN.replace("a,", "буфер,").encode("cp1251")) == 0
+    assert (tmp_path / "out.csv").read_bytes() == PACKED.replace("a,", "буфер,").encode("cp1251")

@@ -8,6 +8,7 @@ from cluster import dask_cluster, task
 from support import ROOT
 
 from accc.driver.workers import open_workers
+from accc.driver.workers.cluster import check_versions
 from accc.runtime.errors import Error, UnavailableError
 
 
@@ -52,3 +53,13 @@ def test_a_cluster_that_is_not_there(monkeypatch):
     for address in ("", "nonsense://x"):
         with pytest.raises(Error, match="such as tcp"), open_workers(address):
             pass
+
+
+@pytest.mark.parametrize("package", ["dask", "distributed", "python"])
+def test_a_version_mismatch_is_named(package):
+    ours = {"packages": {"dask": "2026.1.0", "distributed": "2026.1.0", "python": "3.11.4.final"}}
+    patched = {"packages": ours["packages"] | {"python": "3.11.9.final"}}
+    check_versions({"client": ours, "scheduler": patched, "workers": {"a": ours}})
+    other = {"packages": ours["packages"] | {package: "3.12.0"}}
+    with pytest.raises(UnavailableError, match="Dask version mismatch: the worker a has"):
+        check_versions({"client": ours, "scheduler": ours, "workers": {"a": other}})

@@ -72,8 +72,8 @@ class Linear(Mapping):
             (("k", extents["k"]),),
             (tiles.operand(extents, "mk", 1, 1), tiles.operand(extents, "nk", 1, 2)),
             (tiles.operand(extents, "n", 4, 0),),
-            accumulator_width=4,
-            result_width=4 * (_rescaling(layer)[1] != 1),  # room for a copy, to multiply by adding
+            accumulator_width=4 if _rescaling(layer)[1] == 1 else 8,  # with a copy, for `_scale`
+            result_width=0,
             store_width=1,
             multiples=(("n", BLOCK), ("k", BLOCK)),
             spills=False,  # a store keeps only the low bytes

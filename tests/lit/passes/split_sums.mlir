@@ -1,7 +1,7 @@
 // RUN: accc-opt %s -p nn-split-sums --seed-weights --split-input-file | filecheck %s
 
 func.func @main(%x: tensor<2x8192xf32>) -> tensor<2x1xf32> {
-  %y = nn.reduce add %x over [1] in f32 : tensor<2x1xf32>
+  %y = nn.reduce add %x axes [1] in f32 : tensor<2x1xf32>
   func.return %y : tensor<2x1xf32>
 }
 
@@ -12,7 +12,7 @@ func.func @main(%x: tensor<2x8192xf32>) -> tensor<2x1xf32> {
 
 // A maximum loses nothing, however long it is.
 func.func @main(%x: tensor<2x8192xf32>) -> tensor<2x1xf32> {
-  %y = nn.reduce max %x over [1] in f32 : tensor<2x1xf32>
+  %y = nn.reduce max %x axes [1] in f32 : tensor<2x1xf32>
   func.return %y : tensor<2x1xf32>
 }
 
