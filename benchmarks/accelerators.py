@@ -124,7 +124,8 @@ def operators(arguments: argparse.Namespace) -> None:
             stages[step] = module.clone(), Weights(weights.used_by(module))
 
         with tempfile.TemporaryDirectory() as folder:
-            compile_observed(Observer(after=keep), model, folder, target, settings | QUICK)
+            made = compile_observed(Observer(after=keep), model, folder, target, settings | QUICK)
+            assert made.report["offloads"][target], f"{name} stayed on the host"
             session = accc.runtime.load(folder)
         random, errors = np.random.default_rng(2), []
         for _ in range(SAMPLES):

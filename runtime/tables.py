@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
@@ -21,6 +21,7 @@ _GROUPED = r"[+-]?[1-9][0-9]{0,2}%s[0-9]{3}"
 class Row:
     line: int
     cells: list[str]
+    separator: str
 
     @property
     def names(self) -> list[str]:
@@ -63,10 +64,10 @@ def _split(text: str, separator: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     for row in reader:
         cells = [cell.strip().strip("\ufeff\u200b\x1a") for cell in row]
-        # An id may start with # too, but then numbers follow it.
-        comment = cells and cells[0].startswith(("#", "```"))
+        # An id may start with # too, but then numbers follow it. So does a spreadsheet's error.
+        comment = cells and re.match(r"```|#(?![A-Z/0]+[!?]$|N/A$)", cells[0])
         if any(cells) and not (comment and not any(x.isdigit() for x in cells[1:])):
-            yield Row(reader.line_num, cells)
+            yield Row(reader.line_num, cells, separator)
 
 
 def records(path: Path, header: Row, rows: Iterator[Row]) -> Iterator[Row]:
@@ -79,7 +80,7 @@ def records(path: Path, header: Row, rows: Iterator[Row]) -> Iterator[Row]:
                 f"and the header has {width}"
             )
         if row.names != header.names:  # files that were joined repeat it
-            yield Row(row.line, [*row.cells, *[""] * width][:width])
+            yield replace(row, cells=[*row.cells, *[""] * width][:width])
 
 
 def _ascii(cell: str) -> str:
@@ -93,10 +94,13 @@ def _ambiguous(column: str, cell: str) -> Error:
     )
 
 
-def whole_number(column: str, cell: str) -> int:
+def whole_number(column: str, cell: str, separator: str = "") -> int:
+    """A file that commas separate has no decimal comma, and one with semicolons usually has."""
     text = _ascii(cell)
-    if re.fullmatch(_GROUPED % "[.,]", text) and ("." in text or text.endswith("000")):
-        raise _ambiguous(column, cell)
+    if re.fullmatch(_GROUPED % "[.,]", text):
+        whole = text.endswith("000")
+        if (whole and separator != ",") if "," in text else (whole or separator != ";"):
+            raise _ambiguous(column, cell)
     if re.fullmatch(r"[+-]?[1-9][0-9]{0,2}([ _'\xa0\u202f,.])[0-9]{3}(\1[0-9]{3})*", text):
         return int(re.sub(r"[^-0-9]", "", text))
     if re.fullmatch(r"[+-]?[0-9]{1,19}([.,]0+)?", text):

@@ -68,7 +68,7 @@ def _read(path: Path, target: Target) -> list[tuple[str, dict[str, float]]]:
         if design.lower() in ("", "best"):
             raise Error(f"{where}: expected a design's ID")
         values = {
-            name: _measurement(f"{where}: {name}", row.cells[i], name in RESOURCES, commas)
+            name: _measurement(f"{where}: {name}", row, i, name in RESOURCES, commas)
             for name, i in columns.items()
             if row.cells[i]
         }
@@ -95,10 +95,11 @@ def _check_columns(path: Path, names: Sequence[str]) -> None:
             _log.info("the column %r of %s is not used", name, path)
 
 
-def _measurement(where: str, cell: str, is_count: bool, commas: bool) -> float:
+def _measurement(where: str, row: tables.Row, column: int, is_count: bool, commas: bool) -> float:
     """Quartus groups a count's thousands with commas, and may give a fraction of an ALM."""
+    cell = row.cells[column]
     if is_count and not re.search(r"[.,][0-9]{1,2}$|[eE]", cell):
-        value = float(tables.whole_number(where, cell))
+        value = float(tables.whole_number(where, cell, row.separator))
     else:
         value = tables.real_number(where, cell, points_may_group=commas)
     if value <= 0:

@@ -59,7 +59,7 @@ def read_table(path: Path) -> BufferTable:
         given = dict(zip(roles, row.cells, strict=True))
         try:
             numbers = {
-                name: tables.whole_number(name, given[name])
+                name: tables.whole_number(name, given[name], row.separator)
                 for name in ("lower", "upper", "size", "alignment", "offset")
                 if name in _REQUIRED or given.get(name)
             }

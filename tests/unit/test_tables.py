@@ -46,3 +46,16 @@ def test_utf16_is_named(tmp_path):
     (path := tmp_path / "trace.csv").write_text(TRACE, "utf-16")
     with pytest.raises(Error, match="UTF-16"):
         read_trace(path)
+
+
+def test_the_separator_tells_which_mark_groups():
+    assert tables.whole_number("size", "171,000", ",") == 171000
+    assert tables.whole_number("size", "2.048", ";") == 2048
+    with pytest.raises(Error, match="write 171000"):
+        tables.whole_number("size", "171.000", ";")
+
+
+def test_a_spreadsheets_error_is_no_comment(tmp_path):
+    (path := tmp_path / "trace.csv").write_text("#DIV/0!" + TRACE[1:])
+    with pytest.raises(Error, match="line 1"):
+        read_trace(path)

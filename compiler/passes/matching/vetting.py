@@ -25,8 +25,8 @@ from accc.runtime.numbers.spec import Spec
 from accc.runtime.offload.operations import holder
 
 _ONLY_ROUNDING = ("linear", "conv2d", "pool_rows")
-# The largest relative error of one run, and of one row in it.
-_RUN_ERROR, _ROW_ERROR = 0.2, 0.5
+# The largest relative error of all runs together, of one run, and of one row in it.
+_ERROR, _RUN_ERROR, _ROW_ERROR = 0.15, 0.35, 0.5
 # Runs are simulated side by side while their work stays within this.
 _WORK_AT_ONCE, _MOST_AT_ONCE = 2_000_000_000, 64
 
@@ -74,7 +74,9 @@ def _values(
 
 
 def _excessive_error(actual: Array, expected: Array) -> float:
-    """The error of the worst run or row, if that is over its limit, and else 0."""
+    """The first error that is over its limit, or else 0."""
+    if (total := relative_error(actual, expected)) > _ERROR:
+        return total
     if (worst := max(map(relative_error, actual, expected))) > _RUN_ERROR:
         return worst
     errors, sizes = (np.linalg.norm(x, axis=-1) for x in (actual - expected, expected))
