@@ -23,20 +23,20 @@ import numpy as np
 import onnxruntime
 
 import accc
-from accc.analysis.reference import reference
 from accc.dialects import nn, program
-from accc.dialects.calls import CallOp, DecodeOp
+from accc.dialects.accel.calls import CallOp, DecodeOp
 from accc.dialects.text import new_context
 from accc.dialects.weights import Weights, attach_weights
 from accc.driver.compile import Observer, compile_observed
-from accc.frontend.onnx_importer import import_onnx
-from accc.passes.fold_scales import FoldScalesPass
-from accc.passes.match import MatchPass
-from accc.passes.simplify import SimplifyPass
+from accc.frontend.onnx.importer import import_onnx
+from accc.passes.nn.fold_scales import FoldScalesPass
+from accc.passes.nn.simplify import SimplifyPass
+from accc.passes.offload.match import MatchPass
 from accc.runtime.deviation import relative_error
 from accc.runtime.numbers.spec import Spec
 from accc.runtime.offload.operations import OPERATIONS
 from accc.targets import load_target
+from accc.tools.reference import reference
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import networks

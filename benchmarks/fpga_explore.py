@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from accc.analysis.recalibrate import untiled
 from accc.passes.fpga.network import Network
-from accc.passes.fpga.platform import board_of, model_of
 from accc.scheduling.fpga.explore import Survey
 from accc.targets import load_target
+from accc.targets.fpga.platform import board_of, model_of
+from accc.tools.recalibrate import untiled
 
 
 def describe(title, candidate, winner):

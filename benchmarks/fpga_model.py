@@ -20,16 +20,16 @@ import numpy as np
 from spector import KERNELS
 from t2sp import engine_layer
 
-from accc.passes.fpga import engine_nest
-from accc.passes.fpga.hardware import Hardware
-from accc.passes.fpga.layer_table import LayerTable
-from accc.passes.fpga.platform import board_of
-from accc.passes.fpga.read_tree import read_tree
 from accc.scheduling.fpga.board import RESOURCES
 from accc.scheduling.fpga.fit import fit
 from accc.scheduling.fpga.model import SHIPPED, Model
 from accc.scheduling.fpga.tree import Forest
 from accc.targets import load_target
+from accc.targets.fpga import engine_nest
+from accc.targets.fpga.hardware import Hardware
+from accc.targets.fpga.layer_table import LayerTable
+from accc.targets.fpga.platform import board_of
+from accc.targets.fpga.read_tree import read_tree
 
 DATA = Path(os.environ.get("ACCC_DATA", Path(__file__).parents[2] / "shared" / "data"), "fpga")
 BOARD = board_of(load_target("stratix5"))

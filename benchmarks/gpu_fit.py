@@ -4,9 +4,9 @@
     python benchmarks/gpu_fit.py fit TIMES.jsonl
 
 Measuring needs a GPU, and adds to the file. It times promising and random configurations of layers
-of common networks and of seeded random layers. Fitting needs none. It prints the constants, and the
-time of the configuration with the best estimate over the best measured one, for layers that were
-left out of the fit as well.
+of common networks and of seeded random layers. Fitting needs none. It prints the constants, as
+the files in `compiler/targets/cuda/costs/` hold them, and the time of the configuration with the
+best estimate over the best measured one, for layers that were left out of the fit as well.
 """
 
 import argparse
@@ -29,15 +29,16 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import accc
+from accc.dialects.looptree.contraction import matrix_roles
 from accc.dialects.looptree.operator import Operator
 from accc.driver.workers import Paths, open_workers
-from accc.passes.contraction import matrix_roles
-from accc.passes.gpu import blocked, families, few_rows, hopper, tiled
-from accc.passes.gpu.family import CYCLES_PER_SECOND, Candidate
-from accc.passes.gpu.matrix import Sizes, as_matrix
-from accc.passes.gpu.planes import Plane
-from accc.passes.tile_gpu import TileGpuPass
-from accc.targets.gpu import Gpu
+from accc.passes.cuda import blocked, families, few_rows, hopper, tiled
+from accc.passes.cuda.family import CYCLES_PER_SECOND, Candidate
+from accc.passes.cuda.matrix import Sizes, as_matrix
+from accc.passes.cuda.tile_gpu import TileGpuPass
+from accc.targets.cuda.costs import costs_of
+from accc.targets.cuda.gpu import Gpu
+from accc.targets.cuda.planes import Plane
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from layers import Conv
@@ -278,7 +279,7 @@ def timed(layer: Layer, rows: list[dict[str, Any]]) -> Iterator[Timed]:
 
     def estimate(family: Any, config: dict[str, Any], costs: Any) -> float:
         if family is hopper:
-            tile = hopper.Tile(**{k: v for k, v in config.items() if k != "kernel"})
+            tile = hopper.Tile.of(config)
             return hopper.cycles(tile, sizes, GPU, costs)
         if family is few_rows:
             return few_rows.cycles(config, sizes, density, GPU, costs)
@@ -286,11 +287,11 @@ def timed(layer: Layer, rows: list[dict[str, Any]]) -> Iterator[Timed]:
 
     for name, family in FAMILIES.items():
         if own := [x for x in rows if x["config"]["kernel"] == name]:
-            compensated = own[0]["config"].get("unit") == hopper.COMPENSATED
+            table = name + "_3xtf32" * (own[0]["config"].get("unit") == hopper.TF32X3)
             yield Timed(
                 layer,
                 family,
-                hopper.COMPENSATED_COSTS if compensated else family.Costs(),
+                getattr(costs_of(GPU), table),
                 np.array([x["seconds"] for x in own]) * CYCLES_PER_SECOND,
                 lambda c, f=family, own=own: np.array([estimate(f, x["config"], c) for x in own]),
             )
@@ -335,7 +336,7 @@ def fit(arguments: argparse.Namespace) -> None:
         halves = layers[::2], layers[1::2]
         held = np.concatenate([regrets(b, fitted(a, start)) for a, b in (halves, halves[::-1])])
         costs = fitted(layers, start)
-        print("".join(f"    {k}: float = {v:.3g}\n" for k, v in asdict(costs).items()), end="")
+        print("".join(f"{k} = {v:.3g}\n" for k, v in asdict(costs).items()), end="")
         errors = np.concatenate([np.log(x.estimate(costs) / x.cycles) for x in layers])
         print(f"{len(errors)} times of {len(layers)} layers, mean error {abs(errors).mean():.1%}")
         for label, each in (

@@ -26,7 +26,7 @@ import torchvision
 from torch.fx.experimental.optimization import fuse
 
 import accc
-from accc.analysis.reference import reference
+from accc.tools.reference import reference
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import networks

@@ -25,8 +25,8 @@ import onnx
 from onnx import compose, numpy_helper
 
 import accc
-from accc.analysis.reference import reference
 from accc.runtime.deviation import relative_error
+from accc.tools.reference import reference
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import networks

@@ -49,7 +49,7 @@ def peak() -> float:
 
 def measure(path: str) -> None:
     import accc
-    from accc.frontend.onnx_importer import import_onnx
+    from accc.frontend.onnx.importer import import_onnx
 
     before, start = peak(), time.process_time()
     import_onnx(path)

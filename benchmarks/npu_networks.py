@@ -3,7 +3,7 @@
     python benchmarks/npu_networks.py [--networks resnet18 resnet50] [--buffers 64KiB 512KiB]
 
 The peer of the simulator is onnxruntime, on the same image and cores. The peer of COSMA is the
-default order with greedy eviction, on the same menus of tilings.
+default order with greedy eviction, on the same pareto_sets of tilings.
 """
 
 import argparse

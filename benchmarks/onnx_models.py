@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import accc
-from accc.analysis.reference import reference
 from accc.runtime.data import random_inputs
 from accc.runtime.deviation import relative_error
+from accc.tools.reference import reference
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import networks

@@ -26,7 +26,7 @@ import accc
 from accc.dialects import program
 from accc.driver.tuning import building, candidates
 from accc.driver.tuning.bench import write_layer
-from accc.driver.tuning.configure import Layer
+from accc.passes.looptree.configure import Layer
 from accc.tuning.history import Store
 from accc.tuning.task import canonical
 from accc.tuning.tuner import Tuner

@@ -24,14 +24,14 @@ from statistics import median
 
 import numpy as np
 
-from accc.pruning import store
-from accc.pruning.history import WAYS, adapt
-from accc.pruning.loading import read_network
-from accc.pruning.problem import Problem
-from accc.pruning.reward import Scorer
-from accc.pruning.samples import read_samples
-from accc.pruning.search import AgentSearch, new_search
-from accc.pruning.states import View
+from accc.tools.prune import store
+from accc.tools.prune.history import WAYS, adapt
+from accc.tools.prune.loading import read_network
+from accc.tools.prune.problem import Problem
+from accc.tools.prune.reward import Scorer
+from accc.tools.prune.samples import read_samples
+from accc.tools.prune.search import AgentSearch, new_search
+from accc.tools.prune.states import View
 
 VISION = Path(os.environ.get("ACCC_DATA", Path(__file__).parents[2] / "shared" / "data"), "vision")
 
@@ -117,7 +117,7 @@ def work(task: Task, deadline: float) -> None:
     earlier = [store.read_run(task.source.folder)[1]] if task.source else []
     lessons = adapt(view, earlier, VARIANTS.get(task.variant, ()))
     search = new_search("random" if task.variant == "random" else "ddpg", view, task.seed, lessons)
-    run = store.Run(task.folder, view, {"pattern": "channels"}, problem.reward)
+    run = store.Run(task.folder, view, {"pattern": "channels"})
     for _ in problem.explore(search, run, task.episodes):
         if time.time() > deadline:
             return

@@ -20,9 +20,9 @@ import onnx
 from PIL import Image
 from prune_cifar import HEADING, measure
 
-from accc.pruning.execution import Stepper
-from accc.pruning.loading import read_network
 from accc.runtime.formats import Array
+from accc.tools.prune.execution import Stepper
+from accc.tools.prune.loading import read_network
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import networks

@@ -15,8 +15,8 @@ import onnx
 from onnx import helper
 
 import accc
-from accc.analysis.reference import reference, reference_runner
 from accc.runtime.deviation import relative_error
+from accc.tools.reference import reference, reference_runner
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import networks

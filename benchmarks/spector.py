@@ -131,7 +131,7 @@ def matmul(knobs, size=1024):
             with d.loops(*items("y", "x"), *inner):
                 d.add(lt.ContractOp, inputs=[a_tile, b_tile], target=sums)
             d.add(lt.BarrierOp)
-        with d.inside(reduction.finish), d.loops(*items("y", "x"), *owned):
+        with d.inside(reduction.epilogue), d.loops(*items("y", "x"), *owned):
             d.copy(sums, out)
     return d.nest
 
@@ -167,7 +167,7 @@ def fir(knobs, filters=64, samples=4096, taps=32):
             reduction = d.accumulate(sums)
             with d.inside(reduction.body), d.loops(*_unrolled_by("k", inner)):
                 d.add(lt.ContractOp, inputs=[window, weights], target=sums)
-            with d.inside(reduction.finish), d.loops(("t", 1, "unrolled")):
+            with d.inside(reduction.epilogue), d.loops(("t", 1, "unrolled")):
                 d.copy(sums, out)
     return d.nest
 

@@ -8,10 +8,10 @@ from xdsl.ir import Block
 from accc.dialects.attributes import tensor_type
 from accc.dialects.index import Index
 from accc.dialects.looptree.operator import MAC, Access, Operator
-from accc.passes.fpga import products
-from accc.passes.fpga.engine_nest import EngineLayer
 from accc.runtime.scalar import Body
 from accc.scheduling.fpga.engine import Tiling
+from accc.targets.fpga import products
+from accc.targets.fpga.engine_nest import EngineLayer
 
 # A tile is this many times the array in each direction.
 INTERLEAVE = 32

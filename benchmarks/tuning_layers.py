@@ -8,11 +8,11 @@ from pathlib import Path
 import onnx
 
 import accc
+from accc.backends.backend import Options, pipeline_for
 from accc.dialects.text import new_context
-from accc.driver.pipelines import Options, pipeline_for
 from accc.driver.source import open_source
 from accc.driver.tuning.bench import Bench, open_bench
-from accc.driver.tuning.configure import Layer, layers_of
+from accc.passes.looptree.configure import Layer, layers_of
 from accc.targets import load_target
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 from tuning_layers import Lowered, networks
 
-from accc.driver.tuning.configure import Layer
+from accc.passes.looptree.configure import Layer
 from accc.tuning import search
 from accc.tuning.history import Store
 from accc.tuning.strategies.guided import Guided

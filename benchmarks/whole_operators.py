@@ -21,14 +21,14 @@ import onnx
 from npu_runs import compile_and_run
 from random_graphs import FAMILIES, random_graph
 
+from accc.backends.backend import Options, pipeline_for
 from accc.dialects import program
 from accc.dialects.text import new_context
 from accc.dialects.weights import attach_weights
-from accc.driver.pipelines import Options, pipeline_for
-from accc.frontend.onnx_importer import import_onnx
+from accc.frontend.onnx.importer import import_onnx
 from accc.scheduling import cosma
 from accc.scheduling.cosma.greedy import EVICTIONS, baseline
-from accc.scheduling.cosma.menus import menus_of
+from accc.scheduling.cosma.pareto_sets import pareto_sets_of
 from accc.scheduling.cosma.validate import validate
 from accc.targets import load_target
 
@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--names", nargs="+")
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS)
     parser.add_argument("--simulate", nargs="+", choices=BUDGETS, default=[])
-    parser.add_argument("--effort", type=int, default=load_target("npu").settings["effort"])
+    parser.add_argument("--effort", type=int, default=load_target("npu").settings.effort)
     arguments = parser.parse_args()
     light, effort = arguments.suite == "light", arguments.effort
     headings = ["Graph", "Operators", "Weights", "Budget", "Bytes", "Non-compulsory", "Bound"]
@@ -100,16 +100,16 @@ def main() -> None:
                     solution = cosma.solve(problem, effort)
                     moved, least = solution.traffic, solution.lower_bound
                     seconds = time.process_time() - start + shared
-                menus = menus_of(problem)
+                pareto_sets = pareto_sets_of(problem)
                 others = [
-                    validate(problem, baseline(problem, menus, order, eviction))
-                    for order in (range(len(menus)), sizes.order)
+                    validate(problem, baseline(problem, pareto_sets, order, eviction))
+                    for order in (range(len(pareto_sets)), sizes.order)
                     for eviction in EVICTIONS
                 ]
                 assert moved <= min(others)
                 figures = moved, least, min(others), max(others)
                 own, bound, best, worst = (n - compulsory(problem) for n in figures)
-                cells = [label, len(menus), weights, budget]
+                cells = [label, len(pareto_sets), weights, budget]
                 cells[-1] += "" if sizes.exact or budget == "minimum" else " (not proven least)"
                 cells += [f"{n:,}" for n in (problem.capacity, own, bound, best, worst)]
                 print(f"| {' | '.join(map(str, cells))} | {seconds:.1f} |", flush=True)

@@ -1,6 +1,5 @@
 """What a target's Python file uses to describe an accelerator: its ILA and its mappings."""
 
-from accc.passes.offload.mapping import Accelerator, Driver, Layer, Mapping, arranged, part
 from accc.runtime.ila.control import Field, Peek, choose, count
 from accc.runtime.ila.datapath import (
     ADDRESS,
@@ -33,6 +32,7 @@ from accc.runtime.ila.language import (
     Tile,
     Write,
 )
+from accc.targets.offload.mapping import Accelerator, Driver, Layer, Mapping, arranged, part
 
 __all__ = [
     "ADDRESS",

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.irdl import OptionalDef, VariadicDef
 
-from accc.driver.pipelines import Options, pipeline_for
+from accc.backends.backend import Options, pipeline_for
 from accc.passes.registry import DIALECTS, PASSES
 from accc.targets import builtin_names, load_target
 

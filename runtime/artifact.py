@@ -23,6 +23,12 @@ REPORT = "report.json"
 
 # Text that users may change by hand. Every other file must keep its recorded digest.
 EDITABLE_SUFFIXES = (".mlir", ".cu", ".cuh", ".cl")
+# What release 0.1.0 wrote for a back end's name, in manifests, target files and IR.
+RELEASED_NAMES = {"npu": "ila"}
+
+
+def backend_named(stored: str) -> str:
+    return next((name for name, old in RELEASED_NAMES.items() if old == stored), stored)
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
         version = manifest["format_version"]
+        if "backend" in manifest:
+            manifest["backend"] = backend_named(manifest["backend"])
         if version > FORMAT_VERSION:
             raise Error(
                 f"{folder} has format version {version}, and this accc reads up to "

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from accc.runtime.errors import Error
-from accc.runtime.files import write_atomically
+from accc.runtime.files import try_lock, write_atomically
 
 # For how long an entry that another process is making is awaited. That one may be suspended.
 _WAIT_SECONDS = 30.0
@@ -46,15 +46,10 @@ def _turn(path: Path) -> Iterator[None]:
     """Wait for whoever is making the entry. Without locks, it is only made twice."""
     lock, deadline = path.with_suffix(".lock"), time.monotonic() + _WAIT_SECONDS
     with ExitStack() as stack:
-        with suppress(OSError, ImportError):
-            import fcntl
-
+        with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(lock.open("a"))
-            while time.monotonic() < deadline:
-                with suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
+            while try_lock(file) is False and time.monotonic() < deadline:
                 time.sleep(0.02)
         try:
             yield

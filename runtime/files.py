@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 from accc.runtime.errors import Error
 
@@ -81,3 +82,16 @@ def signed(command: str, content: bytes) -> bytes:
 def is_signed(command: str, path: Path) -> bool:
     found = path.read_bytes()
     return found == signed(command, found.partition(b"\n")[2])
+
+
+def try_lock(file: IO[Any]) -> bool | None:
+    """Lock an open file until it is closed. False if another holds it, None without locks."""
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except (ImportError, OSError):
+        return None
+    return True

@@ -5,7 +5,6 @@ from importlib import import_module
 from pathlib import Path
 
 from accc.runtime.artifact import Artifact, damaged
-from accc.runtime.discovery import modules_of
 from accc.runtime.errors import Error
 from accc.runtime.session import Session
 
@@ -19,15 +18,15 @@ def load(folder: str | os.PathLike[str]) -> Session:
             f"`accc {Path(folder, f'{stage}.mlir')} -o DIR`"
         )
     try:
-        session: Session = _session_class(artifact.manifest["backend"])(artifact)
+        session: Session = session_class(artifact.manifest["backend"])(artifact)
     except (KeyError, TypeError, ValueError, OSError) as error:
         raise damaged(artifact.folder, f"{type(error).__name__}: {error}") from error
     return session
 
 
-def _session_class(backend: str) -> type[Session]:
+def session_class(backend: str) -> type[Session]:
     """Each back end has a subpackage here, whose `session` module names its class as SESSION."""
-    if backend not in modules_of("accc.runtime") or not Path(__file__).with_name(backend).is_dir():
+    if backend not in (path.parent.name for path in Path(__file__).parent.glob("*/session.py")):
         raise ValueError(f"this version of accc has no back end {backend!r}")
     kind: type[Session] = import_module(f"accc.runtime.{backend}.session").SESSION
     return kind

@@ -19,15 +19,15 @@ from pathlib import Path
 import atheris
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-_OURS = ["accc.frontend", "accc.targets", "accc.cli.options", "accc.analysis.inputs"]
+_OURS = ["accc.frontend", "accc.targets", "accc.cli.options", "accc.tools.inputs"]
 with atheris.instrument_imports(include=[*_OURS, "accc.dialects.nn", "accc.runtime.artifact"]):
     import accc
-    from accc.analysis.inputs import read_inputs
     from accc.cli.options import parse_settings, parse_shapes
-    from accc.frontend.onnx_importer import import_onnx
-    from accc.frontend.onnx_ops import IMPORTERS
-    from accc.frontend.onnx_ops.einsum import parse_equation
+    from accc.frontend.onnx.importer import import_onnx
+    from accc.frontend.onnx.ops import IMPORTERS
+    from accc.frontend.onnx.ops.einsum import parse_equation
     from accc.targets import load_target
+    from accc.tools.inputs import read_inputs
 
 import numpy as np  # noqa: E402
 import onnx  # noqa: E402

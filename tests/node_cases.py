@@ -14,10 +14,10 @@ import numpy as np
 import onnx
 
 import accc
-from accc.analysis.onnx_backend import AcccBackend
-from accc.analysis.reference import reference
-from accc.frontend import onnx_graph
-from accc.frontend.onnx_ops import IMPORTERS
+from accc.frontend.onnx import graph as onnx_graph
+from accc.frontend.onnx.ops import IMPORTERS
+from accc.tools.onnx_backend import AcccBackend
+from accc.tools.reference import reference
 
 
 def supported(nodes):

@@ -9,7 +9,7 @@ from networks import Graph
 from onnx import helper
 
 import accc
-from accc.analysis.reference import reference
+from accc.tools.reference import reference
 
 LAYERS = {}
 

@@ -11,10 +11,10 @@ import pytest
 from networks import Graph
 
 import accc
-from accc.analysis.reference import reference
 from accc.runtime.artifact import TensorSpec, read_manifest
 from accc.runtime.data import random_inputs
 from accc.runtime.deviation import relative_error
+from accc.tools.reference import reference
 
 ROOT = Path(__file__).parent.parent
 

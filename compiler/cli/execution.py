@@ -8,13 +8,13 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from accc.analysis.inputs import read_inputs
 from accc.cli.console import progress
 from accc.runtime import Error, Session, load
 from accc.runtime.artifact import read_manifest
 from accc.runtime.data import add_arrays, random_inputs
 from accc.runtime.files import Output
 from accc.runtime.formats import Array
+from accc.tools.inputs import read_inputs
 
 
 def run_folder(

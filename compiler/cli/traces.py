@@ -6,11 +6,12 @@ from pathlib import Path
 from accc.runtime import Error, Session
 from accc.runtime.artifact import read_manifest
 from accc.runtime.formats import Array
+from accc.runtime.loader import session_class
 from accc.runtime.offload.session import OffloadSession
 
 
 def check_trace_folder(program: Path, folder: Path) -> None:
-    if read_manifest(program)["backend"] != "offload":
+    if not issubclass(session_class(read_manifest(program)["backend"]), OffloadSession):
         raise Error("--trace needs a program for vta, flexasr, hlscnn or your own accelerator")
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

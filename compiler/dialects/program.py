@@ -1,7 +1,7 @@
 """What surrounds the ops of a program: its function, names, target and locations."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from xdsl.dialects.builtin import (
     ArrayAttr,
@@ -45,6 +45,8 @@ DEFAULTS = "accc.defaults"
 EMPTY = "accc.empty"
 # On an `nn` op: why it runs on the host.
 HOST = "accc.host"
+# On an op that `nn-quantize` added to convert to or from codes: their format.
+CONVERSION = "accc.conversion"
 # On an op, for the report: the number formats of its weights, accumulator and output.
 FORMATS = "accc.formats"
 # On a nest, for the report: the `nn` op that it computes, and that op's multiply-accumulates.
@@ -99,7 +101,12 @@ def from_attribute(attribute: Attribute | None) -> Any:
     raise PassFailedException(f"expected text, a number, a list or a dictionary, not {attribute}")
 
 
-def note(op: Operation, key: str) -> Any:
+class Annotated(Protocol):
+    @property
+    def attributes(self) -> Mapping[str, Attribute]: ...
+
+
+def note(op: Annotated, key: str) -> Any:
     """An attribute as plain data, or None."""
     return from_attribute(op.attributes.get(key))
 

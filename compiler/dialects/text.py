@@ -11,13 +11,15 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from accc.dialects.accel import ACCEL
+from accc.dialects.cuda import CUDA
 from accc.dialects.looptree import LOOPTREE
 from accc.dialects.nn import NN
+from accc.dialects.released import upgrade
 
 
 def new_context() -> Context:
     ctx = Context()
-    for dialect in (Builtin, Func, NN, LOOPTREE, ACCEL):
+    for dialect in (Builtin, Func, NN, LOOPTREE, ACCEL, CUDA):
         ctx.load_dialect(dialect)
     return ctx
 
@@ -55,7 +57,8 @@ def to_text(op: Operation) -> str:
 
 
 def from_text(ctx: Context, text: str, name: str = "<text>") -> ModuleOp:
-    return _Parser(ctx, text, name).parse_module()
+    upgrade(module := _Parser(ctx, text, name).parse_module())
+    return module
 
 
 def diagnostic(error: Exception) -> str:

@@ -2,17 +2,40 @@
 
 import zlib
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
+from xdsl import irdl
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr, TensorType
 from xdsl.ir import Operation, SSAValue
+from xdsl.traits import Pure
 
-from accc.dialects import nn, program
-from accc.dialects.attributes import format_of, shape_of, tensor_type
+from accc.dialects import program
+from accc.dialects.attributes import (
+    format_of,
+    shape_of,
+    tensor_type,
+)
+from accc.dialects.syntax import ClauseOp
 from accc.runtime.artifact import read_weights
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array, numpy_type
+
+
+@irdl.irdl_op_definition
+class WeightOp(ClauseOp):
+    """A constant tensor. `handle` names its data in the weights file."""
+
+    name = "nn.weight"
+    handle = irdl.prop_def(StringAttr)
+    result = irdl.result_def(TensorType)
+    traits = irdl.traits_def(Pure())
+    SYNTAX: ClassVar[str] = "$handle"
+
+    def verify_(self) -> None:
+        shape_of(self.result)
+        format_of(self.result)
 
 
 class Weights:
@@ -33,20 +56,20 @@ class Weights:
         ):
             raise Error(f"{program.WEIGHTS} must name a file in the IR's own folder, not {name!r}")
         weights = Weights(read_weights(folder / name) if name else {}, seeded)
-        weights._taken.update(op.handle.data for op in module.walk() if isinstance(op, nn.WeightOp))
+        weights._taken.update(op.handle.data for op in module.walk() if isinstance(op, WeightOp))
         return weights
 
-    def add(self, array: Array) -> nn.WeightOp:
+    def add(self, array: Array) -> WeightOp:
         """A new op for `array`, under a new handle."""
         while (handle := f"w{self._next}") in self._taken:
             self._next += 1
         self._taken.add(handle)
         self._arrays[handle] = array
-        op = nn.WeightOp.make([tensor_type(array.shape, array.dtype.name)], handle=handle)
+        op = WeightOp.make([tensor_type(array.shape, array.dtype.name)], handle=handle)
         op.result.name_hint = handle
         return op
 
-    def of(self, op: nn.WeightOp) -> Array:
+    def of(self, op: WeightOp) -> Array:
         handle, shape, format = op.handle.data, shape_of(op.result), format_of(op.result)
         if handle not in self._arrays:
             if not self._seeded:
@@ -66,13 +89,13 @@ class Weights:
         return Weights(dict(self._arrays), self._seeded)
 
     def constant(self, value: SSAValue) -> Array | None:
-        return self.of(value.owner) if isinstance(value.owner, nn.WeightOp) else None
+        return self.of(value.owner) if isinstance(value.owner, WeightOp) else None
 
     def used_by(self, root: Operation) -> dict[str, Array]:
-        return {op.handle.data: self.of(op) for op in root.walk() if isinstance(op, nn.WeightOp)}
+        return {op.handle.data: self.of(op) for op in root.walk() if isinstance(op, WeightOp)}
 
     def drop_unused(self, root: Operation) -> None:
-        used = {op.handle.data for op in root.walk() if isinstance(op, nn.WeightOp)}
+        used = {op.handle.data for op in root.walk() if isinstance(op, WeightOp)}
         self._arrays = {handle: x for handle, x in self._arrays.items() if handle in used}
 
 

@@ -12,15 +12,17 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import DiagnosticException, PassFailedException
 
+from accc.backends.backend import TILED_STAGE, Options, Pipeline, pipeline_for
 from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.text import diagnostic, new_context, to_text
 from accc.dialects.weights import Weights, attach_weights
 from accc.driver.format_error import guessed_scales, measure
 from accc.driver.output import check_destination, publish
-from accc.driver.pipelines import Options, Pipeline, pipeline_for
 from accc.driver.source import Source, UpstreamModule, ir_path, open_source
-from accc.frontend.onnx_file import Model
+from accc.driver.tuning import bench, programs
+from accc.frontend.onnx.file import Model
+from accc.passes.looptree.configure import Budget
 from accc.report.build import build_report
 from accc.report.page import PAGE, to_html
 from accc.runtime import artifact
@@ -88,14 +90,17 @@ def compile_observed(
         raise Error(f"{folder} holds {text.name} and its weights, which would be lost; change -o")
     observer.step("import")
     source = open_source(ctx, model, target, settings or {}, shapes, outputs)
-    module, pipeline = source.module, pipeline_for(source.target, Options(calibrate, tune))
+    budget = None if tune is None else Budget(tune, bench.open_bench, programs.open_programs)
+    module, pipeline = source.module, pipeline_for(source.target, Options(calibrate, budget))
     module.attributes[program.TARGET] = program.to_attribute(source.target.describe())
     module.attributes[program.WEIGHTS] = program.to_attribute(artifact.WEIGHTS)
     manifest = {"backend": source.target.backend, "target": source.target.describe()}
     try:
-        stages, last = _stages(pipeline, source.stage, emit), list(pipeline.stages)[-1]
-        if tune and pipeline.tuning and last not in stages:
-            raise Error(f"--tune acts on the stage {last!r}, which this compilation does not run")
+        stages = _stages(pipeline, source.stage, emit)
+        if tune and TILED_STAGE not in stages:
+            raise Error(
+                f"--tune acts on the stage {TILED_STAGE!r}, which this compilation does not run"
+            )
         _lower(ctx, source, stages, pipeline, observer, calibrate)
         manifest |= _signature(module)
         observer.step("emit")
@@ -155,6 +160,11 @@ def _lower(
     module = source.module
     attach_weights(ctx, source.weights)
     observer.after("import", module, source.weights)
+    names = list(pipeline.stages)
+    if pipeline.resources and source.stage in names[names.index(TILED_STAGE) :]:
+        pipeline.resources.check(module)
+    if pipeline.completion and source.stage == names[-1]:
+        pipeline.completion.apply(ctx, module)
     for stage in stages:
         for each in pipeline.stages[stage]:
             observer.step(each.name)
@@ -168,6 +178,8 @@ def _lower(
             if each is pipeline.stages[stage][-1]:
                 module.attributes[program.STAGE] = program.to_attribute(stage)
             observer.after(each.name, module, source.weights)
+        if pipeline.resources and stage == TILED_STAGE:
+            pipeline.resources.check(module)
     module.verify()
 
 

@@ -15,14 +15,14 @@ from xdsl.dialects.func import ReturnOp
 from xdsl.ir import SSAValue
 
 from accc.dialects import nn, program
+from accc.dialects.accel.calls import CallOp
 from accc.dialects.attributes import shape_of
-from accc.dialects.calls import CallOp
+from accc.dialects.nn.evaluation import Evaluator, Override, input_specs, tensor_ops, work_of
+from accc.dialects.nn.masks import MASK
 from accc.dialects.nn.samples import MixesSamples, Samples
 from accc.dialects.weights import Weights
 from accc.frontend.batches import samples_of
-from accc.passes.calibration import calibration_feeds, recorded
-from accc.passes.evaluation import Evaluator, Override, input_specs, tensor_ops, work_of
-from accc.passes.masks import MASK
+from accc.passes.nn.calibration import calibration_feeds, recorded
 from accc.runtime.data import drawn
 from accc.runtime.deviation import relative_error
 from accc.runtime.errors import Error

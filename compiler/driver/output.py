@@ -9,12 +9,12 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from accc import __version__
 from accc.runtime import artifact
 from accc.runtime.errors import Error
-from accc.runtime.files import Output
+from accc.runtime.files import Output, try_lock
 from accc.runtime.formats import Array
 
 _AT_FDCWD = -100
@@ -94,25 +94,15 @@ def _scratch_beside(folder: Path) -> Iterator[Path]:
     for lock in folder.parent.glob(f"{_SCRATCH}*/{_LOCK}"):
         # After a kill between the two renames of `_swap`, `old` is the only copy of the output.
         with suppress(OSError), lock.open("rb") as file:
-            if _try_lock(file) and not lock.with_name("old").exists():
+            if try_lock(file) and not lock.with_name("old").exists():
                 shutil.rmtree(lock.parent)
     with (
         tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder.parent) as scratch,
         Path(scratch, "unlocked").open("wb") as file,
     ):
-        if _try_lock(file):
+        if try_lock(file):
             Path(scratch, "unlocked").rename(Path(scratch, _LOCK))
         yield Path(scratch)
-
-
-def _try_lock(file: IO[bytes]) -> bool:
-    try:
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (ImportError, OSError):  # it is held, or the system has no locks
-        return False
-    return True
 
 
 def _write(

@@ -11,16 +11,16 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
+from accc.backends.backend import PORTABLE_STAGE
 from accc.dialects import program
 from accc.dialects.attributes import shape_of
 from accc.dialects.nn.samples import MixesSamples
 from accc.dialects.text import diagnostic, from_text
 from accc.dialects.weights import Weights
-from accc.driver.pipelines import PORTABLE_STAGE
 from accc.frontend.batches import samples_of
 from accc.frontend.linalg import import_linalg
-from accc.frontend.onnx_file import Model
-from accc.frontend.onnx_importer import import_onnx
+from accc.frontend.onnx.file import Model
+from accc.frontend.onnx.importer import import_onnx
 from accc.runtime.errors import Error
 from accc.targets import Target, load_target
 
@@ -45,7 +45,7 @@ class Source:
 
     module: ModuleOp
     weights: Weights
-    target: Target
+    target: Target[Any]
     stage: str | None
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from accc.dialects import program
-from accc.frontend.onnx_file import read_model, side_file
-from accc.frontend.onnx_graph import messages_in
+from accc.frontend.onnx.file import read_model, side_file
+from accc.frontend.onnx.graph import messages_in
 from accc.runtime import artifact
 from accc.runtime.errors import Error
 from accc.targets.loader import files_named_by

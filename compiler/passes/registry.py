@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 from xdsl.universe import Universe
 
 from accc.dialects.accel import ACCEL
+from accc.dialects.cuda import CUDA
 from accc.dialects.looptree import LOOPTREE
 from accc.dialects.nn import NN
 from accc.runtime.discovery import modules_of
@@ -17,14 +18,18 @@ T = TypeVar("T")
 
 
 def _passes(package: str) -> Iterator[type[ModulePass]]:
-    """Every named pass that a module of the package, or of its subpackages, defines."""
+    """Every named pass that a module of the package, or of its subpackages, defines.
+
+    One that is not `TEXTUAL` has options that no command line can give.
+    """
     for name in modules_of(package):
         module = import_module(f"{package}.{name}")
         if hasattr(module, "__path__"):
             yield from _passes(module.__name__)
         for value in vars(module).values():
             own = isinstance(value, type) and value.__module__ == module.__name__
-            if own and issubclass(value, ModulePass) and "name" in vars(value):
+            named = own and issubclass(value, ModulePass) and "name" in vars(value)
+            if named and getattr(value, "TEXTUAL", True):
                 yield value
 
 
@@ -32,6 +37,8 @@ def _factory(value: T) -> Callable[[], T]:
     return lambda: value
 
 
-DIALECTS: dict[str, Callable[[], Dialect]] = {d.name: _factory(d) for d in (NN, LOOPTREE, ACCEL)}
+DIALECTS: dict[str, Callable[[], Dialect]] = {
+    d.name: _factory(d) for d in (NN, LOOPTREE, ACCEL, CUDA)
+}
 PASSES = {kind.name: _factory(kind) for kind in _passes("accc.passes")}
 UNIVERSE = Universe(all_dialects=DIALECTS, all_passes=PASSES)

@@ -16,7 +16,7 @@ from accc.targets import Target
 
 def build_report(
     module: ModuleOp,
-    target: Target,
+    target: Target[Any],
     device: str,
     totals: Mapping[str, Any],
     counted: Mapping[Operation, Mapping[str, Any]],

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from accc.report.totals import Report, seconds_of, traffic_of
 from accc.report.units import is_number, metric, quantity, size
+from accc.runtime.integers import ceil_div
 
 T = TypeVar("T")
 Ticks = list[tuple[float, str]]
@@ -66,7 +67,7 @@ class _Scale:
         if self.log:
             powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
             steps = (1, 2, 5) if len(powers) < 5 else (1,)
-            candidates = [m * 10.0**p for p in powers[:: -(-len(powers) // 9)] for m in steps]
+            candidates = [m * 10.0**p for p in powers[:: ceil_div(len(powers), 9)] for m in steps]
             return [x for x in candidates if self.low <= x <= self.high]
         rough = (self.high - self.low) / most
         decade = 10.0 ** math.floor(math.log10(rough))

@@ -33,7 +33,7 @@ class _Outline:
             value = getattr(op, field)
             if isinstance(value, UnitAttr):
                 yield keyword
-            elif isinstance(value, Compact) and not isinstance(value, lt.MenuAttr):
+            elif isinstance(value, Compact) and not isinstance(value, lt.ParetoSetsAttr):
                 yield f"{keyword} {value.bare()}".strip()
             elif isinstance(value, SSAValue | Sequence) and value:
                 values = [value] if isinstance(value, SSAValue) else value

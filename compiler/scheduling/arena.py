@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from accc.runtime.integers import round_up
+
 
 def gaps(taken: Iterable[tuple[int, int]], capacity: int) -> list[tuple[int, int]]:
     """The free (address, size) pieces that the `taken` ones leave, from low addresses to high."""
@@ -33,7 +35,7 @@ class Block:
 
 def place(blocks: Sequence[Block], alignment: int) -> tuple[list[int], int]:
     """An offset for each block, and the size of the arena that holds them all."""
-    sizes = [-(-block.size // alignment) * alignment for block in blocks]
+    sizes = [round_up(block.size, alignment) for block in blocks]
     offsets = [0] * len(blocks)
     # Blocks that are always in use go first, end to end, and need no search.
     steps = min((b.first for b in blocks), default=0), max((b.last for b in blocks), default=0)

@@ -4,52 +4,62 @@ import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from importlib import import_module
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
-from accc.runtime.discovery import modules_of
+from accc.runtime.artifact import backend_named
 from accc.runtime.errors import Error, suggestion
+from accc.targets.cuda.settings import CudaSettings
+from accc.targets.fpga.settings import FpgaSettings
+from accc.targets.mlir.settings import MlirSettings
+from accc.targets.npu.settings import NpuSettings
+from accc.targets.offload import settings as offload
+from accc.targets.opencl.settings import OpenclSettings
+from accc.targets.settings import Settings
 
-_FOLDER = Path(__file__).parent
-_BACKENDS = "accc.targets.backends"
+_BACKENDS = Path(__file__).parent.with_name("backends")
 _ENTRY_POINTS = "accc.targets"
+SETTINGS: Mapping[str, type[Settings]] = {
+    kind.BACKEND: kind
+    for kind in (
+        *(CudaSettings, FpgaSettings, MlirSettings),
+        *(NpuSettings, offload.OffloadSettings, OpenclSettings),
+    )
+}
+
+S_co = TypeVar("S_co", bound=Settings, covariant=True)
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(Generic[S_co]):
     """`code` has the Python file of each accelerator that is not built in."""
 
     name: str
-    backend: str
-    settings: Mapping[str, Any]
+    settings: S_co
     code: Mapping[str, Path] = field(default_factory=dict, compare=False)
+
+    @property
+    def backend(self) -> str:
+        return self.settings.BACKEND
 
     def describe(self) -> dict[str, Any]:
         """Everything about the target, as a target file would say it."""
-        return {"name": self.name, "backend": self.backend, **self.settings}
+        return {"name": self.name, "backend": self.backend, **self.settings.as_dict()}
 
     @staticmethod
-    def from_description(description: Mapping[str, Any], origin: str) -> "Target":
+    def from_description(description: Mapping[str, Any], origin: str) -> "Target[Any]":
         given = {key.lower(): value for key, value in description.items()}
         if len(given) < len(description):
             raise Error(f"{origin} gives a key twice, in different letter cases")
         name, backend = str(given.pop("name", "custom")), str(given.pop("backend", "")).lower()
-        if backend not in (known := modules_of(_BACKENDS)):
-            raise Error(f"{origin} needs `backend = ...`; {suggestion(backend, known)}")
-        module = import_module(f"{_BACKENDS}.{backend}")
-        if hasattr(module, "defaults"):  # its settings depend on the target
-            defaults = module.defaults(given, lambda each: _read(builtin_file(each)))
-        else:
-            file = _read(builtin_file(module.DEFAULTS))
-            defaults = {key: file[key] for key in module.SETTINGS}
-        base = Target(name, backend, defaults).changed(defaults, origin)
-        return base.changed(given, origin)
+        if (kind := SETTINGS.get(backend_named(backend))) is None:
+            raise Error(f"{origin} needs `backend = ...`; {suggestion(backend, SETTINGS)}")
+        defaults = kind.defaults(given, lambda each: _read(builtin_file(each)))
+        return Target(name, defaults).changed(given, origin)
 
-    def changed(self, settings: Mapping[str, Any], origin: str) -> "Target":
-        module = import_module(f"{_BACKENDS}.{self.backend}")
-        parsers = module.parsers(self.settings) if hasattr(module, "parsers") else module.SETTINGS
-        values = dict(self.settings)
+    def changed(self, settings: Mapping[str, Any], origin: str) -> Self:
+        parsers, values = self.settings.parsers(), {}
         for given, value in settings.items():
             key = given.strip().lower()
             if key not in parsers:
@@ -61,22 +71,25 @@ class Target:
                 values[key] = parsers[key](value)
             except ValueError as error:
                 raise Error(f"{origin}: {key} cannot be {value!r}: {error}") from None
-        return replace(self, settings=values)
+        return replace(self, settings=self.settings.replaced(values))
 
-    def resolved(self) -> "Target":
-        """With what this machine has in the place of any `auto`."""
-        module = import_module(f"{_BACKENDS}.{self.backend}")
-        return replace(self, settings=getattr(module, "resolved", dict)(self.settings))
+    def resolved(self) -> Self:
+        return replace(self, settings=self.settings.resolved())
+
+
+@cache
+def _builtin_files() -> dict[str, Path]:
+    return {path.stem: path for path in _BACKENDS.glob("*/*.toml")}
 
 
 def builtin_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+    return sorted(_builtin_files())
 
 
 def builtin_file(name: str) -> Path:
     """The file of a target that is built in, or that a package has registered."""
     if name.lower() in builtin_names():
-        return _FOLDER / f"{name.lower()}.toml"
+        return _builtin_files()[name.lower()]
     from importlib.metadata import entry_points
 
     registered = {point.name.lower(): point for point in entry_points(group=_ENTRY_POINTS)}
@@ -108,9 +121,8 @@ def files_named_by(path: Path) -> list[Path]:
 
 def load_target(
     target: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
-) -> Target:
+) -> Target[Any]:
     """A named target, a target file, or several joined by commas, with some settings changed."""
-    offload = import_module(f"{_BACKENDS}.offload")
     name = os.fspath(target)
     is_file = name.lower() not in builtin_names() and os.path.isfile(name)
     if "," in name and not is_file:

@@ -10,7 +10,6 @@ from typing import Any
 
 from accc.runtime.errors import Error, suggestion
 from accc.runtime.numbers.spec import Spec
-from accc.targets.settings import Parsers
 
 FORMAT_VERSION = 1
 ROLES = ("weights", "activations", "accumulator")
@@ -128,7 +127,7 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _formats(value: object) -> list[str]:
+def format_entries(value: object) -> list[str]:
     """The content of the file, so that a compiled folder or emitted IR does not depend on it."""
     if isinstance(value, list | tuple):
         return NodeFormats.from_entries(value).entries()
@@ -142,10 +141,3 @@ def node_formats(settings: Mapping[str, Any]) -> NodeFormats:
     stored = settings["format"]
     defaults = NodeFormats(dict(zip(ROLES, (stored, stored, settings["accumulator"]), strict=True)))
     return NodeFormats.from_entries([*defaults.entries(), *settings["formats"]])
-
-
-SETTINGS: Parsers = {
-    "format": stored_format,
-    "accumulator": accumulator_format,
-    "formats": _formats,
-}

@@ -1,14 +1,47 @@
-"""How the values of settings are read from text."""
+"""The base of every back end's typed settings, and how their values are read from text."""
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, ClassVar, Self
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 # Key -> a function that checks a value and gives it in its normal form, or raises ValueError.
 Parsers = Mapping[str, Callable[[Any], Any]]
+
+
+def setting(parse: Callable[[Any], Any]) -> Any:
+    """A field of `Settings`."""
+    return field(metadata={"parse": parse})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keys of a target file, as fields. The built-in target `DEFAULTS` has their defaults."""
+
+    BACKEND: ClassVar[str]
+    DEFAULTS: ClassVar[str]
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any], read: Callable[[str], Mapping[str, Any]]) -> Self:
+        """The settings before a file that has `given` applies. `read` gives a built-in's file."""
+        file = read(cls.DEFAULTS)
+        return cls(**{x.name: x.metadata["parse"](file[x.name]) for x in fields(cls)})
+
+    def parsers(self) -> Parsers:
+        return {x.name: x.metadata["parse"] for x in fields(self)}
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def replaced(self, values: Mapping[str, Any]) -> Self:
+        return replace(self, **values)
+
+    def resolved(self) -> Self:
+        """With what this machine has in the place of any `auto`."""
+        return self
 
 
 def parse_size(value: object) -> int:
@@ -38,3 +71,7 @@ def one_of(*choices: str) -> Callable[[object], str]:
         return word
 
     return parse
+
+
+def flag(value: object) -> bool:
+    return one_of("true", "false")(value) == "true"

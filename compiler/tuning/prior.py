@@ -131,11 +131,11 @@ def _regress(space: Space, levels: Array, values: Array, level: float, wanted: A
         best = _SUPPORT // 3
         others = np.linspace(best, len(order) - 1, _SUPPORT - best).astype(int)
         order = np.concatenate([order[:best], order[others]])
-    support, reach = space.embed(levels[order]), np.float32(1 + len(space.parameters) / 4)
-    kernel = np.exp(-squared_distances(support, support) / reach) + 0.03 * np.eye(len(order))
+    support, length_scale = space.embed(levels[order]), np.float32(1 + len(space.parameters) / 4)
+    kernel = np.exp(-squared_distances(support, support) / length_scale) + 0.03 * np.eye(len(order))
     factors = np.linalg.solve(kernel, values[order] - level).astype(np.float32)
     parts = [
-        np.exp(-squared_distances(space.points[some], support) / reach) @ factors
+        np.exp(-squared_distances(space.points[some], support) / length_scale) @ factors
         for some in np.array_split(wanted, 1 + len(wanted) // 4096)
     ]
     predicted: Array = level + np.concatenate(parts).astype(np.float64)

@@ -26,28 +26,28 @@ _CONFIDENCE = 4
 
 
 @dataclass(frozen=True)
-class _Belief:
-    """The standard deviations of the three parts, and how far `g` reaches."""
+class _Hyperparameters:
+    """The standard deviations of the three parts, and the length scale of `g`."""
 
     weights: float
     alike: float
     own: float
-    reach: float
+    length_scale: float
 
 
 class Surrogate:
     def __init__(self, space: Space, prior: Prior) -> None:
         self._space, self._prior, self._mean = space, prior, prior.mean
         self._scaled = (prior.columns * np.sqrt(prior.weights)).astype(np.float32)
-        reach = 1 + len(space.parameters) / 4
+        length_scale = 1 + len(space.parameters) / 4
         if prior.names:
-            self._beliefs = [
-                _Belief(0.4, 0.04 * alike, 0.04 * own, reach)
+            self._choices = [
+                _Hyperparameters(0.4, 0.04 * alike, 0.04 * own, length_scale)
                 for alike, own in ((1, 1), (1, 0.3), (1, 3), (3, 1), (3, 3))
             ]
         else:
-            self._beliefs = [_Belief(0, 0, 0.15, reach * r) for r in (1, 0.5, 2)]
-        self._belief = self._beliefs[0]
+            self._choices = [_Hyperparameters(0, 0, 0.15, length_scale * r) for r in (1, 0.5, 2)]
+        self._hyper = self._choices[0]
         self.weights = prior.weights
 
     def _parts(self, rows: Array, columns: Array) -> tuple[Array, Array, Array]:
@@ -56,11 +56,11 @@ class Surrogate:
         return a @ b.T, alike, squared_distances(points[rows], points[columns])
 
     @staticmethod
-    def _kernel(belief: _Belief, parts: tuple[Array, Array, Array]) -> Array:
+    def _kernel(hyper: _Hyperparameters, parts: tuple[Array, Array, Array]) -> Array:
         linear, alike, distances = parts
-        r = np.sqrt(distances * np.float32(3 / belief.reach))
+        r = np.sqrt(distances * np.float32(3 / hyper.length_scale))
         own = (1 + r) * np.exp(-r)
-        kernel: Array = belief.weights**2 * linear + belief.alike**2 * alike + belief.own**2 * own
+        kernel: Array = hyper.weights**2 * linear + hyper.alike**2 * alike + hyper.own**2 * own
         return kernel
 
     def fit(self, numbers: Array, values: Array) -> None:
@@ -69,11 +69,11 @@ class Surrogate:
         residuals = values - self._mean[numbers]
         self._offset = residuals.mean()
         residuals = residuals - self._offset
-        # The choice among beliefs changes slowly, and costs a factorisation for each.
-        beliefs = self._beliefs if count < 16 or count % 8 == 0 else [self._belief]
+        # The choice among hyperparameters changes slowly, and costs a factorisation for each.
+        choices = self._choices if count < 16 or count % 8 == 0 else [self._hyper]
         best = -np.inf
-        for belief in beliefs:
-            kernel = self._kernel(belief, parts).astype(np.float64) + _OFFSET_VARIANCE
+        for hyper in choices:
+            kernel = self._kernel(hyper, parts).astype(np.float64) + _OFFSET_VARIANCE
             kernel[np.diag_indices(count)] += _NOISE**2
             factor = np.linalg.cholesky(kernel)
             solved = cho_solve((factor, True), residuals, check_finite=False)
@@ -82,27 +82,27 @@ class Surrogate:
             evidence = -np.log(factor.diagonal()).sum() - (_CONFIDENCE + count - 1) / 2 * np.log(
                 scale
             )
-            evidence -= belief is not self._beliefs[0]  # the first stands until it is refuted
+            evidence -= hyper is not self._choices[0]  # the first stands until it is refuted
             if evidence > best:
-                best, self._belief = evidence, belief
+                best, self._hyper = evidence, hyper
                 self._factor, self._solved, self._scale = factor, solved, scale
         self._numbers = numbers
         shift = self._prior.columns[numbers].T @ self._solved
-        self.weights = self._prior.weights * (1 + self._belief.weights**2 * shift)
+        self.weights = self._prior.weights * (1 + self._hyper.weights**2 * shift)
 
     def predict(self, numbers: Array) -> tuple[Array, Array]:
         """The mean and the standard deviation of these configurations' badness."""
-        belief = self._belief
-        cross = self._kernel(belief, self._parts(self._numbers, numbers)).astype(np.float64)
+        hyper = self._hyper
+        cross = self._kernel(hyper, self._parts(self._numbers, numbers)).astype(np.float64)
         cross += _OFFSET_VARIANCE
         explained = solve_triangular(self._factor, cross, lower=True, check_finite=False)
-        variance = belief.weights**2 * np.square(self._scaled[numbers], dtype=np.float64).sum(1)
-        variance += belief.alike**2 + belief.own**2 + _OFFSET_VARIANCE
+        variance = hyper.weights**2 * np.square(self._scaled[numbers], dtype=np.float64).sum(1)
+        variance += hyper.alike**2 + hyper.own**2 + _OFFSET_VARIANCE
         variance = np.maximum(variance - np.square(explained).sum(0), 1e-8)
         mean = self._mean[numbers] + self._offset + self._solved @ cross
         return mean, np.sqrt(variance * self._scale)
 
-    def promise(self, numbers: Array) -> Array:
+    def expected_improvement(self, numbers: Array) -> Array:
         """The expected improvement on the best measurement, whose badness is 0."""
         mean, deviation = self.predict(numbers)
         z = np.maximum(-mean / deviation, -30)

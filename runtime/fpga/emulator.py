@@ -1,28 +1,26 @@
 """Intel's FPGA emulator, in a process of its own.
 
 It is chosen by the environment before OpenCL loads, and a kernel that waits on a channel spins for
-ever. So this module is also the child's program, and the parent can end it.
+ever. A child process can be given that environment, and can be ended.
 """
 
 import os
-import pickle
-import subprocess
-import sys
 import tempfile
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from accc.runtime.artifact import Artifact, damaged
+from accc.runtime.artifact import PLAN, Artifact, damaged
 from accc.runtime.errors import Error, SimulationError, UnavailableError, printable
 from accc.runtime.formats import Array
 from accc.runtime.fpga.executor import Executor, load_image
 from accc.runtime.fpga.image import SOURCE, built_image
 from accc.runtime.opencl.device import build_program, find_device, import_opencl
+from accc.runtime.processes import Isolated, Lost, Raised, TimedOut
 
 TIMEOUT = "ACCC_FPGA_TIMEOUT"
 _DEFAULT_TIMEOUT = 600
@@ -58,9 +56,8 @@ def _timeout() -> float:
     raise Error(f"{TIMEOUT} must be a positive number of seconds, not {text!r}")
 
 
-def _end(child: "subprocess.Popen[bytes]", log: Any) -> None:
-    child.kill()
-    child.communicate()
+def _end(child: Isolated, log: IO[bytes]) -> None:
+    child.close()
     log.close()
 
 
@@ -69,113 +66,59 @@ class Emulator:
 
     def __init__(self, artifact: Artifact, driver: Path) -> None:
         self._seconds, self._log = _timeout(), tempfile.TemporaryFile()  # noqa: SIM115
-        # -P: the working folder, which may be the compiled one, must supply no module.
-        command = [sys.executable, "-P", "-m", __name__, str(artifact.folder.resolve())]
-        pipe, variables = subprocess.PIPE, environment(driver)
-        self._child = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=self._log, env=variables
-        )
+        self._child = Isolated(environment(driver), self._log)
         self._close = weakref.finalize(self, _end, self._child, self._log)
-        self.loaded_image: bool = self._receive("building the kernels")
+        self._folder, self._steps = artifact.folder.resolve(), len(artifact.json(PLAN)["steps"])
+        self.loaded_image: bool = self._call("building the kernels", _load, self._folder)
 
     def run(
-        self,
-        inputs: Sequence[Array],
-        after: Callable[[int, Callable[[], Array]], None] | None = None,
+        self, inputs: Sequence[Array], after: Callable[[int, Array], None] | None = None
     ) -> list[Array]:
+        self._call("the inputs", _execute, "start", inputs)
+        for number in range(self._steps):
+            result = self._call(f"layer {number}", _execute, "step", number, bool(after), True)
+            if after:
+                after(number, result)
+        outputs: list[Array] = self._call("the outputs", _execute, "finish")
+        return outputs
+
+    def _call(self, doing: str, function: Callable[..., Any], *arguments: Any) -> Any:
         if not self._close.alive:
             raise UnavailableError("the emulator has stopped; load the program again")
-        assert self._child.stdin is not None
         try:
-            try:
-                pickle.dump((inputs, after is not None), self._child.stdin)
-                self._child.stdin.flush()
-            except BrokenPipeError:
-                pass  # the next answer says why
-            number = 0
-            while not isinstance(answer := self._receive(f"layer {number}"), list):
-                if after:
-                    after(number, lambda: answer)
-                number += 1
-        except BaseException:  # the child is somewhere in a run
-            self._close()
+            return self._child.call(self._seconds, function, *arguments)
+        except Error:
             raise
-        if answer and isinstance(answer[0], Error):
-            raise answer[0]
-        return answer
-
-    def _receive(self, doing: str) -> Any:
-        late = threading.Event()
-
-        def give_up() -> None:
-            late.set()
-            self._child.kill()
-
-        watchdog = threading.Timer(self._seconds, give_up)
-        watchdog.start()
-        try:
-            assert self._child.stdout is not None
-            answer = pickle.load(self._child.stdout)
-        except (EOFError, pickle.UnpicklingError):
-            status = self._child.wait()
+        except BaseException as error:  # the child is lost, or somewhere in a call
             self._log.seek(0)
             lines = self._log.read().decode(errors="replace").splitlines()[-10:]
             self._close()
-            if late.is_set():
+            if isinstance(error, TimedOut):
                 raise SimulationError(
                     f"the emulator spent over {self._seconds:g} s on {doing}, and was stopped. "
                     f"Unless it deadlocked, raise {TIMEOUT}, or set ACCC_FPGA_DEVICE=portable"
                 ) from None
-            problem = f"the emulator ended with status {status} on {doing}"
-            raise UnavailableError("\n".join([problem, *map(printable, lines)])) from None
-        finally:
-            watchdog.cancel()
-        if isinstance(answer, Error):
-            self._close()
-            raise answer
-        return answer
+            if isinstance(error, Raised):
+                raise damaged(self._folder, error) from None
+            if isinstance(error, Lost):
+                problem = f"the emulator ended on {doing}: {error}"
+                raise UnavailableError("\n".join([problem, *map(printable, lines)])) from None
+            raise
 
 
-def _serve(folder: Path) -> None:
-    # The emulator's own messages must not get between the answers.
-    answers, parent = os.fdopen(os.dup(1), "wb"), os.getppid()
-    os.dup2(2, 1)
-
-    def send(answer: Any) -> None:
-        pickle.dump(answer, answers)
-        answers.flush()
-
-    def end_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    try:
-        artifact, device, program = Artifact(folder), find_device("emulation"), None
-        if image := built_image(artifact):
-            try:
-                program = load_image(device, image.read_bytes())
-            except import_opencl().Error:  # it is for the board
-                image = None
-        program = program or build_program(device, artifact.path(SOURCE).read_text("utf-8"))
-        executor = Executor(artifact, device, program)
-        send(image is not None)
-        while True:
-            inputs, watching = pickle.load(sys.stdin.buffer)
-            try:
-                send(executor.run(inputs, lambda _, fetch: send(fetch() if watching else None)))  # noqa: B023
-            except UnavailableError:
-                raise
-            except Error as error:  # the inputs were at fault, and the next may be good
-                send([error])
-    except Error as error:
-        send(error)
-    except (KeyError, TypeError, ValueError, OSError) as error:
-        send(damaged(folder, f"{type(error).__name__}: {error}"))
-    except EOFError:
-        pass
+# In the child process: the one program that it runs.
+_loaded: list[Executor] = []
 
 
-if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))
+def _load(folder: Path) -> bool:
+    artifact, device, program = Artifact(folder), find_device("emulation"), None
+    if image := built_image(artifact):
+        with suppress(import_opencl().Error):  # it is for the board
+            program = load_image(device, image.read_bytes())
+    built = program or build_program(device, artifact.path(SOURCE).read_text("utf-8"))
+    _loaded.append(Executor(artifact, device, built))
+    return program is not None
+
+
+def _execute(method: str, *arguments: Any) -> Any:
+    return getattr(_loaded[0], method)(*arguments)

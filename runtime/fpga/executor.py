@@ -91,11 +91,16 @@ class Executor:
         return array
 
     def run(
-        self,
-        inputs: Sequence[Array],
-        after: Callable[[int, Callable[[], Array]], None] | None = None,
+        self, inputs: Sequence[Array], after: Callable[[int, Array], None] | None = None
     ) -> list[Array]:
-        """`after` hears of each step once it is done, and may fetch its result."""
+        """`after` gets each step's result."""
+        self.start(inputs)
+        for number in range(len(self._steps)):
+            if (result := self.step(number, after is not None, False)) is not None and after:
+                after(number, result)
+        return self.finish()
+
+    def start(self, inputs: Sequence[Array]) -> None:
         with self._using_device():
             for buffer, array in zip(self._plan["inputs"], inputs, strict=True):
                 self._upload(buffer, array)
@@ -103,20 +108,24 @@ class Executor:
                 self._upload(buffer, np.zeros(1, np.int32))
             # A blocking write may return before its data is where other queues read it.
             self._queues[0].finish()
-            before: list[Any] = []
-            for number, (step, launches) in enumerate(
-                zip(self._plan["steps"], self._steps, strict=True)
-            ):
-                # The kernels of a step wait on each other's channels, so each needs its own queue.
-                pairs = list(zip(self._queues, launches, strict=False))
-                enqueue = self._cl.enqueue_nd_range_kernel
-                before = [enqueue(queue, *launch, wait_for=before) for queue, launch in pairs]
-                for queue, _ in pairs:
-                    queue.flush()
-                if after:
-                    self._cl.wait_for_events(before)
-                    buffer, count, format = step["result"]
-                    after(number, lambda: self._download(buffer, [count], format))  # noqa: B023
+            self._before: list[Any] = []
+
+    def step(self, number: int, fetch: bool, wait: bool) -> Array | None:
+        """Enqueue a step. With `fetch`, give its result."""
+        with self._using_device():
+            # The kernels of a step wait on each other's channels, so each needs its own queue.
+            pairs = list(zip(self._queues, self._steps[number], strict=False))
+            enqueue = self._cl.enqueue_nd_range_kernel
+            self._before = [enqueue(queue, *each, wait_for=self._before) for queue, each in pairs]
+            for queue, _ in pairs:
+                queue.flush()
+            if fetch or wait:
+                self._cl.wait_for_events(self._before)
+            buffer, count, format = self._plan["steps"][number]["result"]
+            return self._download(buffer, [count], format) if fetch else None
+
+    def finish(self) -> list[Array]:
+        with self._using_device():
             for queue in self._queues:
                 queue.finish()
             for buffer, error in self._plan.get("faults", ()):

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -80,17 +80,9 @@ class FpgaSession(Session):
         self._launches = sum(1 if portable else len(step["calls"]) for step in steps)
 
     def _run_stacks(self, inputs: Sequence[Array], runs: int) -> list[Array]:
-        watch = self._watcher
-
-        def after(layer: int, fetch: Callable[[], Array]) -> None:
-            assert watch is not None
-            watch(layer, fetch())
-
         with self._lock:
-            results = [
-                self._runner.run([x[run, ...] for x in inputs], after if watch else None)
-                for run in range(runs)
-            ]
+            feeds = ([x[run, ...] for x in inputs] for run in range(runs))
+            results = [self._runner.run(feed, self._watcher) for feed in feeds]
         self.counters = {"kernel_launches": runs * self._launches}
         return [np.stack(each) for each in zip(*results, strict=True)]
 

@@ -21,6 +21,7 @@ from accc.runtime.ila.control import Expression, Scope, control
 from accc.runtime.ila.datapath import RESPONSE
 from accc.runtime.ila.sequencer import Sequencer, low_bytes
 from accc.runtime.ila.vectors import Value, VectorCompiler, Words, broadcast
+from accc.runtime.integers import round_up
 
 Tape = list[Callable[[], None]]
 _MOST_TABLE_BITS = 20
@@ -105,7 +106,7 @@ class Machine(Sequencer):
         self.tape: Tape | None = None
         self.memories = {memory.name: memory for memory in (*model.memories, RESPONSE)}
         self.data = {
-            m.name: np.zeros((lanes, -(-m.size // 64) * 64), np.uint8)
+            m.name: np.zeros((lanes, round_up(m.size, 64)), np.uint8)
             for m in self.memories.values()
             if not m.control
         }

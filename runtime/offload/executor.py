@@ -14,6 +14,7 @@ from accc.runtime.host import HostOp
 from accc.runtime.ila import language as ila
 from accc.runtime.ila.machine import Machine, Tape
 from accc.runtime.ila.traces import SUFFIXES, Case, to_text
+from accc.runtime.integers import ceil_div
 from accc.runtime.offload.operations import OffloadOp
 from accc.runtime.offload.routine import Routine
 from accc.runtime.session import Watcher
@@ -81,7 +82,7 @@ class Executor:
         )
         memory = sum(m.size for model in self._models.values() for m in model.memories)
         most = max(min(_LANE_ELEMENTS // largest, _LANE_BYTES // (memory + 1), _MOST_LANES), 1)
-        lanes = -(-runs // -(-runs // most))
+        lanes = ceil_div(runs, ceil_div(runs, most))
         if not lanes <= self._lanes < 2 * lanes:
             self._reset(lanes)
         parts = []

@@ -10,7 +10,7 @@ from models import SMALL
 from support import ROOT, assert_close, assert_runs_right, command, data_file
 
 import accc
-from accc.analysis.reference import reference
+from accc.tools.reference import reference
 
 
 def test_resnet20(tmp_path):

@@ -11,10 +11,10 @@ from support import assert_runs_right
 
 import accc
 from accc.dialects import program
-from accc.passes import choose_sparse
-from accc.passes.gpu import families, hopper
-from accc.passes.gpu.family import SPARSITY, Candidate, kind_of
-from accc.passes.gpu.shared_inputs import CHUNKS, PLANES, Reader, SharedInput, fastest_together
+from accc.passes.cuda import choose_sparse, families, hopper
+from accc.passes.cuda.family import Candidate
+from accc.passes.cuda.shared_inputs import CHUNKS, PLANES, Reader, SharedInput, fastest_together
+from accc.targets.cuda.notes import SPARSITY, kind_of
 
 LAYOUTS = {"dense": CHUNKS, "tiled": PLANES, "blocked": None}
 

@@ -10,14 +10,14 @@ from networks import Graph
 from support import assert_close, assert_runs_right, inputs_for, two_layers
 
 import accc
-from accc.analysis.interpreter import interpret
-from accc.analysis.reference import reference
-from accc.backends.cuda import images
+from accc.backends.cuda import packed_weights as images
 from accc.dialects.index import Index
+from accc.dialects.interpreter import interpret
 from accc.driver.compile import Observer, compile_observed
-from accc.passes.gpu import families, few_rows, tiled
-from accc.passes.gpu.family import Candidate
-from accc.passes.gpu.planes import Plane, PlaneAxis
+from accc.passes.cuda import families, few_rows, tiled
+from accc.passes.cuda.family import Candidate
+from accc.targets.cuda.planes import Plane, PlaneAxis
+from accc.tools.reference import reference
 
 TOLERANCES = {"float32": 1e-5, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2e-2}
 
@@ -151,7 +151,7 @@ def choose(monkeypatch, seed, wanted=lambda config: True):
         return [found[random.integers(len(found)) if seed else 0]]
 
     monkeypatch.setattr(families, "candidates", one)
-    monkeypatch.setattr("accc.passes.tile_gpu.TileGpuPass.task_of", lambda *_: None)
+    monkeypatch.setattr("accc.passes.cuda.tile_gpu.TileGpuPass.task_of", lambda *_: None)
 
 
 def use_form(monkeypatch, kernel):
@@ -161,7 +161,8 @@ def use_form(monkeypatch, kernel):
 
 def compile_two_in_four(monkeypatch, seed):
     monkeypatch.setattr(
-        "accc.passes.choose_sparse.ChooseSparsePass._choose", lambda _, x, best: x.note("2:4", "")
+        "accc.passes.cuda.choose_sparse.ChooseSparsePass._choose",
+        lambda _, x, best: x.note("2:4", ""),
     )
     choose(monkeypatch, seed, lambda config: config.get("unit") == "wgmma_sparse")
 

@@ -12,11 +12,13 @@ from layers import Conv
 from support import assert_runs_right, two_layers
 
 import accc
-from accc.driver.tuning import candidates, configure, sparsity
-from accc.driver.tuning.in_place import Timing, search
+from accc.driver.tuning import candidates
 from accc.driver.tuning.workers import CutShort, Workers
+from accc.passes.cuda import measure_sparsity as sparsity
+from accc.passes.looptree import configure
 from accc.runtime.cuda.timing import Stopwatch
 from accc.tuning.history import Store
+from accc.tuning.in_place import Timing, search
 from accc.tuning.task import Measurement, Record
 
 

@@ -11,12 +11,12 @@ from networks import Graph
 from support import inputs_for
 
 import accc
-from accc.analysis.diagnosis import diagnose as diagnosis
-from accc.analysis.diagnosis.diagnose import diagnose
-from accc.analysis.diagnosis.saving import destination, save
-from accc.analysis.evaluate import evaluate
 from accc.cli.main import main
 from accc.targets.numerics import NodeFormats
+from accc.tools.diagnosis import diagnose as diagnosis
+from accc.tools.diagnosis.diagnose import diagnose
+from accc.tools.diagnosis.saving import destination, save
+from accc.tools.evaluate import evaluate
 
 
 @pytest.fixture(scope="module")

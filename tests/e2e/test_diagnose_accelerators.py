@@ -8,9 +8,9 @@ from onnx import numpy_helper
 from support import data_file
 
 import accc
-from accc.analysis.diagnosis import diagnose as diagnosis
-from accc.analysis.diagnosis.diagnose import diagnose
-from accc.analysis.evaluate import evaluate
+from accc.tools.diagnosis import diagnose as diagnosis
+from accc.tools.diagnosis.diagnose import diagnose
+from accc.tools.evaluate import evaluate
 
 QUICK = {"trace_limit": 0, "effort": 0}
 

@@ -10,8 +10,8 @@ from networks import Graph
 from support import assert_runs_right
 
 import accc
-from accc.passes.gpu import families
-from accc.passes.gpu.family import Candidate
+from accc.passes.cuda import families
+from accc.passes.cuda.family import Candidate
 
 
 def one_convolution():

@@ -13,13 +13,13 @@ from support import ROOT, assert_close
 from xdsl.dialects.test import Test, TestOp
 
 import accc
-from accc.analysis.interpreter import interpret
+from accc.backends.backend import Options, pipeline_for
 from accc.dialects import looptree as lt
 from accc.dialects import program
+from accc.dialects.interpreter import interpret
 from accc.dialects.text import new_context
 from accc.dialects.weights import attach_weights
-from accc.driver.pipelines import Options, pipeline_for
-from accc.frontend.onnx_importer import import_onnx
+from accc.frontend.onnx.importer import import_onnx
 from accc.targets import load_target
 
 

@@ -10,10 +10,10 @@ from cluster import dask_cluster
 from networks import Graph
 
 import accc
-from accc.analysis import evaluate as evaluation
-from accc.analysis.evaluate import evaluate
 from accc.cli.main import main
 from accc.driver.workers import open_workers
+from accc.tools import evaluate as evaluation
+from accc.tools.evaluate import evaluate
 
 
 @pytest.fixture(scope="module")

@@ -17,8 +17,7 @@ from networks import Graph
 from support import ROOT, assert_close, assert_runs_right, command, data_file, inputs_for
 
 import accc
-from accc.analysis.interpreter import interpret
-from accc.analysis.reference import reference
+from accc.dialects.interpreter import interpret
 from accc.dialects.text import from_text, new_context
 from accc.dialects.weights import Weights
 from accc.runtime.artifact import Artifact
@@ -26,6 +25,7 @@ from accc.runtime.errors import SimulationError
 from accc.runtime.fpga import emulator, executor
 from accc.runtime.fpga.image import stamp_of
 from accc.runtime.opencl.device import all_devices
+from accc.tools.reference import reference
 
 CASES = ROOT / "tests" / "onnx_cases"
 # Buffers so small that every layer has several ragged tiles in each direction.

@@ -6,7 +6,7 @@ from networks import Graph
 from support import assert_close
 
 import accc
-from accc.analysis.reference import reference
+from accc.tools.reference import reference
 
 HALF = pytest.mark.parametrize(
     ("target", "settings"),

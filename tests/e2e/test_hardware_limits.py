@@ -14,7 +14,7 @@ import accc
 from accc.runtime.cuda.device import PresentGpu
 from accc.runtime.cuda.session import _compile_arch
 from accc.runtime.ila.traces import read_trace
-from accc.targets.backends import cuda
+from accc.targets.cuda import settings as cuda
 
 ALU, MULTIPLY, SHIFT = 4, 4, 3
 

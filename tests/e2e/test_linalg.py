@@ -11,12 +11,12 @@ from linalg.produce import cnn
 from support import ROOT, assert_close, inputs_for
 
 import accc
-from accc.analysis.interpreter import interpret
-from accc.analysis.reference import reference
 from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.interpreter import interpret
 from accc.frontend.linalg import import_linalg
 from accc.runtime.artifact import TensorSpec
+from accc.tools.reference import reference
 
 FOLDER = ROOT / "tests/linalg"
 TO_LOOPS = (

@@ -12,13 +12,12 @@ from networks import Graph
 from support import ROOT, assert_close, command, data_file, inputs_for
 
 import accc
-from accc.analysis.interpreter import interpret
-from accc.analysis.reference import reference
 from accc.backends.mlir import scalars
 from accc.backends.mlir.emit import emit
 from accc.backends.mlir.writer import Writer
 from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.interpreter import interpret
 from accc.dialects.text import from_text, new_context
 from accc.dialects.weights import Weights
 from accc.runtime.artifact import TensorSpec, read_manifest
@@ -26,6 +25,7 @@ from accc.runtime.formats import FORMATS, numpy_type
 from accc.runtime.mlir.lowering import memref_type
 from accc.runtime.scalar import FUNCTIONS, Body, Step
 from accc.targets import load_target
+from accc.tools.reference import reference
 
 
 def assert_upstream_agrees(folder, model):

@@ -12,8 +12,8 @@ from support import ROOT, assert_runs_right, command, data_file, inputs_for
 
 import accc
 from accc.cli.main import main
-from accc.passes.offload.accelerators import load
 from accc.targets import load_target
+from accc.targets.offload.accelerators import load
 
 FINE = {"weights": "fixed16.12", "activations": "fixed16.9:half_up"}
 CUSTOM = ROOT / "examples" / "custom_target"

@@ -12,14 +12,14 @@ from networks import Graph
 from support import assert_close, assert_runs_right, command, inputs_for
 
 import accc
-from accc.analysis.interpreter import interpret
-from accc.analysis.reference import reference
 from accc.dialects import looptree as lt
 from accc.dialects import program
+from accc.dialects.interpreter import interpret
+from accc.dialects.looptree.config import CONFIG
 from accc.dialects.text import from_text, new_context, to_text
 from accc.dialects.weights import Weights
 from accc.driver.tuning import bench, candidates
-from accc.passes.configured import CONFIG
+from accc.tools.reference import reference
 from accc.tuning.history import Store
 
 NAMES = ("method", "group_m", "group_n", "item_m", "item_n", "vector", "local", "unroll")
@@ -177,7 +177,7 @@ def test_a_later_build_repeats_the_tuned_one(tmp_path):
 
 @pytest.mark.slow
 def test_bad_candidates_are_survived(tmp_path, monkeypatch):
-    from accc.driver.pipelines import Options, pipeline_for
+    from accc.backends.backend import Options, pipeline_for
     from accc.driver.source import open_source
 
     accc.compile(convolution(), tmp_path / "ir", "opencl", {"device": "cpu"}, emit="untiled")

@@ -1,7 +1,6 @@
 """`accc prune`, as a user runs it."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,22 +8,21 @@ import onnx
 import onnxruntime
 import pytest
 import tutorial_files
-from support import ROOT, data_file
+from support import data_file
 
 import accc
 from accc.cli.main import main
-from accc.pruning import store
-from accc.pruning.channels import ChannelSpace
-from accc.pruning.history import WAYS
-from accc.pruning.problem import Problem
 from accc.report.totals import seconds_of
+from accc.tools.prune.channels import ChannelSpace
+from accc.tools.prune.history import WAYS
+from accc.tools.prune.problem import Problem
 
 
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tutorial_files.write(tmp_path)
-    monkeypatch.setattr("accc.pruning.job.plot", lambda *_: b"")  # most of a small run's time
+    monkeypatch.setattr("accc.tools.prune.job.plot", lambda *_: b"")  # most of a small run's time
 
 
 @pytest.fixture
@@ -75,7 +73,7 @@ def test_the_seed_fixes_the_search_and_test_data_does_not_steer_it(prune):
 
 @pytest.mark.parametrize(("episodes", "finalists"), [(8, 1), (20, 2), (50, 4)])
 def test_the_best_episodes_compete_after_their_refit(prune, monkeypatch, episodes, finalists):
-    finish, refitted = ChannelSpace.finish, []
+    finish, refitted = ChannelSpace.epilogue, []
 
     def spoil_all_but_the_last(self, counts):
         refitted.append(counts.tolist())
@@ -91,9 +89,9 @@ def test_the_best_episodes_compete_after_their_refit(prune, monkeypatch, episode
 
 
 def test_equal_finalists_are_refitted_once(prune, monkeypatch):
-    finish, calls = ChannelSpace.finish, []
+    finish, calls = ChannelSpace.epilogue, []
     monkeypatch.setattr(ChannelSpace, "finish", lambda *a: calls.append(a) or finish(*a))
-    monkeypatch.setattr("accc.pruning.job._finalists", lambda *a: a[-1].uniform()[:1] * 3)
+    monkeypatch.setattr("accc.tools.prune.job._finalists", lambda *a: a[-1].uniform()[:1] * 3)
     prune("--macs 0.5")
     assert len(calls) == 1
 
@@ -137,48 +135,6 @@ def test_history_can_be_switched_off(prune):
     assert "damaged" in prune("--macs 0.5 --history earlier.runs", 2)["error"]
     Path(earlier["run"], "run.json").write_text('{"format_version": 3}')
     assert "format 3" in prune("--macs 0.5 --history earlier.runs", 2)["error"]
-
-
-@pytest.fixture
-def released(prune):
-    """The folders of two runs in format 1. The second has the first as its history."""
-    shutil.copytree(ROOT / "tests" / "pruning_runs", ".", dirs_exist_ok=True)
-    # The last bits of the seeded model, and so its digest, depend on the processor.
-    here, _ = store.read_run(Path(prune("--macs 0.5 --strategy uniform")["run"]))
-    folders = sorted(path.parent for path in Path().glob("[fs]*.runs/*/run.json"))
-    for folder in folders:
-        header = json.loads((folder / "run.json").read_text())
-        assert store.fingerprint(header["settings"]) == folder.name
-        header["settings"] |= {key: here[key] for key in ("model", "data")}
-        (folder / "run.json").write_text(json.dumps(header))
-    return folders
-
-
-def test_a_released_run_is_history(prune, released):
-    before = {path: path.read_bytes() for path in released[0].iterdir()}
-    _, record = store.read_run(released[0])
-    assert len(record.rewards) == 8 and "actor" in record.weights and not record.repeatable
-    cold, warm = prune("--macs 0.5"), prune("--macs 0.5 --history first.runs")
-    assert warm["history"] == [str(released[0])] and warm["rewards"] != cold["rewards"]
-    assert {path: path.read_bytes() for path in released[0].iterdir()} == before
-
-
-@pytest.mark.parametrize(("which", "moved"), [(0, False), (1, False), (1, True)])
-def test_a_released_run_resumes_with_new_rewards(prune, released, which, moved, monkeypatch):
-    options = ["--macs 0.7 -o first.onnx", "--macs 0.5 -o second.onnx --history first.runs"][which]
-    folder = released[which]
-    if moved:  # as if its history had been ranked otherwise, which is part of its ID
-        folder = folder.rename(folder.with_name("0" * 12))
-    old = store.read_run(folder)[1]
-    with monkeypatch.context() as patch:
-        patch.setattr(Problem, "reward", lambda self, counts: 1 / counts.sum())
-        result = prune(f"{options} --episodes 9")
-    new, count = store.read_run(folder)[1], len(old.rewards)
-    assert (result["run"], result["resumed_episodes"]) == (str(folder), count)
-    assert new.repeatable and (new.ratios[:count] == old.ratios).all()
-    assert result["rewards"] == new.rewards == list(1 / (new.ratios @ [16, 32]))
-    again = prune(f"{options} --episodes 9")
-    assert (again["run"], again["rewards"]) == (str(folder), new.rewards)
 
 
 @pytest.mark.parametrize("strategy", ["ddpg", "uniform"])

@@ -10,8 +10,8 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from targets import every_target
 
 import accc
-from accc.analysis.reference import reference
 from accc.runtime.deviation import relative_error
+from accc.tools.reference import reference
 
 IMAGES = np.random.default_rng(0).normal(0.3, 1, (4, 2, 3, 12, 12)).astype(np.float32)
 SIGNED, UNSIGNED = QuantType.QInt8, QuantType.QUInt8

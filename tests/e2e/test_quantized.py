@@ -7,12 +7,12 @@ from networks import Graph
 from support import ROOT, assert_runs_right, inputs_for
 
 import accc
-from accc.analysis.interpreter import interpret
-from accc.analysis.reference import reference
+from accc.dialects.interpreter import interpret
 from accc.driver.compile import Observer, compile_observed
 from accc.runtime.artifact import read_weights
 from accc.runtime.deviation import relative_error
 from accc.targets.numerics import NodeFormats
+from accc.tools.reference import reference
 
 QUICK = ("inverted_residual", "attention", "data_movement", "lookup", "integers")
 

@@ -8,8 +8,8 @@ from random_graphs import LAYERS, build, graphs
 from targets import every_target
 
 import accc
-from accc.analysis.interpreter import interpret
-from accc.frontend.onnx_importer import import_onnx
+from accc.dialects.interpreter import interpret
+from accc.frontend.onnx.importer import import_onnx
 
 
 def examples(count):

@@ -11,7 +11,7 @@ from models import conv
 from support import assert_runs_right, inputs_for
 
 import accc
-from accc.analysis.interpreter import interpret
+from accc.dialects.interpreter import interpret
 from accc.dialects.text import from_text, new_context, to_text
 from accc.dialects.weights import Weights
 from accc.driver.compile import Observer, compile_observed
@@ -201,7 +201,7 @@ def test_a_chip_that_cannot_work_is_refused(settings, message, tmp_path):
 def test_every_key_of_the_target_file_works_as_a_setting():
     keys = tomllib.loads(builtin_file("npu").read_text())
     del keys["name"], keys["backend"]
-    assert keys.keys() == load_target("npu").settings.keys()
+    assert keys.keys() == load_target("npu").settings.as_dict().keys()
     as_text = {key: ",".join(x) if isinstance(x, list) else str(x) for key, x in keys.items()}
     assert load_target("npu", as_text) == load_target("npu")
 

@@ -5,11 +5,11 @@ from models import SMALL
 from support import assert_close, assert_runs_right, inputs_for
 
 import accc
-from accc.analysis.interpreter import interpret
-from accc.analysis.reference import reference
+from accc.dialects.interpreter import interpret
 from accc.dialects.text import from_text, new_context, to_text
 from accc.dialects.weights import Weights
 from accc.driver.compile import Observer, compile_observed
+from accc.tools.reference import reference
 
 every_model = pytest.mark.parametrize("name", SMALL)
 

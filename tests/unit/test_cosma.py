@@ -14,7 +14,7 @@ from accc.scheduling import arena
 from accc.scheduling.cosma import Operator, Option, Problem, budgets, relaxation, search, solve
 from accc.scheduling.cosma.beam import Scope
 from accc.scheduling.cosma.greedy import EVICTIONS, baseline
-from accc.scheduling.cosma.menus import menus_of
+from accc.scheduling.cosma.pareto_sets import pareto_sets_of
 from accc.scheduling.cosma.validate import validate
 from accc.scheduling.errors import InvalidSolution
 
@@ -144,7 +144,7 @@ def test_a_work_limit_leaves_a_plan_and_a_true_bound(seed, tiled, monkeypatch):
     assert hasty == solve(problem, 0.05)
     assert hasty.lower_bound <= thorough.traffic and thorough.lower_bound <= hasty.traffic
     for order, eviction in product((range(30), budgets(problem).order), EVICTIONS):
-        plan = baseline(problem, menus_of(problem), order, eviction)
+        plan = baseline(problem, pareto_sets_of(problem), order, eviction)
         assert hasty.traffic <= validate(problem, plan)
 
 
@@ -172,9 +172,9 @@ def test_the_least_peak_is_that_of_all_orders(seed):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_bound_from_the_least_peak_is_true(seed, monkeypatch):
     problem = random_problem(seed, 14, False)
-    exact = relaxation.relax(problem, menus_of(problem), 10)
+    exact = relaxation.relax(problem, pareto_sets_of(problem), 10)
     narrow(monkeypatch, 1)
-    rough = relaxation.relax(problem, menus_of(problem), 10)
+    rough = relaxation.relax(problem, pareto_sets_of(problem), 10)
     assert rough.bound <= exact.bound == exact.plan.traffic(problem) <= rough.plan.traffic(problem)
 
 
@@ -190,7 +190,7 @@ def test_a_plan_that_cannot_be_packed_costs_more_than_its_relaxation():
         option = Option(frozenset(reads + writes), 0, 0)
         operators.append(Operator((*reads, order), (*writes, order + 1), (option,)))
     problem = Problem((*(size for *_, size in stays), *[0] * 7), tuple(operators), frozenset(), 4)
-    assert relaxation.relax(problem, menus_of(problem), 1).bound == 0
+    assert relaxation.relax(problem, pareto_sets_of(problem), 1).bound == 0
     solution = solve(problem)
     assert solution.traffic == solution.lower_bound == 2
 

@@ -10,20 +10,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, data_file
 
-from accc.analysis.nest_interpreter import run_nest
 from accc.dialects.attributes import shape_of
 from accc.dialects.index import Index, unflatten
-from accc.passes.fpga import engine_nest
-from accc.passes.fpga.addresses import ONE, as_quotients, inside_share, pattern
-from accc.passes.fpga.platform import board_of
-from accc.passes.fpga.products import as_layer
-from accc.passes.fpga.read_tree import read_tree
+from accc.dialects.nest_interpreter import run_nest
 from accc.scheduling.fpga import engine
 from accc.scheduling.fpga.correction import Correction, Recipe
 from accc.scheduling.fpga.explore import front
 from accc.scheduling.fpga.model import PRIORS, Model
 from accc.scheduling.fpga.tree import Forest, Loop, Memory, Step, Tasks, Transfer, Tree, Use
 from accc.targets import load_target
+from accc.targets.fpga import engine_nest
+from accc.targets.fpga.addresses import ONE, as_quotients, inside_share, pattern
+from accc.targets.fpga.platform import board_of
+from accc.targets.fpga.products import as_layer
+from accc.targets.fpga.read_tree import read_tree
 
 BOARD = board_of(load_target("arria10"))
 MATMUL = {

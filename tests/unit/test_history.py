@@ -12,10 +12,10 @@ import pytest
 
 import accc
 from accc.cli.main import main
-from accc.passes.tile_gpu import family
+from accc.passes.cuda.tile_gpu import family
+from accc.runtime.processes import Isolated, Lost, TimedOut
 from accc.tuning import history
 from accc.tuning.history import Store, shipped
-from accc.tuning.isolation import Isolated, Lost, TimedOut
 from accc.tuning.task import Measurement, Record, Task
 from accc.tuning.transfer import Knowledge
 from accc.tuning.tuner import Tuner

@@ -9,10 +9,10 @@ import z3
 
 from accc.runtime.errors import SimulationError
 from accc.runtime.ila import language as ila
-from accc.runtime.ila.npu import npu
-from accc.runtime.ila.program import Descriptor
-from accc.runtime.ila.simulator import Simulator
 from accc.runtime.ila.symbolic import SymbolicState
+from accc.runtime.npu.model import npu
+from accc.runtime.npu.program import Descriptor
+from accc.runtime.npu.simulator import Simulator
 from accc.runtime.scalar import Body, Step
 
 MODEL = npu(scratchpad_bytes=64, dram_bytes=32)

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from accc.runtime.errors import SimulationError
-from accc.runtime.ila import hlscnn, vta
 from accc.runtime.ila import language as ila
 from accc.runtime.ila.datapath import ANSWER, dense, narrow, shift_right
-from accc.runtime.ila.flexasr import flexasr, layout
 from accc.runtime.ila.machine import Machine
 from accc.runtime.numbers import OVERFLOWS, ROUNDINGS, AdaptivFloat, Fixed
 from accc.runtime.numbers import narrow as narrow_array
 from accc.runtime.numbers import shift_right as shift_array
+from accc.runtime.offload import hlscnn, vta
+from accc.runtime.offload.flexasr import flexasr, layout
 
 
 def poke(machine, address, data=0):

@@ -5,7 +5,7 @@ import pytest
 from support import ROOT
 
 import accc
-from accc.analysis.interpreter import interpret
+from accc.dialects.interpreter import interpret
 from accc.dialects.text import from_text, new_context
 from accc.dialects.weights import Weights
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from accc.analysis.verify import COUNTEREXAMPLE, PROVED, UNKNOWN, Claim, verify
-from accc.passes.offload.accelerators import load
-from accc.passes.offload.flexasr.common import spelled
-from accc.passes.offload.mapping import Layer, Placement
 from accc.runtime.ila import language as ila
-from accc.runtime.ila import vta
-from accc.runtime.ila.flexasr import layout
-from accc.runtime.ila.hlscnn import BASE, KERNEL
 from accc.runtime.ila.machine import Machine
+from accc.runtime.offload import vta
+from accc.runtime.offload.flexasr import layout
+from accc.runtime.offload.hlscnn import BASE, KERNEL
 from accc.targets import load_target
+from accc.targets.offload.accelerators import load
+from accc.targets.offload.flexasr.common import spelled
+from accc.targets.offload.mapping import Layer, Placement
+from accc.tools.verify import COUNTEREXAMPLE, PROVED, UNKNOWN, Claim, verify
 
 INT8 = "int8*0.05", "int8*0.01", "int32*0.0005", "int8*0.9"
 TINY_VTA = {"input_buffer": 160, "weight_buffer": 768, "accumulator_buffer": 704}
@@ -88,7 +88,7 @@ def test_tiled_routines_meet_their_specification_and_their_menu(name, settings, 
     assert len(np.unique(expected)) > 4
     claim.emitted.run(machine := Machine(claim.model))
     counted = machine.counters + claim.emitted.transfers(claim.model)
-    menu = [x.traffic for x in found.mapping(layer.operation).menu(layer) if not x.resident]
+    menu = [x.traffic for x in found.mapping(layer.operation).pareto_set(layer) if not x.resident]
     assert counted["dram_read_bytes"] + counted["dram_write_bytes"] == min(menu)
 
 

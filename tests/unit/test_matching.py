@@ -5,15 +5,15 @@ import pytest
 from models import SMALL, conv, ints
 from networks import Graph
 
-from accc.analysis.interpreter import interpret
 from accc.dialects import nn, program
-from accc.dialects.calls import CallOp
+from accc.dialects.accel.calls import CallOp
+from accc.dialects.interpreter import interpret
+from accc.dialects.nn.evaluation import input_specs
 from accc.dialects.text import new_context
 from accc.dialects.weights import attach_weights
-from accc.frontend.onnx_importer import import_onnx
-from accc.passes.evaluation import input_specs
-from accc.passes.match import MatchPass
-from accc.passes.simplify import SimplifyPass
+from accc.frontend.onnx.importer import import_onnx
+from accc.passes.nn.simplify import SimplifyPass
+from accc.passes.offload.match import MatchPass
 from accc.runtime.data import random_inputs
 from accc.runtime.deviation import relative_error
 from accc.scheduling import extraction

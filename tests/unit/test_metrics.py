@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import accc
-from accc.analysis.metrics import summarise, tally
+from accc.tools.metrics import summarise, tally
 
 
 def figures(ours, theirs, labels=None):

@@ -6,13 +6,13 @@ from networks import lstm
 from onnx import parser
 from support import assert_close
 
-from accc.analysis.interpreter import interpret
-from accc.analysis.reference import reference
 from accc.dialects import nn, program
+from accc.dialects.interpreter import interpret
 from accc.dialects.text import new_context
 from accc.dialects.weights import attach_weights
-from accc.frontend.onnx_importer import import_onnx
-from accc.passes.simplify import SimplifyPass
+from accc.frontend.onnx.importer import import_onnx
+from accc.passes.nn.simplify import SimplifyPass
+from accc.tools.reference import reference
 
 X = np.random.default_rng(0).normal(size=(2, 3, 8)).astype(np.float32)
 OPSETS = '["": 18, "local": 1, "com.microsoft": 1]'

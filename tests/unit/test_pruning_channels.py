@@ -8,15 +8,15 @@ import onnxruntime
 import pytest
 from networks import Graph
 
-from accc.analysis.reference import reference
-from accc.pruning import samples
-from accc.pruning.dependences import Dependences
-from accc.pruning.layers import find_layers
-from accc.pruning.loading import normalise, read_network
-from accc.pruning.problem import Problem
-from accc.pruning.reward import Scorer
 from accc.runtime.data import Data
 from accc.runtime.deviation import relative_error
+from accc.tools.prune import samples
+from accc.tools.prune.dependences import Dependences
+from accc.tools.prune.layers import find_layers
+from accc.tools.prune.loading import normalise, read_network
+from accc.tools.prune.problem import Problem
+from accc.tools.prune.reward import Scorer
+from accc.tools.reference import reference
 
 SHAPE = [3, 6, 6]
 DATA = Data({"x": np.random.default_rng(0).normal(size=[48, *SHAPE]).astype(np.float32)})
@@ -211,7 +211,7 @@ def test_refit_helps_and_macs_are_exact(body, monkeypatch):
     cut, fitted = (make(counts).to_model() for make in (space.cut, space.finish))
     assert relative_error(run(fitted)[0], dense) < relative_error(run(cut)[0], dense)
     padded = space.sketch(counts).to_model()
-    monkeypatch.setattr("accc.pruning.channels._FAST_MULTIPLE", 1)
+    monkeypatch.setattr("accc.tools.prune.channels._FAST_MULTIPLE", 1)
     assert relative_error(run(padded)[0], run(space.sketch(counts).to_model())[0]) < 1e-5
     assert space.cost(counts / space.sizes) == pytest.approx(counted_macs(fitted))
 

@@ -7,23 +7,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accc.pruning.budget import Budget
-from accc.pruning.experience import Experience, returns_of
-from accc.pruning.history import WAYS, Lessons, Record, adapt
-from accc.pruning.mlp import Mlp
-from accc.pruning.ridge import dense_solver
-from accc.pruning.search import Episode, new_search
-from accc.pruning.space import Cost, Part
-from accc.pruning.sparsity import masked_solver
-from accc.pruning.states import View
-from accc.pruning.terrain import Terrain
+from accc.tools.prune.budget import Budget
+from accc.tools.prune.experience import Experience, returns_of
+from accc.tools.prune.history import WAYS, Lessons, Record, adapt
+from accc.tools.prune.mlp import Mlp
+from accc.tools.prune.residual import ResidualProcess
+from accc.tools.prune.ridge import dense_solver
+from accc.tools.prune.search import Episode, new_search
+from accc.tools.prune.space import Cost, Part
+from accc.tools.prune.sparsity import masked_solver
+from accc.tools.prune.states import View
 
 
 def view_of(count, share, step=1):
     """Equally costly parts, of which some lose far more by pruning than others."""
-    harm = np.exp(np.random.default_rng(count).normal(0, 1, count))
+    sensitivity = np.exp(np.random.default_rng(count).normal(0, 1, count))
     curve = np.linspace(1, 0, 61) ** 3 / count
-    parts = [Part(str(i), 60, step, i, False, h * curve) for i, h in enumerate(harm)]
+    parts = [Part(str(i), 60, step, i, False, h * curve) for i, h in enumerate(sensitivity)]
     cost = Cost(np.outer(np.ones(count), [0, 0, 1, 0]), np.zeros((count, count)), np.eye(count))
     return View(Budget(parts, cost, share * count))
 
@@ -95,7 +95,9 @@ def test_the_agent_nears_the_optimum_and_beats_the_baselines(cold):
 def record_of(search):
     view, counts = search.view, np.array([x.counts for x in search.episodes])
     choices = counts / 60, view.actions(counts), [x.reward for x in search.episodes]
-    return Record("earlier", view.states, view.budget.layout, *choices, search.weights(), view.harm)
+    return Record(
+        "earlier", view.states, view.budget.layout, *choices, search.weights(), view.sensitivity
+    )
 
 
 def test_what_errors_cost_carries_over_to_a_deeper_network(cold):
@@ -125,19 +127,19 @@ def test_the_agent_finds_gains_that_no_error_curve_shows(cold):
     assert np.median(shares) > 0.85
 
 
-def test_only_repeatable_episodes_shape_the_terrain(cold):
+def test_only_repeatable_episodes_shape_the_residual(cold):
     record, view = record_of(cold), view_of(8, 0.4)
     assert adapt(view, [record], WAYS).replay[0].ratios is record.ratios
     assert adapt(view, [replace(record, repeatable=False)], WAYS).replay[0].ratios is None
 
 
-def test_the_terrain_is_sure_only_where_episodes_ran(cold):
+def test_the_residual_is_sure_only_where_episodes_ran(cold):
     view, record = cold.view, record_of(cold)
     returns, ratios = returns_of(record.rewards[:10]), record.ratios[:10]
-    own = Experience(record.actions[:10], returns, view.harm.terms(ratios), ratios)
-    terrain = Terrain(view, [own], np.zeros(3))
-    terrain.fit(terrain.whiten(returns))
-    (mean, near), (_, far) = terrain.at(ratios), terrain.at(1 - ratios)
+    own = Experience(record.actions[:10], returns, view.sensitivity.terms(ratios), ratios)
+    residual = ResidualProcess(view, [own], np.zeros(3))
+    residual.fit(residual.whiten(returns))
+    (mean, near), (_, far) = residual.at(ratios), residual.at(1 - ratios)
     assert np.ptp(mean - returns) < 0.1 * np.ptp(returns)
     assert near.max() < far.min()
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from accc.dialects.nn.expression import call, clamp, trace
-from accc.passes.calibration import Distribution
-from accc.passes.quantize.arithmetic import Port, float_body, integer_body
-from accc.passes.quantize.constants import weight_format
+from accc.passes.nn.quantize.arithmetic import Port, float_body, integer_body
+from accc.passes.nn.quantize.constants import weight_format
 from accc.runtime.numbers import OVERFLOWS, ROUNDINGS
 from accc.runtime.numbers.spec import Spec, spell
+from accc.targets.distribution import Distribution
 
 RANDOM = np.random.default_rng(0)
 SUMS, BYTES = RANDOM.integers(-40_000, 40_000, 4000, np.int32), RANDOM.integers(-128, 128, 4000)

@@ -8,11 +8,11 @@ from support import data_file
 
 from accc.runtime.ila import language as ila
 from accc.runtime.ila.datapath import dense
-from accc.runtime.ila.flexasr import flexasr, numbers, units
 from accc.runtime.ila.machine import Machine
 from accc.runtime.ila.replay import replay
 from accc.runtime.ila.traces import read_trace
-from accc.runtime.ila.vta import FIELDS, vta
+from accc.runtime.offload.flexasr import flexasr, numbers, units
+from accc.runtime.offload.vta import FIELDS, vta
 
 FLEXASR = (
     *("attention", "layernorm", "linear_256x64", "linear_32x64", "linear_32x64_saturating"),

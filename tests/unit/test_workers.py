@@ -1,8 +1,8 @@
 """Local and remote workers keep the same promises."""
 
-import multiprocessing
 import socket
 
+import psutil
 import pytest
 from cluster import dask_cluster, task
 from support import ROOT
@@ -20,9 +20,10 @@ def test_a_local_worker_that_dies_costs_only_its_task():
 
 
 def test_a_local_error_reaches_the_caller_and_ends_the_workers():
+    before = set(psutil.Process().children())
     with open_workers() as workers, pytest.raises(Error, match="as ordered"):
         list(workers.map(task, [1, "raise", 3], {}))
-    assert not multiprocessing.active_children()
+    assert set(psutil.Process().children()) <= before
 
 
 def test_no_tasks():

@@ -18,6 +18,7 @@ from accc.dialects.index import Index, flatten, unflatten
 from accc.dialects.nn.scalar import to_body
 from accc.runtime.errors import Error
 from accc.runtime.formats import width
+from accc.runtime.integers import ceil_div
 
 VECTOR_BYTES = 16
 # The last parameter of a kernel that checks indices: a word that it sets if one is out of range.
@@ -62,16 +63,23 @@ class KernelPrinter(ABC):
         self.arrays: dict[SSAValue, Array] = {}
         self.in_thread = False
 
-        grid = [op for op in nest.walk() if isinstance(op, lt.ForOp) and op.kind_name == "grid"]
-        for op in nest.walk():
-            if isinstance(op, lt.LeafOp | lt.CopyOp) and op.loops[: len(grid)] != grid:
-                raise self.refuse("the grid loops must be outermost, and enclose all work")
-        # Blocks that share a reduction are neighbours, wherever their loop stands.
-        grid.sort(key=lambda loop: loop.dim.data in nest.reduced)
-        self.parts = prod(loop.trips for loop in grid if loop.dim.data in nest.reduced)
-        self.blocks = self.extents["block"] = prod(loop.trips for loop in grid)
-        digits = unflatten(Index.of("block"), [loop.trips for loop in grid], self.extents)
-        self._grid = dict(zip(grid, digits, strict=True))
+        self.grid: dict[lt.ForOp, Index] = {}
+        loops = [op for op in nest.walk() if isinstance(op, lt.ForOp) and op.kind_name == "grid"]
+        # Each role of a warp-specialised kernel repeats the grid's loops.
+        for task in self.tasks():
+            grid = [loop for loop in loops if task.is_ancestor(loop)]
+            for op in task.walk():
+                if isinstance(op, lt.LeafOp | lt.CopyOp) and op.loops[: len(grid)] != grid:
+                    raise self.refuse("the grid loops must be outermost, and enclose all work")
+            # Blocks that share a reduction are neighbours, wherever their loop stands.
+            grid.sort(key=lambda loop: loop.dim.data in nest.reduced)
+            self.parts = prod(loop.trips for loop in grid if loop.dim.data in nest.reduced)
+            self.blocks = self.extents["block"] = prod(loop.trips for loop in grid)
+            digits = unflatten(Index.of("block"), [loop.trips for loop in grid], self.extents)
+            self.grid.update(zip(grid, digits, strict=True))
+
+    def tasks(self) -> Sequence[Operation]:
+        return [self.nest]
 
     def print(self) -> list[str]:
         self.out.line(f"const int block = {self.BLOCK_ID}, thread = {self.THREAD_ID};")
@@ -107,7 +115,7 @@ class KernelPrinter(ABC):
     def op(self, op: Operation) -> None:
         match op:
             case lt.ForOp() if not op.operands and op.kind_name != "unit":
-                self._loop(op)
+                self.loop(op)
             case lt.BufferOp() if op.level.data == "registers" and op.over and self.in_thread:
                 array = self.declare(op)
                 if (count := prod(array.shape)) > _MAX_REGISTER_ELEMENTS:
@@ -164,7 +172,7 @@ class KernelPrinter(ABC):
             yield
         self.spans[dim] = outer
 
-    def _loop(self, loop: lt.ForOp) -> None:
+    def loop(self, loop: lt.ForOp) -> None:
         dim = loop.dim.data
         if loop.kind_name == "thread":
             return self._thread_loops(loop)
@@ -175,7 +183,7 @@ class KernelPrinter(ABC):
                 )
             elif loop.trips > 1:
                 counter = self.counter(dim, loop.trips)
-                self.out.line(f"const int {counter} = {self.spell(self._grid[loop])};")
+                self.out.line(f"const int {counter} = {self.spell(self.grid[loop])};")
             else:
                 counter = Index()
             # Blocks that share a reduction must all reach the end of it, even with nothing to add.
@@ -186,7 +194,7 @@ class KernelPrinter(ABC):
     @contextmanager
     def distribute(self, count: int, worker: Index, workers: int) -> Iterator[Index]:
         """Each of `count` items, on one of the workers."""
-        with self.repeat("round", -(-count // workers)) as round:
+        with self.repeat("round", ceil_div(count, workers)) as round:
             item = round * workers + worker
             with self.guard([item - count]):
                 yield item
@@ -223,7 +231,7 @@ class KernelPrinter(ABC):
 
     # Elements
 
-    def declare(self, op: lt.BufferOp) -> Array:
+    def declare(self, op: lt.StorageOp) -> Array:
         dims = op.over.data if op.over else ()
         shape, origin = [self.spans[dim].size for dim in dims], self.corner()
         self.arrays[op.result] = Array(self.out.name(op.result.name_hint), dims, shape, origin)
@@ -379,4 +387,4 @@ class KernelPrinter(ABC):
         with self.points(self.used([op.accumulator])) as point:
             self.out.line(f"{self.place(self.element(op.accumulator, point))} = {initial};")
         self.block(op.body.block)
-        self.block(op.finish.block)
+        self.block(op.epilogue.block)

@@ -11,11 +11,11 @@ from accc.backends.cuda.blocked_stages import BlockedStages
 from accc.dialects import looptree as lt
 from accc.dialects.index import Index
 from accc.dialects.weights import Weights
-from accc.passes.gpu import blocked
-from accc.passes.gpu.family import ceil_div
-from accc.passes.gpu.matrix import padded
 from accc.runtime.formats import Array
-from accc.targets.gpu import WARP, Gpu
+from accc.runtime.integers import ceil_div
+from accc.targets.cuda.gpu import WARP, Gpu
+from accc.targets.cuda.sparse import SPARE_REGISTERS
+from accc.targets.cuda.weights import padded
 
 _LOADS_AHEAD = 4
 _INSTRUCTION_BYTES = 16
@@ -29,21 +29,23 @@ class BlockedKernel(BlockedStages):
 
     def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
         super().__init__(nest, gpu, weights)
-        finish, extents = self.sum.finish.block.first_op, nest.extents
+        epilogue, extents = self.sum.epilogue.block.first_op, nest.extents
         self.require(
-            self.accumulator.level.data == "registers"
-            and isinstance(finish, lt.ForOp)
-            and (finish.dim.data, finish.step.data) == ("m", 1)
+            isinstance(self.accumulator, lt.BufferOp)
+            and self.accumulator.level.data == "registers"
+            and isinstance(epilogue, lt.ForOp)
+            and (epilogue.dim.data, epilogue.step.data, epilogue.kind_name) == ("m", 1, "thread")
         )
-        self.result.registers = gpu.registers(self.threads, self.resident)
-        if self.columns + extents["t"] + blocked.SPARE_REGISTERS > self.result.registers:
+        self.result.registers = gpu.registers(self.threads, self.form.blocks_per_sm)
+        if self.columns + extents["t"] + SPARE_REGISTERS > self.result.registers:
             raise self.refuse(f"{self.columns} sums and their taps do not fit a thread's registers")
 
         whole = padded(self.values, 1, self.columns, 1, 1)
         self._blocks = whole.reshape(-1, self.columns, *whole.shape[2:])
         self._tiles = ceil_div(extents["m"], self.rows)
-        self._share = blocked.blocks_of_each(len(self._blocks), self._tiles, self.resident, gpu)
-        self.result.blocks = self._share * len(self._blocks)
+        self._share, rest = divmod(self.result.blocks, len(self._blocks))
+        if rest:
+            raise self.refuse(f"{len(self._blocks)} blocks of filters must share the launch evenly")
         loads = np.count_nonzero(self._blocks.any(axis=1))
         self.result.work["shared memory"] = loads * extents["m"] / WARP
         self.extents["filters"] = len(self._blocks)
@@ -93,15 +95,15 @@ class BlockedKernel(BlockedStages):
         out.line(f"alignas(16) float {array.name}[{self.columns}] = {{}};")
         self._sums, self._products_at = array.name, len(out.lines)
         self.arrays[self.sum.accumulator] = replace(array, dims=["n"], shape=[self.columns])
-        finish = self.sum.finish.block.first_op
-        assert isinstance(finish, lt.ForOp)
-        runs = finish.body.block.first_op
+        epilogue = self.sum.epilogue.block.first_op
+        assert isinstance(epilogue, lt.ForOp)
+        runs = epilogue.body.block.first_op
         if isinstance(runs, lt.ForOp) and runs.kind_name == "thread":
-            self._finish_in_fours(finish, runs)
+            self._epilogue_in_fours(epilogue, runs)
         else:
-            self.block(self.sum.finish.block)
+            self.block(self.sum.epilogue.block)
 
-    def _finish_in_fours(self, rows: lt.ForOp, runs: lt.ForOp) -> None:
+    def _epilogue_in_fours(self, rows: lt.ForOp, runs: lt.ForOp) -> None:
         """Four lanes trade sums, so that together they write 64 bytes of one row at a time."""
         if (runs.dim.data, runs.step.data, self.columns % 16) != ("n", 4, 0) or runs.next_op:
             raise self.refuse("threads share BLOCKED's columns by 4, in blocks of a multiple of 16")
@@ -143,7 +145,7 @@ class BlockedKernel(BlockedStages):
         out.line("const void* code = nullptr;")
         for number in numbers:
             out.line(f"if (filters == {number}) code = (const void*)filters_{number};")
-        # Most lines are one instruction, and each sum's finish takes a few more.
+        # Most lines are one instruction, and each sum's epilogue takes a few more.
         lines = max(part.count("\n") for part in self.result.parts) + 12 * self.columns
         out.line(f"prefetch_code(code, {lines * _INSTRUCTION_BYTES});")
         self.prepare_stages()

@@ -1,4 +1,4 @@
-"""BLOCKED's ring of stages: where an input lies in shared memory, and the warps that copy it."""
+"""BLOCKED's producer: the warps that copy its input into shared memory."""
 
 from math import gcd
 
@@ -7,47 +7,51 @@ import numpy as np
 from accc.backends.cfamily.addressing import condition, unproven
 from accc.backends.cuda import tma
 from accc.backends.cuda.sparse import SparseKernel
+from accc.dialects import cuda
 from accc.dialects import looptree as lt
 from accc.dialects.index import Index, unflatten
 from accc.dialects.weights import Weights
-from accc.passes.gpu import blocked
-from accc.passes.gpu.family import ceil_div, round_up
-from accc.passes.gpu.planes import Boxes
-from accc.passes.gpu.tensor_maps import TensorMap
-from accc.targets.gpu import WARP, Gpu
+from accc.runtime.integers import ceil_div
+from accc.targets.cuda.gpu import WARP, Gpu
+from accc.targets.cuda.planes import Boxes
+from accc.targets.cuda.sparse import MAX_STAGES, Blocked
+from accc.targets.cuda.tensor_maps import TensorMap
 
 # For each non-zero of a step. The step itself takes about twice as long.
 _PAUSE_CYCLES = 4
 
 
 class BlockedStages(SparseKernel):
-    """The threads beyond a tile's rows fill the stages.
+    """The producer warps, and the multistage pipeline that they fill."""
 
-    In bytes, `slot` leads from a position to the next, `layer` to the next channels that one load
-    gets, and `stage` to the next stage. `zeros_at` is the first slot that stands for padding.
-    """
-
-    PADDED = False
     MAX_PARTS = 1
 
     def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
         super().__init__(nest, gpu, weights)
-        if self.threads <= self.rows:
-            raise self.refuse("BLOCKED needs a thread for each row, and a warp or more that copies")
-        self.resident = self.resident or 1
-        self.stages = min(self.stages, blocked.MAX_STAGES, self.count)
-        shape = {"rows": self.rows, "depth": self.depth, "stages": self.stages}
-        team = {"resident": self.resident, "copiers": (self.threads - self.rows) // WARP}
-        self.boxes = boxes = blocked.boxes_of(self.plane, shape | team, gpu)
-        loaded = 4 * self.plane.interleaved
-        if boxes:
-            self.slot, self.layer, self.stage = boxes.pitch, loaded, boxes.stage_bytes
-            self.zeros_at = boxes.count * boxes.slots
-        else:
-            self.slot, self.layer = loaded, loaded * self.pitch
-            self.stage = self.depth * self.pitch * 4
-            self.zeros_at = round_up(self.window.length, self.plane.banks)
-        self.result.shared_bytes = self.stages * self.stage + blocked.BARRIER_BYTES
+        self.adopt(blocked := Blocked(self.form))
+        self.blocks_per_sm = self.form.blocks_per_sm
+        self.boxes, self.zeros_at = blocked.boxes, blocked.zeros_at
+        self.slot, self.layer, self.stage = blocked.slot, blocked.layer, blocked.stage
+        (producer, consumer), pipeline = self.roles(), self.form.pipeline
+        assert pipeline is not None
+        barriers = pipeline.barriers.data if pipeline.barriers else None
+        if (self.stages, barriers) != (blocked.stages, blocked.layouts().barriers):
+            raise self.refuse(
+                f"BLOCKED has at most {MAX_STAGES} stages and one for each step, and its barriers "
+                "follow them"
+            )
+        others = (cuda.PrefetchOp, lt.CopyOp, lt.LeafOp)
+        if (
+            consumer.count * WARP != self.rows
+            or not self.persistent
+            or producer.registers
+            or consumer.registers
+            or any(isinstance(x, others) for x in producer.walk())
+        ):
+            raise self.refuse(
+                "BLOCKED is persistent, with a consumer thread for each row and producers that "
+                "only send. Its roles keep their registers"
+            )
 
     def declare_stages(self) -> None:
         out, stages = self.out, f"{self.count}, {self.stages}"
@@ -76,7 +80,7 @@ class BlockedStages(SparseKernel):
         out.line("__syncthreads();")
 
     def fill_stages(self) -> None:
-        """A copying thread's part in all steps of one tile."""
+        """A producer thread's part in all steps of one tile."""
         out, copiers = self.out, self.threads - self.rows
         copier, step = self.counter("copier", copiers), self.counter("step", self.count)
         out.line(f"const int {copier} = thread - {self.rows};")

@@ -15,6 +15,7 @@ from accc.backends.cfamily.scalars import comment
 from accc.backends.cuda import bounds
 from accc.backends.cuda.blocked import BlockedKernel
 from accc.backends.cuda.few_rows import FewRowsKernel
+from accc.backends.cuda.general import GeneralKernel
 from accc.backends.cuda.hopper import HopperKernel
 from accc.backends.cuda.host import host_files
 from accc.backends.cuda.kernel import ENTRY, CudaKernel, Printed
@@ -26,30 +27,28 @@ from accc.dialects import looptree as lt
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.weights import Weights
-from accc.passes.gpu import blocked, few_rows, hopper, tiled
-from accc.passes.gpu.family import CYCLES, is_direct_sparse, note, round_up
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
+from accc.runtime.integers import round_up
 from accc.targets import Target
-from accc.targets.gpu import Gpu
+from accc.targets.cuda.product import product_unit
+from accc.targets.cuda.settings import CudaSettings
+from accc.targets.cuda.units import Family
 
 _ALIGNMENT = 256
-# A dense kernel that is shorter than this loses more by a late start than by sharing.
-_SPREAD_CYCLES = 6000
-# Sparse kernels gain by it up to this many blocks a multiprocessor, and dense ones up to one.
-_SPREAD_SPARSE_BLOCKS = 4
-_PRINTERS: dict[str, type[CudaKernel]] = {
-    **dict.fromkeys(hopper.PEAKS, HopperKernel),
-    tiled.UNIT: TiledKernel,
-    few_rows.UNIT: FewRowsKernel,
-    blocked.UNIT: BlockedKernel,
+_PRINTERS: Mapping[Family, type[CudaKernel]] = {
+    Family.STAGED: StagedKernel,
+    Family.SPECIALISED: HopperKernel,
+    Family.TILED: TiledKernel,
+    Family.FEW_ROWS: FewRowsKernel,
+    Family.BLOCKED: BlockedKernel,
 }
 
 
-def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
+def emit(module: ModuleOp, target: Target[CudaSettings], weights: Weights) -> Emitted:
     block, emitted = program.main_block(module), Emitted()
-    gpu = Gpu(target.settings["arch"], target.settings["multiprocessors"])
+    gpu = target.settings.gpu
     memory = _Memory(block, weights)
     # Layers with the same source and launch share one kernel.
     kernels: dict[tuple[object, ...], tuple[int, Printed, list[str]]] = {}
@@ -60,9 +59,8 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
             continue
         if not isinstance(op, lt.NestOp) or not all(map(memory.has, op.tensors)):
             raise Error(f"in {program.describe(op)}: this {op.name} cannot run on a GPU")
-        kernel = _printer(op)(op, gpu, weights).printed()
-        if launches:  # the first kernel finds the GPU idle
-            _spread(op, kernel, gpu)
+        unit = product_unit(op)
+        kernel = (_PRINTERS[unit.family] if unit else GeneralKernel)(op, gpu, weights).printed()
         key = (kernel.source, *kernel.parts, *_launch(kernel).values())
         number, _, layers = kernels.setdefault(key, (len(kernels), kernel, []))
         layers.append(", ".join(program.node_names(op)))
@@ -108,28 +106,6 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     emitted.totals = {"kernel_launches": len(launches), "arena_bytes": memory.size}
     emitted.totals |= bounds.totals(list(emitted.layers.values()), target.settings)
     return emitted
-
-
-def _printer(nest: lt.NestOp) -> type[CudaKernel]:
-    """By the first reduction that is the whole block's, and the unit that does it."""
-    for op in nest.walk():
-        if isinstance(op, lt.AccumulateOp) and all(x.kind_name != "thread" for x in op.loops):
-            units = [x.unit.data for x in op.walk() if isinstance(x, lt.ContractOp) and x.unit]
-            return _PRINTERS.get(units[0], StagedKernel) if units else StagedKernel
-    return CudaKernel
-
-
-def _spread(nest: lt.NestOp, kernel: Printed, gpu: Gpu) -> None:
-    """Ask for so much shared memory that a multiprocessor holds only its share of the blocks.
-
-    A kernel that starts early piles its blocks on those that the kernel before it has left free.
-    """
-    slow = (note(nest, CYCLES) or 0) > _SPREAD_CYCLES
-    most = _SPREAD_SPARSE_BLOCKS if is_direct_sparse(nest) else 1 if slow else 0
-    shares = range(1, most + 1)
-    share = next((n for n in shares if kernel.blocks <= gpu.blocks_at_once(n, kernel.cluster)), 0)
-    if share and kernel.shared_bytes and gpu.overlaps_launches:
-        kernel.shared_bytes = max(kernel.shared_bytes, gpu.shared_share(share + 1) + 128)
 
 
 def _launch(kernel: Printed) -> Mapping[str, Any]:

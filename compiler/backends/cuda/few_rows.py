@@ -4,43 +4,26 @@ import numpy as np
 
 from accc.backends.cfamily import scalars
 from accc.backends.cfamily.kernel import KernelPrinter
-from accc.backends.cuda import images
 from accc.backends.cuda.product import ProductKernel
 from accc.dialects import looptree as lt
 from accc.dialects.index import Index, flatten
 from accc.dialects.weights import Weights
-from accc.passes.gpu import few_rows, tiled
-from accc.passes.gpu.family import ceil_div
-from accc.targets.gpu import WARP, Gpu
+from accc.runtime.integers import ceil_div
+from accc.targets.cuda.gpu import WARP, Gpu
+from accc.targets.cuda.packets import packet_lists
+from accc.targets.cuda.sparse import FewRows
 
 
 class FewRowsKernel(ProductKernel):
     HEADER = "sparse.cuh"
     MAX_PARTS = 1
-    FORM = (
-        "Grid loops cut g by 1, n and m. Inside, one loop over k copies a view of the input to a "
-        "shared buffer, and contracts that with a view of the weights"
-    )
 
     def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
         super().__init__(nest, gpu, weights)
-        cut, (tile, view) = self.steps(), self.leaf.inputs
-        self.require(list(self.copies) == [tile] and isinstance(view.owner, lt.ViewOp))
-        values, self._input = self.constant(view), self.copies[tile].source
-        self.require(values is not None and self.format in ("float32", "float16", "bfloat16"))
-        assert values is not None
-        self._values, self._rows, self._columns = values.astype(np.float32), cut["m"], cut["n"]
-        self._team, rest = divmod(self.threads, self._columns)
-        if self._rows not in few_rows.ROWS or rest or WARP % self._team or self.threads % WARP:
-            raise self.refuse(
-                "a block has 1, 2, 4 or 8 rows, and whole warps that give each column a power of "
-                "two of their lanes"
-            )
-        self._inputs = nest.extents["t"] * self.depth
-        if self._inputs > tiled.MAX_PLACE + 1:
-            raise self.refuse("a step's tile has over 65,536 elements a row; use smaller steps")
-        self.result.shared_bytes = few_rows.shared_bytes(self._rows, self._columns, self._inputs)
-        products = np.count_nonzero(values) * nest.extents["m"]
+        self.follow((few := FewRows(self.form)).layouts())
+        self._values, self._input, self._inputs = few.values, few.input, few.inputs
+        self._rows, self._columns, self._team = few.rows, few.columns, few.team
+        products = np.count_nonzero(few.values) * nest.extents["m"]
         self.result.work = {"arithmetic": products / 128, "shared memory": products / WARP}
 
     def print(self) -> list[str]:
@@ -49,13 +32,13 @@ class FewRowsKernel(ProductKernel):
     def product(self) -> None:
         out, array, extents = self.out, self.arrays[self.sum.accumulator], self.nest.extents
         self.require(array.dims[-2:] == ("m", "n"))
-        weights = self.pass_image(images.packet_lists(self._values, self._columns, self.depth))
+        weights = self.pass_packed(packet_lists(self._values, self._columns, self.depth))
         corner, steps = self.corner(), ceil_div(extents["k"], self.depth)
         digits = [corner["g"], corner["n"].divmod(self._columns, self.extents)[0]]
         block = flatten(digits, [1, ceil_div(extents["n"], self._columns)], self.extents)
 
         out.line("extern __shared__ __align__(16) float tile[];")
-        start = few_rows.sums_start(self._rows, self._inputs)
+        start = self.layout_of(self.sum.accumulator).at // 4
         out.line(f"float* const {array.name} = tile + {start};")
         shape = f"{self._rows}, {self._columns}, {self._team}"
         out.line(f"TeamProduct<{shape}> product({weights}, {self.spell(block * steps)});")
@@ -71,7 +54,7 @@ class FewRowsKernel(ProductKernel):
             out.line("__syncthreads();")
             out.line("product.add(tile);")
         out.line(f"product.store({array.name});")
-        self.finish_from_shared(self._columns)
+        self.epilogue_from_shared(self._columns)
 
     def _fill(self, step: Index) -> None:
         """The tile is over t, k and m, so that one load gives a non-zero its inputs."""

@@ -1,4 +1,4 @@
-"""CUDA's part of the kernel printer: the launch, windows in registers, and a warp's rows."""
+"""The base of the CUDA printers: the launch, windows in registers, and reductions within a warp."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,14 +11,15 @@ from xdsl.ir import Operation, SSAValue
 from accc.backends.cfamily import scalars
 from accc.backends.cfamily.addressing import LANE, Element, Point, condition, unproven
 from accc.backends.cfamily.kernel import FAULT, VECTOR_BYTES, KernelPrinter
+from accc.dialects import cuda
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 from accc.dialects.index import Index, flatten
 from accc.dialects.weights import Weights
-from accc.passes.gpu.family import RESIDENT, note
-from accc.passes.gpu.rows import team_size
 from accc.runtime.formats import Array, identity, parse_number, width
-from accc.targets.gpu import Gpu
+from accc.runtime.integers import ceil_div
+from accc.targets.cuda.gpu import Gpu, team_size
+from accc.targets.cuda.shared import shape_of_buffer
 
 ENTRY = "accc_kernel"
 _MAX_WINDOW = 1024
@@ -53,6 +54,10 @@ class Printed:
     work: dict[str, float] = field(default_factory=dict)
 
 
+def _is_window(tile: SSAValue) -> bool:
+    return isinstance(tile.owner, lt.BufferOp) and tile.owner.like is not None
+
+
 def _busiest_leaf(nest: lt.NestOp) -> int:
     """The most points that one op visits. A row's reductions and its results take turns."""
     ops = [op for op in nest.walk() if isinstance(op, lt.LeafOp | lt.CopyOp)]
@@ -61,7 +66,7 @@ def _busiest_leaf(nest: lt.NestOp) -> int:
 
 
 class CudaKernel(KernelPrinter):
-    """A kernel without shared memory. Subclasses add the products of a whole block."""
+    """What every kernel has: a launch, arguments, and what one thread or one team of lanes does."""
 
     BLOCK_ID = "blockIdx.x"
     THREAD_ID = "threadIdx.x"
@@ -70,19 +75,39 @@ class CudaKernel(KernelPrinter):
 
     def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
         super().__init__(nest)
-        self.gpu, self.weights = gpu, weights
-        self.result = Printed(self.blocks, self.threads, self.parts)
+        self.gpu, self.weights, self.header = gpu, weights, self.HEADER
+        launch = next((x for x in nest.body.ops if isinstance(x, cuda.LaunchOp)), None)
+        if launch is None:
+            raise self.refuse("a kernel needs a `cuda.launch`; compile from the stage `looptree`")
+        self.result = Printed(launch.blocks.data, self.threads, self.parts)
+        self.result.shared_bytes = launch.shared.data
         self.result.work["arithmetic"] = _busiest_leaf(nest) / 128
-        self.resident = note(nest, RESIDENT)
-        if self.resident is not None and self.resident not in range(1, 33):
-            raise self.refuse(f"{RESIDENT} is a number of blocks, from 1 to 32")
+        self.blocks_per_sm = nest.blocks_per_sm.data if nest.blocks_per_sm else None
+        self.persistent = any(isinstance(x, cuda.PersistentOp) for x in nest.walk())
+        if self.result.blocks > self.blocks or (
+            self.result.blocks < self.blocks and not self.persistent
+        ):
+            raise self.refuse(
+                f"the grid loops make {self.blocks} tiles, so the launch has that many blocks; "
+                "only a persistent kernel has fewer"
+            )
         self.declarations: list[str] = []
         self._addressed: set[SSAValue] = set(nest.outputs)
-        self._windows: dict[SSAValue, tuple[str, list[Index], list[int]]] = {}
+        self.windows: dict[SSAValue, tuple[str, list[Index], list[int]]] = {}
         self._team = 1
         if self.parts > (most := min(gpu.cluster_blocks, self.MAX_PARTS)):
             raise self.refuse(
                 f"{gpu.arch} splits a reduction over at most {most} blocks, not {self.parts}"
+            )
+
+    def tasks(self) -> Sequence[Operation]:
+        return [x for x in self.nest.walk() if isinstance(x, cuda.WarpsOp)] or [self.nest]
+
+    def needs_shared(self, size: int) -> None:
+        if size > self.result.shared_bytes:
+            raise self.refuse(
+                f"the buffers end at byte {size} of shared memory, and the launch has "
+                f"{self.result.shared_bytes}"
             )
 
     def printed(self) -> Printed:
@@ -107,10 +132,10 @@ class CudaKernel(KernelPrinter):
         return ",".join(f"\n    {parameter}" for parameter in parameters)
 
     def assemble(self, body: Sequence[str]) -> None:
-        bounds = ", ".join(str(n) for n in (self.result.threads, self.resident) if n)
+        bounds = ", ".join(str(n) for n in (self.result.threads, self.blocks_per_sm) if n)
         cluster = f" __cluster_dims__({self.parts})" if self.parts > 1 else ""
         head = f'extern "C" __global__ void __launch_bounds__({bounds}){cluster} {ENTRY}'
-        lines = [f'#include "{self.HEADER}"\n', *self.declarations, f"{head}({self.signature}) {{"]
+        lines = [f'#include "{self.header}"\n', *self.declarations, f"{head}({self.signature}) {{"]
         self.result.source = "\n".join([*lines, *body, "}\n"])
 
     def print(self) -> list[str]:
@@ -127,8 +152,8 @@ class CudaKernel(KernelPrinter):
 
     def element(self, tile: SSAValue, point: Point) -> Element:
         op = lt.tile_op(tile)
-        if tile in self._windows:
-            name, origin, shape = self._windows[tile]
+        if tile in self.windows:
+            name, origin, shape = self.windows[tile]
             at = (index.substitute(point, self.extents) for index in op.indices)
             local = [index - first for index, first in zip(at, origin, strict=True)]
             return Element(name, flatten(local, shape, self.extents), format_of(tile))
@@ -138,10 +163,16 @@ class CudaKernel(KernelPrinter):
 
     def op(self, op: Operation) -> None:
         match op:
+            case cuda.LaunchOp():
+                pass
             case lt.BufferOp() if self.in_thread and op.level.data == "registers" and op.like:
                 self._declare_window(op)
-            case lt.CopyOp() if op.target in self._windows:
+            case lt.CopyOp() if self.in_thread and _is_window(op.target):
                 self._load_window(op)
+            case lt.ContractOp() if op.unit and self.in_thread:
+                raise self.refuse(f"one thread cannot contract on {op.unit.data}")
+            case lt.ForOp() if op.kind_name == "pipelined":
+                raise self.refuse("only the loop over k of a product on a unit can be pipelined")
             case lt.BarrierOp():
                 self.out.line("__syncthreads();")
             case _:
@@ -150,24 +181,17 @@ class CudaKernel(KernelPrinter):
     # Windows
 
     def _declare_window(self, op: lt.BufferOp) -> None:
-        sizes = {dim: span.size for dim, span in self.spans.items()}
-        shape = [1] * len(op.indices)
-        for axis, index in enumerate(op.indices):
-            for atom, coefficient in index.terms:
-                if any(sizes[dim] > 1 for dim in Index.of(atom).variables):
-                    if not isinstance(atom, str) or coefficient < 0:
-                        raise self.refuse("a window in registers needs indices that rise linearly")
-                    shape[axis] += coefficient * (sizes[atom] - 1)
+        shape = shape_of_buffer(op)
         if prod(shape) > _MAX_WINDOW:
             raise self.refuse(f"{prod(shape)} elements do not fit a thread; use smaller steps")
         name = self.out.name(op.result.name_hint)
         origin = [index.substitute(self.corner(), self.extents) for index in op.indices]
-        self._windows[op.result] = name, origin, shape
+        self.windows[op.result] = name, origin, shape
         self.out.line(self.declare_registers(format_of(op.result), name, prod(shape)))
 
     def _load_window(self, op: lt.CopyOp) -> None:
         """Each element once, however many points of the ranges read it."""
-        view, (name, origin, shape) = op.source.owner, self._windows[op.target]
+        view, (name, origin, shape) = op.source.owner, self.windows[op.target]
         if not isinstance(view, lt.ViewOp) or view.indices != lt.tile_op(op.target).indices:
             raise self.refuse("a window is filled from the view that it is like")
         format, sizes = format_of(op.source), view.shape.data
@@ -234,7 +258,7 @@ class CudaKernel(KernelPrinter):
     @contextmanager
     def _team_rounds(self, count: int) -> Iterator[Index]:
         rounds, lane = (
-            -(-count // self._team),
+            ceil_div(count, self._team),
             Index.of("thread").divmod(self._team, self.extents)[1],
         )
         if rounds > _MAX_UNROLLED_ROUNDS:
@@ -264,4 +288,4 @@ class CudaKernel(KernelPrinter):
                 self.out.line(
                     f"{total} = {scalars.call(function, format, [total, 'other'], format)};"
                 )
-        self.block(op.finish.block)
+        self.block(op.epilogue.block)

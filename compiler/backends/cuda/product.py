@@ -1,6 +1,7 @@
 """What the kernels share in which a whole block works on one reduction."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -9,92 +10,74 @@ from xdsl.ir import Operation, SSAValue
 
 from accc.backends.cfamily.kernel import Array as Buffer
 from accc.backends.cuda.kernel import Argument, CudaKernel
+from accc.dialects import cuda
 from accc.dialects import looptree as lt
-from accc.dialects.attributes import format_of
 from accc.dialects.index import Index
-from accc.dialects.looptree.operator import access_of
 from accc.dialects.weights import Weights
-from accc.passes.gpu.matrix import weight_matrix
 from accc.runtime.formats import Array
-from accc.targets.gpu import WARP, Gpu
+from accc.targets.cuda.gpu import WARP, Gpu
+from accc.targets.cuda.product import Product, is_shared
+from accc.targets.cuda.shared import TILE_ALIGNMENT, Layout, SharedPlan, swizzle
 
 
 class ProductKernel(CudaKernel):
-    """The nest is grid loops around one sum, which the loops over `REDUCED` add tiles to."""
+    """The sum of a `Product`, with its loops over reduced dimensions, is one hand-tuned leaf."""
 
     MAX_PARTS = 8
-    REDUCED = "k"
-    FORM = ""
 
     def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
         super().__init__(nest, gpu, weights)
-        sums = [op for op in nest.walk() if isinstance(op, lt.AccumulateOp)]
-        self.require(len(sums) == 1)
-        self.sum = sums[0]
-        self.loops: list[lt.ForOp] = []
-        block = self.sum.body.block
-        while isinstance(loop := block.first_op, lt.ForOp) and not (loop.next_op or loop.operands):
-            self.loops.append(loop)
-            block = loop.body.block
-        leaf = block.last_op
-        self.require(isinstance(leaf, lt.ContractOp))
-        assert isinstance(leaf, lt.ContractOp)
-        self.leaf, self.unit = leaf, leaf.unit.data if leaf.unit else "none"
-        self.copies = {x.target: x for x in block.ops if isinstance(x, lt.CopyOp)}
-        accumulator = lt.tile_op(self.sum.accumulator)
-        self.require(
-            "".join(each.dim.data for each in self.loops) == self.REDUCED
-            and all(each.kind_name in ("sequential", "pipelined") for each in self.loops)
-            and [x for x in block.ops if not isinstance(x, lt.CopyOp | lt.BufferOp)] == [leaf]
-            and self.copies.keys() <= set(leaf.inputs)
-            and all(isinstance(x.source.owner, lt.ViewOp) for x in self.copies.values())
-            and leaf.target is self.sum.accumulator
-            and (format_of(leaf.target), float(self.sum.initial.data)) == ("float32", 0)
-            and len(set(map(format_of, leaf.inputs))) == 1
-            and isinstance(accumulator, lt.BufferOp)
-            and accumulator.over is not None
-            and all(x.dim.data in nest.reduced for x in self.sum.loops[len(accumulator.loops) :])
-            and all(x.kind_name == "grid" for x in self.sum.loops if x.dim.data in nest.reduced)
-        )
-        assert isinstance(accumulator, lt.BufferOp)
-        self.accumulator, self.format = accumulator, format_of(leaf.inputs[0])
-        self.depth, stages = self.loops[-1].step.data, self.loops[-1].stages
-        ahead = stages is not None and all(x.asynchronous for x in self.copies.values())
-        self.stages = stages.data if stages and ahead else 1
+        self.form = form = Product(nest, gpu, weights)
+        self.sum, self.accumulator, self.unit = form.sum, form.accumulator, form.unit
+        self.format, self.depth, self.stages = form.format, form.depth, form.stages
+        self.require = form.require
 
-    def require(self, condition: object) -> None:
-        if not condition:
-            raise self.refuse(f"a block accumulates once, from 0, into float32. {self.FORM}")
+    def layout_of(self, tile: SSAValue) -> Layout:
+        if not isinstance(op := lt.tile_op(tile), cuda.SharedOp):
+            raise self.refuse("a buffer in shared memory is a `cuda.shared` at this stage")
+        return Layout.of(op)
 
-    def steps(self) -> dict[str, int]:
-        """The block's share of each of g, m, n, t and k, which at most one grid loop cuts."""
-        cuts = {loop.dim.data: loop.step.data for loop in self.sum.loops}
-        extents = self.nest.extents
-        self.require(
-            extents.keys() == set("gmntk")
-            and self.nest.reduced.keys() == set("tk")
-            and len(cuts) == len(self.sum.loops)
-            and all(loop.kind_name == "grid" for loop in self.sum.loops)
-            and cuts.keys() >= set("gmn")
-            and cuts["g"] == 1
-            and all(
-                lt.tile_op(tile).used_dims.isdisjoint(other)
-                for tile, other in zip(self.leaf.inputs, "nm", strict=True)
+    def expect(self, tile: SSAValue, wanted: Layout) -> None:
+        if self.layout_of(tile) != wanted:
+            raise self.refuse(f"on {self.unit.name}, %{tile.name_hint} must be `{wanted}`")
+
+    def follow(self, plan: SharedPlan) -> None:
+        """For a leaf that has only one layout."""
+        for tile, layout in plan.buffers.items():
+            self.expect(tile, layout)
+        self.needs_shared(plan.size)
+
+    def operand_stages(self, sizes: Sequence[int]) -> tuple[list[int], int]:
+        """Where two tensor-core operands of these sizes lie in a stage, and the stages' stride."""
+        tiles = self.form.leaf.inputs
+        starts, stride = [self.layout_of(x).at for x in tiles], self.layout_of(tiles[0]).stride or 0
+        for tile, at in zip(tiles, starts, strict=True):
+            self.expect(tile, Layout(at, swizzle(self.depth * self.form.width), None, stride))
+        (low, size), (high, last) = sorted(zip(starts, sizes, strict=True))
+        if any(x % TILE_ALIGNMENT for x in (*starts, stride)) or not (
+            low + size <= high <= stride - last
+        ):
+            raise self.refuse(
+                f"operands of {sizes[0]} and {sizes[1]} bytes must lie apart within a stage's "
+                f"stride, on multiples of {TILE_ALIGNMENT}"
             )
-        )
-        return {**extents, "k": -(-extents["k"] // self.depth) * self.depth, **cuts}
+        return starts, stride
 
-    def constant(self, view: SSAValue) -> Array | None:
-        """The weights behind a view, over g, n, t and k."""
-        access = access_of(view)
-        array = self.weights.constant(access.source) if access.source else None
-        if array is None or access.lookups:
-            return None
-        return weight_matrix(access, self.nest.extents, array)
+    def roles(self) -> tuple[cuda.WarpsOp, cuda.WarpsOp]:
+        """The producer and the consumer."""
+        roles = [x for x in self.nest.walk() if isinstance(x, cuda.WarpsOp)]
+        roles.sort(key=lambda role: role.is_ancestor(self.sum))
+        self.require(len(roles) == 2 and self.form.pipeline and not self.form.copies)
+        self.require(self.form.loops[-1].kind_name == "sequential")
+        producer, consumer = roles
+        ends = consumer.first.data, consumer.end.data, producer.end.data * WARP
+        if ends != (0, producer.first.data, self.result.threads):
+            raise self.refuse("the consumer has a block's first warps, and the producer the rest")
+        return producer, consumer
 
-    def pass_image(self, image: Array) -> str:
+    def pass_packed(self, packed: Array) -> str:
         """Add an argument for weights in the leaf's own format."""
-        data = np.ascontiguousarray(image).reshape(-1).view(np.uint8)
+        data = np.ascontiguousarray(packed).reshape(-1).view(np.uint8)
         self.result.arguments.append(Argument("const uint8* __restrict__", "weights", data))
         return "weights"
 
@@ -108,16 +91,16 @@ class ProductKernel(CudaKernel):
 
     @abstractmethod
     def product(self) -> None:
-        """Print the reduction, and then its finish."""
+        """Print the reduction, and then its epilogue."""
 
-    def finish_from_shared(self, pitch: int, barrier: str = "__syncthreads();") -> None:
+    def epilogue_from_shared(self, pitch: int, barrier: str = "__syncthreads();") -> None:
         """The sums are in shared memory, in rows of `pitch`. A cluster's blocks add theirs up."""
         array: Buffer = self.arrays[self.sum.accumulator]
-        self.require(self.accumulator.level.data == "shared" and prod(array.shape[:-2]) == 1)
+        self.require(is_shared(self.accumulator) and prod(array.shape[:-2]) == 1)
         self.arrays[self.sum.accumulator] = replace(array, shape=[*array.shape[:-1], pitch])
         barrier = "sync_cluster();" if self.parts > 1 else barrier
         self.out.line(barrier)
-        self.block(self.sum.finish.block)
+        self.block(self.sum.epilogue.block)
         # No block may leave, or start on another tile, while its sum is still being read.
         if self.parts > 1 or any(outer.kind_name != "grid" for outer in self.sum.loops):
             self.out.line(barrier)

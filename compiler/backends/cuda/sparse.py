@@ -4,49 +4,26 @@ import numpy as np
 
 from accc.backends.cfamily.addressing import condition, unproven
 from accc.backends.cuda.product import ProductKernel
-from accc.dialects import looptree as lt
 from accc.dialects.index import Index, unflatten
 from accc.dialects.looptree.operator import access_of
-from accc.dialects.weights import Weights
-from accc.passes.gpu.family import ceil_div
-from accc.passes.gpu.planes import Bands, Plane
-from accc.targets.gpu import WARP, Gpu
+from accc.runtime.integers import ceil_div
+from accc.targets.cuda.gpu import WARP
+from accc.targets.cuda.planes import Bands
+from accc.targets.cuda.sparse import Windowed
 
 
 class SparseKernel(ProductKernel):
     HEADER = "sparse.cuh"
-    FORM = (
-        "Grid loops cut g by 1, n and m. Inside, one loop over k copies a view of the input to a "
-        "shared buffer like it, and contracts that with a view of the weights"
-    )
-    PADDED: bool
 
-    def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
-        super().__init__(nest, gpu, weights)
-        cut, (tile, view) = self.steps(), self.leaf.inputs
-        self.rows, self.columns, self.span = cut["m"], cut["n"], cut["k"]
-        self.require(
-            list(self.copies) == [tile]
-            and isinstance(view.owner, lt.ViewOp)
-            and cut["t"] >= nest.extents["t"]
-            and self.span % self.depth == 0
-            and self.format in ("float32", "float16", "bfloat16")
-        )
-        access = access_of(self.copies[tile].source)
-        plane, values = Plane.of(access, nest.extents, self.PADDED), self.constant(view)
-        self.require(
-            plane and values is not None and not (access.lookups or float(access.fill or 0))
-        )
-        assert plane and values is not None and access.source is not None
-        if self.depth % plane.least_depth:
-            raise self.refuse("this input needs steps of a multiple of 4 channels")
-        if self.rows % WARP or self.threads % WARP:
-            raise self.refuse("a sparse kernel's rows and threads are whole warps")
-        self.plane, self.values, self.input = plane, values.astype(np.float32), access.source
-        self.window, self.pitch = plane.window(self.rows), plane.pitch(self.rows)
+    def adopt(self, sparse: Windowed) -> None:
+        self.follow(sparse.layouts())
+        source = access_of(sparse.input).source
+        assert source is not None
+        self.rows, self.columns, self.count = sparse.rows, sparse.columns, sparse.count
+        self.plane, self.values, self.input = sparse.plane, sparse.values, source
+        self.window, self.pitch = sparse.window, sparse.pitch
         self.bands: Bands | None = None
-        self.count = self.span // self.depth
-        products = np.count_nonzero(self.values) * nest.extents["m"]
+        products = np.count_nonzero(self.values) * self.nest.extents["m"]
         self.result.work = {"arithmetic": products / 128, "shared memory": products / WARP}
 
     def find_window(self) -> None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from math import prod
 
+from xdsl.ir import SSAValue
+
 from accc.backends.cfamily.addressing import LANE, condition, unproven
 from accc.backends.cfamily.kernel import VECTOR_BYTES
 from accc.backends.cuda import tensor_cores
@@ -10,16 +12,16 @@ from accc.backends.cuda.product import ProductKernel
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 from accc.dialects.index import Index
-from accc.passes.gpu.family import round_up
-from accc.passes.gpu.hopper import TILE_ALIGNMENT
 from accc.runtime.formats import width
+from accc.runtime.integers import ceil_div
+from accc.targets.cuda.shared import SUM_PADDING, TILE_ALIGNMENT, Layout
 
 
 @dataclass(frozen=True)
 class _Operand:
-    """A tensor-core input: its copy, the dimension of its rows, and its place within a stage."""
+    """A tensor-core input: its view, the dimension of its rows, and its place within a stage."""
 
-    copy: lt.CopyOp
+    view: SSAValue
     dim: str
     rows: int
     offset: int
@@ -27,36 +29,30 @@ class _Operand:
 
 class StagedKernel(ProductKernel):
     HEADER = "tensor_cores.cuh"
-    FORM = (
-        "The sum is in shared memory, over rows and columns. Inside, one loop over k, the only "
-        "reduced dimension, copies two views to shared buffers and contracts them. Any other loop "
-        "over k is on the grid"
-    )
 
     def product(self) -> None:
         array, k = self.arrays[self.sum.accumulator], self.depth
-        used = [lt.tile_op(x).used_dims - set(array.dims[:-2]) for x in self.leaf.inputs]
+        used = [lt.tile_op(x).used_dims - set(array.dims[:-2]) for x in self.form.leaf.inputs]
         self.require(
             list(self.nest.reduced) == ["k"]
-            and len(self.copies) == 2
+            and len(self.form.copies) == 2
             and used == [{dim, "k"} for dim in array.dims[-2:]]
         )
         *_, m, n = array.shape
         try:
-            spelled = tensor_cores.leaf(self.unit, self.format, m, n, k, self.threads, self.gpu)
+            spelled = tensor_cores.staged_leaf(self.unit, self.format, m, n, k, self.threads)
         except ValueError as error:
             raise self.refuse(str(error)) from error
         self.declarations += filter(None, [spelled.declarations])
 
-        operands, stage_bytes = [], 0
-        for tile, dim, rows in zip(self.leaf.inputs, array.dims[-2:], (m, n), strict=True):
-            operands.append(_Operand(self.copies[tile], dim, rows, stage_bytes))
-            stage_bytes += round_up(rows * k * width(self.format), TILE_ALIGNMENT)
-        steps, ahead = -(-self.spans["k"].size // k), self.stages - 1
-        pitch = n + tensor_cores.SUM_PADDING
-        self.result.shared_bytes = max(min(ahead + 1, steps) * stage_bytes, m * pitch * 4)
+        starts, stage_bytes = self.operand_stages([rows * k * self.form.width for rows in (m, n)])
+        views = [self.form.sources[tile] for tile in self.form.leaf.inputs]
+        operands = list(map(_Operand, views, array.dims[-2:], (m, n), starts))
+        steps, ahead, pitch = ceil_div(self.spans["k"].size, k), self.stages - 1, n + SUM_PADDING
+        self.expect(self.sum.accumulator, Layout(0, pitch=pitch))
+        self.needs_shared(max(min(ahead + 1, steps) * stage_bytes, m * pitch * 4))
         self.result.work = {
-            "arithmetic": prod(self.nest.extents.values()) / tensor_cores.PEAKS[self.unit],
+            "arithmetic": prod(self.nest.extents.values()) / self.unit.peak,
             "shared memory": self.blocks * steps * 2 * stage_bytes / 128,
         }
 
@@ -85,18 +81,19 @@ class StagedKernel(ProductKernel):
             out.line("product.publish_copies();")
             out.line("__syncthreads();")
             out.line(f"const uint32 stage = stages + step % {ahead + 1} * {stage_bytes};")
-            lines = [f"product.start(stage, stage + {operands[1].offset});"]
+            places = (f"stage + {at}" if at else "stage" for at in starts)
+            lines = [f"product.start({', '.join(places)});"]
             if ahead:  # behind an asynchronous product, and ahead of one that takes the warps
-                lines.insert(self.unit == "wgmma", f"fetch(step + {ahead});")
+                lines.insert(bool(self.unit.instructions), f"fetch(step + {ahead});")
             for line in (*lines, "product.wait();"):
                 out.line(line)
         out.line("__syncthreads();")
         out.line(f"product.store({array.name});")
-        self.finish_from_shared(pitch)
+        self.epilogue_from_shared(pitch)
 
     def _fetch(self, operand: _Operand, depth: str, step: Index, k: int) -> None:
         """The block's threads copy one tile of an input, a 16-byte chunk at a time."""
-        source, span = operand.copy.source, self.spans[depth]
+        source, span = operand.view, self.spans[depth]
         lanes = VECTOR_BYTES // width(format_of(source))
         count = operand.rows * k // lanes
         with self.distribute(count, Index.of("thread"), self.threads) as item:

@@ -1,19 +1,21 @@
 """Prints TILED, the sparse convolution whose non-zeros are data."""
 
-import numpy as np
-
 from accc.backends.cfamily.kernel import KernelPrinter
-from accc.backends.cuda import images
 from accc.backends.cuda.sparse import SparseKernel
+from accc.dialects import looptree as lt
 from accc.dialects.index import Index, flatten
-from accc.passes.gpu import tiled
-from accc.passes.gpu.family import ceil_div, round_up
-from accc.runtime.formats import Array
-from accc.targets.gpu import WARP
+from accc.dialects.weights import Weights
+from accc.runtime.integers import ceil_div
+from accc.targets.cuda.gpu import WARP, Gpu
+from accc.targets.cuda.sparse import Tiled
 
 
 class TiledKernel(SparseKernel):
-    PADDED = True
+    def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
+        super().__init__(nest, gpu, weights)
+        self._tiled = Tiled(self.form)
+        self.adopt(self._tiled)
+        self.bands = self._tiled.bands
 
     def print(self) -> list[str]:
         return KernelPrinter.print(self)  # without the wait, which is in `fetch`
@@ -21,12 +23,9 @@ class TiledKernel(SparseKernel):
     def product(self) -> None:
         out, array, warps = self.out, self.arrays[self.sum.accumulator], self.threads // WARP
         self.require(array.dims[-2:] == ("n", "m"))
-        pitch, stages = self.rows + 4, min(self.stages, self.count)
-        sum_bytes = self.columns * pitch * 4
-        image, tile_bytes = self._lay_out((self.gpu.shared_bytes - sum_bytes) // stages)
-        weights, packet_bytes = self.pass_image(image), image[0].nbytes
-        stage_bytes = packet_bytes + tile_bytes
-        self.result.shared_bytes = sum_bytes + stages * stage_bytes
+        tiled, pitch = self._tiled, self.rows + 4
+        weights, packet_bytes = self.pass_packed(tiled.packets), tiled.packets[0].nbytes
+        sum_bytes, stage_bytes = tiled.sum_bytes, tiled.stage_bytes
 
         out.line(f"extern __shared__ __align__(16) float {array.name}[];")
         out.line(f"const uint32 stages = shared_address({array.name}) + {sum_bytes};")
@@ -61,20 +60,7 @@ class TiledKernel(SparseKernel):
             own = f"shared_address(stage) + thread / {WARP} * {packet_bytes // warps}"
             operands = f"{array.name}, stage + {packet_bytes // 4}, corners, {own}"
             out.line(f"add_packets<{self.rows}, {pitch}>({operands});")
-        self.finish_from_shared(pitch)
-
-    def _lay_out(self, room: int) -> tuple[Array, int]:
-        """The packets, and the bytes of a tile: in bands, if those fit a stage of `room` bytes."""
-        channels, taps = np.arange(self.depth)[:, None], self.plane.tap_slots
-        shape = self.values, self.columns, self.depth, self.span, self.threads // WARP
-        if bands := tiled.bands_of(self.plane, self.rows, self.depth, room):
-            image = images.packets(*shape, channels * bands.line + bands.place(taps))
-            if image[0].nbytes + (size := round_up(bands.count * bands.pitch, 4) * 4) <= room:
-                self.bands = bands
-                return image, size
-        if (places := channels * self.pitch + taps).max() > tiled.MAX_PLACE:
-            raise self.refuse("a step's tile has over 65,535 elements; use smaller steps")
-        return images.packets(*shape, places), self.depth * self.pitch * 4
+        self.epilogue_from_shared(pitch)
 
     def _fetch_packets(self, weights: str, step: Index, size: int) -> None:
         point, steps = self.corner(), {"g": 1, "n": self.columns, "k": self.depth}

@@ -3,7 +3,7 @@
 from xdsl.ir import SSAValue
 
 from accc.backends.cuda.kernel import Argument
-from accc.passes.gpu.tensor_maps import TensorMap
+from accc.targets.cuda.tensor_maps import TensorMap
 
 
 def argument(

@@ -20,21 +20,22 @@ from accc.backends.storage import storage_of
 from accc.dialects import looptree as lt
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.nn.masks import MASK
 from accc.dialects.nn.scalar import to_body
 from accc.dialects.weights import Weights
-from accc.passes.fpga import engine_nest
-from accc.passes.fpga.engine_nest import EngineLayer
-from accc.passes.fpga.hardware import Hardware
-from accc.passes.fpga.layer_table import epilogue_of
-from accc.passes.fpga.platform import board_of, model_of
-from accc.passes.fpga.read_tree import read_tree
-from accc.passes.masks import MASK
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
 from accc.runtime.formats import FLOATS
 from accc.runtime.fpga.image import PORTABLE, SOURCE, stamp_of
 from accc.scheduling.fpga.explore import shortage
 from accc.targets import Target
+from accc.targets.fpga import engine_nest
+from accc.targets.fpga.engine_nest import EngineLayer
+from accc.targets.fpga.hardware import Hardware
+from accc.targets.fpga.layer_table import epilogue_of
+from accc.targets.fpga.platform import board_of, model_of
+from accc.targets.fpga.read_tree import read_tree
+from accc.targets.fpga.settings import FpgaSettings
 
 # The engine's addresses are 32-bit, and it doubles them to divide.
 _MAX_ELEMENTS = (1 << 31) - (1 << 24)
@@ -63,11 +64,10 @@ def _nests(module: ModuleOp) -> list[lt.NestOp]:
 
 
 def _title(op: Operation) -> str:
-    kind = program.from_attribute(op.attributes.get(program.KIND))
-    return ": ".join(filter(None, [kind, ", ".join(program.node_names(op))]))
+    return ", ".join(program.node_names(op))
 
 
-def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
+def emit(module: ModuleOp, target: Target[FpgaSettings], weights: Weights) -> Emitted:
     board, model, block = board_of(target), model_of(target), program.main_block(module)
     nests = _nests(module)
     layers = {nest: layer for nest in nests if (layer := engine_nest.read(nest))}
@@ -189,7 +189,9 @@ def _engine_calls(
             f"in {program.describe(nest)}: a tensor has over {_MAX_ELEMENTS:,} elements; "
             "use a smaller batch"
         )
-    own = dict(zip(epilogue.ports, (extra.source for extra in product.extras), strict=True))
+    own = dict(
+        zip(epilogue.ports, (extra.source for extra in product.epilogue_operands), strict=True)
+    )
     own[epilogue.out] = nest.outputs[0]
     a, b = (access.source for access in product.inputs)
     ports = [own.get(port) for port in engine.table.ports]

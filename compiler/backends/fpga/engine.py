@@ -9,17 +9,18 @@ from typing import Any
 from accc.backends.cfamily import scalars
 from accc.backends.fpga.templates import render
 from accc.backends.opencl.kernel import stored_type
-from accc.passes.fpga.engine_nest import EngineLayer
-from accc.passes.fpga.hardware import engine_for
-from accc.passes.fpga.layer_table import Epilogue, LayerTable, is_lifted
 from accc.runtime.formats import width
+from accc.runtime.integers import ceil_div
 from accc.runtime.scalar import BodyBuilder
 from accc.scheduling.fpga.engine import CHANNEL_DEPTH, SUM_BYTES
 from accc.scheduling.fpga.tree import RAM_RECURRENCE
+from accc.targets.fpga.engine_nest import EngineLayer
+from accc.targets.fpga.hardware import engine_for
+from accc.targets.fpga.layer_table import Epilogue, LayerTable, is_lifted
 
 
 def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return ceil_div(a, b)
 
 
 class Engine:

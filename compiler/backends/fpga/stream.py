@@ -40,7 +40,7 @@ class StreamKernel(KernelPrinter):
         head = f"{'TASK' if vendor else '__kernel'} void {entry}("
         return "\n".join([head, parameters + ") {", *lines, "}\n"])
 
-    def declare(self, op: lt.BufferOp) -> Array:
+    def declare(self, op: lt.StorageOp) -> Array:
         array = super().declare(op)
         users = [use.operation for use in op.result.uses]
         inner = [
@@ -61,9 +61,9 @@ class StreamKernel(KernelPrinter):
         """The vendor's compiler joins unrolled accesses itself, into wider ones than vectors."""
         return 1
 
-    def _loop(self, loop: lt.ForOp) -> None:
+    def loop(self, loop: lt.ForOp) -> None:
         if loop not in self._shifted:
-            return super()._loop(loop)
+            return super().loop(loop)
         tile, dim, step = self._shifted[loop], loop.dim.data, loop.step.data
         whole = self.arrays[tile]
         with self.repeat(dim, loop.trips, False) as counter:

@@ -7,15 +7,14 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from accc.dialects import program
-from accc.passes.fpga.engine_nest import EngineLayer
-from accc.passes.fpga.explore import EXPLORATION
-from accc.passes.fpga.hardware import Estimate, seconds_of
-from accc.passes.fpga.products import as_layer
 from accc.scheduling.fpga.board import RESOURCE_NAMES, RESOURCES, Board
 from accc.scheduling.fpga.engine import Design, work_of
 from accc.scheduling.fpga.explore import fullness
 from accc.scheduling.fpga.model import Model
 from accc.scheduling.fpga.tree import Tree
+from accc.targets.fpga.engine_nest import EngineLayer
+from accc.targets.fpga.hardware import EXPLORATION, Estimate, seconds_of
+from accc.targets.fpga.products import as_layer
 
 
 def of_nest(

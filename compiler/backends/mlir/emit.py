@@ -18,6 +18,7 @@ from accc.dialects.weights import Weights
 from accc.runtime.artifact import PLAN
 from accc.runtime.mlir.lowering import ENTRY, MODEL, PIPELINE, TAKE_FAULT, memref_type
 from accc.targets import Target
+from accc.targets.mlir.settings import MlirSettings
 
 # A resource starts with its alignment: 64, as a little-endian 32-bit number.
 _ALIGNMENT = "40000000"
@@ -43,7 +44,7 @@ func.func @{TAKE_FAULT}() -> i32 attributes {{llvm.emit_c_interface}} {{
 }}"""
 
 
-def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
+def emit(module: ModuleOp, target: Target[MlirSettings], weights: Weights) -> Emitted:
     block = program.main_block(module)
     entry = _Entry(block, weights)
     lines = [

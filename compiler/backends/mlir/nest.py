@@ -279,7 +279,7 @@ class NestPrinter:
         if not split:
             start()
             self._block(op.body.block, ranges)
-            self._block(op.finish.block, ranges)
+            self._block(op.epilogue.block, ranges)
             return
         partials = self._buffer(tile.op, self._whole, "partials")
         with w.region(f"scf.if {all_equal((a.start, b.start) for a, b in split)}", ""):
@@ -288,7 +288,7 @@ class NestPrinter:
             self._copy(partials, tile, ranges)
         self._block(op.body.block, ranges)
         with w.region(f"scf.if {all_equal((a.stop, b.stop) for a, b in split)}", ""):
-            self._block(op.finish.block, ranges)
+            self._block(op.epilogue.block, ranges)
         with w.region("} else"):
             self._copy(tile, partials, ranges)
 

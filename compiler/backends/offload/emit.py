@@ -9,16 +9,15 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block, SSAValue
+from xdsl.utils.exceptions import PassFailedException
 
 from accc.backends.emitted import Emitted
 from accc.backends.offload.floor import floor_bytes
 from accc.dialects import nn, program
+from accc.dialects.accel.calls import CallOp
 from accc.dialects.attributes import shape_of
-from accc.dialects.calls import PLACEMENT, CallOp
+from accc.dialects.nn.evaluation import input_specs
 from accc.dialects.weights import Weights
-from accc.passes.evaluation import input_specs
-from accc.passes.offload import accelerators
-from accc.passes.offload.mapping import Accelerator, Driver, Layer, Placement
 from accc.runtime.artifact import PLAN
 from accc.runtime.data import random_inputs
 from accc.runtime.errors import Error
@@ -27,6 +26,10 @@ from accc.runtime.ila.machine import Machine
 from accc.runtime.offload.executor import ACCELERATORS, ROUTINES, Executor
 from accc.runtime.offload.routine import Routine, with_host
 from accc.targets import Target
+from accc.targets.offload import accelerators
+from accc.targets.offload.mapping import Accelerator, Driver, Layer, Mapping, Placement
+from accc.targets.offload.settings import OffloadSettings
+from accc.targets.offload.tiles import Loops
 
 _LOG = logging.getLogger(__name__)
 
@@ -41,13 +44,14 @@ class _Lowered:
     routine: Routine
     dram_bytes: int
     instructions: int
+    excess: int  # the bytes that its loops move beyond the best ones
 
 
 @accelerators.blaming_users()
-def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
+def emit(module: ModuleOp, target: Target[OffloadSettings], weights: Weights) -> Emitted:
     block, found, emitted = program.main_block(module), accelerators.load(target), Emitted()
     number: dict[SSAValue, int] = {x: i for i, x in enumerate(block.args)}
-    lowered: dict[tuple[str, Layer, Placement | None], _Lowered] = {}
+    lowered: dict[tuple[str, Layer, Placement, Loops | None], _Lowered] = {}
     steps: list[dict[str, Any]] = []
     calls: list[tuple[CallOp, str, _Lowered]] = []
     for op in block.ops:
@@ -63,9 +67,14 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
         if not isinstance(op, CallOp):
             steps[-1]["host"] = op.to_host().to_json()
             continue
-        key = accelerators.mapping_of(op, found)[0], accelerators.layer_of(op), _placement(op)
-        if key not in lowered:
-            lowered[key] = _lower(len(lowered), found[key[0]], *key[1:])
+        name = accelerators.mapping_of(op, found)[0]
+        try:
+            loops = None if op.tiles is None else Loops.parse(op.tiles.data, bool(op.hoisted))
+            key = name, accelerators.layer_of(op), accelerators.placement_of(op, found[name]), loops
+            if key not in lowered:
+                lowered[key] = _lower(len(lowered), found[name], *key[1:])
+        except PassFailedException as error:
+            raise Error(f"in {program.describe(op)}: {error}") from error
         steps[-1] |= {"accelerator": key[0], "routine": lowered[key].number}
         calls.append((op, key[0], lowered[key]))
     _check_residents(block, {op: each.routine for op, _, each in calls})
@@ -94,7 +103,7 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     }
     emitted.files = {name: json.dumps(x, separators=(",", ":")) for name, x in contents.items()}
     limit, size = (
-        target.settings["trace_limit"],
+        target.settings.trace_limit,
         sum(_trace_bytes(models[n], x) for _, n, x in calls),
     )
     if calls and size <= limit:
@@ -103,20 +112,6 @@ def emit(module: ModuleOp, target: Target, weights: Weights) -> Emitted:
     elif calls and limit:
         _LOG.info(f"traces would take about {size >> 20:,} MiB; `accc run --trace` writes them")
     return emitted
-
-
-def _placement(op: CallOp) -> Placement | None:
-    if (given := program.from_attribute(op.attributes.get(PLACEMENT))) is None:
-        return None
-    try:
-        numbers = int(given["workspace"]), int(given["space"])
-        lists = (tuple(map(int, given[key])) for key in ("addresses", "crossing"))
-        placement = Placement(*numbers, next(lists), next(lists))
-        if len(placement.addresses) not in (0, len(op.inputs) + 1):
-            raise TypeError("it needs an address, or -1, for each operand and the result")
-    except (TypeError, KeyError, ValueError) as error:
-        raise Error(f"in {program.describe(op)}: {PLACEMENT} is not valid: {error}") from None
-    return placement
 
 
 def _check_residents(block: Block, routines: dict[CallOp, Routine]) -> None:
@@ -132,27 +127,34 @@ def _check_residents(block: Block, routines: dict[CallOp, Routine]) -> None:
 
 
 def _lower(
-    number: int, accelerator: Accelerator, layer: Layer, placement: Placement | None
+    number: int, accelerator: Accelerator, layer: Layer, placement: Placement, loops: Loops | None
 ) -> _Lowered:
-    mapping, driver = accelerator.mapping(layer.operation), accelerator.drive(layer, placement)
+    mapping = accelerator.mapping(layer.operation)
     assert mapping is not None
-    routine, placement = driver.routine(), driver.placement
+    if loops and type(mapping).tile is Mapping.tile:
+        raise PassFailedException("its mapping has loops of its own; remove `tiles`")
+    driver = accelerator.drive(layer, placement, loops)
+    routine, excess = driver.routine(), 0
     counted, shapes = routine.transfers(accelerator.ila), (*layer.shapes, layer.result)
     instructions = counted["instructions"] + sum(
         isinstance(x, ila.Command) for x in routine.actions
     )
     resident = {i for i in range(len(shapes)) if placement.address(i) is not None}
     fitting = [
-        x for x in mapping.menu(layer) if x.resident == resident and x.space <= placement.space
+        x
+        for x in mapping.pareto_set(layer)
+        if x.resident == resident and x.space <= placement.space
     ]
     if fitting:
         crossing = sum(mapping.resident_bytes(shapes[i]) for i in placement.crossing)
-        traffic = min(option.traffic for option in fitting) + crossing
+        least = min(option.traffic for option in fitting)
+        excess = (mapping.traffic(layer, placement, driver.loops) or least) - least
+        traffic = least + excess + crossing
     else:
         routine.run(machine := Machine(with_host(accelerator.ila, driver.sizes)))
         counted += machine.counters
         traffic = counted["dram_read_bytes"] + counted["dram_write_bytes"]
-    return _Lowered(number, driver, routine, traffic, instructions)
+    return _Lowered(number, driver, routine, traffic, instructions, excess)
 
 
 def _trace_bytes(model: ila.Ila, lowered: _Lowered) -> int:
@@ -213,9 +215,11 @@ def _report(
     schedule = program.from_attribute(module.attributes.get(program.SCHEDULE)) or {}
     traffic, floor = sum(x.dram_bytes for _, _, x in calls), floors.total()
     searched = all(
-        accelerators.mapping_of(op, found)[1].menu(accelerators.layer_of(op)) for op, _, _ in calls
+        accelerators.mapping_of(op, found)[1].pareto_set(accelerators.layer_of(op))
+        for op, _, _ in calls
     )
-    bound = max(traffic - schedule.get("gap", 0), floor) if searched else floor
+    gap = schedule.get("gap", 0) + sum(x.excess for _, _, x in calls)
+    bound = max(traffic - gap, floor) if searched else floor
     reason = schedule.get("stop_reason", "each layer has its tiling of least traffic")
     emitted.totals = {
         "offloads": {name: sum(own == name for _, own, _ in calls) for name in found},

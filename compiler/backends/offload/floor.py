@@ -7,8 +7,8 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from accc.dialects import nn, program
+from accc.dialects.accel.calls import CallOp, DecodeOp, EncodeOp, WindowsOp
 from accc.dialects.attributes import format_of, shape_of
-from accc.dialects.calls import CallOp, DecodeOp, EncodeOp, WindowsOp
 from accc.dialects.weights import Weights
 from accc.runtime.formats import Array, width
 

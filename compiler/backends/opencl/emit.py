@@ -15,12 +15,13 @@ from accc.backends.storage import storage_of
 from accc.dialects import looptree as lt
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.looptree.config import choice_for_report
 from accc.dialects.weights import Weights
-from accc.passes.configured import choice_for_report
-from accc.passes.opencl.problem import MODELLED
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
 from accc.targets import Target
+from accc.targets.opencl.device import MODELLED
+from accc.targets.opencl.settings import OpenclSettings
 
 PRELUDE = "kernels/prelude.cl"
 
@@ -36,7 +37,9 @@ def _modelled(nest: lt.NestOp) -> dict[str, Any]:
     return {"reason": "tiled by hand"}
 
 
-def emit(module: ModuleOp, target: Target, weights: Weights, kind: str = "gpu") -> Emitted:
+def emit(
+    module: ModuleOp, target: Target[OpenclSettings], weights: Weights, kind: str = "gpu"
+) -> Emitted:
     """`kind` is the kind of device that the kernels were shaped for."""
     block, emitted = program.main_block(module), Emitted()
     buffer_of, sizes = assign_buffers(block)
@@ -80,7 +83,7 @@ def emit(module: ModuleOp, target: Target, weights: Weights, kind: str = "gpu") 
     emitted.files[PRELUDE] = prelude()
     types = (x.type for op in module.walk() for x in op.results)
     plan = {
-        "device": target.settings["device"],
+        "device": target.settings.device,
         "kind": kind,
         "float64": any(getattr(type, "element_type", type) == f64 for type in types),
         "prelude": PRELUDE,

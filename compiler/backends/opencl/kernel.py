@@ -89,7 +89,7 @@ class OpenclKernel(VectorPrinter):
             case lt.AccumulateOp() if self._in_registers(op.accumulator) and self._is_fresh(op):
                 self.initialise(op, prod(self.arrays[op.accumulator].shape))
                 self.block(op.body.block)
-                self.block(op.finish.block)
+                self.block(op.epilogue.block)
             case lt.BarrierOp():
                 self.out.line("barrier(CLK_LOCAL_MEM_FENCE);")
             case _:

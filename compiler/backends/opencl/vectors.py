@@ -11,14 +11,12 @@ from accc.backends.cfamily import scalars
 from accc.backends.cfamily.addressing import LANE, Element, Point, condition, unproven
 from accc.backends.cfamily.kernel import KernelPrinter
 from accc.dialects import looptree as lt
-from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.index import Index
 from accc.dialects.nn.scalar import to_body
-from accc.passes.opencl.nests import VECTOR_WIDTHS
-from accc.passes.opencl.problem import LANES, VECTOR_FORMATS
 from accc.runtime.formats import INTEGERS, width
 from accc.runtime.scalar import Body
+from accc.targets.opencl.device import VECTOR_FORMATS, VECTOR_WIDTHS
 
 # The float32 functions that mean the same, and are spelled the same, on vectors.
 _LANEWISE = frozenset(
@@ -30,16 +28,16 @@ _ROLLED_ELEMENTS = 16
 
 
 class VectorPrinter(KernelPrinter):
-    """Vectors run along the nest's last parallel dimension, and are as wide as its `accc.lanes`.
+    """Vectors run along the nest's last parallel dimension, and are as wide as its `lanes`.
 
     Where a tile is ragged, registers are filled and computed on whole, and only stores are guarded.
     """
 
     def __init__(self, nest: lt.NestOp) -> None:
         super().__init__(nest)
-        self.lanes = program.from_attribute(nest.attributes.get(LANES)) or 1
+        self.lanes = nest.lanes.data if nest.lanes else 1
         if self.lanes not in VECTOR_WIDTHS:
-            raise self.refuse(f"{LANES} must be one of {VECTOR_WIDTHS}")
+            raise self.refuse(f"lanes must be one of {VECTOR_WIDTHS}")
         self._along = nest.dims.data[-1][0] if nest.dims.data else ""
         self.local_arrays: set[str] = set()
         self._reduction_counters: list[str] = []

@@ -30,10 +30,10 @@ def _errors(errors: Mapping[str, float]) -> dict[str, float | None]:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from accc.analysis.check import Check
-    from accc.analysis.inputs import read_inputs
     from accc.cli.console import progress, show
     from accc.runtime import Error, load
+    from accc.tools.check import Check
+    from accc.tools.inputs import read_inputs
 
     tolerance, folder = arguments.tolerance, Path(arguments.folder)
     if tolerance is not None and not 0 <= tolerance < math.inf:
@@ -65,7 +65,7 @@ def execute(arguments: argparse.Namespace) -> int:
             f"relative error {max(formats.errors.values()):.2e} (tolerance {formats.tolerance:.2g})"
         )
     if arguments.layers:
-        from accc.analysis.layers import compare_layers
+        from accc.tools.layers import compare_layers
 
         layers = compare_layers(folder, session, arguments.model, verdict.feeds[0])
         result["layers"] = [vars(x) | {"relative_error": _finite(x.relative_error)} for x in layers]

@@ -40,10 +40,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from accc.analysis.evaluate import evaluate
-    from accc.analysis.metrics import load_metric
     from accc.cli.console import progress, show
     from accc.driver.workers import open_workers
+    from accc.tools.evaluate import evaluate
+    from accc.tools.metrics import load_metric
 
     start, file = time.perf_counter(), _formats_file(arguments)
     files = arguments.folder, arguments.model, arguments.data
@@ -54,12 +54,12 @@ def execute(arguments: argparse.Namespace) -> int:
         result: dict[str, Any] = dict(evaluate(*files, **options))
         lines = _table(result)
         if arguments.report:
-            from accc.analysis.accuracy_report import add_accuracy
+            from accc.tools.accuracy_report import add_accuracy
 
             add_accuracy(Path(arguments.folder), result)
         if arguments.diagnose:
-            from accc.analysis.diagnosis.diagnose import diagnose
-            from accc.analysis.diagnosis.saving import save
+            from accc.tools.diagnosis.diagnose import diagnose
+            from accc.tools.diagnosis.saving import save
 
             diagnosis = diagnose(*files, calibrate=arguments.calibrate, **options)
             if diagnosis.file and file:
@@ -80,8 +80,8 @@ def _formats_file(arguments: argparse.Namespace) -> Path | None:
         if arguments.calibrate or arguments.output:
             raise Error("--calibrate and -o go with --diagnose; a compiled folder has its scales")
         return None
-    from accc.analysis.diagnosis.diagnose import takes_formats_file
-    from accc.analysis.diagnosis.saving import destination
+    from accc.tools.diagnosis.diagnose import takes_formats_file
+    from accc.tools.diagnosis.saving import destination
 
     if takes_formats_file(folder := Path(arguments.folder)):
         return destination(arguments.output, folder)

@@ -13,9 +13,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from accc.cli.console import show
-    from accc.frontend.onnx_importer import NEWEST_OPSET, OLDEST_OPSET
-    from accc.frontend.onnx_ops import IMPORTERS
-    from accc.frontend.onnx_ops.node import schema_of
+    from accc.frontend.onnx.importer import NEWEST_OPSET, OLDEST_OPSET
+    from accc.frontend.onnx.ops import IMPORTERS
+    from accc.frontend.onnx.ops.node import schema_of
 
     standard = sorted(name for name in IMPORTERS if schema_of(name, NEWEST_OPSET))
     extensions = sorted(IMPORTERS.keys() - standard)

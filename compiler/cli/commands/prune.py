@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from accc.pruning.job import Request
+    from accc.tools.prune.job import Request
 
 SUMMARY = "remove channels or weights from an ONNX model, under a budget"
 EXAMPLE = "accc prune model.onnx --data data.npz --macs 0.5 -o pruned.onnx"
@@ -63,8 +63,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _request(arguments: argparse.Namespace) -> "Request":
     from accc.cli.options import parse_settings, parse_shapes
     from accc.driver.source import DEFAULT_TARGET
-    from accc.pruning.job import Request
     from accc.runtime.errors import Error
+    from accc.tools.prune.job import Request
 
     given = {name: value for name in _MEASURES if (value := getattr(arguments, name)) is not None}
     strategy = arguments.strategy or "ddpg"
@@ -144,7 +144,7 @@ def _summary(result: Mapping[str, Any]) -> str:
 
 def execute(arguments: argparse.Namespace) -> int:
     from accc.cli.console import progress, show
-    from accc.pruning.job import Progress, prune
+    from accc.tools.prune.job import Progress, prune
 
     request, printed = _request(arguments), -_PAUSE
     with progress() as step:

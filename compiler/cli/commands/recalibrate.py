@@ -25,10 +25,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from accc.analysis.recalibrate import as_toml, recalibrate
     from accc.cli.console import show
     from accc.cli.options import parse_settings, parse_shapes
     from accc.runtime.files import Output, is_signed, signed
+    from accc.tools.recalibrate import as_toml, recalibrate
 
     output = Output(Path(arguments.output), partial(is_signed, _COMMAND))
     output.check()

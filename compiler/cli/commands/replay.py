@@ -19,11 +19,11 @@ def execute(arguments: argparse.Namespace) -> int:
 
     from accc.cli.console import progress, show
     from accc.cli.options import parse_settings
-    from accc.passes.offload.accelerators import load
     from accc.runtime.errors import Error
     from accc.runtime.ila.replay import replay
     from accc.runtime.ila.traces import read_trace
     from accc.targets import load_target
+    from accc.targets.offload.accelerators import load
 
     found = load(load_target(arguments.target, parse_settings(arguments.set)))
     if len(found) > 1:

@@ -18,11 +18,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from accc.analysis.overflow import first_overflow
     from accc.cli.console import show
     from accc.cli.execution import outputs_file, run_folder, save_outputs
     from accc.cli.traces import check_trace_folder, save_traces
     from accc.runtime.session import shape_text
+    from accc.tools.overflow import first_overflow
 
     if arguments.output:
         outputs_file(Path(arguments.output)).check()

@@ -25,10 +25,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from accc.analysis.sweep.run import Sweep, run_sweep
     from accc.cli.console import progress, show
     from accc.cli.options import parse_shapes
     from accc.runtime.errors import Error
+    from accc.tools.sweep.run import Sweep, run_sweep
 
     axes = _axes(arguments.set)
     sweep = Sweep(

@@ -19,12 +19,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from dataclasses import asdict
 
-    from accc.analysis.verify import COUNTEREXAMPLE, PROVED, Claim, verify
     from accc.cli.console import progress, show
     from accc.cli.options import parse_settings
-    from accc.passes.offload.accelerators import blaming_users, load
     from accc.runtime.errors import Error, suggestion
     from accc.targets import load_target
+    from accc.targets.offload.accelerators import blaming_users, load
+    from accc.tools.verify import COUNTEREXAMPLE, PROVED, Claim, verify
 
     if not 0 < arguments.timeout < 1e6:
         raise Error(f"--timeout takes a positive number of seconds, not {arguments.timeout}")

@@ -6,8 +6,8 @@ from accc.dialects.looptree.attributes import (
     AccessAttr,
     ChannelType,
     DimsAttr,
-    MenuAttr,
-    Offer,
+    ParetoSet,
+    ParetoSetsAttr,
     TileType,
 )
 from accc.dialects.looptree.ops import (
@@ -49,11 +49,11 @@ __all__ = [
     "ForOp",
     "LeafOp",
     "MapOp",
-    "MenuAttr",
     "NestOp",
     "NestedOp",
-    "Offer",
     "OutputOp",
+    "ParetoSet",
+    "ParetoSetsAttr",
     "ReceiveOp",
     "ReduceOp",
     "SendOp",
@@ -74,5 +74,5 @@ LOOPTREE = Dialect(
         *(AccumulateOp, ContractOp, ReduceOp, MapOp),
         *(ConcurrentOp, ChannelOp, SendOp, ReceiveOp),
     ],
-    [TileType, ChannelType, DimsAttr, AccessAttr, MenuAttr],
+    [TileType, ChannelType, DimsAttr, AccessAttr, ParetoSetsAttr],
 )

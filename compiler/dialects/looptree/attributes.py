@@ -88,7 +88,7 @@ class AccessAttr(Compact[tuple[Index, ...]]):
 
 
 @dataclass(frozen=True)
-class Offer:
+class ParetoSet:
     """With the `resident` tensors on chip, `space` bytes of buffers cost `traffic` bytes.
 
     Tensors are numbered as `NestOp.tensors` lists them. The result takes the place of the tensor
@@ -104,34 +104,34 @@ class Offer:
 
 
 @irdl_attr_definition
-class MenuAttr(Compact[tuple[Offer, ...]]):
+class ParetoSetsAttr(Compact[tuple[ParetoSet, ...]]):
     """Shoehorn's Pareto fronts for a nest, one for each choice of resident tensors."""
 
     name = "looptree.menu"
 
     @classmethod
-    def parse_bare(cls, parser: AttrParser) -> tuple[Offer, ...]:
+    def parse_bare(cls, parser: AttrParser) -> tuple[ParetoSet, ...]:
         def column(keyword: str) -> tuple[int, ...]:
             parser.parse_keyword(keyword)
             return IntsAttr.parse_bare(parser)
 
-        def offer() -> Offer:
-            result = Offer(column("resident"), column("space"), column("traffic"))
+        def candidate() -> ParetoSet:
+            result = ParetoSet(column("resident"), column("space"), column("traffic"))
             if len(result.space) != len(result.traffic):
-                parser.raise_error("an offer needs a traffic for each space")
+                parser.raise_error("a Pareto set needs a traffic for each space")
             if parser.parse_optional_keyword("overwrites"):
                 result = replace(result, overwrites=parser.parse_integer(allow_boolean=False))
             if parser.parse_optional_keyword("fuses"):
                 result = replace(result, fuses=IntsAttr.parse_bare(parser))
             return result
 
-        return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, offer))
+        return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, candidate))
 
     def bare(self) -> str:
-        offers = (
+        candidates = (
             f"resident {list(o.resident)} space {list(o.space)} traffic {list(o.traffic)}"
             + ("" if o.overwrites is None else f" overwrites {o.overwrites}")
             + (f" fuses {list(o.fuses)}" if o.fuses else "")
             for o in self.data
         )
-        return f"[{', '.join(offers)}]"
+        return f"[{', '.join(candidates)}]"

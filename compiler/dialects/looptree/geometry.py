@@ -13,6 +13,7 @@ from accc.dialects.attributes import format_of
 from accc.dialects.index import Index
 from accc.dialects.program import describe
 from accc.runtime.formats import Array, width
+from accc.runtime.integers import ceil_div
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Ranges:
 
     def split(self, dim: str, step: int) -> tuple["Ranges", Array]:
         """The ranges in the body of a loop, and for each the outer visit that it belongs to."""
-        trips = -(-self.sizes[dim] // step)
+        trips = ceil_div(self.sizes[dim], step)
         parents = np.repeat(np.arange(self.count), trips)
         skipped = (np.arange(len(parents)) - (np.cumsum(trips) - trips)[parents]) * step
         inner = self.take(parents)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr
@@ -10,7 +11,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import element_type, format_of
-from accc.dialects.index import Extents, Index
+from accc.dialects.index import Extents, Index, unflatten
 from accc.dialects.nn.scalar import to_body, to_region
 from accc.runtime.formats import identity
 from accc.runtime.scalar import Body, Step
@@ -56,7 +57,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Operator:
-    """`output = body(reduction of inputs, *extras)`; without a `function`, `body(*extras)`.
+    """`output = body(reduction of inputs, *epilogue_operands)`. Without `function`, none reduces.
 
     `function` is `MAC` for the sum of products of two inputs, or else folds a single input.
     """
@@ -65,7 +66,7 @@ class Operator:
     reductions: Mapping[str, int]
     function: str | None
     inputs: tuple[Access, ...]
-    extras: tuple[Access, ...]
+    epilogue_operands: tuple[Access, ...]
     body: Body
     output: Access
     result_type: Attribute
@@ -82,8 +83,13 @@ class Operator:
         return self.body.arguments[0]
 
     def map_accesses(self, change: Callable[[Access], Access]) -> "Operator":
-        inputs, extras = tuple(map(change, self.inputs)), tuple(map(change, self.extras))
-        return replace(self, inputs=inputs, extras=extras, output=change(self.output))
+        inputs, epilogue_operands = (
+            tuple(map(change, self.inputs)),
+            tuple(map(change, self.epilogue_operands)),
+        )
+        return replace(
+            self, inputs=inputs, epilogue_operands=epilogue_operands, output=change(self.output)
+        )
 
     def reindexed(
         self, dims: Mapping[str, int], reductions: Mapping[str, int], old: Mapping[str, Index]
@@ -119,12 +125,12 @@ def read_operator(nest: Operation) -> Operator | None:
     inputs: Sequence[SSAValue] = ()
     match [op for op in nest.body.ops if not isinstance(op, lt.WindowOp)]:
         case [lt.MapOp() as last] if nest.threads is None:
-            extras = list(last.inputs)
+            epilogue_operands = list(last.inputs)
         case [lt.BufferOp() as buffer, lt.AccumulateOp() as outer] if buffer.level.data == UNPLACED:
-            match list(outer.body.ops), list(outer.finish.ops):
+            match list(outer.body.ops), list(outer.epilogue.ops):
                 case [lt.ContractOp() | lt.ReduceOp() as leaf], [lt.MapOp() as last]:
                     function = leaf.function.data if isinstance(leaf, lt.ReduceOp) else MAC
-                    inputs, extras = leaf.inputs, list(last.inputs[1:])
+                    inputs, epilogue_operands = leaf.inputs, list(last.inputs[1:])
                     if buffer.result not in last.inputs[:1] or outer.initial.data != _initial(
                         function, format_of(buffer.result)
                     ):
@@ -133,14 +139,14 @@ def read_operator(nest: Operation) -> Operator | None:
                     return None
         case _:
             return None
-    if not all(isinstance(x.owner, lt.ViewOp) for x in (*inputs, *extras)):
+    if not all(isinstance(x.owner, lt.ViewOp) for x in (*inputs, *epilogue_operands)):
         return None
     return Operator(
         dict(nest.dims.data),
         nest.reduced,
         function,
         tuple(map(access_of, inputs)),
-        tuple(map(access_of, extras)),
+        tuple(map(access_of, epilogue_operands)),
         to_body(last.body),
         access_of(last.target),
         nest.outputs[0].type,
@@ -171,7 +177,7 @@ class NestBuilder:
         self.nest.location = operator.location
         self.nest.attributes.update(operator.attributes)
         self.inputs = [self._view(a, "ab"[i]) for i, a in enumerate(operator.inputs)]
-        self.extras = [self._view(access, "x") for access in operator.extras]
+        self.epilogue_operands = [self._view(access, "x") for access in operator.epilogue_operands]
         shape, access = operator.output.shape, operator.output.indices
         format = format_of(operator.result_type)
         self.output = self._tile(lt.OutputOp, format, "out", index=0, shape=shape, access=access)
@@ -243,12 +249,35 @@ def build_untiled(operator: Operator) -> lt.NestOp:
     """A nest without loops, in which one leaf covers the whole of every dimension."""
     b = NestBuilder(operator)
     if operator.function is None:
-        b.map(b.extras, b.output)
+        b.map(b.epilogue_operands, b.output)
         return b.nest
     accumulator = b.buffer(list(operator.dims), UNPLACED, operator.accumulator, "acc")
     reduction = b.accumulate(accumulator)
     with b.inside(reduction.body):
         b.leaf(b.inputs, accumulator)
-    with b.inside(reduction.finish):
-        b.map([accumulator, *b.extras], b.output)
+    with b.inside(reduction.epilogue):
+        b.map([accumulator, *b.epilogue_operands], b.output)
     return b.nest
+
+
+def fused_dims(
+    operator: Operator, dims: Mapping[str, Sequence[str]], reductions: Mapping[str, Sequence[str]]
+) -> Operator:
+    """The operator with each group of dimensions as one, the last of a group varying fastest."""
+    groups, old = {**dims, **reductions}, operator.extents
+    extents = {name: prod(old[dim] for dim in group) for name, group in groups.items()}
+    values: dict[str, Index] = {}
+    for name, group in groups.items():
+        digits = unflatten(Index.of(name), [old[dim] for dim in group], extents)
+        values.update(zip(group, digits, strict=True))
+    new_dims, new_reductions = ({name: extents[name] for name in x} for x in (dims, reductions))
+    return operator.reindexed(new_dims, new_reductions, values)
+
+
+def in_registers(b: NestBuilder, tile: SSAValue) -> SSAValue:
+    return b.copy(tile, register_buffer(b, tile))
+
+
+def register_buffer(b: NestBuilder, tile: SSAValue) -> SSAValue:
+    over = [dim for dim in b.operator.extents if dim in lt.tile_op(tile).used_dims]
+    return b.buffer(over, "registers", format_of(tile), f"{tile.name_hint}_reg")

@@ -26,10 +26,17 @@ from accc.dialects.attributes import (
     shape_of,
 )
 from accc.dialects.index import Index
-from accc.dialects.looptree.attributes import AccessAttr, ChannelType, DimsAttr, MenuAttr, TileType
+from accc.dialects.looptree.attributes import (
+    AccessAttr,
+    ChannelType,
+    DimsAttr,
+    ParetoSetsAttr,
+    TileType,
+)
 from accc.dialects.nn.scalar import verify_body, verify_number
 from accc.dialects.syntax import ClauseOp, require
 from accc.runtime.formats import INTEGERS
+from accc.runtime.integers import ceil_div
 from accc.runtime.scalar import REDUCTIONS
 
 LOOP_KINDS = ("sequential", "pipelined", "unrolled", "grid", "thread", "simd", "unit")
@@ -40,8 +47,11 @@ PARALLEL_KINDS = ("grid", "thread", "simd", "unit")
 class NestOp(ClauseOp):
     """A loop nest that computes tensors.
 
-    `ordered` forbids reordering the reduction. `threads` is the size of a GPU block. `menu` holds
-    Shoehorn's offers, and `space` the bytes that COSMA left for the nest's buffers.
+    `ordered` forbids reordering the reduction. On a GPU, `threads` is the size of a block,
+    `blocks_per_sm` how many blocks must fit one multiprocessor, and `lanes` the width of an OpenCL
+    kernel's vectors. A grid of at most `spread` blocks for each multiprocessor is spread evenly
+    over them. `menu` holds Shoehorn's Pareto sets, and `space` the bytes that COSMA left for the
+    buffers.
     """
 
     name = "looptree.nest"
@@ -49,14 +59,17 @@ class NestOp(ClauseOp):
     reductions = irdl.opt_prop_def(DimsAttr)
     ordered = irdl.opt_prop_def(UnitAttr)
     threads = irdl.opt_prop_def(IntAttr)
-    menu = irdl.opt_prop_def(MenuAttr)
+    blocks_per_sm = irdl.opt_prop_def(IntAttr)
+    spread = irdl.opt_prop_def(IntAttr)
+    lanes = irdl.opt_prop_def(IntAttr)
+    menu = irdl.opt_prop_def(ParetoSetsAttr)
     space = irdl.opt_prop_def(IntAttr)
     outputs = irdl.var_result_def(TensorType)
     body = irdl.region_def("single_block")
     traits = irdl.traits_def(NoTerminator())
     SYNTAX: ClassVar[str] = (
-        "$dims | reduce $reductions | ordered $ordered | threads $threads | menu $menu"
-        "| space $space"
+        "$dims | reduce $reductions | ordered $ordered | threads $threads"
+        "| blocks_per_sm $blocks_per_sm | spread $spread | lanes $lanes | menu $menu | space $space"
     )
 
     @property
@@ -95,6 +108,9 @@ class NestOp(ClauseOp):
         for name, extent in declared:
             require(re.fullmatch("[a-z][a-z0-9]*", name), f"{name} is not a name for a dimension")
             require(extent > 0, f"the extent of {name} must be positive, not {extent}")
+        for name in ("blocks_per_sm", "spread"):
+            count = getattr(self, name)
+            require(count is None or 0 < count.data <= 32, f"{name} is from 1 to 32 blocks")
         written = {op.index.data for op in self.body.ops if isinstance(op, OutputOp)}
         require(
             written == set(range(len(self.outputs))), "outputs must name each result, and no other"
@@ -342,7 +358,7 @@ class ForOp(NestedOp):
     @property
     def trips(self) -> int:
         """How often the body runs, at most."""
-        return -(-self.tile_sizes[self.dim.data] // self.step.data)
+        return ceil_div(self.tile_sizes[self.dim.data], self.step.data)
 
     def verify_in(self, nest: NestOp) -> None:
         dim, kind = self.dim.data, self.kind_name
@@ -427,7 +443,7 @@ class AccumulateOp(NestedOp):
     accumulator = irdl.operand_def(TileType)
     initial = irdl.prop_def(NumberAttr)
     body = irdl.region_def("single_block")
-    finish = irdl.region_def("single_block")
+    epilogue = irdl.region_def("single_block")
     traits = irdl.traits_def(NoTerminator())
     SYNTAX: ClassVar[str] = "$accumulator | from $initial"
     REGION_SEPARATOR: ClassVar[str] = "then"
@@ -435,7 +451,7 @@ class AccumulateOp(NestedOp):
     def verify_in(self, nest: NestOp) -> None:
         verify_number(self.initial, format_of(self.accumulator))
         verify_write(self, self.accumulator, [], False)
-        for op in self.finish.walk():
+        for op in self.epilogue.walk():
             if isinstance(op, ForOp):
                 dim = op.dim.data
                 require(dim not in nest.reduced, f"the reduction over {dim} is already complete")

@@ -18,9 +18,9 @@ from accc.dialects.nn.ops import (
     SliceOp,
     TensorOp,
     TransposeOp,
-    WeightOp,
 )
 from accc.dialects.nn.scalar import LiteralOp, ScalarOp, YieldOp
+from accc.dialects.weights import WeightOp
 
 __all__ = [
     "NN",

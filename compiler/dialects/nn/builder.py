@@ -329,9 +329,9 @@ class NnBuilder:
     def softmax(self, x: Value, axis: int) -> Value:
         return self._emit(nn.SoftmaxOp, [x], axis=axis)
 
-    def layer_norm(self, x: Value, extras: Sequence[Value], epsilon: float) -> Value:
-        """Along the last axis. `extras` are a scale and then a shift, as far as there are any."""
-        ranked = [self.to_rank(extra, len(shape(x))) for extra in extras]
+    def layer_norm(self, x: Value, affine: Sequence[Value], epsilon: float) -> Value:
+        """Along the last axis. `affine` has a scale and then a shift, as far as there are any."""
+        ranked = [self.to_rank(extra, len(shape(x))) for extra in affine]
         literal = Step.constant(epsilon, working_format(format(x))).literal
         return self._emit(nn.LayerNormOp, [x, *ranked], epsilon=literal)
 

@@ -42,9 +42,9 @@ class LayerNormOp(CompositeOp):
 
     name = "nn.layer_norm"
     input = irdl.operand_def(TensorType)
-    extras = irdl.var_operand_def(TensorType)
+    affine = irdl.var_operand_def(TensorType)
     epsilon = irdl.prop_def(NumberAttr)
-    SYNTAX: ClassVar[str] = "$input | with $extras | epsilon $epsilon"
+    SYNTAX: ClassVar[str] = "$input | with $affine | epsilon $epsilon"
 
     @classmethod
     def infer(cls, shapes: Sequence[Shape], attributes: dict[str, Any], declared: Shape) -> Shape:
@@ -53,7 +53,7 @@ class LayerNormOp(CompositeOp):
 
     def verify_formats(self) -> None:
         super().verify_formats()
-        verify_broadcasts(self.extras, shape_of(self.result))
+        verify_broadcasts(self.affine, shape_of(self.result))
 
 
 @irdl.irdl_op_definition

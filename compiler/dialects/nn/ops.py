@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from xdsl import irdl
-from xdsl.dialects.builtin import StringAttr, TensorType
+from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Attribute, SSAValue
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
@@ -74,21 +74,6 @@ def verify_broadcasts(operands: Sequence[SSAValue], shape: Shape) -> None:
 
 def verify_axis(axis: int, shape: Shape) -> None:
     require(0 <= axis < len(shape), f"axis {axis} is outside a tensor of rank {len(shape)}")
-
-
-@irdl.irdl_op_definition
-class WeightOp(ClauseOp):
-    """A constant tensor. `handle` names its data in the weights file."""
-
-    name = "nn.weight"
-    handle = irdl.prop_def(StringAttr)
-    result = irdl.result_def(TensorType)
-    traits = irdl.traits_def(Pure())
-    SYNTAX: ClassVar[str] = "$handle"
-
-    def verify_(self) -> None:
-        shape_of(self.result)
-        format_of(self.result)
 
 
 class TensorOp(ClauseOp, ABC):
@@ -226,7 +211,7 @@ class ConvOp(AccumulatingOp):
     name = "nn.conv"
     input = irdl.operand_def(TensorType)
     filter = irdl.operand_def(TensorType)
-    extras = irdl.var_operand_def(TensorType)
+    epilogue_operands = irdl.var_operand_def(TensorType)
     strides = irdl.prop_def(IntsAttr)
     dilations = irdl.prop_def(IntsAttr)
     pads = irdl.prop_def(IntsAttr)
@@ -234,7 +219,7 @@ class ConvOp(AccumulatingOp):
     MAIN_OPERANDS: ClassVar[int] = 2
     SYNTAX: ClassVar[str] = (
         "$input | by $filter | strides $strides | dilations $dilations | pads $pads"
-        "| groups $groups | in $accumulator | with $extras"
+        "| groups $groups | in $accumulator | with $epilogue_operands"
     )
 
     @classmethod
@@ -259,9 +244,9 @@ class MatmulOp(AccumulatingOp):
     name = "nn.matmul"
     left = irdl.operand_def(TensorType)
     right = irdl.operand_def(TensorType)
-    extras = irdl.var_operand_def(TensorType)
+    epilogue_operands = irdl.var_operand_def(TensorType)
     MAIN_OPERANDS: ClassVar[int] = 2
-    SYNTAX: ClassVar[str] = "$left | by $right | in $accumulator | with $extras"
+    SYNTAX: ClassVar[str] = "$left | by $right | in $accumulator | with $epilogue_operands"
 
     @classmethod
     def infer(cls, shapes: Sequence[Shape], attributes: dict[str, Any], declared: Shape) -> Shape:
@@ -280,7 +265,7 @@ class PoolOp(AccumulatingOp):
 
     name = "nn.pool"
     input = irdl.operand_def(TensorType)
-    extras = irdl.var_operand_def(TensorType)
+    epilogue_operands = irdl.var_operand_def(TensorType)
     function = irdl.prop_def(WordAttr)
     window = irdl.prop_def(IntsAttr)
     strides = irdl.prop_def(IntsAttr)
@@ -289,7 +274,7 @@ class PoolOp(AccumulatingOp):
     MAIN_OPERANDS: ClassVar[int] = 1
     SYNTAX: ClassVar[str] = (
         "$function | $input | window $window | strides $strides | dilations $dilations"
-        "| pads $pads | in $accumulator | with $extras"
+        "| pads $pads | in $accumulator | with $epilogue_operands"
     )
 
     @classmethod
@@ -305,11 +290,13 @@ class ReduceOp(AccumulatingOp):
 
     name = "nn.reduce"
     input = irdl.operand_def(TensorType)
-    extras = irdl.var_operand_def(TensorType)
+    epilogue_operands = irdl.var_operand_def(TensorType)
     function = irdl.prop_def(WordAttr)
     axes = irdl.prop_def(IntsAttr)
     MAIN_OPERANDS: ClassVar[int] = 1
-    SYNTAX: ClassVar[str] = "$function | $input | axes $axes | in $accumulator | with $extras"
+    SYNTAX: ClassVar[str] = (
+        "$function | $input | axes $axes | in $accumulator | with $epilogue_operands"
+    )
 
     @classmethod
     def infer(cls, shapes: Sequence[Shape], attributes: dict[str, Any], declared: Shape) -> Shape:

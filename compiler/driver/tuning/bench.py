@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, as_completed, wait
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
@@ -15,12 +16,12 @@ from accc.dialects import nn, program
 from accc.dialects.text import to_text
 from accc.dialects.weights import Weights
 from accc.driver.tuning import building, candidates
-from accc.driver.tuning.configure import Tunable
 from accc.driver.tuning.workers import CutShort, Workers, workers_with_scratch
+from accc.passes.looptree.configure import Tunable
 from accc.runtime import artifact
 from accc.runtime.errors import Error
+from accc.runtime.processes import Lost
 from accc.targets import Target
-from accc.tuning.isolation import Lost
 from accc.tuning.space import Config
 
 BUILD_SECONDS = 120.0
@@ -68,7 +69,7 @@ class Bench:
 
     def __init__(
         self,
-        target: Target,
+        target: Target[Any],
         tunable: Tunable,
         nests: Sequence[lt.NestOp],
         weights: Weights,
@@ -133,7 +134,7 @@ class Bench:
 
 @contextmanager
 def open_bench(
-    target: Target, tunable: Tunable, nests: Sequence[lt.NestOp], weights: Weights
+    target: Target[Any], tunable: Tunable, nests: Sequence[lt.NestOp], weights: Weights
 ) -> Iterator[Bench]:
     with workers_with_scratch() as workers:
         yield Bench(target, tunable, nests, weights, workers)

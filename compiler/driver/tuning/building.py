@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,17 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from accc.backends.backend import TILED_STAGE, Options, pipeline_for
 from accc.dialects import looptree as lt
 from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.looptree.config import CONFIG
+from accc.dialects.program import note
 from accc.dialects.text import from_text, new_context
 from accc.dialects.weights import Weights, attach_weights, weights_of
 from accc.driver.output import publish
-from accc.driver.pipelines import Options, pipeline_for
 from accc.driver.tuning.candidates import PRODUCTS, run_seeded
-from accc.driver.tuning.configure import ConfigurePass
-from accc.passes.configured import CONFIG
-from accc.passes.gpu.family import SPARSITY, note
+from accc.passes.looptree.configure import ConfigurePass
 from accc.runtime.loader import load
 from accc.targets import Target
 from accc.tuning.space import Config
@@ -27,7 +28,7 @@ from accc.tuning.space import Config
 IR = "layer.mlir"
 
 
-def build_layer(target: Target, layer: Path, config: Config | None, folder: Path) -> None:
+def build_layer(target: Target[Any], layer: Path, config: Config | None, folder: Path) -> None:
     """One nest, in this configuration or else in the back end's default."""
     ctx, module = _read(layer)
     for op in program.main_block(module).ops:
@@ -37,22 +38,23 @@ def build_layer(target: Target, layer: Path, config: Config | None, folder: Path
 
 
 def build_program(
-    target: Target,
+    target: Target[Any],
     passes: Sequence[ModulePass],
+    key: str,
     source: Path,
     notes: Mapping[int, Any],
     folder: Path,
 ) -> None:
-    """A program whose ops at some positions get sparsity `notes`, and which then takes `passes`."""
+    """The ops at some positions get `notes` under `key`, and then the program takes `passes`."""
     ctx, module = _read(source)
     block = program.main_block(module)
     for number, op in enumerate(block.ops):
         if number in notes:
-            op.attributes[SPARSITY] = program.to_attribute(notes[number] | {"layer": number})
+            op.attributes[key] = program.to_attribute(notes[number] | {"layer": number})
     for each in passes:
         each.apply(ctx, module)
     _finish(target, ctx, module, folder, from_history=True)
-    noted = (note(op, SPARSITY) or {} for op in block.ops if isinstance(op, lt.NestOp))
+    noted = (note(op, key) or {} for op in block.ops if isinstance(op, lt.NestOp))
     (folder / PRODUCTS).write_text(json.dumps(["layer" in x for x in noted]))
 
 
@@ -64,11 +66,12 @@ def _read(source: Path) -> tuple[Context, ModuleOp]:
 
 
 def _finish(
-    target: Target, ctx: Context, module: ModuleOp, folder: Path, from_history: bool
+    target: Target[Any], ctx: Context, module: ModuleOp, folder: Path, from_history: bool
 ) -> None:
-    """Run the last stage, and write the folder."""
+    """Run the stages from tiling on, and write the folder."""
     pipeline, weights = pipeline_for(target, Options()), weights_of(ctx, module)
-    for each in list(pipeline.stages.values())[-1]:
+    stages = dropwhile(lambda stage: stage != TILED_STAGE, pipeline.stages)
+    for each in (each for stage in stages for each in pipeline.stages[stage]):
         if from_history or not isinstance(each, ConfigurePass):
             each.apply(ctx, module)
     emitted, block = pipeline.emit(module, target, weights), program.main_block(module)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from accc.driver.tuning.in_place import Timing
 from accc.runtime.artifact import TensorSpec
 from accc.runtime.formats import Array, numpy_type
 from accc.runtime.loader import load
 from accc.runtime.session import Session
+from accc.tuning.in_place import Timing
 
 # In a whole program's folder: whether each launch is the product of a pruned layer.
 PRODUCTS = "products.json"

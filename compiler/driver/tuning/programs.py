@@ -1,4 +1,4 @@
-"""Builds whole programs that differ in their layers' kinds of kernel, and checks and times them."""
+"""Builds the variants of a whole program, and checks and times them."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,15 +7,12 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
-
-from accc.dialects.weights import Weights
 from accc.driver.tuning import building, candidates
 from accc.driver.tuning.bench import BUILD_SECONDS, run_limit, write_program
-from accc.driver.tuning.configure import ConfigurePass
-from accc.driver.tuning.in_place import Timing
 from accc.driver.tuning.workers import CutShort, Workers, workers_with_scratch
+from accc.passes.looptree.configure import Tunable, Variants
+from accc.targets import Target
+from accc.tuning.in_place import Timing
 
 # Of the time left, for each build of a batch but the first. A slow one leaves time for the next.
 _BUILD_SHARE = 0.6
@@ -24,20 +21,22 @@ _TOLERANCES = 10
 
 
 class ProgramBench:
-    """`passes` finish the stage of the program in `source`. The first to run is the reference."""
+    """The first program to run is the reference."""
 
     def __init__(
-        self, configure: ConfigurePass, passes: Sequence[ModulePass], source: Path, workers: Workers
+        self, target: Target[Any], tunable: Tunable, variants: Variants, workers: Workers
     ) -> None:
-        self._job, self._source, self._workers = (configure.target, passes), source, workers
-        rounding = candidates.ROUNDING.get(configure.target.settings["precision"], 0)
-        self._tolerance = _TOLERANCES * max(configure.tunable.tolerance, rounding)
+        self._job, self._workers = (target, variants.passes, variants.key), workers
+        self._source = workers.scratch / "program"
+        write_program(variants.module, variants.weights, self._source)
+        rounding = candidates.ROUNDING.get(variants.format, 0)
+        self._tolerance = _TOLERANCES * max(tunable.tolerance, rounding)
         self._run_limit: float | None = None  # known once there is a reference
 
     def measure(
         self, batch: Sequence[Mapping[int, Any]], deadline: float
     ) -> Iterator[tuple[int, Timing | str]]:
-        """A program is given by its nests' sparsity notes, and comes back as its position."""
+        """A program is given by its ops' notes, and comes back as its position."""
         self._workers.runner.start()
         early = deadline - (1 - _BUILD_SHARE) * (deadline - time.monotonic())
         job = building.build_program, *self._job, self._source
@@ -61,8 +60,7 @@ class ProgramBench:
 
 @contextmanager
 def open_programs(
-    configure: ConfigurePass, passes: Sequence[ModulePass], module: ModuleOp, weights: Weights
+    target: Target[Any], tunable: Tunable, variants: Variants
 ) -> Iterator[ProgramBench]:
     with workers_with_scratch() as workers:
-        write_program(module, weights, source := workers.scratch / "program")
-        yield ProgramBench(configure, passes, source, workers)
+        yield ProgramBench(target, tunable, variants, workers)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from accc.driver.workers.local import allowed_cores
 from accc.runtime.errors import Error
-from accc.tuning.isolation import Isolated, Lost, TimedOut
+from accc.runtime.processes import Isolated, Lost, TimedOut
 
 T = TypeVar("T")
 

@@ -1,15 +1,13 @@
 """A process for each core. The standard pools cannot tell which task killed a process."""
 
-import multiprocessing
 import os
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from multiprocessing.connection import wait
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from math import inf
+from queue import SimpleQueue
 
-from accc.driver.worker_process import serve
 from accc.driver.workers.base import Paths, Result, Task, Workers, refuse
+from accc.runtime.processes import Isolated, Lost, Raised
 
 
 def allowed_cores() -> int:
@@ -28,45 +26,33 @@ class LocalWorkers(Workers):
         files: Paths,
         lost: Callable[[str], Result] = refuse,
     ) -> Iterator[tuple[int, Result]]:
-        if len(tasks) == 1:
-            yield 0, function(files, tasks[0])
+        if len(tasks) < 2:
+            yield from enumerate(function(files, task) for task in tasks)
             return
-        context = multiprocessing.get_context("spawn")  # forking would copy a GPU's or BLAS's state
-        waiting = deque(enumerate(tasks))
-        processes: dict[Any, multiprocessing.process.BaseProcess] = {}
-        running: dict[Any, int] = {}
+        count = min(self.count, len(tasks))
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(self.count // len(tasks), 1)))
+        processes = [Isolated({"OMP_NUM_THREADS": threads}, log=None) for _ in range(count)]
+        idle: SimpleQueue[Isolated] = SimpleQueue()
+        for process in processes:
+            idle.put(process)
 
-        def start() -> Any:
-            ours, theirs = context.Pipe()
-            threads = max(self.count // len(tasks), 1)
-            process = context.Process(target=serve, args=(theirs, threads))
-            process.start()
-            processes[ours] = process
-            theirs.close()
-            return ours
+        def run(task: Task) -> Result:
+            process = idle.get()
+            try:
+                return process.call(inf, function, files, task)
+            except Raised:
+                raise
+            except Lost as error:
+                return lost(f"a worker died: {error}; is memory short?")
+            finally:
+                idle.put(process)
 
-        try:
-            while waiting or running:
-                while waiting and len(processes) < min(self.count, len(running) + len(waiting)):
-                    start()
-                for idle in [x for x in processes if x not in running][: len(waiting)]:
-                    running[idle], task = waiting.popleft()
-                    with suppress(ConnectionError):  # reading from it tells that it has died
-                        idle.send((function, files, task))
-                connection: Any = wait(list(running))[0]
-                index = running.pop(connection)
-                try:
-                    result, error = connection.recv()
-                except (EOFError, ConnectionError):
-                    connection.close()
-                    (dead := processes.pop(connection)).join()
-                    reason = f"a worker died with exit code {dead.exitcode}; is memory short?"
-                    result, error = lost(reason), None
-                if error is not None:
-                    raise error
-                yield index, result
-        finally:
-            for connection, process in processes.items():
-                process.kill()
-                process.join()
-                connection.close()
+        with ThreadPoolExecutor(count) as pool:
+            try:
+                running = {pool.submit(run, task): index for index, task in enumerate(tasks)}
+                for done in as_completed(running):
+                    yield running.pop(done), done.result()
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
+                for process in processes:
+                    process.close()

@@ -11,13 +11,12 @@ from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import program
 from accc.passes.fpga.network import Network
-from accc.passes.fpga.platform import board_of, model_of
 from accc.runtime.errors import Error
 from accc.scheduling.fpga.explore import front, fullness
 from accc.targets import Target, load_target
-
-# On the module: the chosen design, the size of the space, and the Pareto front.
-EXPLORATION = "accc.exploration"
+from accc.targets.fpga.hardware import EXPLORATION
+from accc.targets.fpga.platform import board_of, model_of
+from accc.targets.fpga.settings import FpgaSettings
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,12 @@ class ExploreFpgaPass(ModulePass):
         described = program.from_attribute(op.attributes.get(program.TARGET))
         changes = {key: value for key, value in vars(self).items() if value is not None}
         try:
-            ours = described and described.get("backend") == "fpga"
+            ours = described and described.get("backend") == FpgaSettings.BACKEND
             target = Target.from_description(described, "the IR") if ours else load_target("fpga")
             target = target.changed(changes, self.name)
             board = board_of(target)
             network = Network(op, board, model_of(target))
-            survey = network.survey(target.settings["design"])
+            survey = network.survey(target.settings.design)
         except Error as error:
             raise PassFailedException(str(error)) from None
         judged = network.short_list(survey)

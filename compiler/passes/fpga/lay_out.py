@@ -13,11 +13,11 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from accc.dialects import program
 from accc.dialects.attributes import format_of, tensor_type
 from accc.dialects.index import Index
+from accc.dialects.looptree.contraction import own_axis, storage_order
 from accc.dialects.looptree.operator import Access, Operator, build_untiled, read_operator
 from accc.dialects.weights import Weights, weights_of
-from accc.passes.contraction import own_axis, storage_order
-from accc.passes.fpga import products
 from accc.runtime.scalar import Body
+from accc.targets.fpga import products
 
 # With fewer channels than this, most lanes of a word would be idle.
 _FEW_CHANNELS = 8
@@ -144,7 +144,9 @@ class _Layout:
         new = replace(
             operator,
             inputs=tuple(laid_out(x, roles.depth, True) for x in operator.inputs),
-            extras=tuple(laid_out(x, roles.column, False) for x in operator.extras),
+            epilogue_operands=tuple(
+                laid_out(x, roles.column, False) for x in operator.epilogue_operands
+            ),
         )
         output, axis = operator.output, own_axis(operator.output, roles.column)
         if products.is_last(output, roles.column):

@@ -11,17 +11,18 @@ from xdsl.ir import Operation
 from accc.dialects import looptree as lt
 from accc.dialects import program
 from accc.dialects.looptree.operator import Operator, read_operator
-from accc.passes.fpga import engine_nest, products, stream_nest
-from accc.passes.fpga.engine_nest import EngineLayer
-from accc.passes.fpga.hardware import Estimate, Hardware, epilogue_parts
-from accc.passes.fpga.layer_table import LayerTable
-from accc.passes.fpga.read_tree import read_tree
+from accc.passes.fpga import stream_nest
 from accc.runtime.errors import Error
 from accc.scheduling.fpga import explore, resources
 from accc.scheduling.fpga.board import Board
 from accc.scheduling.fpga.engine import Design, Layer, Tiling
 from accc.scheduling.fpga.model import Model
 from accc.scheduling.fpga.tree import Tree
+from accc.targets.fpga import engine_nest, products
+from accc.targets.fpga.engine_nest import EngineLayer
+from accc.targets.fpga.hardware import Estimate, Hardware, epilogue_parts
+from accc.targets.fpga.layer_table import LayerTable
+from accc.targets.fpga.read_tree import read_tree
 
 
 @dataclass(frozen=True)

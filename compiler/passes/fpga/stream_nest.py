@@ -3,10 +3,11 @@
 from contextlib import ExitStack
 
 from accc.dialects import looptree as lt
-from accc.dialects.looptree.operator import Access, NestBuilder, Operator
-from accc.passes.contraction import storage_order
-from accc.passes.fpga.addresses import offset_of, stride_of
-from accc.passes.thread_tiling import finish, fused_dims, in_registers
+from accc.dialects.looptree.contraction import storage_order
+from accc.dialects.looptree.operator import Access, NestBuilder, Operator, fused_dims, in_registers
+from accc.passes.looptree.thread_tiling import add_epilogue
+from accc.runtime.integers import ceil_div
+from accc.targets.fpga.addresses import offset_of, stride_of
 
 # Partial sums in a shift register: as many as a float addition takes cycles.
 _INTERLEAVED = 8
@@ -24,13 +25,13 @@ def _is_contiguous(operator: Operator, access: Access, dim: str) -> bool:
 
 def _flattened(operator: Operator) -> Operator:
     """The operator with as many of its last dimensions joined as all its tensors allow."""
-    order, accesses = storage_order(operator), (*operator.inputs, *operator.extras)
+    order, accesses = storage_order(operator), (*operator.inputs, *operator.epilogue_operands)
     reductions = {dim: [dim] for dim in operator.reductions}
     if all(x.fill is None and not x.lookups for x in accesses):
         for start in range(len(order) - 1):
             groups = {dim: [dim] for dim in order[:start]} | {order[-1]: order[start:]}
             fused = fused_dims(operator, groups, reductions)
-            everything = (*fused.inputs, *fused.extras, fused.output)
+            everything = (*fused.inputs, *fused.epilogue_operands, fused.output)
             if all(_is_contiguous(fused, x, order[-1]) for x in everything):
                 return fused
     return operator
@@ -43,7 +44,7 @@ def build(operator: Operator, vector: int) -> lt.NestOp:
     steps, last = dict.fromkeys(extents, 1), order[-1] if order else None
 
     def is_wide(dim: str) -> bool:
-        reads = (*operator.inputs, *operator.extras)
+        reads = (*operator.inputs, *operator.epilogue_operands)
         return all(_is_contiguous(operator, access, dim) for access in reads)
 
     along = (
@@ -66,7 +67,7 @@ def build(operator: Operator, vector: int) -> lt.NestOp:
         and extents[last] > steps[last]
         and not (along and steps[along] > 1)
     ):
-        tile[last] *= min(_INTERLEAVED, -(-extents[last] // steps[last]))
+        tile[last] *= min(_INTERLEAVED, ceil_div(extents[last], steps[last]))
     interleaved = [dim for dim in order if tile[dim] > steps[dim]]
 
     def loops(dims: list[str], sizes: dict[str, int]) -> ExitStack:
@@ -77,13 +78,13 @@ def build(operator: Operator, vector: int) -> lt.NestOp:
 
     with loops(order, tile):
         if operator.function is None:
-            finish(b, [])
+            add_epilogue(b, [])
             return b.nest
         sums = b.buffer(order[-1:], "registers", operator.accumulator, "sums")
         reduction = b.accumulate(sums)
         reduced = sorted(operator.reductions, key=lambda dim: steps[dim] > 1)
         with b.inside(reduction.body), loops([*reduced, *interleaved], steps):
             b.leaf([in_registers(b, view) for view in b.inputs], sums)
-        with b.inside(reduction.finish), loops(interleaved, steps):
-            finish(b, [sums])
+        with b.inside(reduction.epilogue), loops(interleaved, steps):
+            add_epilogue(b, [sums])
     return b.nest

@@ -6,14 +6,14 @@ from functools import cache
 import numpy as np
 
 from accc.dialects import nn
-from accc.dialects.calls import CallOp
-from accc.passes.evaluation import Kernel
-from accc.passes.offload import accelerators
-from accc.passes.offload.mapping import Driver, Layer, Placement
+from accc.dialects.accel.calls import CallOp
+from accc.dialects.nn.evaluation import Kernel
 from accc.runtime.formats import Array
 from accc.runtime.ila.language import Ila
 from accc.runtime.ila.machine import Machine
 from accc.runtime.offload.routine import Routine, with_host
+from accc.targets.offload import accelerators
+from accc.targets.offload.mapping import Driver, Layer, Placement
 
 
 class CallSimulator:

@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from accc.dialects.looptree.config import is_weight
 from accc.dialects.looptree.operator import Access, Operator
-from accc.passes.configured import is_weight
 from accc.passes.opencl.nests import packs_second_input
 from accc.passes.opencl.problem import Problem, leaves_tensor, reduction_order, stride
 from accc.runtime.formats import Array, width
-from accc.targets.opencl import Device
+from accc.runtime.integers import ceil_div
+from accc.targets.opencl.device import Device
 
 _HERTZ = {"cpu": 3e9, "gpu": 1.6e9}
 _LAUNCH_CYCLES = {"cpu": 10_000, "gpu": 4_000}
@@ -43,7 +44,7 @@ class Estimate:
 
 
 def _ceil(a: Any, b: Any) -> Any:
-    return -(-a // b)
+    return ceil_div(a, b)
 
 
 def statements(problem: Problem, c: SimpleNamespace) -> Any:
@@ -61,12 +62,14 @@ def statements(problem: Problem, c: SimpleNamespace) -> Any:
     looped = (
         c.item_m + c.item_n // c.vector if problem.product else sum(map(count, operator.inputs))
     )
-    return looped * c.unroll + sum(map(count, (*operator.extras, operator.output)))
+    return looped * c.unroll + sum(map(count, (*operator.epilogue_operands, operator.output)))
 
 
 def local_bytes(problem: Problem, c: SimpleNamespace) -> Any:
     operator, rows, columns = problem.operator, c.group_m * c.item_m, c.group_n * c.item_n
-    element = max((width(x.format) for x in operator.inputs or operator.extras), default=4)
+    element = max(
+        (width(x.format) for x in operator.inputs or operator.epilogue_operands), default=4
+    )
     if problem.product:
         return c.local * (rows + columns + 8) * element
     return (c.local > 0) * len(problem.transposed) * rows * (columns + 4) * element
@@ -84,7 +87,7 @@ def _bytes(access: Access) -> int:
 def traffic_bytes(operator: Operator) -> int:
     """Each tensor once."""
     written = prod(operator.dims.values()) * width(operator.body.result)
-    return written + sum(map(_bytes, (*operator.inputs, *operator.extras)))
+    return written + sum(map(_bytes, (*operator.inputs, *operator.epilogue_operands)))
 
 
 def _preparation(problem: Problem, device: Device, c: SimpleNamespace) -> Any:
@@ -139,7 +142,7 @@ def _on_cpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, 
         step = np.maximum((sums + _loads(problem, c, operator.inputs)) / 2, 4) + 1 / c.unroll
     step = (step + 2.5 * np.maximum(live - registers, 0)) * bool(operator.function)
     contiguous = stride(operator, operator.output, problem.columns[-1]) == 1
-    ending = _loads(problem, c, operator.extras) + sums * (1 + len(operator.body.steps))
+    ending = _loads(problem, c, operator.epilogue_operands) + sums * (1 + len(operator.body.steps))
     ending = ending + (0 if contiguous else c.item_m * c.item_n) + 3 * c.item_m + 40
     # A transposition fetches a cache line for each column, however few rows use it.
     ending = ending + len(problem.transposed) * 12 * c.item_n
@@ -202,7 +205,9 @@ def _on_gpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, 
         memory = transactions(operator.inputs)
         waiting = bool(operator.inputs) * _MEMORY_LATENCY / 4 / c.unroll
     ending = sums * (1 + len(operator.body.steps)) + 10 * c.item_m + 30
-    stores = c.item_m * (c.item_n // c.vector) * lines * down + transactions(operator.extras)
+    stores = c.item_m * (c.item_n // c.vector) * lines * down + transactions(
+        operator.epilogue_operands
+    )
     busy = per_unit * warps * (k * np.maximum(issue / _SCHEDULERS, memory))
     busy = busy + per_unit * (warps * np.maximum(ending / _SCHEDULERS, stores) + 40)
     latency = _ceil(per_unit, resident) * (k * (issue + waiting) + ending + 2 * _MEMORY_LATENCY)

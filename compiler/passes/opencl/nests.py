@@ -9,16 +9,15 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from accc.dialects import looptree as lt
-from accc.dialects import program
-from accc.dialects.attributes import format_of
-from accc.dialects.looptree.operator import Access, NestBuilder
-from accc.passes.configured import is_weight
+from accc.dialects.attributes import IntAttr, format_of
+from accc.dialects.looptree.config import is_weight
+from accc.dialects.looptree.operator import Access, NestBuilder, in_registers
+from accc.passes.looptree.thread_tiling import add_epilogue
 from accc.passes.opencl.operands import Operands
-from accc.passes.opencl.problem import LANES, Problem, reduction_order, runs, stride
-from accc.passes.thread_tiling import finish, in_registers
+from accc.passes.opencl.problem import Problem, reduction_order, runs, stride
+from accc.targets.opencl.device import VECTOR_WIDTHS
 
 METHODS = ("direct", "im2col", "winograd", "plain")
-VECTOR_WIDTHS = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def build(problem: Problem, config: Config, operands: Operands) -> lt.NestOp:
         problem.fused(dict(zip(names, groups, strict=False))), config.group_m * config.group_n
     )
     if config.vector > 1:
-        b.nest.attributes[LANES] = program.to_attribute(config.vector)
+        b.nest.lanes = IntAttr(config.vector)
     # A product runs down a panel of its second input. Anything else follows its output.
     steps = {"m": config.group_m * config.item_m, "n": config.group_n * config.item_n}
     with ExitStack() as loops:
@@ -107,18 +106,20 @@ def _items(b: NestBuilder, config: Config) -> Iterator[None]:
 def _in_items(b: NestBuilder, config: Config, staged: Sequence[int]) -> None:
     """Each work-item does all of its own work, after any transposition through local memory."""
     for i in staged:
-        b.extras[i] = _stage(b, b.extras[i], b.operator.extras[i], ["m", "n"])
+        b.epilogue_operands[i] = _stage(
+            b, b.epilogue_operands[i], b.operator.epilogue_operands[i], ["m", "n"]
+        )
     if staged:
         b.add(lt.BarrierOp.make())
     with _items(b, config):
         if b.operator.function is None:
-            return finish(b, [])
+            return add_epilogue(b, [])
         accumulator = b.buffer(["g", "m", "n"], "registers", b.operator.accumulator, "acc")
         reduction = b.accumulate(accumulator)
         with b.inside(reduction.body):
             _reduce(b, b.inputs, accumulator, b.operator.reductions, config.unroll)
-        with b.inside(reduction.finish):
-            finish(b, [accumulator])
+        with b.inside(reduction.epilogue):
+            add_epilogue(b, [accumulator])
 
 
 def _staged_product(b: NestBuilder, config: Config) -> None:
@@ -133,8 +134,8 @@ def _staged_product(b: NestBuilder, config: Config) -> None:
             depth = min(config.local, b.operator.reductions["k"])
             _reduce(b, tiles, accumulator, {"k": depth}, config.unroll)
         b.add(lt.BarrierOp.make())
-    with b.inside(reduction.finish), _items(b, config):
-        finish(b, [accumulator])
+    with b.inside(reduction.epilogue), _items(b, config):
+        add_epilogue(b, [accumulator])
 
 
 def _stage(b: NestBuilder, view: SSAValue, access: Access, dims: Sequence[str]) -> SSAValue:

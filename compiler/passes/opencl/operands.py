@@ -13,6 +13,7 @@ from accc.dialects.looptree.operator import Access, Operator
 from accc.dialects.weights import Weights
 from accc.passes.opencl.problem import Problem, leaves_tensor
 from accc.runtime.formats import Array
+from accc.runtime.integers import ceil_div
 from accc.runtime.scalar import Body, Step
 
 
@@ -74,7 +75,7 @@ class Operands:
     def in_panels(self, problem: Problem, reduced: Sequence[str], width: int) -> Access:
         """The second input in panels of `width` columns, each of which is read from end to end."""
         operator, (g, _, n, k) = problem.operator, problem.sizes
-        access, extents, panels = operator.inputs[1], operator.extents, -(-n // width)
+        access, extents, panels = operator.inputs[1], operator.extents, ceil_div(n, width)
         outer = {dim: extents[dim] for dim in problem.batch}
         inner = {dim: extents[dim] for dim in reduced}
         dims = {**outer, "panel": panels, **inner, "lane0": width}

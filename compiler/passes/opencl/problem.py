@@ -6,16 +6,9 @@ from math import prod
 
 from accc.dialects.attributes import format_of
 from accc.dialects.index import flatten
-from accc.dialects.looptree.operator import MAC, Access, Operator
-from accc.passes.contraction import storage_order
-from accc.passes.thread_tiling import fused_dims
-
-# On a tiled nest: how many results along its last parallel dimension make one vector.
-LANES = "accc.lanes"
-# On a tiled nest: the `reason` why it is computed in this way, and its estimated `nanoseconds`.
-MODELLED = "accc.modelled"
-# The formats that kernels compute on as vectors.
-VECTOR_FORMATS = ("float32", "int32")
+from accc.dialects.looptree.contraction import storage_order
+from accc.dialects.looptree.operator import MAC, Access, Operator, fused_dims
+from accc.targets.opencl.device import VECTOR_FORMATS
 
 
 @dataclass(frozen=True)
@@ -60,12 +53,12 @@ class Problem:
 
     @property
     def transposed(self) -> list[int]:
-        """The extras that are contiguous along the rows, and not along the columns."""
+        """The epilogue_operands that are contiguous along the rows, and not along the columns."""
         if self.operator.function or not self.rows:
             return []
         return [
             i
-            for i, access in enumerate(self.operator.extras)
+            for i, access in enumerate(self.operator.epilogue_operands)
             if stride(self.operator, access, self.rows[-1]) == 1
             and stride(self.operator, access, self.columns[-1]) > 1
         ]
@@ -120,7 +113,7 @@ def reduction_order(operator: Operator) -> list[str]:
 
 def pose(operator: Operator) -> Problem | None:
     """None for what only the plain kernel can do: a gather, or a reduction in a fixed order."""
-    accesses = (*operator.inputs, *operator.extras)
+    accesses = (*operator.inputs, *operator.epilogue_operands)
     if operator.ordered or not operator.dims or any(access.lookups for access in accesses):
         return None
     order = storage_order(operator)

@@ -13,7 +13,7 @@ from accc.passes.opencl import model
 from accc.passes.opencl.nests import Config
 from accc.passes.opencl.problem import Problem, pose, reduction_order, runs
 from accc.passes.opencl.winograd import Winograd
-from accc.targets.opencl import Device
+from accc.targets.opencl.device import Device
 
 # Of each method, at most this many configurations stay, and none this much worse than its best.
 _KEPT, _SLACK = 300, 2.5

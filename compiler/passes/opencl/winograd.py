@@ -13,10 +13,11 @@ from xdsl.ir import SSAValue
 from accc.dialects import program
 from accc.dialects.attributes import tensor_type
 from accc.dialects.index import Index
+from accc.dialects.looptree.config import is_weight
 from accc.dialects.looptree.operator import MAC, Access, Operator
-from accc.passes.configured import is_weight
 from accc.passes.opencl.problem import Problem
 from accc.runtime.formats import Array
+from accc.runtime.integers import ceil_div
 from accc.runtime.scalar import Body
 
 _INPUT = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]], np.float32)
@@ -72,7 +73,7 @@ class Winograd:
     def _dims(self, *names: str) -> dict[str, int]:
         """The extents of dimensions, with the places counted in patches."""
         extents = self.problem.operator.extents
-        return {d: -(-extents[d] // 2) if d in self.places else extents[d] for d in names}
+        return {d: ceil_div(extents[d], 2) if d in self.places else extents[d] for d in names}
 
     def _planes(self, *last: str) -> dict[str, int]:
         return _PLANE | self._dims(*self.problem.rows, *last)

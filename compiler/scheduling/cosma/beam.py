@@ -72,15 +72,15 @@ class Beam:
         for move in (move for own in moves.of for move in own):
             self._starting[next(bits(move.members))].append(move)
         self._next = [
-            list(bits(mask_of(i for t in op.writes for i in problem.readers[t])))
+            list(bits(mask_of(i for t in op.writes for i in problem.consumers[t])))
             for op in problem.operators
         ]
-        once = (t for t, readers in problem.readers.items() if len(readers) == 1)
+        once = (t for t, consumers in problem.consumers.items() if len(consumers) == 1)
         self._private = mask_of(t for t in once if t not in problem.writer)  # such as weights
         self._unpaid = [
-            (range(problem.writer.get(t, readers[0]) + 1, readers[-1] + 1), rest)
-            for t, readers in problem.readers.items()
-            if readers and (rest := moves.size.each[t] - moves.back.each[t])
+            (range(problem.writer.get(t, consumers[0]) + 1, consumers[-1] + 1), rest)
+            for t, consumers in problem.consumers.items()
+            if consumers and (rest := moves.size.each[t] - moves.back.each[t])
         ]
 
     @property
@@ -205,11 +205,11 @@ class Beam:
 
     def _by_next_use(self, tensors: int, done: int, reference: Reference) -> list[int]:
         """From the one that the reference needs last."""
-        readers, position = self.moves.problem.readers, reference.position
+        consumers, position = self.moves.problem.consumers, reference.position
         self._work += tensors.bit_count()
 
         def next_use(t: int) -> int:
-            return min([position.get(i, i) for i in readers[t] if not done >> i & 1])
+            return min([position.get(i, i) for i in consumers[t] if not done >> i & 1])
 
         return sorted(bits(tensors), key=next_use, reverse=True)
 

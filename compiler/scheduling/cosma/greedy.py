@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from accc.scheduling.arena import first_fit
-from accc.scheduling.cosma.menus import Menus
+from accc.scheduling.cosma.pareto_sets import ParetoSets
 from accc.scheduling.cosma.plans import WORKSPACE, settled, using_free_space
 from accc.scheduling.cosma.problem import Option, Plan, Problem, Step
 
@@ -18,18 +18,20 @@ Eviction: TypeAlias = Literal["belady", "greedy"]
 EVICTIONS: tuple[Eviction, ...] = ("belady", "greedy")
 
 
-def baseline(problem: Problem, menus: Menus, order: Iterable[int], eviction: Eviction) -> Plan:
+def baseline(
+    problem: Problem, pareto_sets: ParetoSets, order: Iterable[int], eviction: Eviction
+) -> Plan:
     """Give each operator in turn the option that costs least now. Nothing is fused."""
     agenda = [
-        (i, [o for front in menus[i].values() for o in front.spread(3) if not o.fuses])
+        (i, [o for front in pareto_sets[i].values() for o in front.spread(3) if not o.fuses])
         for i in order
     ]
-    return follow(problem, menus, agenda, eviction)
+    return follow(problem, pareto_sets, agenda, eviction)
 
 
 def follow(
     problem: Problem,
-    menus: Menus,
+    pareto_sets: ParetoSets,
     agenda: Sequence[tuple[int, Sequence[Option]]],
     eviction: Eviction,
     wishes: Sequence[Mapping[int, int]] = (),
@@ -48,7 +50,7 @@ def follow(
         attempts = (chip.attempt(time, i, option, wish) for option in options)
         _, step, chip = min(attempts, key=lambda attempt: attempt[0])
         steps.append(step)
-    return using_free_space(problem, menus, settled(problem, steps))
+    return using_free_space(problem, pareto_sets, settled(problem, steps))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from accc.scheduling.cosma.menus import Front, Menus
+from accc.scheduling.cosma.pareto_sets import Front, ParetoSets
 from accc.scheduling.cosma.problem import Option, Problem, bits
 
 # The work after which the sets of tensors to evict for one step count as too many.
@@ -61,28 +61,28 @@ class Move:
 class Moves:
     """`constant` is what reduced costs leave out. `work` counts the eviction sets tried."""
 
-    def __init__(self, problem: Problem, menus: Menus) -> None:
+    def __init__(self, problem: Problem, pareto_sets: ParetoSets) -> None:
         self.problem, self.work = problem, 0
-        self.readers = [mask_of(readers) for readers in problem.readers.values()]
-        returns = [size if problem.readers[t] else 0 for t, size in enumerate(problem.sizes)]
-        for i, menu in enumerate(menus):
-            for front in menu.values():
+        self.consumers = [mask_of(consumers) for consumers in problem.consumers.values()]
+        returns = [size if problem.consumers[t] else 0 for t, size in enumerate(problem.sizes)]
+        for i, fronts in enumerate(pareto_sets):
+            for front in fronts.values():
                 best = front.options[-1]
                 for tensor in problem.reads(i, best) - best.resident:
                     returns[tensor] = min(returns[tensor], best.traffic)
-        self.scale = len(menus) + 1
+        self.scale = len(pareto_sets) + 1
         self.size = Totals([size * self.scale for size in problem.sizes])
         self.back = Totals([size * self.scale for size in returns])
         self.room = Totals(problem.rooms)
-        fused = {m for menu in menus for _, _, fuses in menu for m in fuses}
+        fused = {m for fronts in pareto_sets for _, _, fuses in fronts for m in fuses}
         self.of: list[list[Move]] = []
         bases: list[int] = []
-        for i, menu in enumerate(menus):
+        for i, fronts in enumerate(pareto_sets):
             alike = {
-                (f.options[0].resident, len(f.options), f.options[0].fuses) for f in menu.values()
+                (f.options[0].resident, len(f.options), f.options[0].fuses) for f in fronts.values()
             }
             sole = i not in fused and [count for _, count, _ in alike] == [1]
-            moves = [self._move(i, front, bases, sole) for front in menu.values()]
+            moves = [self._move(i, front, bases, sole) for front in fronts.values()]
             bases.append(min(move.costs[-1] for move in moves))
             for move in moves:
                 move.costs = [cost - bases[i] for cost in move.costs]
@@ -116,7 +116,7 @@ class Moves:
         """The tensors of a move that nothing reads after it."""
         left = ~(done | move.members)
         used = bits(move.taken | move.streamed | move.made)
-        return sum(1 << t for t in used if not self.readers[t] & left)
+        return sum(1 << t for t in used if not self.consumers[t] & left)
 
     def evictions(self, move: Move, bystanders: int) -> list[Eviction] | None:
         """The sets of bystanders whose leaving lets a better option fit; None if they are many."""

@@ -43,7 +43,9 @@ def budgets(problem: Problem, effort: float = 10) -> Budgets:
 class Orders:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.readers = [sum(1 << i for i in readers) for readers in problem.readers.values()]
+        self.consumers = [
+            sum(1 << i for i in consumers) for consumers in problem.consumers.values()
+        ]
         self.options: list[list[Option]] = []
         for op in problem.operators:
             own = [option for option in op.options if not option.fuses]
@@ -53,19 +55,19 @@ class Orders:
         self.work = 0
         self._used = [self.held.intersection(op.reads + op.writes) for op in problem.operators]
         self._next = [
-            sorted({reader for t in op.writes for reader in problem.readers[t]})
+            sorted({consumer for t in op.writes for consumer in problem.consumers[t]})
             for op in problem.operators
         ]
 
     def live_before(self, segment: range) -> list[int]:
         """The tensors that are used both before a segment and from its start on."""
         done = (1 << segment.start) - 1
-        waiting = (t for t in self.held if self.readers[t] & ~done)
+        waiting = (t for t in self.held if self.consumers[t] & ~done)
         writer = self.problem.writer
         return [
             t
             for t in waiting
-            if self.readers[t] & done or writer.get(t, segment.start) < segment.start
+            if self.consumers[t] & done or writer.get(t, segment.start) < segment.start
         ]
 
     def least_peak(self, segment: range, enough: int, limit: float) -> tuple[int, int, list[int]]:
@@ -87,8 +89,10 @@ class Orders:
         problem, rooms = self.problem, self.problem.rooms
         for i in bits(ready):
             used, left = self._used[i], ~(done | 1 << i)
-            new = [t for t in used if problem.writer.get(t, i) == i and not self.readers[t] & done]
-            dead = [t for t in used if not self.readers[t] & left]
+            new = [
+                t for t in used if problem.writer.get(t, i) == i and not self.consumers[t] & done
+            ]
+            dead = [t for t in used if not self.consumers[t] & left]
             during = live + sum(rooms[t] for t in new)
             extra = min(
                 problem.aligned(o.space)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from accc.scheduling import packing
 from accc.scheduling.arena import largest_gap
-from accc.scheduling.cosma.menus import Menus, kind_of
+from accc.scheduling.cosma.pareto_sets import ParetoSets, kind_of
 from accc.scheduling.cosma.problem import Plan, Problem, Step
 from accc.scheduling.packing.search import place_most
 
@@ -88,11 +88,11 @@ def most_addresses(problem: Problem, plan: Plan, effort: float) -> list[dict[int
     return [{t: at for t, i in own.items() if (at := offsets[i]) is not None} for own in uses]
 
 
-def using_free_space(problem: Problem, menus: Menus, plan: Plan) -> Plan:
+def using_free_space(problem: Problem, pareto_sets: ParetoSets, plan: Plan) -> Plan:
     """Give each operator the best option of its kind that fits the largest gap."""
     steps = []
     for step, taken in zip(plan.steps, plan.occupied(problem), strict=True):
         address, free = largest_gap(taken, problem.capacity)
-        front = menus[step.operator][kind_of(step.option)]
+        front = pareto_sets[step.operator][kind_of(step.option)]
         steps.append(replace(step, option=front.options[front.level(free)], workspace=address))
     return replace(plan, steps=tuple(steps))

@@ -81,7 +81,7 @@ class Problem:
         for member in option.fuses:
             expect(0 <= member < i, f"operator {i} can only fuse earlier ones, and not {member}")
             made = self.operators[member].writes
-            users = {reader for t in made for reader in self.readers[t]}
+            users = {consumer for t in made for consumer in self.consumers[t]}
             private = users and users <= members and self.results.isdisjoint(made)
             expect(private, f"operator {i} fuses {member}, whose results are not for it alone")
         reads = self.reads(i, option)
@@ -121,18 +121,18 @@ class Problem:
         return {tensor: i for i, op in enumerate(self.operators) for tensor in op.writes}
 
     @cached_property
-    def readers(self) -> dict[int, list[int]]:
-        readers: dict[int, list[int]] = {tensor: [] for tensor in range(len(self.sizes))}
+    def consumers(self) -> dict[int, list[int]]:
+        consumers: dict[int, list[int]] = {tensor: [] for tensor in range(len(self.sizes))}
         for i, op in enumerate(self.operators):
             for tensor in dict.fromkeys(op.reads):
-                readers[tensor].append(i)
-        return readers
+                consumers[tensor].append(i)
+        return consumers
 
     @cached_property
     def relatives(self) -> tuple[list[int], list[int]]:
         """For each operator, bit masks of those that must run before it, and after it."""
         before, after = [0] * len(self.operators), [0] * len(self.operators)
-        edges = [(self.writer[t], i) for t in self.writer for i in self.readers[t]]
+        edges = [(self.writer[t], i) for t in self.writer for i in self.consumers[t]]
         for first, second in sorted(edges, key=lambda edge: edge[1]):
             before[second] |= before[first] | 1 << first
         for first, second in sorted(edges, reverse=True):

@@ -195,7 +195,7 @@ class Program:
         self._rectangles.append((time, place, size))
 
     def _add_spills(self) -> None:
-        """A tensor made on chip must reach DRAM, unless every reader finds it still on chip."""
+        """A tensor made on chip must reach DRAM, unless every consumer finds it still on chip."""
         problem, steps, model = self._problem, self._plan.steps, self._model
         before, after = steps[: self._window.start], steps[self._window.stop :]
         outside = needed_in_dram(problem, (*before, *after))

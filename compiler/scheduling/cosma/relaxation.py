@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from math import gcd, inf
 
 from accc.scheduling.cosma.beam import ALL, Beam, Reference, Scope, State
-from accc.scheduling.cosma.menus import Menus
 from accc.scheduling.cosma.moves import Moves, mask_of
 from accc.scheduling.cosma.orders import Orders
+from accc.scheduling.cosma.pareto_sets import ParetoSets
 from accc.scheduling.cosma.plans import with_spills
 from accc.scheduling.cosma.problem import Plan, Problem, Step, bits
 
@@ -36,8 +36,8 @@ class Relaxed:
     bound: int
 
 
-def relax(problem: Problem, menus: Menus, effort: float) -> Relaxed:
-    moves = Moves(problem, menus)
+def relax(problem: Problem, pareto_sets: ParetoSets, effort: float) -> Relaxed:
+    moves = Moves(problem, pareto_sets)
     search, limit = _Search(moves), effort * _WORK_PER_SECOND
     states, doubt, bound = [_START], 0.0, 0.0
     ahead = sum(len(segment) ** 2 for segment in problem.segments)
@@ -49,12 +49,14 @@ def relax(problem: Problem, menus: Menus, effort: float) -> Relaxed:
     return Relaxed(_plan(problem, states[0]), max(int(moves.constant + bound) // moves.scale, 0))
 
 
-def loosened(problem: Problem, menus: Menus, plan: Plan, price: float, effort: float) -> Plan:
+def loosened(
+    problem: Problem, pareto_sets: ParetoSets, plan: Plan, price: float, effort: float
+) -> Plan:
     """A plan near this one that is easier to give addresses, since fewer steps fill the chip.
 
     Each byte in the last fifth of the chip costs `price` bytes of traffic at each step.
     """
-    moves = Moves(problem, menus)
+    moves = Moves(problem, pareto_sets)
     beam, states = Beam(moves, price), [_START]
     order = [i for step in plan.steps for i in (*sorted(step.option.fuses), step.operator)]
     for segment in problem.segments:
@@ -146,7 +148,7 @@ class _Search:
         waiting = [
             t
             for t in {*used, *bits(entering)}
-            if len(problem.readers[t]) + (t in problem.writer) > 1
+            if len(problem.consumers[t]) + (t in problem.writer) > 1
         ]
         if problem.alignment > 1 or any(moves.back.each[t] < moves.size.each[t] for t in waiting):
             return 0

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from accc.scheduling.cosma.greedy import EVICTIONS, baseline, follow
-from accc.scheduling.cosma.menus import Menus, kind_of, menus_of
 from accc.scheduling.cosma.orders import budgets
+from accc.scheduling.cosma.pareto_sets import ParetoSets, kind_of, pareto_sets_of
 from accc.scheduling.cosma.plans import most_addresses, packed, using_free_space
 from accc.scheduling.cosma.problem import Option, Plan, Problem, Solution, Step
 from accc.scheduling.cosma.relaxation import loosened, relax
@@ -27,17 +27,17 @@ def solve(problem: Problem, effort: float = 10) -> Solution:
 
     With no effort, the plan is the default order with greedy eviction.
     """
-    menus = menus_of(problem)
-    for i, menu in enumerate(menus):
-        if all(fuses for _, _, fuses in menu):
+    pareto_sets = pareto_sets_of(problem)
+    for i, fronts in enumerate(pareto_sets):
+        if all(fuses for _, _, fuses in fronts):
             need = min(problem.need(o) for o in problem.operators[i].options if not o.fuses)
             expect(False, f"operator {i} needs {need} bytes, and there are {problem.capacity}")
-    relaxed = relax(problem, menus, 0.5 * effort)
-    search = _Search(problem, menus, relaxed.plan, relaxed.bound, 0.2 * effort)
+    relaxed = relax(problem, pareto_sets, 0.5 * effort)
+    search = _Search(problem, pareto_sets, relaxed.plan, relaxed.bound, 0.2 * effort)
     if effort > 0:
         plan, reason = search.run(effort), "the work limit was reached"
     else:
-        plan = baseline(problem, menus, range(len(problem.operators)), "greedy")
+        plan = baseline(problem, pareto_sets, range(len(problem.operators)), "greedy")
         reason = "only the greedy plan was asked for"
     traffic = validate(problem, plan)
     reason = "the plan meets the bound" if traffic == search.bound else reason
@@ -48,32 +48,34 @@ class _Search:
     """`guide` is the relaxation's plan, which has no addresses."""
 
     def __init__(
-        self, problem: Problem, menus: Menus, guide: Plan, bound: int, left: float
+        self, problem: Problem, pareto_sets: ParetoSets, guide: Plan, bound: int, left: float
     ) -> None:
-        self.problem, self.menus, self.guide, self.bound = problem, menus, guide, bound
+        self.problem, self.pareto_sets, self.guide, self.bound = problem, pareto_sets, guide, bound
         self._left = left / _CP_SAT_SECOND
 
     def _best(self, *plans: Plan) -> Plan:
-        full = (using_free_space(self.problem, self.menus, plan) for plan in plans)
+        full = (using_free_space(self.problem, self.pareto_sets, plan) for plan in plans)
         return min(full, key=lambda plan: plan.traffic(self.problem))
 
     def _is_optimal(self, plan: Plan) -> bool:
         return plan.traffic(self.problem) <= self.bound
 
     def run(self, effort: float) -> Plan:
-        problem, menus = self.problem, self.menus
+        problem, pareto_sets = self.problem, self.pareto_sets
         plan = self._addressed(effort)
         if not self._is_optimal(plan):
-            orders = {tuple(range(len(menus))), budgets(problem, effort / 10).order}
-            starts = (baseline(problem, menus, o, e) for o in sorted(orders) for e in EVICTIONS)
+            orders = {tuple(range(len(pareto_sets))), budgets(problem, effort / 10).order}
+            starts = (
+                baseline(problem, pareto_sets, o, e) for o in sorted(orders) for e in EVICTIONS
+            )
             plan = self._best(plan, *starts)
         for length in _WINDOWS:
             plan = self._by_windows(plan, length)
-        choices = sum(len(front.options) for menu in menus for front in menu.values())
-        choices += sum(len(readers) ** 2 for readers in problem.readers.values())
+        choices = sum(len(front.options) for fronts in pareto_sets for front in fronts.values())
+        choices += sum(len(consumers) ** 2 for consumers in problem.consumers.values())
         if not self._is_optimal(plan) and len(plan.steps) <= _LONGEST and choices <= _MAX_CHOICES:
             everything = {
-                i: [option for front in menus[i].values() for option in front.options]
+                i: [option for front in pareto_sets[i].values() for option in front.options]
                 for i in _operators(plan.steps)
             }
             plan, bound = self._improve(plan, range(len(plan.steps)), everything, True, self._left)
@@ -103,7 +105,7 @@ class _Search:
         problem, guide, found = self.problem, self.guide, list[Plan]()
         for price in _PRICES:
             if price:
-                guide = loosened(problem, self.menus, guide, price, effort / 12)
+                guide = loosened(problem, self.pareto_sets, guide, price, effort / 12)
             if found and guide.traffic(problem) >= min(plan.traffic(problem) for plan in found):
                 break
             if plan := packed(problem, guide, effort / (8 if price else 20)):
@@ -116,7 +118,9 @@ class _Search:
         steps = guide.steps
         agenda = [(step.operator, self._up_to(step)) for step in steps]
         wishes = most_addresses(self.problem, guide, effort)
-        plan = self._best(*(follow(self.problem, self.menus, agenda, e, wishes) for e in EVICTIONS))
+        plan = self._best(
+            *(follow(self.problem, self.pareto_sets, agenda, e, wishes) for e in EVICTIONS)
+        )
         options = {
             i: list(dict.fromkeys([*own, step.option]))
             for (i, own), step in zip(agenda, plan.steps, strict=True)
@@ -127,7 +131,7 @@ class _Search:
 
     def _up_to(self, step: Step) -> list[Option]:
         """A step's option, and smaller ones of its kind: those next to it, then ever further."""
-        front = self.menus[step.operator][kind_of(step.option)]
+        front = self.pareto_sets[step.operator][kind_of(step.option)]
         level = front.options.index(step.option)
         lower = {max(level - distance, 0) for distance in (0, 1, 2, 4, 8, 16, level)}
         return [front.options[i] for i in sorted(lower, reverse=True)]
@@ -149,7 +153,9 @@ class _Search:
                 continue
             options, present = {}, {step.operator: [step.option] for step in steps}
             for i in inside:
-                some = [option for front in self.menus[i].values() for option in front.spread(3)]
+                some = [
+                    option for front in self.pareto_sets[i].values() for option in front.spread(3)
+                ]
                 some = [*present.get(i, ()), *liked.get(i, ()), *some]
                 options[i] = [o for o in dict.fromkeys(some) if set(o.fuses) <= set(inside)]
             plan, _ = self._improve(plan, window, options, True, self._left / 6)

@@ -107,7 +107,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Offer:
+class Candidate:
     """One of Shoehorn's tilings. With `keeps`, the outer loop's operand stays on chip."""
 
     m: int
@@ -126,16 +126,16 @@ class Tiling:
     n_outer: bool
 
 
-def fit_offer(offer: Offer, layer: Layer, design: Design) -> Tiling:
-    """The offer in whole blocks of the array, cut down to the design's buffers."""
+def fit_candidate(candidate: Candidate, layer: Layer, design: Design) -> Tiling:
+    """The candidate in whole blocks of the array, cut down to the design's buffers."""
     sides = [
-        (offer.m, layer.m, design.rows, design.a_depth),
-        (offer.n, layer.n, design.columns, design.b_depth),
+        (candidate.m, layer.m, design.rows, design.a_depth),
+        (candidate.n, layer.n, design.columns, design.b_depth),
     ]
-    if offer.n_outer:
+    if candidate.n_outer:
         sides.reverse()
     words = layer.words(design.lanes)
-    least = words if offer.keeps else np.minimum(words, _BURST_WORDS)
+    least = words if candidate.keeps else np.minimum(words, _BURST_WORDS)
 
     def blocks(side: int, wanted: Count, room: Count) -> Count:
         """Tiles are made equal, which costs no traffic."""
@@ -148,13 +148,13 @@ def fit_offer(offer: Offer, layer: Layer, design: Design) -> Tiling:
     # The inner tile is free to grow: until sums can interleave, and phases are long.
     wanted = np.maximum(ceil_div(sides[1][0], sides[1][2]), ceil_div(RAM_RECURRENCE, outer))
     wanted = np.maximum(wanted, ceil_div(_LONG_PHASE, outer * words))
-    if offer.keeps:  # or loading the kept tile would outlast the phase that hides it
+    if candidate.keeps:  # or loading the kept tile would outlast the phase that hides it
         wanted = np.maximum(wanted, sides[0][2])
     inner = blocks(1, wanted, design.sums / outer)
     most = np.floor(np.minimum(sides[0][3] / outer, sides[1][3] / inner))
     k = ceil_div(words, ceil_div(words, most))
-    m, n = (inner, outer) if offer.n_outer else (outer, inner)
-    return Tiling(m * design.rows, n * design.columns, k, offer.n_outer)
+    m, n = (inner, outer) if candidate.n_outer else (outer, inner)
+    return Tiling(m * design.rows, n * design.columns, k, candidate.n_outer)
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,17 @@ from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 from accc.scheduling.fpga import resources
 from accc.scheduling.fpga.board import RESOURCE_NAMES, RESOURCES, Board
+from accc.scheduling.fpga.candidates import candidates
 from accc.scheduling.fpga.engine import (
+    Candidate,
     Design,
     Layer,
-    Offer,
     Tiling,
     circuit_tree,
-    fit_offer,
+    fit_candidate,
     layer_tree,
 )
 from accc.scheduling.fpga.model import Model
-from accc.scheduling.fpga.offers import offers
 from accc.scheduling.fpga.tree import LINE_BYTES, Count, Tree
 
 VECTORS = (1, 4, 16)
@@ -110,16 +110,16 @@ def _space(layers: Sequence[Layer], fixed: Mapping[str, int]) -> Design:
 def best_tiling(
     layer: Layer, design: Design, board: Board, model: Model, clock_mhz: Count
 ) -> Tiling:
-    """For one design, the fastest of Shoehorn's offers."""
-    tilings = [fit_offer(x, layer, design) for x in _offers(layer)]
+    """For one design, the fastest of Shoehorn's candidates."""
+    tilings = [fit_candidate(x, layer, design) for x in _candidates(layer)]
     best = min(
         tilings, key=lambda x: model.coarse_cycles(layer_tree(layer, design, x), board, clock_mhz)
     )
     return Tiling(int(best.m), int(best.n), int(best.k), best.n_outer)
 
 
-def _offers(layer: Layer) -> tuple[Offer, ...]:
-    return offers(layer.m, layer.n, layer.taps * layer.depth, layer.width)
+def _candidates(layer: Layer) -> tuple[Candidate, ...]:
+    return candidates(layer.m, layer.n, layer.taps * layer.depth, layer.width)
 
 
 def _engine_cycles(
@@ -129,8 +129,8 @@ def _engine_cycles(
     for start, (layer, count) in product(range(0, len(total), _CHUNK), workload.layers):
         part = slice(start, start + _CHUNK)
         some, best = designs.take(part), np.inf
-        for offer in _offers(layer):
-            tree = layer_tree(layer, some, fit_offer(offer, layer, some))
+        for candidate in _candidates(layer):
+            tree = layer_tree(layer, some, fit_candidate(candidate, layer, some))
             best = np.minimum(best, model.coarse_cycles(tree, board, clock_mhz[part]))
         total[part] += count * best
     return total

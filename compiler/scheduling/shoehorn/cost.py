@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from accc.runtime.formats import Array
+from accc.runtime.integers import ceil_div, round_up
 from accc.scheduling.shoehorn.problem import Axis, Memory, Operand, Problem, Stage
 
 
@@ -53,10 +54,10 @@ def _total(terms: Iterable[Any]) -> Any:
 
 def least_steps(extent: int, unit: int) -> Array:
     """For each number of tiles, the least multiple of `unit` that gives it; and the extent."""
-    units = -(-extent // unit)
+    units = ceil_div(extent, unit)
     few = np.arange(1, isqrt(units) + 2)
-    counts = np.concatenate([few, -(-units // few)])
-    steps: Array = np.minimum(np.unique(-(-units // counts)) * unit, extent)
+    counts = np.concatenate([few, ceil_div(units, few)])
+    steps: Array = np.minimum(np.unique(ceil_div(units, counts)) * unit, extent)
     return steps
 
 
@@ -158,7 +159,7 @@ class CostModel:
         return _product(rooms), _product(loads)
 
     def _trips(self, dim: str, grid: Mapping[str, Array]) -> Any:
-        return -(-self.extents[dim] // self.steps[dim][grid[dim]])
+        return ceil_div(self.extents[dim], self.steps[dim][grid[dim]])
 
     def _thinnest_slice(self, sizes: Mapping[str, Any], tile: Any) -> Any:
         """The fewest elements in which a finished tile can leave: it is cut along one dimension."""
@@ -179,7 +180,7 @@ class CostModel:
 
         def allot(phase: list[list[Any]], memory: int, room: Any, in_loop: object) -> None:
             bank = self.memories[memory].bank
-            room = room if bank == 1 else -(-room // bank) * bank
+            room = room if bank == 1 else round_up(room, bank)
             if problem.double_buffered:
                 phase, room = held, room * 2 if in_loop else room
             phase[memory].append(room)

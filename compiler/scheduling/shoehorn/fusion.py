@@ -16,6 +16,7 @@ from functools import cache
 from itertools import product
 from math import prod
 
+from accc.runtime.integers import ceil_div
 from accc.scheduling.bands import Link
 from accc.scheduling.shoehorn.cost import axis_loads, least_steps, window
 from accc.scheduling.shoehorn.problem import Memory, Operand, Problem, Tiling
@@ -107,7 +108,9 @@ class _Costs:
         traffic *= problem.store_width
         for i, x in enumerate(self.operands):
             room, loads = _box(problem, x, self.dim if i in self.sliding else None, step)
-            traffic += loads * (-(-self.extent // step) if i in self.optional and not holds else 1)
+            traffic += loads * (
+                ceil_div(self.extent, step) if i in self.optional and not holds else 1
+            )
             if i in held or i in self.sliding:
                 kept[x.memory] += room + -room % self.memories[x.memory].bank
         return kept, traffic
@@ -119,7 +122,7 @@ class Fuser:
     def __init__(self, memories: Sequence[Memory]) -> None:
         self._memories = memories
         self._costs: Callable[[Member], _Costs] = cache(lambda member: _Costs(member, memories))
-        self._height = cache(lambda link, maker, reader: link.turns(maker, reader).height)
+        self._height = cache(lambda link, producer, consumer: link.turns(producer, consumer).height)
         self._workspace = cache(self._least_workspace)
         self._once = cache(self._space_to_load_once)
         self.front = cache(self._front)
@@ -145,8 +148,8 @@ class Fuser:
     ) -> _Point | None:
         shares = [x.at(hold, step) for x, hold, step in zip(costs, holds, steps, strict=True)]
         kept = [sum(column) for column in zip(*(kept for kept, _ in shares), strict=True)]
-        for member, maker, reader in zip(members[1:], steps, steps[1:], strict=False):
-            band = self._height(member.link, maker, reader) * member.row_bytes
+        for member, producer, consumer in zip(members[1:], steps, steps[1:], strict=False):
+            band = self._height(member.link, producer, consumer) * member.row_bytes
             kept[0] += band + -band % self._memories[0].bank
         if any(n > memory.size for n, memory in zip(kept, self._memories, strict=True)):
             return None
@@ -160,10 +163,12 @@ class Fuser:
     def _paces(self, members: Sequence[Member], costs: Sequence[_Costs], last: int) -> list[int]:
         """The steps at which all members keep up with a step of the last."""
         paces = [last]
-        for reader, maker in zip(members[:0:-1], costs[-2::-1], strict=True):
-            assert reader.link is not None
-            pace = paces[0] * reader.link.stride
-            paces.insert(0, min(pace + -pace % maker.problem.unit(maker.dim), maker.extent))
+        for consumer, producer in zip(members[:0:-1], costs[-2::-1], strict=True):
+            assert consumer.link is not None
+            pace = paces[0] * consumer.link.stride
+            paces.insert(
+                0, min(pace + -pace % producer.problem.unit(producer.dim), producer.extent)
+            )
         return paces
 
     def _points(self, members: Sequence[Member]) -> Iterator[_Point]:

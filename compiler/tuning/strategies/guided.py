@@ -69,7 +69,7 @@ class Guided:
             return int(self._rng.choice(np.flatnonzero(self._open)))
         self._learn(self.times)
         children = self._bounded(self._breed())
-        order = np.argsort(-self.surrogate.promise(children), kind="stable")
+        order = np.argsort(-self.surrogate.expected_improvement(children), kind="stable")
         self._survivors = children[order[1 : _SURVIVORS + 1]]
         return int(children[order[0]])
 

@@ -1,1 +1,0 @@
-"""Checks of compiled programs and of the IR against references."""

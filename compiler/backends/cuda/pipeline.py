@@ -1,0 +1,102 @@
+"""NVIDIA GPUs."""
+
+import json
+import logging
+
+from xdsl.passes import ModulePass
+
+from accc.backends.backend import Backend, Options, Pipeline
+from accc.backends.cuda.emit import emit
+from accc.backends.emitted import Emitted
+from accc.passes.cuda.choose_sparse import ChooseSparsePass
+from accc.passes.cuda.distribute import DistributePass
+from accc.passes.cuda.measure_sparsity import MeasureSparsityPass
+from accc.passes.cuda.pack_operands import PackOperandsPass
+from accc.passes.cuda.plan_launch import PlanLaunchPass
+from accc.passes.cuda.specialise_warps import SpecialiseWarpsPass
+from accc.passes.cuda.tile_gpu import TileGpuPass
+from accc.passes.looptree.assign_layouts import AssignLayoutsPass
+from accc.passes.looptree.configure import ConfigurePass, Tunable
+from accc.passes.looptree.fold_transposes import FoldTransposesPass
+from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
+from accc.passes.nn.assign_formats import AssignFormatsPass
+from accc.passes.nn.decompose import DecomposePass
+from accc.passes.nn.fuse import FusePass
+from accc.passes.nn.index_slices import IndexSlicesPass
+from accc.passes.nn.split_sums import SplitSumsPass
+from accc.runtime import artifact
+from accc.runtime.cuda.nvrtc import compile_plan
+from accc.runtime.errors import UnavailableError
+from accc.targets import Target
+from accc.targets.cuda.settings import CudaSettings
+from accc.targets.cuda.units import UNITS
+from accc.targets.resources import Level, Resources
+
+_log = logging.getLogger("accc")
+
+# The lanes of a warp share a long sum.
+_LONGEST_SUM = 65536
+_RESOURCES = Resources(
+    (Level("registers"), Level("shared")),
+    ("sequential", "pipelined", "unrolled", "grid", "thread"),
+    UNITS,
+)
+
+
+def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
+    settings = target.settings
+    tf32 = settings.precision == "tf32"
+    format = "float32" if tf32 else settings.precision
+    gpu = settings.gpu
+    tile = TileGpuPass(gpu.arch, gpu.multiprocessors, tf32)
+    tuning = Tunable(
+        f"CUDA {gpu.arch} x{gpu.multiprocessors}", tile.task_of, None, 1e-3 + 4e-3 * tf32
+    )
+    choose = ChooseSparsePass(settings.sparse, gpu.arch, gpu.multiprocessors, tf32)
+    layouts: list[ModulePass] = [AssignLayoutsPass(), PackOperandsPass(gpu.has_wgmma)]
+    configure = ConfigurePass(target, tuning, options.tune)
+    measure = MeasureSparsityPass(choose, layouts, configure, settings.precision)
+    stages: dict[str, list[ModulePass]] = {
+        "fused": [
+            DecomposePass(),
+            SplitSumsPass(_LONGEST_SUM),
+            IndexSlicesPass(),
+            FusePass(),
+            rounding := AssignFormatsPass(format),
+            FusePass(),
+        ],
+        "untiled": [
+            NnToLooptreePass(),
+            FoldTransposesPass(),
+            *[measure] * (settings.sparse == "auto"),
+            choose,
+            *layouts,
+        ],
+        "looptree": [tile],
+        "kernel": [
+            DistributePass(),
+            SpecialiseWarpsPass(gpu.arch, gpu.multiprocessors),
+            PlanLaunchPass(gpu.arch, gpu.multiprocessors),
+        ],
+    }
+    return Pipeline(
+        stages,
+        emit,
+        "gpu",
+        _RESOURCES,
+        _build_kernels,
+        tuning,
+        rounding=None if format == "float32" else rounding,
+    )
+
+
+def _build_kernels(emitted: Emitted) -> None:
+    """Compile now, into the cache, so that loading is quick and a bad kernel is found early."""
+    plan = json.loads(emitted.files[artifact.PLAN])
+    try:
+        compile_plan(plan, lambda name: str(emitted.files[name]), plan["arch"])
+    except UnavailableError:
+        _log.info("NVRTC is not installed, so the kernels will be compiled where they run")
+
+
+BACKEND = Backend(CudaSettings, pipeline, lambda settings, timed: 8, fills_machine=True)

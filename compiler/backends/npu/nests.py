@@ -1,0 +1,333 @@
+"""Unrolls an `accel` nest into `npu` commands. Each op is visited once, for all its iterations."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
+
+from accc.backends.npu.chains import merge
+from accc.backends.npu.estimates import Usage, cycles_of
+from accc.backends.npu.stream import Commands, StreamBuilder, interleave
+from accc.backends.storage import Arena
+from accc.dialects import accel, program
+from accc.dialects import looptree as lt
+from accc.dialects.attributes import format_of
+from accc.dialects.index import row_major_strides
+from accc.dialects.looptree.geometry import Axis, Ranges, axes_of, buffer_bytes, buffer_shape
+from accc.dialects.nn.scalar import to_body
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array, width
+from accc.runtime.npu.model import VECTOR_PORTS
+from accc.targets.npu.bands import Band, band, band_loop
+
+_MAX_VISITS = 10_000_000
+
+
+def partials_bytes(nest: lt.NestOp) -> int:
+    return sum(buffer_bytes(op) for op in nest.body.ops if isinstance(op, accel.PartialsOp))
+
+
+@dataclass(frozen=True)
+class _Placement:
+    """The element at a position of each axis lies at `base + sum(position * stride)`."""
+
+    axes: Sequence[Axis]
+    base: Array
+    strides: Sequence[int]
+
+    def address(self, positions: Sequence[Array], counts: Sequence[Array]) -> Array:
+        address, empty = self.base, np.zeros(len(self.base), bool)
+        for position, count, stride in zip(positions, counts, self.strides, strict=True):
+            address, empty = address + position * stride, empty | (count == 0)
+        return np.where(empty, 0, address)
+
+
+@dataclass(frozen=True)
+class _Visits:
+    """All the times that control reaches a block. `repeated`: not first in the innermost loop."""
+
+    ranges: Ranges
+    repeated: Array
+    tiles: dict[SSAValue, _Placement] = field(default_factory=dict)
+
+    def take(self, which: Array) -> "_Visits":
+        tiles = {tile: replace(p, base=p.base[which]) for tile, p in self.tiles.items()}
+        return _Visits(self.ranges.take(which), self.repeated[which], tiles)
+
+    def box(self, tile: SSAValue) -> tuple[list[Array], list[Array]]:
+        """The first stored position and the number of them, on each axis."""
+        boxes = [axis.stored(self.ranges) for axis in self.tiles[tile].axes]
+        return [first for first, _ in boxes], [count for _, count in boxes]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where things lie in DRAM and on chip, the array's shape, and the stream that is written."""
+
+    arena: Arena
+    memories: Mapping[str, range]
+    array: tuple[int, int]
+    stream: StreamBuilder
+
+
+def nest_commands(nest: lt.NestOp, machine: Machine) -> tuple[Commands, dict[lt.NestOp, Usage]]:
+    """The commands of a nest and of those that are fused into it, and each one's share."""
+    members = accel.chain_of(nest)
+    bands: dict[SSAValue, Band] = {x.outputs[0]: band(x.outputs[0]) for x in members[:-1]}
+    emitters = [_NestEmitter(member, machine, bands) for member in members]
+    if not bands:
+        commands = emitters[0].whole()
+    else:
+        if any(sum(map(accel.is_band, member.sources)) > 1 for member in members):
+            raise Error(f"in {program.describe(nest)}: a fused nest can read one band only")
+        starts, loops = zip(*(emitter.by_band() for emitter in emitters), strict=True)
+        owners = [x.turns.owners for x in bands.values()]
+        merged = merge(loops, owners, band_loop(nest).trips)
+        commands = interleave([*starts, merged])
+    return commands, {member: x.usage for member, x in zip(members, emitters, strict=True)}
+
+
+class _NestEmitter:
+    def __init__(self, nest: lt.NestOp, machine: Machine, bands: Mapping[SSAValue, Band]) -> None:
+        self._nest, self._machine, self._bands = nest, machine, bands
+        self._stream, self._partials = machine.stream, 0
+        self._start = _Visits(Ranges.whole(nest.extents), np.zeros(1, bool))
+        self.usage = Usage()
+
+    def whole(self) -> Commands:
+        commands = self._block(self._nest.body.ops, self._start)
+        self.usage.instructions = len(commands.rows)
+        return commands
+
+    def by_band(self) -> tuple[Commands, Commands]:
+        """The commands before the last loop, and those within it, by iteration."""
+        loop, shifts = band_loop(self._nest), []
+        start = self._block([op for op in self._nest.body.ops if op is not loop], self._start)
+        visits, _ = self._iterations(loop, self._start)
+        for op in self._nest.body.ops:
+            if isinstance(op, lt.WindowOp) and (own := self._bands.get(op.tensor)):
+                reads = isinstance(op, lt.ViewOp)
+                lowest = own.turns.lowest if reads else own.turns.lowest[own.turns.owners]
+                axis, place = own.read_axis if reads else own.made_axis, visits.tiles[op.result]
+                row = prod(op.shape.data[axis + 1 :]) * width(format_of(op.result))
+                visits.tiles[op.result] = replace(place, base=place.base - lowest * row)
+                shifts += [self._shift(op.tensor, own, row)] if reads else []
+        inside = interleave([self._block(loop.body.ops, visits), *shifts])
+        self.usage.instructions = len(start.rows) + len(inside.rows)
+        return start, inside
+
+    def _shift(self, tensor: SSAValue, own: Band, row: int) -> Commands:
+        """After an iteration, move the rows that the next still needs to the start of the band."""
+        turns, address = own.turns, self._band_address(tensor)
+        dropped, kept = np.diff(turns.lowest), turns.made[:-1] - turns.lowest[1:]
+        busy, pitch = np.flatnonzero((dropped > 0) & (kept > 0)), turns.height * row
+        fields: dict[str, Any] = {"op": "move"}
+        for port, offsets in (("out", 0 * busy), ("in0", dropped[busy] * row)):
+            shape = [own.size // pitch, kept[busy] * row]
+            fields |= _port(
+                port, format="uint8", address=address + offsets, shape=shape, strides=[pitch, 1]
+            )
+        self.usage.chip_bytes += 2 * int(kept[busy].sum()) * own.size // turns.height
+        return self._stream.commands(busy, fields)
+
+    def _band_address(self, tensor: SSAValue) -> int:
+        if (encoding := accel.band_of(tensor)) is None or encoding.data is None:
+            raise self._refuse("a band has no address; run accel-place-buffers")
+        return self._address(accel.SCRATCHPAD, encoding.data, self._bands[tensor].size)
+
+    def _address(self, level: str, offset: int, size: int) -> int:
+        memory = self._machine.memories.get(level, range(0))
+        if not 0 <= offset <= len(memory) - size:
+            raise self._refuse(
+                f"{size} bytes at {offset} are out of range: {level} has {len(memory)} bytes"
+            )
+        return memory.start + offset
+
+    def _refuse(self, problem: str) -> Error:
+        return Error(f"in {program.describe(self._nest)}: {problem}")
+
+    def _iterations(self, loop: lt.ForOp, visits: _Visits) -> tuple[_Visits, Array]:
+        if visits.ranges.count * loop.trips > _MAX_VISITS:
+            raise self._refuse(f"it has over {_MAX_VISITS:,} tiles; use a larger buffer")
+        ranges, parents = visits.ranges.split(loop.dim.data, loop.step.data)
+        repeated = np.diff(parents, prepend=-1) == 0
+        return replace(visits.take(parents), ranges=ranges, repeated=repeated), parents
+
+    def _block(self, ops: Iterable[Operation], visits: _Visits) -> Commands:
+        parts: list[Commands] = []
+        for op in ops:
+            match op:
+                case lt.WindowOp() | accel.BufferOp() | accel.PartialsOp():
+                    visits.tiles[op.result] = self._place(op, visits.ranges)
+                case lt.ForOp() if not op.operands:
+                    inner, parents = self._iterations(op, visits)
+                    parts.append(self._block(op.body.ops, inner).regrouped(parents))
+                case accel.WhenOp():
+                    chosen = np.flatnonzero(op.holds(*self._first_and_last(visits.ranges)))
+                    parts.append(self._block(op.body.ops, visits.take(chosen)).regrouped(chosen))
+                case accel.DmaOp():
+                    parts += self._dma(op, visits)
+                case accel.InvokeOp():
+                    parts.append(self._invoke(op, visits))
+                case _:
+                    raise self._refuse(f"this {op.name} has no instruction")
+        return interleave(parts)
+
+    def _first_and_last(self, ranges: Ranges) -> tuple[Array, Array]:
+        first = last = np.ones(ranges.count, bool)
+        for dim, extent in self._nest.reduced.items():
+            first = first & (ranges.starts[dim] == 0)
+            last = last & (ranges.starts[dim] + ranges.sizes[dim] == extent)
+        return first, last
+
+    def _place(self, op: lt.TileOp, ranges: Ranges) -> _Placement:
+        axes, size = axes_of(op.result), width(format_of(op.result))
+        if isinstance(op, lt.WindowOp):
+            shape, address = list(op.shape.data), accel.resident_address(op.tensor)
+            if own := self._bands.get(op.tensor):
+                address = self._band_address(op.tensor)
+                shape[own.read_axis if isinstance(op, lt.ViewOp) else own.made_axis] = (
+                    own.turns.height
+                )
+            base = self._machine.arena.address(op.tensor) if address is None else address
+            strides = [stride * size for stride in row_major_strides(shape)]
+            base += sum(axis.offset * stride for axis, stride in zip(axes, strides, strict=True))
+            strides = [axis.scale * stride for axis, stride in zip(axes, strides, strict=True)]
+            return _Placement(axes, np.full(ranges.count, base), strides)
+        assert isinstance(op, lt.StorageOp)
+        if isinstance(op, accel.PartialsOp):
+            places = [self._machine.arena.scratch_address(self._nest) + self._partials]
+            self._partials += buffer_bytes(op)
+        elif isinstance(op, accel.BufferOp) and op.offset is not None:
+            offsets = (x.data for x in (op.offset, op.twin) if x is not None)
+            places = [self._address(op.level, offset, buffer_bytes(op)) for offset in offsets]
+        else:
+            raise self._refuse("a buffer has no address; run accel-place-buffers")
+        strides = [stride * size for stride in row_major_strides(buffer_shape(op))]
+        origin = sum(axis.stored(ranges)[0] * n for axis, n in zip(axes, strides, strict=True))
+        return _Placement(
+            axes, np.array(places)[np.arange(ranges.count) % len(places)] - origin, strides
+        )
+
+    def _dma(self, op: accel.DmaOp, visits: _Visits) -> list[Commands]:
+        source, target = visits.tiles[op.source], visits.tiles[op.target]
+        if source.axes != target.axes:
+            raise self._refuse("DMA needs a buffer that is `like` the other tile")
+        format = format_of(op.source)
+        firsts, counts = visits.box(op.source)
+        parts = []
+        if (axis := _sliding_axis(op, target.axes)) is not None:
+            # What the last iteration brought and this one needs moves to the buffer's start.
+            end_before = np.roll(firsts[axis] + counts[axis], 1)
+            kept = np.where(visits.repeated, np.clip(end_before - firsts[axis], 0, counts[axis]), 0)
+            halo = [kept if i == axis else count for i, count in enumerate(counts)]
+            before = replace(target, base=np.roll(target.base, 1))
+            parts.append(self._transfer("move", format, before, target, firsts, halo))
+            firsts[axis], counts[axis] = firsts[axis] + kept, counts[axis] - kept
+        on_chip = accel.is_on_chip(op.source), accel.is_on_chip(op.target)
+        name = "move" if all(on_chip) else "store" if on_chip[0] else "load"
+        return [*parts, self._transfer(name, format, source, target, firsts, counts)]
+
+    def _transfer(
+        self,
+        name: str,
+        format: str,
+        source: _Placement,
+        target: _Placement,
+        firsts: Sequence[Array],
+        counts: Sequence[Array],
+    ) -> Commands:
+        elements = prod(counts, start=np.ones(len(source.base), np.int64))
+        busy, moved = np.flatnonzero(elements), int(elements.sum()) * width(format)
+        self.usage.add(Usage(0, 0, 2 * moved) if name == "move" else Usage(0, moved, moved))
+        moving = [i for i, axis in enumerate(source.axes) if axis.terms]
+        fields: dict[str, Any] = {"op": name}
+        for port, placement in (("out", target), ("in0", source)):
+            fields |= _port(
+                port,
+                format=format,
+                address=placement.address(firsts, counts)[busy],
+                shape=[counts[i][busy] for i in moving],
+                strides=[placement.strides[i] for i in moving],
+            )
+        return self._stream.commands(busy, fields)
+
+    def _invoke(self, op: accel.InvokeOp, visits: _Visits) -> Commands:
+        if len(op.inputs) > VECTOR_PORTS:
+            raise self._refuse(f"the vector unit has {VECTOR_PORTS} ports, not {len(op.inputs)}")
+        used = frozenset().union(*(lt.tile_op(tile).used_dims for tile in op.operands))
+        dims = [dim for dim in self._nest.extents if dim in used]
+        written, target = lt.tile_op(op.target).used_dims, visits.tiles[op.target]
+        terms = [dict(axis.terms) for axis in target.axes]
+        corner = [sum(visits.ranges.starts[d] * c for d, c in axis.items()) for axis in terms]
+        fields: dict[str, Any] = {"op": op.instruction.data}
+        fields |= _port(
+            "out",
+            format=format_of(op.target),
+            address=target.base + sum(x * n for x, n in zip(corner, target.strides, strict=True)),
+            shape=[visits.ranges.sizes[dim] if dim in written else 1 for dim in dims],
+            strides=[
+                sum(axis.get(dim, 0) * n for axis, n in zip(terms, target.strides, strict=True))
+                for dim in dims
+            ],
+        )
+        for i, tile in enumerate(op.inputs):
+            fields |= _port(f"in{i}", **_window(tile, dims, visits))
+        self.usage.cycles += cycles_of(op, visits.ranges, self._machine.array)
+        for tile in op.operands:
+            elements = prod(visits.box(tile)[1], start=np.ones(visits.ranges.count, np.int64))
+            self.usage.chip_bytes += int(elements.sum()) * width(format_of(tile))
+        if op.value is not None:
+            fields["value"] = op.value.data
+        elif op.program is not None:
+            fields["program"] = to_body(op.program).to_json()
+        else:
+            fields["axes"] = [i for i, dim in enumerate(dims) if dim not in written]
+        if op.function is not None:
+            fields["function"] = op.function.data
+        return self._stream.commands(np.arange(visits.ranges.count), fields)
+
+
+def _port(port: str, **fields: Any) -> Mapping[str, Any]:
+    return {f"{port}.{name}": value for name, value in fields.items()}
+
+
+def _sliding_axis(op: accel.DmaOp, axes: Sequence[Axis]) -> int | None:
+    """The axis along which the DMA's target keeps its halo, if it is circular and can."""
+    buffer, loop = op.target.owner, op.parent_op()
+    if not (isinstance(buffer, accel.BufferOp) and buffer.circular and isinstance(loop, lt.ForOp)):
+        return None
+    moves = [(i, c) for i, axis in enumerate(axes) for d, c in axis.terms if d == loop.dim.data]
+    return (
+        moves[0][0] if buffer.parent_op() is loop and len(moves) == 1 and moves[0][1] > 0 else None
+    )
+
+
+def _window(tile: SSAValue, dims: Sequence[str], visits: _Visits) -> dict[str, Any]:
+    """The address generator's fields: a stored box, its padding, and the walk over both."""
+    placement, ranges, op = visits.tiles[tile], visits.ranges, lt.tile_op(tile)
+    view = op.like.owner if isinstance(op, lt.StorageOp) and op.like is not None else op
+    firsts, counts = visits.box(tile)
+    kept = [i for i, a in enumerate(placement.axes) if a.terms or not a.low <= 0 <= a.high]
+    before, after, origin = [], [], []
+    for i in kept:
+        axis = placement.axes[i]
+        first, last = axis.span(ranges)
+        before.append(np.minimum(firsts[i], last + 1) - first)
+        after.append(last + 1 - first - before[-1] - counts[i])
+        origin.append(sum(ranges.starts[dim] * c for dim, c in axis.terms) - first)
+    return {
+        "format": format_of(tile),
+        "address": placement.address(firsts, counts),
+        "shape": [counts[i] for i in kept],
+        "strides": [placement.strides[i] for i in kept],
+        "before": before,
+        "after": after,
+        "fill": view.fill.data if isinstance(view, lt.ViewOp) and view.fill else "0",
+        "extents": [ranges.sizes[dim] if dim in op.used_dims else 1 for dim in dims],
+        "origin": origin,
+        "steps": [[dict(placement.axes[i].terms).get(dim, 0) for i in kept] for dim in dims],
+    }

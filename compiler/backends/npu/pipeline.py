@@ -1,0 +1,74 @@
+"""Scratchpad accelerators of the `npu` family."""
+
+from math import gcd
+from typing import Any
+
+from xdsl.passes import ModulePass
+
+from accc.backends.backend import Backend, Options, Pipeline
+from accc.backends.npu.emit import emit
+from accc.dialects import accel
+from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
+from accc.passes.looptree.tile import TilePass
+from accc.passes.nn.assign_host import AssignHostPass
+from accc.passes.npu.cosma import CosmaPass
+from accc.passes.npu.formats import float_passes, formats_pass, is_lossy
+from accc.passes.npu.fusion_candidates import FusionCandidatesPass
+from accc.passes.npu.looptree_to_accel import LooptreeToAccelPass
+from accc.passes.npu.place_buffers import PlaceBuffersPass
+from accc.passes.npu.shoehorn import ShoehornPass
+from accc.runtime.errors import Error
+from accc.targets import Target
+from accc.targets.npu.chip import UNLIMITED
+from accc.targets.npu.settings import NpuSettings, array_shape
+from accc.targets.resources import Level, Resources
+
+_LARGEST_STEP = 16
+
+_RESOURCES = Resources(
+    [Level(name, circular=True) for name in accel.LEVELS], ("sequential", "pipelined")
+)
+
+
+def pipeline(target: Target[NpuSettings], options: Options) -> Pipeline:
+    settings = target.settings
+    buffer, bank = settings.buffer, settings.bank
+    budget, capacity = (buffer, UNLIMITED) if isinstance(buffer, str) else (None, buffer)
+    if budget and settings.tiling:
+        raise Error(f"buffer={budget} is a size for whole operators; add --set tiling=off")
+    if not (settings.tiling or settings.residency):
+        raise Error("with tiling=off all tensors are resident, so residency cannot be off too")
+    memories = {
+        "weight_buffer": settings.weight_buffer,
+        "accumulator_buffer": settings.accumulator_buffer,
+        "bank": bank,
+    }
+    rows, columns = array_shape(settings.array) if settings.align_tiles else (1, 1)
+    chip: dict[str, Any] = memories | {"rows": rows, "columns": columns}
+    chip |= {"double_buffer": settings.double_buffer, "tiling": settings.tiling}
+
+    candidates: list[ModulePass] = [ShoehornPass(capacity, settings.residency, **chip)]
+    if settings.tiling and settings.residency and settings.fusion and not settings.double_buffer:
+        candidates.append(FusionCandidatesPass(capacity, **chip))
+    rounding = formats_pass(settings, capacity, options.calibrate)
+    stages: dict[str, list[ModulePass]] = {
+        "fused": [*float_passes(settings), rounding, AssignHostPass(tuple(settings.ops))],
+        "untiled": [NnToLooptreePass()],
+        "looptree": [
+            *candidates,
+            CosmaPass(capacity, settings.effort, bank, budget),
+            TilePass(**chip),
+        ],
+        "accel": [LooptreeToAccelPass(), PlaceBuffersPass(buffer, **memories)],
+    }
+    return Pipeline(
+        stages, emit, "accelerator", _RESOURCES, rounding=rounding if is_lossy(settings) else None
+    )
+
+
+def _channel_step(settings: NpuSettings, timed: bool) -> int:
+    """An array takes as long for part of its width as for all."""
+    return gcd(*array_shape(settings.array), _LARGEST_STEP) if timed else 1
+
+
+BACKEND = Backend(NpuSettings, pipeline, _channel_step)

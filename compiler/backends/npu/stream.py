@@ -1,0 +1,89 @@
+"""Collects commands into descriptors and a stream. Commands arrive many at a time, as arrays."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from accc.runtime.formats import Array
+from accc.runtime.npu.program import Descriptor
+
+
+@dataclass(frozen=True)
+class Commands:
+    """Rows of a descriptor's number and addresses, padded with -1, and the visit of each."""
+
+    visits: Array
+    rows: Array
+
+    def regrouped(self, parents: Array) -> "Commands":
+        """The same commands, as issued by the visits of an enclosing op."""
+        return Commands(parents[self.visits], self.rows)
+
+
+def interleave(parts: Sequence[Commands]) -> Commands:
+    """The commands of the ops of one block, in the order in which they run."""
+    visits = np.concatenate([np.zeros(0, np.int64), *(part.visits for part in parts)])
+    rows = np.full((len(visits), max((part.rows.shape[1] for part in parts), default=0)), -1)
+    start = 0
+    for part in parts:
+        rows[start : start + len(part.rows), : part.rows.shape[1]] = part.rows
+        start += len(part.rows)
+    order = np.argsort(visits, kind="stable")
+    return Commands(visits[order], rows[order])
+
+
+def _arrays(value: Any) -> Iterator[Array]:
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _arrays(item)
+
+
+def _at(value: Any, row: int) -> Any:
+    if isinstance(value, np.ndarray):
+        return int(value[row])
+    return [_at(item, row) for item in value] if isinstance(value, list) else value
+
+
+class StreamBuilder:
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+        self._words: list[Array] = []
+        self.length = 0
+
+    def commands(self, visits: Array, fields: Mapping[str, Any]) -> Commands:
+        """One command for each visit. A field holds an array wherever it differs between them."""
+        streamed = [name for name in fields if name.endswith(".address")]
+        fixed = {name: value for name, value in fields.items() if name not in streamed}
+        kinds = np.zeros(len(visits), np.int64)
+        for column in _arrays(list(fixed.values())) if len(visits) else ():
+            if spread := int(np.ptp(column)):
+                if kinds.max() >= 1 << 31:
+                    kinds = np.unique(kinds, return_inverse=True)[1]
+                kinds = kinds * (spread + 1) + (column - column.min())
+        _, examples, kinds = np.unique(kinds, return_index=True, return_inverse=True)
+        numbers = [
+            self._number(Descriptor({k: _at(v, row) for k, v in fixed.items()}, streamed))
+            for row in examples
+        ]
+        columns = [np.array(numbers, np.int64)[kinds], *(fields[name] for name in streamed)]
+        return Commands(visits, np.stack(np.broadcast_arrays(*columns), axis=1))
+
+    def _number(self, descriptor: Descriptor) -> int:
+        text = json.dumps(asdict(descriptor), separators=(",", ":"))
+        return self._numbers.setdefault(text, len(self._numbers))
+
+    def append(self, commands: Commands) -> None:
+        self._words.append(commands.rows[commands.rows != -1])
+        self.length += len(self._words[-1])
+
+    def descriptors(self) -> str:
+        return "[\n" + ",\n".join(self._numbers) + "\n]\n"
+
+    def stream(self) -> Array:
+        words = np.concatenate([np.zeros(0, np.int64), *self._words])
+        return words.astype(np.int32) if np.abs(words).max(initial=0) < 1 << 31 else words

@@ -1,0 +1,274 @@
+"""The `accel` dialect: scratchpad addresses, DMA and invocations of an accelerator.
+
+Inside a nest, `looptree` keeps the loops and views, which stay rolled until emission.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from xdsl import irdl
+from xdsl.dialects.builtin import TensorType
+from xdsl.ir import Attribute, Block, Dialect, Operation, SSAValue
+from xdsl.parser import AttrParser
+from xdsl.traits import NoTerminator
+
+from accc.dialects import looptree as lt
+from accc.dialects.accel import calls
+from accc.dialects.attributes import (
+    Compact,
+    IntAttr,
+    NumberAttr,
+    WordAttr,
+    element_type,
+    format_of,
+    shape_of,
+)
+from accc.dialects.looptree.ops import verify_write
+from accc.dialects.nn.scalar import verify_body, verify_number
+from accc.dialects.syntax import ClauseOp, require
+from accc.runtime.scalar import REDUCTIONS
+
+# The memories on chip. A chip that lacks one of the last two uses the first in its place.
+LEVELS = SCRATCHPAD, WEIGHTS, ACCUMULATORS = "scratchpad", "weights", "accumulators"
+
+
+@irdl.irdl_attr_definition
+class ResidentAttr(Compact[int]):
+    """The encoding of a tensor that lies whole in the scratchpad, from this byte on."""
+
+    name = "accel.at"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> int:
+        return parser.parse_integer(allow_boolean=False, allow_negative=False)
+
+    def bare(self) -> str:
+        return str(self.data)
+
+
+@irdl.irdl_attr_definition
+class BandAttr(Compact[int | None]):
+    """The encoding of a tensor of which only a band of rows exists at a time, from this byte on.
+
+    The nest that makes it and the one that reads it are fused. Each ends in one loop, and the
+    producer's runs only as far ahead as the consumer's next iteration needs.
+    """
+
+    name = "accel.band"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> int | None:
+        return (
+            None if parser.parse_optional_keyword("unplaced") else ResidentAttr.parse_bare(parser)
+        )
+
+    def bare(self) -> str:
+        return "unplaced" if self.data is None else str(self.data)
+
+
+def band_type(tensor: SSAValue, address: int | None) -> TensorType[Attribute]:
+    return TensorType(element_type(format_of(tensor)), shape_of(tensor), BandAttr(address))
+
+
+def band_of(tensor: SSAValue) -> BandAttr | None:
+    encoding = tensor.type.encoding if isinstance(tensor.type, TensorType) else None
+    return encoding if isinstance(encoding, BandAttr) else None
+
+
+def is_band(tensor: SSAValue) -> bool:
+    return band_of(tensor) is not None
+
+
+def chain_of(nest: lt.NestOp) -> list[lt.NestOp]:
+    """The nests that are fused into this one, the furthest first, and then itself."""
+    producers = [x.owner for x in nest.sources if is_band(x) and isinstance(x.owner, lt.NestOp)]
+    return [*(member for producer in producers for member in chain_of(producer)), nest]
+
+
+def chain_tensors(chain: Sequence[lt.NestOp]) -> list[SSAValue]:
+    """What fused nests read from outside, each once, and then the results of the last."""
+    sources = dict.fromkeys(x for nest in chain for x in nest.sources if x.owner not in chain)
+    return [*sources, *chain[-1].outputs]
+
+
+def resident_type(tensor: SSAValue, address: int) -> TensorType[Attribute]:
+    return TensorType(element_type(format_of(tensor)), shape_of(tensor), ResidentAttr(address))
+
+
+def resident_address(tensor: SSAValue) -> int | None:
+    encoding = tensor.type.encoding if isinstance(tensor.type, TensorType) else None
+    return encoding.data if isinstance(encoding, ResidentAttr) else None
+
+
+def is_on_chip(tile: SSAValue) -> bool:
+    op = lt.tile_op(tile)
+    if isinstance(op, lt.WindowOp):
+        return resident_address(op.tensor) is not None or is_band(op.tensor)
+    return not isinstance(op, PartialsOp)
+
+
+def tensors_read(op: Operation) -> list[SSAValue]:
+    """A nest is not done with the sources of those that are fused into it until it ends."""
+    if isinstance(op, lt.NestOp):
+        return list(dict.fromkeys(x for nest in chain_of(op) for x in nest.sources))
+    return list(dict.fromkeys(op.operands))
+
+
+def live_residents(block: Block) -> Iterator[tuple[Operation, list[SSAValue]]]:
+    """Each op of a function, with the tensors that occupy the scratchpad while it runs."""
+    last_use = {tensor: op for op in block.ops for tensor in tensors_read(op)}
+    live: list[SSAValue] = []
+    for op in block.ops:
+        live = live + [x for x in op.results if resident_address(x) is not None]
+        yield op, live
+        live = [x for x in live if last_use.get(x, op) is not op]
+
+
+class MoveOp(ClauseOp):
+    source = irdl.operand_def(TensorType)
+    result = irdl.result_def(TensorType)
+    SYNTAX: ClassVar[str] = "$source"
+
+    def verify_move(self, on_chip: SSAValue, off_chip: SSAValue) -> None:
+        require(
+            resident_address(on_chip) is not None and resident_address(off_chip) is None,
+            "a fetch goes from DRAM to an #accel.at tensor, and a spill the other way",
+        )
+        require(not is_band(off_chip), "a band never exists whole, so it cannot be moved")
+        require(
+            (shape_of(on_chip), format_of(on_chip)) == (shape_of(off_chip), format_of(off_chip)),
+            f"{self.name} keeps the shape and format",
+        )
+
+
+@irdl.irdl_op_definition
+class FetchOp(MoveOp):
+    """Brings a whole tensor from DRAM into the scratchpad."""
+
+    name = "accel.fetch"
+
+    def verify_(self) -> None:
+        self.verify_move(self.result, self.source)
+
+
+@irdl.irdl_op_definition
+class SpillOp(MoveOp):
+    """Writes a whole tensor from the scratchpad to DRAM."""
+
+    name = "accel.spill"
+
+    def verify_(self) -> None:
+        self.verify_move(self.source, self.result)
+
+
+@irdl.irdl_op_definition
+class BufferOp(lt.StorageOp):
+    """A buffer in the scratchpad, or in another `memory` on chip.
+
+    `offset` counts bytes, and is absent until it is placed. A double buffer lies at `twin` on every
+    other visit.
+    """
+
+    name = "accel.buffer"
+    offset = irdl.opt_prop_def(IntAttr)
+    twin = irdl.opt_prop_def(IntAttr)
+    memory = irdl.opt_prop_def(WordAttr)
+    SYNTAX: ClassVar[str] = (
+        "like $like | over $over | in $memory | circular $circular | at $offset | and $twin"
+    )
+
+    @property
+    def level(self) -> str:
+        return self.memory.data if self.memory else SCRATCHPAD
+
+    def verify_in(self, nest: lt.NestOp) -> None:
+        super().verify_in(nest)
+        require(self.level in LEVELS, f"a memory is {', '.join(LEVELS)}; not {self.level}")
+
+
+@irdl.irdl_op_definition
+class PartialsOp(lt.StorageOp):
+    """Room in DRAM for the partial results of a whole nest."""
+
+    name = "accel.partials"
+    SYNTAX: ClassVar[str] = "like $like | over $over"
+
+    def verify_in(self, nest: lt.NestOp) -> None:
+        super().verify_in(nest)
+        require(self.parent_op() is nest, "partial results are declared outside all loops")
+
+
+@irdl.irdl_op_definition
+class DmaOp(lt.TransferOp):
+    """Moves a box of elements into, out of or within the scratchpad. Padding is not moved."""
+
+    name = "accel.dma"
+    SYNTAX: ClassVar[str] = "$source | to $target"
+
+    def verify_in(self, nest: lt.NestOp) -> None:
+        super().verify_in(nest)
+        require(
+            is_on_chip(self.source) or is_on_chip(self.target), "DMA cannot go from DRAM to DRAM"
+        )
+        require(
+            lt.tile_op(self.source).indices == lt.tile_op(self.target).indices,
+            "DMA needs the same indices on both sides; declare the buffer `like` the other tile",
+        )
+
+
+@irdl.irdl_op_definition
+class InvokeOp(lt.LeafOp):
+    """One compute instruction on the current ranges: fill, mac, reduce or vector."""
+
+    name = "accel.invoke"
+    instruction = irdl.prop_def(WordAttr)
+    function = irdl.opt_prop_def(WordAttr)
+    value = irdl.opt_prop_def(NumberAttr)
+    program = irdl.opt_region_def("single_block")
+    SYNTAX: ClassVar[str] = "$instruction | by $function | value $value | $inputs | into $target"
+
+    def verify_in(self, nest: lt.NestOp) -> None:
+        kind = self.instruction.data
+        given = (self.value is not None, self.function is not None, self.program is not None)
+        signatures = {
+            "fill": (0, (True, False, False)),
+            "mac": (2, (False, False, False)),
+            "reduce": (1, (False, True, False)),
+            "vector": (len(self.inputs), (False, False, True)),
+        }
+        require(kind in signatures, f"the instruction is {', '.join(signatures)}; not {kind}")
+        require(signatures[kind] == (len(self.inputs), given), f"wrong operands for {kind}")
+        require(all(map(is_on_chip, self.operands)), f"the operands of {kind} must be on chip")
+        require(not self.function or self.function.data in REDUCTIONS, "unknown reduction")
+        if self.value is not None:
+            verify_number(self.value, format_of(self.target))
+        if self.program is not None:
+            verify_body(self.program, [format_of(x) for x in self.inputs], format_of(self.target))
+        verify_write(self, self.target, self.inputs, kind != "vector")
+
+
+@irdl.irdl_op_definition
+class WhenOp(lt.NestedOp):
+    """Runs its body on some visits only, by where the ranges of the reduced dimensions stand."""
+
+    name = "accel.when"
+    visit = irdl.prop_def(WordAttr)
+    body = irdl.region_def("single_block")
+    traits = irdl.traits_def(NoTerminator())
+    SYNTAX: ClassVar[str] = "$visit"
+
+    def verify_in(self, nest: lt.NestOp) -> None:
+        visits = ("first", "not_first", "last", "not_last")
+        require(self.visit.data in visits, f"a visit is {', '.join(visits)}; not {self.visit.data}")
+
+    def holds(self, first: Any, last: Any) -> Any:
+        """Whether the body runs, given flags, or arrays of them, for the first and last visit."""
+        name = self.visit.data
+        return (first if name.endswith("first") else last) ^ name.startswith("not_")
+
+
+ACCEL = Dialect(
+    "accel",
+    [FetchOp, SpillOp, BufferOp, PartialsOp, DmaOp, InvokeOp, WhenOp, *calls.OPS],
+    [ResidentAttr, BandAttr],
+)

@@ -1,0 +1,34 @@
+"""Executes the IR itself, at any stage, so that each pass can be checked on small models."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import ReturnOp
+from xdsl.ir import SSAValue
+
+from accc.dialects import accel, nn, program
+from accc.dialects import looptree as lt
+from accc.dialects.nest_interpreter import run_nest
+from accc.dialects.weights import Weights
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array
+
+
+def interpret(module: ModuleOp, weights: Weights, inputs: Sequence[Array]) -> list[Array]:
+    block = program.main_block(module)
+    values: dict[SSAValue, Array] = dict(zip(block.args, inputs, strict=True))
+    for op in block.ops:
+        match op:
+            case nn.WeightOp():
+                values[op.result] = weights.of(op)
+            case nn.TensorOp():
+                values[op.result] = op.to_host()(*(values[x] for x in op.operands))
+            case lt.NestOp():
+                values.update(zip(op.outputs, run_nest(op, values), strict=True))
+            case accel.MoveOp():
+                values[op.result] = values[op.source]
+            case ReturnOp():
+                break
+            case _:
+                raise Error(f"the interpreter does not know {op.name}")
+    return [values[x] for x in program.returned(block)]

@@ -1,0 +1,97 @@
+"""A contraction as a batch `g` of products of `m` by `n`, over filter taps `t` and channels `k`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from math import gcd, prod
+
+from xdsl.ir import SSAValue
+
+from accc.dialects.attributes import bytes_of, format_of
+from accc.dialects.looptree.contraction import Roles
+from accc.dialects.looptree.operator import NestBuilder, Operator, fused_dims, in_registers
+from accc.passes.looptree.thread_tiling import add_epilogue, store_lanes
+from accc.runtime.formats import width
+from accc.runtime.integers import ceil_div
+
+
+def as_matrix(operator: Operator, roles: Roles, channels: str | None = None) -> Operator:
+    """By default the channels are the last reduced dimension, as packing leaves them."""
+    channels = channels or list(operator.reductions)[-1]
+    taps = [dim for dim in operator.reductions if dim != channels]
+    dims = {"g": roles.shared, "m": roles.rows, "n": roles.columns}
+    return fused_dims(operator, dims, {"t": taps, "k": [channels]})
+
+
+def result_bytes(operator: Operator) -> int:
+    return prod(operator.output.shape) * width(format_of(operator.result_type))
+
+
+def moved_bytes(operator: Operator) -> int:
+    """The bytes of all of an operator's tensors, each counted once."""
+    sources = {
+        x.source for x in operator.inputs + operator.epilogue_operands if x.source is not None
+    }
+    return sum(map(bytes_of, sources)) + result_bytes(operator)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """For the estimates. Widths are the bytes of an input, a result, and its epilogue operands."""
+
+    g: int
+    m: int
+    n: int
+    t: int
+    k: int
+    width: int
+    result_width: int
+    operand_width: int
+    moved: int
+    channels_last: bool
+
+    @property
+    def activation_bytes(self) -> int:
+        return self.moved - self.g * self.n * self.t * self.k * self.width
+
+    @staticmethod
+    def of(matrix: Operator) -> "Sizes":
+        return Sizes(
+            **matrix.extents,
+            width=width(matrix.inputs[0].format),
+            result_width=width(format_of(matrix.result_type)),
+            operand_width=sum(
+                width(x.format) for x in matrix.epilogue_operands if x.dims >= {"m", "n"}
+            ),
+            moved=moved_bytes(matrix),
+            channels_last=columns_are_contiguous(matrix),
+        )
+
+
+def spans(extent: int, step: int, most: int) -> dict[int, int]:
+    """The ways to cut an extent into at most `most` parts of whole steps: each count's span."""
+    steps = ceil_div(extent, step)
+    cuts = {parts: ceil_div(steps, parts) * step for parts in range(1, min(most, steps) + 1)}
+    return {parts: span for parts, span in cuts.items() if ceil_div(extent, span) == parts}
+
+
+@contextmanager
+def grid(b: NestBuilder, steps: Mapping[str, int]) -> Iterator[None]:
+    """Grid loops, but none over a reduced dimension that one block covers."""
+    with ExitStack() as loops:
+        for dim, step in steps.items():
+            if dim in b.operator.dims or step < b.operator.extents[dim]:
+                loops.enter_context(b.loop(dim, step, "grid"))
+        yield
+
+
+def columns_are_contiguous(matrix: Operator) -> bool:
+    moving = [index.variables for index in matrix.output.indices if index.terms]
+    return not moving or "n" in moving[-1]
+
+
+def tile_epilogue(b: NestBuilder, accumulator: SSAValue, fastest: str = "n") -> None:
+    """The block's threads each finish a vector of a tile of sums."""
+    lanes = gcd(store_lanes(b.operator), b.operator.extents[fastest])
+    with b.loop("m" if fastest == "n" else "n", 1, "thread"), b.loop(fastest, lanes, "thread"):
+        add_epilogue(b, [in_registers(b, accumulator)])

@@ -1,0 +1,206 @@
+"""looptree-pack-operands"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import gcd
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from accc.dialects import program
+from accc.dialects.attributes import tensor_type
+from accc.dialects.index import Index
+from accc.dialects.looptree.config import is_weight
+from accc.dialects.looptree.contraction import (
+    Roles,
+    chunk_elements,
+    has_rows_last,
+    is_chunked,
+    matrix_roles,
+    own_axis,
+    storage_order,
+)
+from accc.dialects.looptree.operator import Access, Operator, build_untiled, read_operator
+from accc.dialects.weights import Weights, weights_of
+from accc.passes.cuda.matrix import as_matrix
+from accc.runtime.integers import round_up
+from accc.runtime.scalar import Body, Step
+from accc.targets.cuda import tensor_maps
+from accc.targets.cuda.notes import is_direct_sparse, wants_rows_last
+
+
+@dataclass(frozen=True)
+class PackOperandsPass(ModulePass):
+    """Lay out the inputs of each reduction as a GPU reads them.
+
+    For tensor cores, channels come last and are padded to whole 16-byte chunks. A weight is packed
+    now, under a new handle; any other tensor by a nest of its own. With `tma`, a convolution of few
+    channels reads a filter's whole row as one run. TILED gets its channels first.
+    """
+
+    name = "looptree-pack-operands"
+    tma: bool = False
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        block, packer = program.main_block(op), _Packer(weights_of(ctx, op))
+        for nest in list(block.ops):
+            if (operator := read_operator(nest)) and operator.inputs:
+                roles = matrix_roles(operator)
+                if roles is None:
+                    new = packer.for_threads(nest, operator)
+                elif is_direct_sparse(operator):
+                    new = packer.for_sparse(nest, operator, roles)
+                else:
+                    runs = packer.for_runs(nest, operator, roles) if self.tma else None
+                    new = runs or packer.for_matrix(nest, operator, roles)
+                Rewriter.replace_op(nest, build_untiled(new))
+        program.erase_unused(block)
+
+
+class _Packer:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._packed: dict[object, SSAValue] = {}
+
+    def for_threads(self, nest: Operation, operator: Operator) -> Operator:
+        """Neighbouring threads read neighbouring weights."""
+        inputs = []
+        for access in operator.inputs:
+            axis = own_axis(access, next(reversed(storage_order(operator)), None))
+            if axis is not None and is_weight(access):
+                order = sorted(range(len(access.shape)), key=lambda i: i == axis)
+                access = self._pack(nest, access, order, access.shape[axis])
+            inputs.append(access)
+        return replace(operator, inputs=tuple(inputs))
+
+    def for_sparse(self, nest: Operation, operator: Operator, roles: Roles) -> Operator:
+        a, weights = operator.inputs
+        axis = own_axis(a, roles.depth)
+        if has_rows_last(a, roles) or not wants_rows_last(operator, roles.depth):
+            return operator
+        order = sorted(range(len(a.shape)), key=lambda i: i != axis)
+        return replace(operator, inputs=(self._pack(nest, a, order, a.shape[order[-1]]), weights))
+
+    def for_runs(self, nest: Operation, operator: Operator, roles: Roles) -> Operator | None:
+        """Pack the input's rows with their padding, so that taps and channels are one axis."""
+        a, b = operator.inputs
+        channels, chunk = operator.extents.get(roles.depth or "", 1), chunk_elements(operator)
+        if roles.shared or channels > 2 * chunk or not is_weight(b) or is_weight(a):
+            return None
+        if is_chunked(operator, a, roles.depth):
+            return None
+        a = a.permuted([i for i, x in enumerate(a.indices) if x != Index() or a.shape[i] > 1])
+        if roles.depth is None:
+            a, b = (replace(x, shape=(*x.shape, 1), indices=(*x.indices, Index())) for x in (a, b))
+        axes = [own_axis(x, roles.depth) if roles.depth else len(x.shape) - 1 for x in (a, b)]
+        order = sorted(range(len(a.shape)), key=lambda i: i == axes[0])
+        moved = a.permuted(order)
+        across = moved.indices[-2] if len(order) > 1 else Index()
+        taps = [dim for dim in operator.reductions if across.coefficient(dim) == 1]
+        if len(taps) != 1 or (tap_axis := own_axis(b, taps[0])) is None or b.fill is not None:
+            return None
+        start = across - taps[0] - across.constant
+        if not start.variables <= {*roles.rows} or start.range(operator.extents)[0] < 0:
+            return None
+
+        padded = round_up(channels, chunk // gcd(start.divisor or 1, chunk))
+        padded += padded == 3  # so that the copy moves whole vectors
+        length = start.range(operator.extents)[1] + b.shape[tap_axis]
+        length = round_up(length, chunk // gcd(padded, chunk))
+        filter_order = sorted(range(len(b.shape)), key=lambda i: (i == axes[1], i == tap_axis))
+
+        def joined(x: Access, count: int, first: Index) -> Access:
+            shape, indices = (*x.shape[:-2], count * padded), (*x.indices[:-2], first + taps[0])
+            return replace(x, shape=shape, indices=indices)
+
+        def with_inputs(a: Access, b: Access) -> Operator:
+            others = {d: n for d, n in operator.reductions.items() if d not in (*taps, roles.depth)}
+            count = b.shape[-2]
+            inputs = joined(a, length, start * padded), joined(b, count, Index())
+            return replace(operator, inputs=inputs, reductions=others | {taps[0]: count * padded})
+
+        trial = as_matrix(with_inputs(moved, b.permuted(filter_order)), roles)
+        if b.shape[tap_axis] != operator.extents[taps[0]] or not tensor_maps.match(
+            trial.inputs[0], trial.extents, "m"
+        ):
+            return None
+        copy = _copy(nest, a, order, (*moved.shape[:-2], length, padded), across.constant)
+        Rewriter.insert_op(packed := build_untiled(copy), InsertPoint.before(nest))
+        return with_inputs(
+            replace(moved, source=packed.outputs[0]), self._pack(nest, b, filter_order, padded)
+        )
+
+    def for_matrix(self, nest: Operation, operator: Operator, roles: Roles) -> Operator:
+        depth = roles.depth or next(f"c{i}" for i in range(99) if f"c{i}" not in operator.extents)
+        chunk = chunk_elements(operator)
+        padded = round_up(operator.reductions.get(depth, 1), chunk)
+        reductions = {d: n for d, n in operator.reductions.items() if d != depth} | {depth: padded}
+        inputs = []
+        for access in operator.inputs:
+            if roles.depth is None:
+                access = replace(
+                    access, shape=(*access.shape, 1), indices=(*access.indices, Index.of(depth))
+                )
+            axis = own_axis(access, depth)
+            assert axis is not None
+            if is_weight(access) or not is_chunked(operator, access, depth):
+                order = [*(i for i in range(len(access.shape)) if i != axis), axis]
+                access = self._pack(nest, access, order, padded)
+            inputs.append(access)
+        return replace(operator, inputs=tuple(inputs), reductions=reductions)
+
+    def _pack(self, user: Operation, access: Access, order: Sequence[int], last: int) -> Access:
+        """`access` to a copy with its axes in `order`, the last one padded with zeros to `last`."""
+        permuted = access.permuted(order)
+        shape = (*permuted.shape[:-1], last)
+        moved = [axis for axis in order if access.shape[axis] > 1]
+        if shape == permuted.shape and moved == sorted(moved):
+            return permuted
+        assert access.source is not None
+        key = (access.source, access.shape, tuple(order), last)
+        if key not in self._packed:
+            new: Operation
+            if (array := self._weights.constant(access.source)) is not None:
+                packed = np.zeros(shape, array.dtype)
+                packed[..., : permuted.shape[-1]] = array.reshape(access.shape).transpose(order)
+                new = self._weights.add(packed)
+            else:
+                new = build_untiled(_copy(user, access, order, shape))
+            Rewriter.insert_op(new, InsertPoint.before(user))
+            self._packed[key] = new.results[0]
+        return replace(permuted, source=self._packed[key], shape=shape)
+
+
+def _copy(
+    user: Operation, access: Access, order: Sequence[int], shape: tuple[int, ...], shift: int = 0
+) -> Operator:
+    """`shift` is the index at which the copy's last axis but one starts."""
+    source, body = access.source, Body((access.format,))
+    assert source is not None
+    # A conversion of the format that comes just before is done in the same sweep.
+    before = read_operator(source.owner) if isinstance(source.owner, Operation) else None
+    if before and not before.inputs and len(before.epilogue_operands) == 1:
+        casts = all(step.function == "cast" for step in before.body.steps)
+        if casts and replace(before.epilogue_operands[0], source=None) == before.output:
+            source, body = before.epilogue_operands[0].source, before.body
+    dims = {f"d{axis}": size for axis, size in enumerate(shape)}
+    indices = tuple(
+        Index.of(f"d{order.index(axis)}") + shift * (order.index(axis) == len(shape) - 2)
+        for axis in range(len(shape))
+    )
+    return Operator(
+        dims,
+        {},
+        None,
+        (),
+        (Access(source, access.shape, indices, Step.constant(0, body.arguments[0]).literal),),
+        body,
+        Access(None, shape, tuple(map(Index.of, dims))),
+        tensor_type(shape, access.format),
+        program.location(program.node_names(user)[:1]),
+        {program.KIND: program.to_attribute("pack")},
+    ).without_unit_dims()

@@ -1,0 +1,142 @@
+"""looptree-assign-layouts"""
+
+from bisect import bisect
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from math import prod
+from operator import mul
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+
+from accc.dialects import looptree as lt
+from accc.dialects import program
+from accc.dialects.attributes import format_of, shape_of, tensor_type
+from accc.dialects.index import Extents, flatten, unflatten
+from accc.dialects.looptree.contraction import chunk_elements, matrix_roles, own_axis
+from accc.dialects.looptree.operator import (
+    MAC,
+    Access,
+    Operator,
+    access_of,
+    build_untiled,
+    read_operator,
+)
+from accc.targets.cuda.notes import wants_rows_last
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """A tensor [outer, channels, inner] that is stored as [outer, inner, channels]."""
+
+    outer: int
+    channels: int
+    inner: int
+
+    def axes(self, shape: tuple[int, ...]) -> list[int] | None:
+        """The stored order of the axes of `shape`, if none of them straddles two of the parts."""
+        prefixes = list(accumulate(shape, mul, initial=1))
+        if self.outer not in prefixes or self.outer * self.channels not in prefixes:
+            return None
+        first, last = bisect(prefixes, self.outer) - 1, prefixes.index(self.outer * self.channels)
+        return [*range(first), *range(last, len(shape)), *range(first, last)]
+
+    def apply(self, access: Access, extents: Extents) -> Access:
+        if (axes := self.axes(access.shape)) is not None:
+            return access.permuted(axes)
+        shape = (self.outer, self.channels, self.inner)
+        indices = unflatten(flatten(access.indices, access.shape, extents), shape, extents)
+        return replace(access, shape=shape, indices=tuple(indices)).permuted([0, 2, 1])
+
+
+@dataclass(frozen=True)
+class AssignLayoutsPass(ModulePass):
+    """Rotate tensors between nests so that their channels are contiguous, as in NHWC.
+
+    A matrix product asks that of its inputs and its result, and other nests pass it on. Only the
+    views change, so nothing is transposed. The function's inputs and outputs keep their layout.
+    """
+
+    name = "looptree-assign-layouts"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        block = program.main_block(op)
+        operators = {nest: found for nest in block.ops if (found := read_operator(nest))}
+        asked: dict[SSAValue, Rotation | None] = {}
+        for operator in operators.values():
+            roles = matrix_roles(operator)
+            if roles and wants_rows_last(operator, roles.depth):
+                assert operator.inputs[0].source is not None
+                asked[operator.inputs[0].source] = None
+            elif (
+                roles
+                and roles.depth
+                and operator.extents[roles.depth] % chunk_elements(operator) == 0
+            ):
+                for access in operator.inputs:
+                    assert access.source is not None
+                    asked.setdefault(access.source, _rotation(access.source, access, roles.depth))
+
+        rotations: dict[SSAValue, Rotation] = {}
+        for nest in operators:
+            current, result = read_operator(nest), nest.results[0]  # its sources are new by now
+            assert current is not None
+            extents = current.extents
+
+            def rotated(access: Access, extents: Extents = extents) -> Access:
+                access = replace(access, lookups=tuple((n, rotated(a)) for n, a in access.lookups))
+                rotation = access.source and rotations.get(access.source)
+                return rotation.apply(access, extents) if rotation else access
+
+            operator = current.map_accesses(rotated)
+            rotation = asked.get(result, _rotation(result, operator.output, _fastest_dim(operator)))
+            if rotation and not _may_rotate(result, rotation, operator.output):
+                rotation = None
+            if rotation:
+                output = rotation.apply(operator.output, extents)
+                type = tensor_type(output.shape, format_of(result))
+                operator = replace(operator, output=output, result_type=type)
+            Rewriter.replace_op(nest, new := build_untiled(operator))
+            if rotation:
+                rotations[new.outputs[0]] = rotation
+
+
+def _rotation(tensor: SSAValue, access: Access, dim: str | None) -> Rotation | None:
+    """The rotation that makes `dim` contiguous, or None if none is needed or possible."""
+    if (axis := own_axis(access, dim)) is None:
+        return None
+    start, end = prod(access.shape[:axis]), prod(access.shape[: axis + 1])
+    # The tensor's own axis keeps a grouped convolution's channels together.
+    outer = max(p for p in accumulate(shape_of(tensor), mul, initial=1) if start % p == 0)
+    if len(access.shape) != len(shape_of(tensor)) + 1:
+        outer = start
+    inner = prod(access.shape) // end
+    return Rotation(outer, end // outer, inner) if inner > 1 else None
+
+
+def _fastest_dim(operator: Operator) -> str | None:
+    """The parallel dimension along which a nest would best write."""
+    if operator.function == MAC:  # along the columns, or the channels of a depthwise convolution
+        return next(
+            (d for d in reversed(list(operator.dims)) if d in operator.inputs[1].dims), None
+        )
+    largest = max(
+        operator.inputs + operator.epilogue_operands, key=lambda a: prod(a.shape), default=None
+    )
+    moving = [index.variables for index in largest.indices if index.terms] if largest else []
+    return min(moving[-1] & operator.dims.keys(), default=None) if moving else None
+
+
+def _may_rotate(tensor: SSAValue, rotation: Rotation, written: Access) -> bool:
+    for use in tensor.uses:
+        view = use.operation
+        if not isinstance(view, lt.ViewOp) or read_operator(view.nest) is None:
+            return False
+        access = access_of(view.result)
+        # Padding is found axis by axis, so a view that has any must keep its axes.
+        if access.fill is not None and rotation.axes(access.shape) is None:
+            return False
+    return rotation.axes(written.shape) is not None

@@ -1,0 +1,57 @@
+"""Chains of nests that can run band by band: how they link, and how they are posed to Shoehorn."""
+
+from collections.abc import Iterator, Sequence
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from accc.dialects import looptree as lt
+from accc.dialects.attributes import bytes_of
+from accc.dialects.looptree.operator import Operator
+from accc.passes.looptree.tiling_problem import Posed, pose
+from accc.scheduling.bands import Link
+from accc.scheduling.shoehorn.fusion import Member
+from accc.targets.npu.bands import axis_walked, link_between
+from accc.targets.npu.chip import Chip
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Untiled nests, of which each reads the one before, and alone does."""
+
+    nests: Sequence[lt.NestOp]
+    operators: Sequence[Operator]
+
+    def cuts(self) -> Iterator[list[tuple[str, Link | None]]]:
+        """Each way to cut it into bands: every member's dimension, and link to the one before."""
+        for dim in self.operators[-1].dims:
+            cut: list[tuple[str, Link | None]] = []
+            for i, operator in reversed(list(enumerate(self.operators))):
+                reads = (*operator.inputs, *operator.epilogue_operands)
+                if any(dim in x.dims and axis_walked(x, dim) is None for x in reads):
+                    break
+                if i == 0:
+                    yield [(dim, None), *cut]
+                    break
+                (read,) = (x for x in reads if x.source is self.nests[i - 1].outputs[0])
+                found = link_between(self.operators[i - 1].output, read, dim, operator.extents)
+                if found is None:
+                    break
+                cut, dim = [(dim, found[1]), *cut], found[0]
+
+    def posed(self, resident: AbstractSet[SSAValue], chip: Chip) -> list[Posed]:
+        on_chip = {*resident, *(nest.outputs[0] for nest in self.nests[:-1])}
+        return [
+            pose(operator, on_chip, nest.outputs[0] in on_chip, chip)
+            for nest, operator in zip(self.nests, self.operators, strict=True)
+        ]
+
+    def members(
+        self, posed: Sequence[Posed], cut: Sequence[tuple[str, Link | None]]
+    ) -> tuple[Member, ...]:
+        sizes = [0, *(bytes_of(nest.outputs[0]) for nest in self.nests)]
+        return tuple(
+            Member(x.problem, dim, link, size // link.rows if link else 0)
+            for x, (dim, link), size in zip(posed, cut, sizes, strict=False)
+        )

@@ -1,0 +1,102 @@
+"""Poses an operator to Shoehorn, for the passes that list candidate tilings and that build them."""
+
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass
+from math import prod
+
+from xdsl.ir import SSAValue
+
+from accc.dialects import accel, nn
+from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.index import flatten
+from accc.dialects.looptree.geometry import Axis
+from accc.dialects.looptree.operator import MAC, Access, Operator
+from accc.runtime.formats import width
+from accc.scheduling import shoehorn
+from accc.targets.npu.chip import Chip, array_dims
+
+
+@dataclass(frozen=True)
+class Posed:
+    """The problem has these of the operator's operands: those that are not resident."""
+
+    problem: shoehorn.Problem
+    inputs: list[int]
+    epilogue_operands: list[int]
+
+
+def is_tileable(operator: Operator) -> bool:
+    accesses = (*operator.inputs, *operator.epilogue_operands, operator.output)
+    return all(not a.lookups and all(index.is_linear for index in a.indices) for a in accesses)
+
+
+def is_weight(tensor: SSAValue | None) -> bool:
+    return tensor is not None and isinstance(tensor.owner, nn.WeightOp)
+
+
+def can_overwrite(operator: Operator, tensor: SSAValue) -> bool:
+    """Whether each element of a tensor is read only to finish the result's at the same place."""
+
+    def place(access: Access) -> object:
+        return flatten(access.indices, access.shape, operator.extents)
+
+    reads = [access for access in operator.epilogue_operands if access.source is tensor]
+    return (
+        width(format_of(tensor)) == width(format_of(operator.result_type))
+        and prod(shape_of(tensor)) == prod(operator.output.shape)
+        and not any(access.source is tensor for access in operator.inputs)
+        and all(x.fill is None and place(x) == place(operator.output) for x in reads)
+    )
+
+
+def _operand(access: Access, chip: Chip) -> shoehorn.Operand:
+    axes = map(Axis.of, access.indices, access.shape)
+    return shoehorn.Operand(
+        tuple(shoehorn.Axis(axis.terms, axis.low, axis.high) for axis in axes),
+        width(access.format),
+        chip.number(accel.WEIGHTS) if is_weight(access.source) else 0,
+    )
+
+
+def _multiples(operator: Operator, chip: Chip) -> dict[str, int]:
+    if not chip.tiling:
+        return operator.extents
+    multiples = {}
+    if operator.function == MAC:
+        spans = array_dims(operator.dims, operator.reductions, operator.inputs[1].dims)
+        sizes = zip(spans, (chip.rows, chip.columns), strict=True)
+        multiples = {dim: size for dim, size in sizes if dim and size > 1}
+    if operator.ordered:  # only cuts of the outermost reduction keep the order of the terms
+        multiples |= dict(list(operator.reductions.items())[1:])
+    return multiples
+
+
+def pose(
+    operator: Operator,
+    resident: AbstractSet[SSAValue],
+    output_resident: bool,
+    chip: Chip = Chip(),  # noqa: B008 (it is frozen)
+    overwrites: bool = False,
+) -> Posed:
+    """If the output `overwrites` an operand, sums cannot gather in it."""
+    inputs = [i for i, access in enumerate(operator.inputs) if access.source not in resident]
+    epilogue_operands = [
+        i for i, access in enumerate(operator.epilogue_operands) if access.source not in resident
+    ]
+    result, own_memory = format_of(operator.result_type), chip.number(accel.ACCUMULATORS)
+    sums_are_results = operator.function is not None and operator.accumulator == result
+    in_output = sums_are_results and output_resident and not (overwrites or own_memory)
+    accumulates_apart = operator.function is not None and not in_output
+    problem = shoehorn.Problem(
+        tuple(operator.dims.items()),
+        tuple(operator.reductions.items()),
+        tuple(_operand(operator.inputs[i], chip) for i in inputs),
+        tuple(_operand(operator.epilogue_operands[i], chip) for i in epilogue_operands),
+        accumulator_width=width(operator.accumulator) if accumulates_apart else 0,
+        result_width=0 if sums_are_results or output_resident else width(result),
+        store_width=0 if output_resident else width(result),
+        multiples=tuple(_multiples(operator, chip).items()),
+        accumulator_memory=own_memory,
+        double_buffered=chip.double_buffer,
+    )
+    return Posed(problem, inputs, epilogue_operands)

@@ -1,0 +1,1 @@
+"""Passes on tensor ops, for every back end."""

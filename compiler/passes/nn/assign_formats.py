@@ -1,0 +1,136 @@
+"""nn-assign-formats"""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.utils.exceptions import PassFailedException
+
+from accc.dialects import nn, program
+from accc.dialects.attributes import element_type, format_of, shape_of, tensor_type
+from accc.dialects.nn.masks import factors, masked_tensors
+from accc.dialects.nn.scalar import to_region
+from accc.dialects.weights import weights_of
+from accc.runtime.formats import FLOATS, Array, numpy_type
+from accc.runtime.scalar import Body, BodyBuilder
+
+_log = logging.getLogger("accc")
+
+
+@dataclass(frozen=True)
+class AssignFormatsPass(ModulePass):
+    """Store float32 tensors in `format`, and accumulate their sums in `accumulator`.
+
+    Scalar bodies go on computing in float32, tensors that may hold a mask such as -1e9 stay in
+    float32, and the function keeps its signature. With
+    `convert_on_host`, the conversions at its boundary are left to the host.
+    """
+
+    name = "nn-assign-formats"
+    format: str
+    accumulator: str = "float32"
+    convert_on_host: bool = False
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for format in (self.format, self.accumulator):
+            if format not in FLOATS:
+                raise PassFailedException(f"expected one of {', '.join(FLOATS)}, not {format}")
+        if self.format == self.accumulator == "float32":
+            return
+        block, weights = program.main_block(op), weights_of(ctx, op)
+        wide = masked_tensors(block, weights)
+        rewritten: dict[SSAValue, SSAValue] = {}
+        converted: dict[tuple[SSAValue, str], SSAValue] = {}
+
+        def stored_format(x: SSAValue) -> str:
+            return self.format if format_of(x) == "float32" and x not in wide else format_of(x)
+
+        def operand(x: SSAValue, format: str, user: Operation) -> SSAValue:
+            if (x, format) not in converted:
+                if format != format_of(x) and (array := weights.constant(x)) is not None:
+                    weight = weights.add(self._saturated(array, user))
+                    Rewriter.insert_op(weight, InsertPoint.before(user))
+                    converted[x, format] = weight.result
+                else:
+                    converted[x, format] = self._convert(rewritten.get(x, x), format, user)
+            return converted[x, format]
+
+        def taken_as(x: SSAValue, position: int, user: nn.TensorOp) -> str:
+            if format_of(x) != "float32":
+                return format_of(x)
+            if position < len(factors(user)):
+                return self.format
+            computes = isinstance(user, nn.ElementwiseOp | nn.AccumulatingOp)
+            return stored_format(x if computes else user.result)
+
+        for each in list(block.ops):
+            if isinstance(each, nn.TensorOp):
+                wide.update([each.result] if self._is_only_summed(each) else [])
+                operands = [
+                    operand(x, taken_as(x, i, each), each) for i, x in enumerate(each.operands)
+                ]
+                new = self._narrowed(each, operands, stored_format(each.result))
+                Rewriter.insert_op(new, InsertPoint.before(each))
+                rewritten[each.result] = new.result
+                continue
+            for user in each.walk():  # the return, and other people's ops
+                for i, x in enumerate(user.operands):
+                    if x in rewritten:
+                        user.operands[i] = self._convert(rewritten[x], format_of(x), each)
+        program.erase_unused(block)
+
+    def _saturated(self, array: Array, user: Operation) -> Array:
+        """A finite weight stays finite, since it may be multiplied by zeros."""
+        with np.errstate(over="ignore"):
+            narrow = array.astype(numpy_type(self.format))
+        if (lost := np.isinf(narrow) & np.isfinite(array)).any():
+            where = program.describe(user)
+            _log.warning("in %s: weights too large for %s are clipped", where, self.format)
+            largest = np.nextafter(narrow, np.zeros_like(narrow))
+            narrow = np.where(lost, largest, narrow)
+        return narrow
+
+    def _is_only_summed(self, op: nn.TensorOp) -> bool:
+        """Terms such as a norm's squares overflow float16 long before their inputs do."""
+        users = [use.operation for use in op.result.uses]
+        return (
+            (self.format, self.accumulator) == ("float16", "float32")
+            and isinstance(op, nn.ElementwiseOp)
+            and all(isinstance(x, nn.ReduceOp) and x.function.data == "add" for x in users)
+        )
+
+    def _convert(self, x: SSAValue, format: str, before: Operation) -> SSAValue:
+        if format_of(x) == format:
+            return x
+        body = to_region(Body((format_of(x),)).cast_to(format))
+        cast = nn.ElementwiseOp.make([tensor_type(shape_of(x), format)], [body], inputs=[x])
+        if self.convert_on_host:
+            cast.attributes[program.HOST] = StringAttr(f"data crosses in {self.format}")
+        Rewriter.insert_op(cast, InsertPoint.before(before))
+        return cast.result
+
+    def _narrowed(self, op: nn.TensorOp, operands: list[SSAValue], result: str) -> nn.TensorOp:
+        if isinstance(op, nn.AccumulatingOp):
+            accumulator = format_of(op.accumulator)
+            if accumulator == "float32" and op.plain_attributes.get("function") in ("max", "min"):
+                accumulator = format_of(operands[0])
+            elif accumulator == "float32" and format_of(operands[0]) == self.format:
+                accumulator = self.accumulator
+            arguments = [accumulator, *map(format_of, operands[op.MAIN_OPERANDS :])]
+            body = op.scalar_body and _adapted(op.full_epilogue, arguments, result)
+            return op.rebuilt(operands, result, body, accumulator=element_type(accumulator))
+        body = op.scalar_body
+        return op.rebuilt(
+            operands, result, body and _adapted(body, [*map(format_of, operands)], result)
+        )
+
+
+def _adapted(body: Body, arguments: list[str], result: str) -> Body:
+    builder = BodyBuilder(arguments)
+    inner = builder.inline(body, [builder.cast(i, f) for i, f in enumerate(body.arguments)])
+    return builder.finish(builder.cast(inner, result))

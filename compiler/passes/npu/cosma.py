@@ -1,0 +1,193 @@
+"""accel-cosma"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import ReturnOp
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+from xdsl.utils.exceptions import PassFailedException
+
+from accc.dialects import accel, nn, program
+from accc.dialects import looptree as lt
+from accc.dialects.attributes import IntAttr, bytes_of
+from accc.scheduling import cosma
+from accc.scheduling.arena import largest_gap
+from accc.targets.npu.settings import BUDGETS
+
+
+@dataclass(frozen=True)
+class CosmaPass(ModulePass):
+    """Order the ops, pick from their Pareto sets, and keep tensors on chip at real addresses.
+
+    A resident tensor gets an `#accel.at` type, with fetches and spills where it crosses. Each nest
+    is left with the `space` that its buffers may take. `effort` limits the solver's work. A
+    `budget` (minimum, peak or mean) takes the place of `capacity`, for Pareto sets without tiling.
+    """
+
+    name = "accel-cosma"
+    capacity: int
+    effort: int = 10
+    bank: int = 1
+    budget: str | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        block = program.main_block(op)
+        ops, tensors, problem = self.pose(block)
+        summary: dict[str, Any] = {}
+        if self.budget is not None:
+            if self.budget not in BUDGETS:
+                raise PassFailedException(f"a budget is {', '.join(BUDGETS)}; not {self.budget}")
+            found = cosma.budgets(problem, self.effort)
+            sizes = {name: problem.aligned(getattr(found, name)) for name in BUDGETS}
+            summary["budgets"] = sizes | {"peak_is_least": found.exact}
+            problem = replace(problem, capacity=max(sizes[self.budget], self.bank))
+        solution = cosma.solve(problem, self.effort)
+        _rewrite(block, ops, tensors, problem, solution.plan)
+        alone = [
+            [o.traffic for o in x.options if not (o.resident or o.fuses)] for x in problem.operators
+        ]
+        if all(alone):
+            summary["layer_by_layer_bytes"] = sum(map(min, alone))
+        summary = {
+            "traffic": solution.traffic,
+            "lower_bound": solution.lower_bound,
+            "stop_reason": solution.reason,
+            "capacity": problem.capacity,
+            **summary,
+        }
+        op.attributes[program.SCHEDULE] = program.to_attribute(summary)
+
+    def pose(self, block: Block) -> tuple[list[Operation], list[SSAValue], cosma.Problem]:
+        """The ops and the tensors of a function, in the order in which the problem numbers them."""
+        ops = [x for x in block.ops if not isinstance(x, nn.WeightOp | ReturnOp)]
+        used = (tensor for x in ops for tensor in (*_values_read(x), *x.results))
+        number = {tensor: i for i, tensor in enumerate(dict.fromkeys(used))}
+        position = {x: i for i, x in enumerate(ops)}
+        operators = [self._operator(x, number, position) for x in ops]
+        results = frozenset(number[x] for x in program.returned(block) if x in number)
+        ours = {y for x in ops if not _is_foreign(x) for y in (*_values_read(x), *x.results)}
+        sizes = [bytes_of(x) if x in ours else 0 for x in number]
+        # Other people's ops may have effects, so empty tensors keep them in their order.
+        for i, j in pairwise(position[x] for x in ops if _is_foreign(x)):
+            operators[i] = replace(operators[i], writes=(*operators[i].writes, len(sizes)))
+            operators[j] = replace(operators[j], reads=(*operators[j].reads, len(sizes)))
+            sizes.append(0)
+        problem = cosma.Problem(tuple(sizes), tuple(operators), results, self.capacity, self.bank)
+        for x, operator in zip(ops, operators, strict=True):
+            if not any(not o.fuses and problem.need(o) <= self.capacity for o in operator.options):
+                raise PassFailedException(
+                    f"in {program.describe(x)}: no candidate tiling fits {self.capacity} bytes"
+                )
+        return ops, list(number), problem
+
+    def _operator(
+        self, op: Operation, number: Mapping[SSAValue, int], position: Mapping[Operation, int]
+    ) -> cosma.Operator:
+        reads, writes = (tuple(number[x] for x in xs) for xs in (_values_read(op), op.results))
+        if isinstance(op, nn.TensorOp) or _is_foreign(op):
+            return cosma.Operator(reads, writes, (cosma.Option(frozenset(), 0, 0),))
+        if not isinstance(op, lt.NestOp) or op.menu is None:
+            raise PassFailedException(
+                f"in {program.describe(op)}: COSMA schedules nn ops, and nests with a menu from "
+                "looptree-shoehorn"
+            )
+        options = []
+        for candidate in op.menu.data:
+            chain = _chain(op, candidate.fuses)
+            tensors = [number[x] for x in accel.chain_tensors(chain)]
+            if not {*candidate.resident, candidate.overwrites or 0} <= set(range(len(tensors))):
+                raise PassFailedException(f"in {program.describe(op)}: the menu names no tensor")
+            resident = frozenset(tensors[i] for i in candidate.resident)
+            pair = (
+                None
+                if candidate.overwrites is None
+                else (tensors[-1], tensors[candidate.overwrites])
+            )
+            fuses = tuple(position[nest] for nest in chain[:-1])
+            options += [
+                cosma.Option(resident, space, traffic, pair, fuses)
+                for space, traffic in zip(candidate.space, candidate.traffic, strict=True)
+            ]
+        return cosma.Operator(reads, writes, tuple(options))
+
+
+def _is_foreign(op: Operation) -> bool:
+    """An op of another dialect finds its tensors in DRAM, as one of the host does."""
+    return op.dialect_name() not in ("nn", "looptree", "accel")
+
+
+def _values_read(op: Operation) -> list[SSAValue]:
+    if not _is_foreign(op):
+        return accel.tensors_read(op)
+    operands = dict.fromkeys(x for inner in op.walk() for x in inner.operands)
+    return [x for x in operands if not op.is_ancestor(x.owner)]
+
+
+def _chain(nest: lt.NestOp, path: Sequence[int]) -> list[lt.NestOp]:
+    chain = [nest]
+    for i in path:
+        producer = chain[0].sources[i].owner if 0 <= i < len(chain[0].sources) else None
+        if not isinstance(producer, lt.NestOp):
+            raise PassFailedException(f"in {program.describe(nest)}: the menu fuses no nest")
+        chain.insert(0, producer)
+    return chain
+
+
+def _rewrite(
+    block: Block,
+    ops: list[Operation],
+    tensors: list[SSAValue],
+    problem: cosma.Problem,
+    plan: cosma.Plan,
+) -> None:
+    number = {tensor: i for i, tensor in enumerate(tensors)}
+    in_dram, on_chip = dict(enumerate(tensors)), dict[int, SSAValue]()
+    pending = {x for x in block.ops if isinstance(x, nn.WeightOp)}
+    end = block.last_op
+    assert end is not None
+    # Results are retyped last, since that replaces the values by which tensors are known here.
+    retyped: list[tuple[SSAValue, Attribute]] = []
+
+    def append(op: Operation) -> None:
+        if op.parent is not None:
+            op.detach()
+        block.insert_op_before(op, end)
+
+    for step, taken in zip(plan.steps, plan.occupied(problem), strict=True):
+        *fused, op = members = [ops[i] for i in (*step.option.fuses, step.operator)]
+        for x in (x for member in members for x in _values_read(member)):
+            if isinstance(x.owner, nn.WeightOp) and x.owner in pending:  # before its first use
+                pending.remove(x.owner)
+                append(x.owner)
+        for t in sorted(step.fetched):
+            type = accel.resident_type(tensors[t], step.addresses[t])
+            append(fetch := accel.FetchOp.make([type], source=in_dram[t]))
+            on_chip[t] = fetch.result
+        for member in members:
+            append(member)
+            for consumer in member.views if isinstance(member, lt.NestOp) else member.walk():
+                for i, x in enumerate(consumer.operands):
+                    if x in number:
+                        place = on_chip if number[x] in step.option.resident else in_dram
+                        consumer.operands[i] = place[number[x]]
+            if isinstance(member, lt.NestOp):
+                member.menu = None
+        if isinstance(op, lt.NestOp):
+            op.space = IntAttr(largest_gap(taken, problem.capacity)[1])
+        retyped += [(x, accel.band_type(x, None)) for member in fused for x in member.results]
+        for result in op.results:
+            if (t := number[result]) in step.option.resident:
+                on_chip[t] = result
+                retyped.append((result, accel.resident_type(result, step.addresses[t])))
+                if t in plan.spilled:
+                    append(spill := accel.SpillOp.make([result.type], source=result))
+                    in_dram[t] = spill.result
+    end.operands = [in_dram[number[x]] if x in number else x for x in end.operands]
+    for value, encoded in retyped:
+        Rewriter.replace_value_with_new_type(value, encoded)

@@ -1,1 +1,0 @@
-"""One module for each back end: its SETTINGS, and the built-in target that holds their DEFAULTS."""

@@ -1,0 +1,1 @@
+"""What the passes and the emitter of `cuda` both know: the GPU, and the layouts on it."""

@@ -1,0 +1,1 @@
+"""The settings of the export to upstream MLIR."""

@@ -1,0 +1,1 @@
+"""The accelerators that a host calls, and the mappings of operations onto each."""

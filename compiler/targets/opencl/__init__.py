@@ -1,0 +1,1 @@
+"""What the passes and the emitter of `opencl` both know: its settings and the device."""

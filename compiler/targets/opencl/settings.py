@@ -1,0 +1,19 @@
+"""The settings of OpenCL devices."""
+
+from dataclasses import dataclass
+
+from accc.targets.settings import Settings, count, setting
+
+
+def _device(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("expected auto, gpu, cpu, or a part of a device's name")
+    return value.strip().lower()
+
+
+@dataclass(frozen=True)
+class OpenclSettings(Settings):
+    BACKEND = DEFAULTS = "opencl"
+
+    device: str = setting(_device)
+    max_threads: int = setting(count(1))

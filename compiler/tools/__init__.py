@@ -1,0 +1,1 @@
+"""What the commands do: check, evaluate, diagnose, verify, sweep and prune."""

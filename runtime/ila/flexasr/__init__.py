@@ -1,5 +1,0 @@
-"""The ILA of FlexASR, at the memory map of harvard-acc/FlexASR."""
-
-from accc.runtime.ila.flexasr.model import flexasr
-
-__all__ = ["flexasr"]

@@ -1,0 +1,1 @@
+"""Simulates the programs of scratchpad accelerators."""
