@@ -5,6 +5,7 @@ The process is started with `subprocess`, since `multiprocessing` would run the 
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -44,9 +45,13 @@ class Isolated:
     ) -> None:
         self._environment, self._log = {**os.environ, **(environment or {})}, log
         self._process: subprocess.Popen[bytes] | None = None
-        self._closed = False
+        self._closed, self._lock = False, threading.Lock()
 
     def start(self) -> subprocess.Popen[bytes]:
+        with self._lock:
+            return self._started()
+
+    def _started(self) -> subprocess.Popen[bytes]:
         if self._closed:
             raise Lost("the worker is closed")
         if self._process is None:
@@ -68,7 +73,7 @@ class Isolated:
 
         def expire() -> None:
             expired.set()
-            process.kill()
+            _kill(process)
 
         timer = threading.Timer(min(max(seconds, 0), threading.TIMEOUT_MAX), expire)
         timer.daemon = True
@@ -78,10 +83,15 @@ class Isolated:
             process.stdin.flush()
             result, error = pickle.load(process.stdout)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            with suppress(subprocess.TimeoutExpired):  # for the code that it is ending with
+                process.wait(1)
             code = self.stop()
             if expired.is_set():
                 raise TimedOut(f"it did not finish in {seconds:.0f} s") from None
             raise Lost(f"it crashed with exit code {code}") from None
+        except BaseException:  # or the next call would get this one's answer
+            self.stop()
+            raise
         finally:
             timer.cancel()
         if expired.is_set() or isinstance(error, Lost):
@@ -92,10 +102,11 @@ class Isolated:
 
     def stop(self) -> int | None:
         """End the process, and give its exit code. The next call starts another."""
-        process, self._process = self._process, None
+        with self._lock:
+            process, self._process = self._process, None
         if process is None:
             return None
-        process.kill()
+        _kill(process)
         for pipe in filter(None, (process.stdin, process.stdout)):
             with suppress(OSError):
                 pipe.close()
@@ -104,6 +115,14 @@ class Isolated:
     def close(self) -> None:
         self._closed = True
         self.stop()
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """With whatever it has started, such as a driver's compiler."""
+    if hasattr(os, "killpg"):
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
 
 
 def serve() -> None:
@@ -121,14 +140,13 @@ def serve() -> None:
     with suppress(EOFError, OSError):
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)
-            answer: tuple[Any, Exception | None]
             try:
-                answer = function(*arguments), None
+                answer = pickle.dumps((function(*arguments), None))
             except Error as error:
-                answer = None, error
+                answer = pickle.dumps((None, error))
             except Exception as error:
                 raised = Raised(f"{type(error).__name__}: {error}")
                 raised.add_note("".join(traceback.format_tb(error.__traceback__)))
-                answer = None, raised
-            pickle.dump(answer, answers)
+                answer = pickle.dumps((None, raised))
+            answers.write(answer)
             answers.flush()

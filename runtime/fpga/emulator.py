@@ -98,11 +98,11 @@ class Emulator:
                     f"the emulator spent over {self._seconds:g} s on {doing}, and was stopped. "
                     f"Unless it deadlocked, raise {TIMEOUT}, or set ACCC_FPGA_DEVICE=portable"
                 ) from None
-            if isinstance(error, Raised):
-                raise damaged(self._folder, error) from None
+            if isinstance(error, Raised) and function is _load:
+                raise damaged(self._folder, error) from error
             if isinstance(error, Lost):
                 problem = f"the emulator ended on {doing}: {error}"
-                raise UnavailableError("\n".join([problem, *map(printable, lines)])) from None
+                raise UnavailableError("\n".join([problem, *map(printable, lines)])) from error
             raise
 
 

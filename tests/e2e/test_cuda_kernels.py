@@ -10,12 +10,12 @@ from networks import Graph
 from support import assert_close, assert_runs_right, inputs_for, two_layers
 
 import accc
-from accc.backends.cuda import packed_weights as images
 from accc.dialects.index import Index
 from accc.dialects.interpreter import interpret
 from accc.driver.compile import Observer, compile_observed
 from accc.passes.cuda import families, few_rows, tiled
 from accc.passes.cuda.family import Candidate
+from accc.targets.cuda.packets import packet_lists
 from accc.targets.cuda.planes import Plane, PlaneAxis
 from accc.tools.reference import reference
 
@@ -267,7 +267,7 @@ def test_tiled_writes_channels_that_are_last(filters, precision, tmp_path, monke
 
 def test_packet_lists_hold_each_non_zero_once():
     weights = pruned(np.random.default_rng(0).standard_normal((2, 7, 3, 50), np.float32), 0.7)
-    image = images.packet_lists(weights, columns=4, depth=32)
+    image = packet_lists(weights, columns=4, depth=32)
     rebuilt = np.zeros((2, 2, 2, 4, 3 * 32), np.float32)  # g, block, step, filter, place
     starts = image.view("<i4")
     for number, own in enumerate(rebuilt.reshape(-1, 3 * 32)):

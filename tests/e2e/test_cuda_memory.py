@@ -82,6 +82,7 @@ def gpu(monkeypatch):
     cupy, calls = mock.MagicMock(), mock.MagicMock()
     cupy.cuda.Device.return_value = mock.MagicMock(id=0, compute_capability="90")
     cupy.cuda.runtime.getDevice.return_value = 0
+    cupy.cuda.alloc_pinned_memory = type("Pinned", (bytearray,), {"ptr": 0})
     cupy.cuda.runtime.CUDARuntimeError = cupy.cuda.driver.CUDADriverError = RuntimeFailure
     cupy.cuda.memory.OutOfMemoryError = type("OutOfMemoryError", (MemoryError,), {})
     for name in ("cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute"):

@@ -70,7 +70,7 @@ def test_on_a_slow_gpu_no_kind_wins_for_want_of_a_measurement(zeros, kind, tmp_p
 def test_a_measurement_counts_however_poor_its_estimate_has_become(tmp_path, monkeypatch):
     listed = []
 
-    def tune(self, layers, weights, store, seconds):
+    def tune(self, budget, layers, weights, store, seconds):
         task = layers[0].task
         listed.extend([task.configs[0], task.unpromising[-1]])
         times = [Measurement(x, t, 1.0) for x, t in zip(listed, (2e-5, 1e-5), strict=True)]

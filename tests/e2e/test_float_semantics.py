@@ -98,6 +98,7 @@ PRODUCTS = {
     ),
     "two inputs": ([64, 96], lambda g, x: g.op("MatMul", x, g.op("Transpose", x))),
     "convolution": ([2, 32, 14, 14], lambda g, x: conv(g, x, 32, 64, [3, 3], pads=[1] * 4)),
+    "large": ([32, 64, 28, 28], lambda g, x: conv(g, x, 64, 128, [3, 3], pads=[1] * 4)),
     "stem": ([2, 3, 32, 32], lambda g, x: conv(g, x, 3, 64, [7, 7], pads=[3] * 4, strides=[2, 2])),
 }
 

@@ -23,6 +23,7 @@ NESTS = {
     "two products": (ROOT / "tests/nests/two_products.mlir").read_text(),
     "recurrence on one thread": RECURRENCE,
     "recurrence in shared memory": RECURRENCE.replace("in registers", "in shared"),
+    **{path.stem: path.read_text() for path in sorted(ROOT.glob("tests/nests/awkward/*.mlir"))},
 }
 every_nest = pytest.mark.parametrize("name", NESTS)
 
@@ -61,7 +62,10 @@ def test_lowering_keeps_the_meaning(name, tmp_path):
 @every_nest
 def test_the_gpu_agrees_with_the_interpreter(name, tmp_path):
     inputs = inputs_for(out := compiled(NESTS[name], tmp_path))
-    actual, tolerance = accc.runtime.load(out).run(None, inputs), 1e-3 if "two" in name else 1e-5
+    actual, tolerance = (
+        accc.runtime.load(out).run(None, inputs),
+        1e-3 if "f16" in NESTS[name] else 1e-5,
+    )
     assert_close(actual, meaning(tmp_path / "nest.mlir", inputs), tolerance)
 
 
@@ -94,3 +98,9 @@ def test_roles_and_pipelines_keep_the_meaning(settings, tmp_path):
 def test_what_a_gpu_cannot_do_is_refused(old, new, message, tmp_path):
     with pytest.raises(accc.Error, match=message):
         compiled(ATTENTION.replace(old, new), tmp_path)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/nests/racy/*.mlir")), ids=lambda x: x.stem)
+def test_a_race_is_refused(path, tmp_path):
+    with pytest.raises(accc.Error, match=r"same element|share an element"):
+        compiled(path.read_text(), tmp_path)

@@ -17,12 +17,17 @@ pytestmark = pytest.mark.slow
 
 
 def network(shape=(2, 32, 12, 12), filters=64, zeros=0, window=3):
-    """A convolution with a residual, and a softmax."""
+    """A convolution with a residual."""
     g, weights = Graph(), normal(filters, shape[1], window, window) / 16
     x, w = g.input("x", shape), g.constant(pruned(weights, zeros) if zeros else weights)
     y = g.op("Conv", x, w, pads=[window // 2] * 4)
     y = g.op("Relu", g.op("Add", y, g.input("skip", [shape[0], filters, *shape[2:]])))
-    return g.model(y) if zeros or shape[0] > 2 else g.model(g.op("Softmax", y))
+    return g.model(y)
+
+
+def rows():
+    g = Graph()
+    return g.model(g.op("Softmax", g.input("x", [24, 256])))
 
 
 def product():
@@ -34,6 +39,7 @@ HALF = {"precision": "float16", "arch": "sm_90a"}
 CUDA = {
     "hopper": (network(), HALF),
     "persistent": (network((64, 64, 28, 28)), {"arch": "sm_90a"}),
+    "rows": (rows(), HALF),
     "staged": (network(), HALF | {"arch": "sm_80"}),
     "tiled": (network(zeros=0.9), {"sparse": "tiled", "arch": "sm_90a"}),
     "few rows": (network((2, 256, 1, 1), 64, 0.9, 1), {"sparse": "tiled", "arch": "sm_90a"}),
@@ -113,9 +119,17 @@ def differing_op(text, edited):
 
 def is_harmless(old, new):
     """The edits that rightly change nothing."""
-    if isinstance(old, lt.ForOp) and old.trips == new.trips == 1:
-        return True  # the loop runs once either way, so it has no order and nothing to overlap
-    return False
+    if isinstance(old, lt.ForOp):
+        # A loop that runs once has no order, and no loop can fill more stages than it has steps.
+        stages = [x.stages.data if x.stages else 0 for x in (old, new)]
+        spare = old.step == new.step and old.kind == new.kind and min(stages) >= old.trips
+        return old.trips == new.trips == 1 or spare
+    # A circular buffer keeps the overlap of one tile with the next, and here there is none.
+    if not isinstance(old, lt.StorageOp) or old.circular == new.circular:
+        return False
+    dim = old.loops[-1].dim.data if old.loops else None
+    halo = any(dim in index.variables and len(index.terms) > 1 for index in old.indices)
+    return not halo
 
 
 @pytest.fixture(params=SAMPLES)

@@ -73,7 +73,7 @@ def test_the_seed_fixes_the_search_and_test_data_does_not_steer_it(prune):
 
 @pytest.mark.parametrize(("episodes", "finalists"), [(8, 1), (20, 2), (50, 4)])
 def test_the_best_episodes_compete_after_their_refit(prune, monkeypatch, episodes, finalists):
-    finish, refitted = ChannelSpace.epilogue, []
+    finish, refitted = ChannelSpace.finish, []
 
     def spoil_all_but_the_last(self, counts):
         refitted.append(counts.tolist())
@@ -89,7 +89,7 @@ def test_the_best_episodes_compete_after_their_refit(prune, monkeypatch, episode
 
 
 def test_equal_finalists_are_refitted_once(prune, monkeypatch):
-    finish, calls = ChannelSpace.epilogue, []
+    finish, calls = ChannelSpace.finish, []
     monkeypatch.setattr(ChannelSpace, "finish", lambda *a: calls.append(a) or finish(*a))
     monkeypatch.setattr("accc.tools.prune.job._finalists", lambda *a: a[-1].uniform()[:1] * 3)
     prune("--macs 0.5")

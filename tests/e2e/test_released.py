@@ -110,6 +110,7 @@ def test_a_sweep_is_taken_up(stored):
     done = command("sweep", "model.onnx", "--set", "buffer=4KiB,64KiB", "-o", "sweep", cwd=stored)
     assert done.returncode == 0, done.stderr
     assert traffic() == before
+    assert "2 of 2 points are done already" in done.stderr
 
 
 @pytest.mark.slow

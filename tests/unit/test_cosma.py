@@ -54,7 +54,7 @@ def random_problem(seed, count, tiled):
         elif sizes[old] == sizes[i + 1]:
             held = [o for o in options if {old, i + 1} <= o.resident]
             options += [replace(o, overwrites=(i + 1, old)) for o in held]
-        if tiled and old and problem.readers[old] == [i]:
+        if tiled and old and problem.consumers[old] == [i]:
             outer = {*op.reads, *reads[old - 1], i + 1} - {old}
             for kept in subsets(outer):
                 traffic = sum(sizes[t] for t in outer - kept) + draw.randint(0, 1)

@@ -1,15 +1,19 @@
 """Local and remote workers keep the same promises."""
 
+import os
 import socket
+import sys
+import time
 
 import psutil
 import pytest
-from cluster import dask_cluster, task
+from cluster import dask_cluster, task, wait_until
 from support import ROOT
 
 from accc.driver.workers import open_workers
 from accc.driver.workers.cluster import check_versions
 from accc.runtime.errors import Error, UnavailableError
+from accc.runtime.processes import Isolated, Lost, TimedOut
 
 
 def test_a_local_worker_that_dies_costs_only_its_task():
@@ -64,3 +68,16 @@ def test_a_version_mismatch_is_named(package):
     other = {"packages": ours["packages"] | {package: "3.12.0"}}
     with pytest.raises(UnavailableError, match="Dask version mismatch: the worker a has"):
         check_versions({"client": ours, "scheduler": ours, "workers": {"a": other}})
+
+
+def test_a_child_that_exits_gives_its_own_code():
+    with pytest.raises(Lost, match="exit code 3"):
+        Isolated().call(60, sys.exit, 3)
+
+
+def test_a_timeout_ends_what_the_child_has_started():
+    child = Isolated()
+    started = psutil.Process(child.call(60, os.spawnlp, os.P_NOWAIT, "sleep", "sleep", "600"))
+    with pytest.raises(TimedOut):
+        child.call(0.1, time.sleep, 600)
+    wait_until(lambda: not started.is_running() or started.status() == psutil.STATUS_ZOMBIE, 30)

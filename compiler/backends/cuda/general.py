@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from accc.backends.cfamily import scalars
 from accc.backends.cfamily.addressing import Element, Point, unproven
 from accc.backends.cfamily.kernel import Array
+from accc.backends.cuda import races
 from accc.backends.cuda.kernel import CudaKernel
 from accc.dialects import cuda
 from accc.dialects import looptree as lt
@@ -42,6 +43,8 @@ class GeneralKernel(CudaKernel):
                 self._declare_shared(op)
             case lt.ForOp() if op.carried and len(op.carried) == len(op.operands):
                 self._carry(op)
+            case lt.ForOp() if op.kind_name == "grid" and races.conflicts(op):
+                raise self.refuse(f"the blocks over {op.dim.data} would write the same element")
             case lt.YieldOp():
                 self._pass_on(op)
             case lt.ContractOp() if op.unit and not self.in_thread:
@@ -50,12 +53,7 @@ class GeneralKernel(CudaKernel):
                 super().op(op)
 
     def may_distribute(self, loop: lt.ForOp) -> bool:
-        """If no two threads write one element."""
-        inside = list(loop.walk())
-        threads = [x for x in inside if isinstance(x, lt.ForOp) and x.kind_name == "thread"]
-        dims = {x.dim.data for x in threads if x.trips > 1}
-        targets = (lt.tile_op(x.target) for x in inside if isinstance(x, lt.LeafOp | lt.CopyOp))
-        return all(x in inside or dims <= x.used_dims for x in targets)
+        return True  # unless its threads conflict, which is checked for every loop
 
     def _declare_shared(self, op: cuda.SharedOp) -> None:
         if any(x.kind_name == "thread" and x.trips > 1 for x in op.loops):
@@ -99,12 +97,13 @@ class GeneralKernel(CudaKernel):
         assert end.parent is not None
         pairs = zip(end.parent.args, end.tiles, strict=True)
         moves = [(self.arrays[old], self.arrays.get(new)) for old, new in pairs if old is not new]
-        for number, (old, new) in enumerate(moves):
+        names = [self.out.name("next") for _ in moves]
+        for name, (old, new) in zip(names, moves, strict=True):
             if new is None or _geometry(old) != _geometry(new):
                 raise self.refuse("a loop passes on buffers of the ranges that it carries")
-            self.out.line(f"auto* const next{number} = {new.name};")
-        for number, (old, _) in enumerate(moves):
-            self.out.line(f"{old.name} = next{number};")
+            self.out.line(f"auto* const {name} = {new.name};")
+        for name, (old, _) in zip(names, moves, strict=True):
+            self.out.line(f"{old.name} = {name};")
 
     # mma.sync, on operands of any layout
 

@@ -11,12 +11,13 @@ from xdsl.ir import Operation, SSAValue
 from accc.backends.cfamily import scalars
 from accc.backends.cfamily.addressing import LANE, Element, Point, condition, unproven
 from accc.backends.cfamily.kernel import FAULT, VECTOR_BYTES, KernelPrinter
+from accc.backends.cuda import races
 from accc.dialects import cuda
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 from accc.dialects.index import Index, flatten
 from accc.dialects.weights import Weights
-from accc.runtime.formats import Array, identity, parse_number, width
+from accc.runtime.formats import Array, width
 from accc.runtime.integers import ceil_div
 from accc.targets.cuda.gpu import Gpu, team_size
 from accc.targets.cuda.shared import shape_of_buffer
@@ -54,8 +55,11 @@ class Printed:
     work: dict[str, float] = field(default_factory=dict)
 
 
-def _is_window(tile: SSAValue) -> bool:
-    return isinstance(tile.owner, lt.BufferOp) and tile.owner.like is not None
+def _fills_window(op: lt.CopyOp) -> bool:
+    view, window = op.source.owner, op.target.owner
+    like = isinstance(window, lt.BufferOp) and window.like is not None
+    direct = isinstance(view, lt.ViewOp) and not view.lookups
+    return like and direct and lt.tile_op(op.source).indices == lt.tile_op(op.target).indices
 
 
 def _busiest_leaf(nest: lt.NestOp) -> int:
@@ -167,7 +171,7 @@ class CudaKernel(KernelPrinter):
                 pass
             case lt.BufferOp() if self.in_thread and op.level.data == "registers" and op.like:
                 self._declare_window(op)
-            case lt.CopyOp() if self.in_thread and _is_window(op.target):
+            case lt.CopyOp() if self.in_thread and _fills_window(op):
                 self._load_window(op)
             case lt.ContractOp() if op.unit and self.in_thread:
                 raise self.refuse(f"one thread cannot contract on {op.unit.data}")
@@ -192,8 +196,7 @@ class CudaKernel(KernelPrinter):
     def _load_window(self, op: lt.CopyOp) -> None:
         """Each element once, however many points of the ranges read it."""
         view, (name, origin, shape) = op.source.owner, self.windows[op.target]
-        if not isinstance(view, lt.ViewOp) or view.indices != lt.tile_op(op.target).indices:
-            raise self.refuse("a window is filled from the view that it is like")
+        assert isinstance(view, lt.ViewOp)
         format, sizes = format_of(op.source), view.shape.data
         fill, array = view.fill.data if view.fill else "0", self.address(view.source)
 
@@ -251,7 +254,11 @@ class CudaKernel(KernelPrinter):
             shared and self.threads % 32
         ):
             raise self.refuse("a row is shared by whole warps, in thread loops that are not nested")
-        self._team = max((team_size(x.trips) for x in shared), default=1)
+        for each in (x for x in inner if x not in shared and races.conflicts(x)):
+            raise self.refuse(f"the threads over {each.dim.data} would write the same element")
+        # Otherwise one thread runs the inner loops in turn.
+        if races.team_can_share(loop, shared):
+            self._team = max((team_size(x.trips) for x in shared), default=1)
         super()._thread_loops(loop)
         self._team = 1
 
@@ -269,14 +276,9 @@ class CudaKernel(KernelPrinter):
                 yield item
 
     def _accumulate(self, op: lt.AccumulateOp) -> None:
-        if not any(isinstance(x, lt.ForOp) and x.kind_name == "thread" for x in op.body.walk()):
+        if (function := races.shared_reduction(op)) is None:
             return super()._accumulate(op)
-        leaves = [x for x in op.body.walk() if isinstance(x, lt.ContractOp | lt.ReduceOp)]
         format, array = format_of(op.accumulator), self.arrays[op.accumulator]
-        function = leaves[0].function.data if isinstance(leaves[0], lt.ReduceOp) else "add"
-        neutral = parse_number(op.initial.data) == identity(function, format)
-        if len(leaves) > 1 or prod(array.shape) > 1 or not neutral or not leaves[0].loops[-1].kind:
-            raise self.refuse("a warp shares one reduction to one value, from its neutral element")
         total = f"{array.name}[0]"
         self.out.line(f"{total} = {scalars.literal(op.initial.data, format)};")
         self.block(op.body.block)

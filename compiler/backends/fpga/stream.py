@@ -9,6 +9,9 @@ from accc.backends.opencl.kernel import parameter_list, stored_type
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 
+# The vendor's compiler pipelines every loop unless it is told not to.
+_SEQUENTIAL = "#pragma disable_loop_pipelining"
+
 
 class StreamKernel(KernelPrinter):
     """A buffer in registers that a pipelined loop steps through becomes a shift register.
@@ -34,7 +37,7 @@ class StreamKernel(KernelPrinter):
 
     def text(self, entry: str, vendor: bool) -> str:
         parameters = parameter_list(self)
-        lines = list(self.out.lines)
+        lines = [x for x in self.out.lines if vendor or x.strip() != _SEQUENTIAL]
         if vendor and lines[0].lstrip().startswith("for "):
             lines.insert(0, "  #pragma loop_coalesce")
         head = f"{'TASK' if vendor else '__kernel'} void {entry}("
@@ -62,6 +65,8 @@ class StreamKernel(KernelPrinter):
         return 1
 
     def loop(self, loop: lt.ForOp) -> None:
+        if loop.kind_name == "sequential" and loop.trips > 1:
+            self.out.line(_SEQUENTIAL)
         if loop not in self._shifted:
             return super().loop(loop)
         tile, dim, step = self._shifted[loop], loop.dim.data, loop.step.data

@@ -184,6 +184,11 @@ class BufferOp(lt.StorageOp):
     def verify_in(self, nest: lt.NestOp) -> None:
         super().verify_in(nest)
         require(self.level in LEVELS, f"a memory is {', '.join(LEVELS)}; not {self.level}")
+        pipelined = any(loop.kind_name == "pipelined" for loop in self.loops)
+        require(
+            self.offset is None or self.twin is not None or not pipelined,
+            "a buffer in a pipelined loop has two addresses: `at` one `and` another",
+        )
 
 
 @irdl.irdl_op_definition

@@ -33,6 +33,7 @@ from accc.dialects.looptree.ops import (
     ViewOp,
     WindowOp,
     YieldOp,
+    reads_target,
     tile_op,
 )
 
@@ -64,6 +65,7 @@ __all__ = [
     "ViewOp",
     "WindowOp",
     "YieldOp",
+    "reads_target",
     "tile_op",
 ]
 

@@ -7,7 +7,7 @@ current ranges, so a loop's step is the only place where a tile size is written.
 
 import re
 from abc import ABC
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import ClassVar
 
@@ -408,6 +408,28 @@ def verify_write(
     dropped = frozenset().union(*(tile_op(x).used_dims for x in sources)) - written.used_dims
     for dim in sorted(dropped - (set(op.nest.reduced) if reduces else set())):
         require(op.tile_sizes[dim] == 1, f"the target does not use {dim}, which a source uses")
+    if (reduces or target in sources) and any(len(x.terms) > 1 for x in written.indices):
+        # Neighbouring iterations of a parallel loop count too, unless each has its own buffer.
+        sizes = op.nest.extents if isinstance(written, OutputOp) else written.tile_sizes
+        require(
+            not any(_overlaps(index, sizes) for index in written.indices),
+            "several points share an element of this target, so it cannot be updated in place",
+        )
+
+
+def reads_target(op: "LeafOp | TransferOp") -> bool:
+    return isinstance(op, ContractOp | ReduceOp) or op.target in op.operands[:-1]
+
+
+def _overlaps(index: Index, sizes: Mapping[str, int]) -> bool:
+    """Whether two points of these ranges have the same linear index, as in `p + r`."""
+    span = 0
+    terms = [(abs(c), sizes[dim]) for dim, c in index.terms if isinstance(dim, str)]
+    for coefficient, size in sorted(x for x in terms if x[1] > 1):
+        if coefficient <= span:
+            return True
+        span += coefficient * (size - 1)
+    return False
 
 
 class TransferOp(NestedOp, ABC):

@@ -66,7 +66,24 @@ def _keep_carried(loop: lt.ForOp) -> None:
         return buffer.result
 
     pairs = list(zip(loop.carried, end.tiles, strict=True))
-    kept = [copied(first, passed, loop) for first, passed in pairs]
+    kept = []
+    for (first, passed), argument in zip(pairs, arguments, strict=True):
+        start = lt.tile_op(first)
+        if passed is argument and isinstance(start, lt.BufferOp) and start.over:
+            kept.append(first)
+            continue
+        # A copy differs from the buffer itself if that is written, and also used by its own name.
+        written = any(getattr(use.operation, "target", None) is argument for use in argument.uses)
+        if (written or passed in arguments) and _is_used_from(first, loop):
+            raise refusal(
+                loop.nest, "from a loop on, use its arguments and results for the tiles it carries"
+            )
+        if passed not in arguments and not loop.is_ancestor(lt.tile_op(passed)):
+            raise refusal(
+                loop.nest,
+                "a loop that passes on a new buffer can pass on only its own arguments too",
+            )
+        kept.append(copied(first, passed, loop))
     # An argument that moves to another position is saved before its own is overwritten.
     moves = [
         (copied(passed, passed, end) if passed in arguments else passed, argument)
@@ -77,6 +94,11 @@ def _keep_carried(loop: lt.ForOp) -> None:
     Rewriter.insert_op(copies, InsertPoint.before(end))
     loop.operands = [*loop.operands[: -len(kept)], *kept]
     end.operands = arguments
+
+
+def _is_used_from(tile: SSAValue, loop: lt.ForOp) -> bool:
+    ops = list(loop.nest.walk())
+    return any(ops.index(use.operation) > ops.index(loop) for use in tile.uses)
 
 
 def _distribute(block: Block, nest: lt.NestOp) -> None:

@@ -23,7 +23,7 @@ _FORMS = {
     Family.STAGED: (
         "The sum is in shared memory, over rows and columns. Inside, one loop over k, the only "
         "reduced dimension, copies two views to shared buffers and contracts them. Any other loop "
-        "over k is on the grid"
+        "over k is on the grid. Without `async` copies, mma.sync runs in any nest"
     ),
     Family.SPECIALISED: (
         "Grid loops cut g by 1, m, n and perhaps t and k. Inside, loops over t, by 1, and over k "

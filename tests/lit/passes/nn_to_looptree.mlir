@@ -13,4 +13,4 @@ func.func @main(%flat: tensor<256xf32>, %w: tensor<6x2x3x3xf32>, %ids: tensor<5x
 // CHECK-NEXT:   %b = looptree.view %w as [2, 3, 2, 3, 3] at [g, k, c, r, s]
 // CHECK:        looptree.contract %a, %b into %acc
 // CHECK:      } loc("conv")
-// CHECK:      looptree.view %flat as [256] at [entry] fill 0.0 where [entry] is %entry
+// CHECK:      looptree.view %flat as [256] at [entry] where [entry] is %entry

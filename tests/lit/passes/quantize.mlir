@@ -1,4 +1,4 @@
-// RUN: accc-opt %s -p 'nn-fuse,nn-quantize' --seed-weights | filecheck %s
+// RUN: accc-opt %s -p 'nn-fuse,nn-quantize,nn-assign-host{ops=matmul,elementwise}' --seed-weights | filecheck %s
 // RUN: accc-opt %s -p 'nn-fuse,nn-quantize{formats="fc.weights=int4" capacity=4096}' --seed-weights | filecheck %s --check-prefix=PACKED
 // RUN: accc-opt %s -p 'nn-quantize{formats="fx.weights=int4"}' --seed-weights --verify-diagnostics | filecheck %s --check-prefix=TYPO
 
@@ -15,12 +15,12 @@ func.func @main(%x: tensor<4x4xf32>) -> tensor<4x4xf32> {
 }
 
 // CHECK: func.func @main(%x: tensor<4x4xf32>) -> tensor<4x4xf32>
-// CHECK: [[X:%.*]] = nn.elementwise %x attributes {accc.host = "data crosses in int8"{{.*}} : tensor<4x4xi8>
+// CHECK: [[X:%.*]] = nn.elementwise %x attributes {{.*}}accc.host = "data crosses in int8"} : tensor<4x4xi8>
 // CHECK: %w0 = nn.weight "w0" : tensor<4x4xi8>
 // CHECK: [[Y:%.*]] = nn.matmul [[X]] by %w0 in i32 {{.*}} : tensor<4x4xui8>
 // CHECK-NOT: f32
 // CHECK: nn.scalar shr
-// CHECK: nn.elementwise [[Y]] attributes {accc.host = {{.*}} : tensor<4x4xf32>
+// CHECK: nn.elementwise [[Y]] attributes {{.*}}accc.host = {{.*}} : tensor<4x4xf32>
 
 // PACKED: nn.weight {{.*}} : tensor<8x1xi8>
 // PACKED: nn.scalar shl

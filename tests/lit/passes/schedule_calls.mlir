@@ -9,5 +9,7 @@ func.func @main(%x: tensor<16x64xf32>) -> tensor<16x64xf32> {
 }
 
 // The first result stays in the global buffer, and never crosses to the host.
-// CHECK: accel.call linear {{.*}} addresses = [-1 : i64, -1 : i64, -1 : i64, [[AT:[0-9]+]] : i64], crossing = []
-// CHECK: accel.call linear {{.*}} addresses = {{.}}[[AT]] : i64, -1 : i64, -1 : i64, -1 : i64], crossing = []
+// CHECK:     accel.call linear {{.*}} addresses [-1, -1, -1, [[AT:[0-9]+]]]
+// CHECK-NOT: crossing
+// CHECK:     accel.call linear {{.*}} addresses {{.}}[[AT]], -1, -1, -1]
+// CHECK-NOT: crossing

@@ -33,4 +33,4 @@ func.func @main(%x: tensor<16x16384xf16>) -> (tensor<64x16xf16>, tensor<16x1xf16
 // AMPERE-NEXT: %acc = looptree.buffer
 // AMPERE:      into %acc on mma
 
-// OLD: arch: expected sm_80 or later
+// OLD: arch=sm_75, multiprocessors=132: expected auto, or sm_80 or later

@@ -104,7 +104,6 @@ class Lstm(FlexasrMapping):
                     part(driver.result, steps, sample, share),
                     common.in_pe("state", pe, 0, len(share)),
                 )
-        driver.schedule = f"t:{span}" if span < steps else "one tile"
 
     def _set_up(self, layer: Layer, driver: Driver, pe: int, share: range) -> None:
         """A PE's inputs are x, h, the biases, and zeros for the bias that manager 1 must add."""
