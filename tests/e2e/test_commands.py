@@ -109,6 +109,7 @@ def test_other_peoples_files_survive(cli, model, tmp_path):
     assert "new or empty folder" in cli(model, "-o", out / "notes", status=2)
 
 
+@pytest.mark.slow
 def test_compiling_twice_gives_the_same_bytes(tmp_path):
     onnx.save(SMALL["inception"](), tmp_path / "model.onnx")
     for name in "ab":

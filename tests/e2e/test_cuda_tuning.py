@@ -218,6 +218,7 @@ def test_a_mix_that_crashes_is_reported_and_not_built(tmp_path, monkeypatch, cap
     assert "failed: it crashed" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_last_comparison_that_has_the_present_choice_counts(tmp_path, monkeypatch, caplog):
     model, seconds = two_layers(Conv(16, 16, 14, 3, pad=1, zeros=0.8)), {}
 

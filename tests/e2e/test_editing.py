@@ -60,6 +60,7 @@ def kernels(program):
 
 
 @pytest.mark.parametrize("stage", ["nn", "fused", "untiled", "looptree", "accel"])
+@pytest.mark.slow
 def test_npu_resumes_to_the_same_program(stage, tmp_path):
     model, settings = SMALL["residual_block"](), {"buffer": "8KiB", "effort": 1}
     direct = accc.compile(model, tmp_path / "direct", settings=settings)
@@ -188,6 +189,7 @@ def on_cuda(kernel, edit, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CUDA_EDITS)
+@pytest.mark.slow
 def test_an_edit_changes_the_cuda_source(name, tmp_path, monkeypatch):
     before, after = (
         kernels(on_cuda(name.split()[0], edit, tmp_path, monkeypatch)[1])

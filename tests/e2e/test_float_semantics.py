@@ -78,6 +78,7 @@ SUMS = {
 @GENERATED
 @pytest.mark.parametrize("size", [(1080, 1920), (1009, 1013)], ids=["even", "prime"])
 @pytest.mark.parametrize("kind", SUMS)
+@pytest.mark.slow
 def test_a_long_sum_keeps_its_last_terms(kind, size, target, tmp_path):
     g = Graph()
     model = g.model(SUMS[kind](g, g.input("x", [1, 1, *size])))

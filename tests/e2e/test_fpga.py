@@ -254,6 +254,7 @@ def test_a_deadlock_ends_in_an_error(tmp_path, emulated, monkeypatch):
         session.run(None, inputs_for(source.parent))
 
 
+@pytest.mark.slow
 def test_recalibration_learns_a_slower_board(tmp_path):
     onnx.save(model := one_product(), tmp_path / "model.onnx")
 

@@ -49,6 +49,7 @@ def test_the_sample_is_attention(tmp_path):
 
 
 @every_nest
+@pytest.mark.slow
 def test_lowering_keeps_the_meaning(name, tmp_path):
     out = compiled(NESTS[name], tmp_path, emit="kernel")
     inputs = inputs_for(out)
@@ -70,6 +71,7 @@ def test_the_gpu_agrees_with_the_interpreter(name, tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{}, {"arch": "sm_80"}, {"sparse": "blocked"}], ids=str)
+@pytest.mark.slow
 def test_roles_and_pipelines_keep_the_meaning(settings, tmp_path):
     model, paths = two_layers(Conv(16, 16, 6, 3, pad=1, zeros=0.8)), []
     for stage in ("looptree", "kernel"):

@@ -33,6 +33,7 @@ def assert_upstream_agrees(folder, model):
     assert_close(upstream.run(folder, list(inputs.values())), reference(model, inputs, names))
 
 
+@pytest.mark.slow
 def test_resnet20(tmp_path):
     model = data_file("vision/resnet20_cifar10.onnx")
     folder = accc.compile(model, tmp_path / "out", "mlir", {"buffer": "32KiB"}).path

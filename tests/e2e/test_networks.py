@@ -34,6 +34,7 @@ def test_pretrained_resnet(depth, macs, buffer, tmp_path):
 
 
 @pytest.mark.parametrize("buffer", ["64KiB", "512KiB"])
+@pytest.mark.slow
 def test_resnet20_classifies_cifar10(buffer, tmp_path):
     path, data = (
         data_file("vision/resnet20_cifar10.onnx"),

@@ -154,6 +154,7 @@ def test_two_of_four(prune):
     assert result["test_data"]["pruned"]["agreement"] > 0.9
 
 
+@pytest.mark.slow
 def test_dram_bytes_are_the_compilers(prune):
     result = prune("--dram-bytes 0.6 --set buffer=8KiB --set effort=0")
     settings = {"buffer": "8KiB", "effort": 0}

@@ -35,6 +35,7 @@ def test_npu(name, buffer, tmp_path):
 
 @every_model
 @pytest.mark.parametrize(("format", "tolerance"), [("float16", 1e-2), ("bfloat16", 5e-2)])
+@pytest.mark.slow
 def test_npu_in_16_bits(name, format, tolerance, tmp_path):
     model = SMALL[name]()
     settings = {"buffer": "2KiB", "format": format, "effort": 1}
@@ -63,6 +64,7 @@ def test_host_runs_what_the_accelerator_lacks(name, tmp_path):
         ("cuda", {"precision": "float16"}, 1e-2),
     ],
 )
+@pytest.mark.slow
 def test_every_pass_keeps_the_meaning(name, target, settings, tolerance, tmp_path):
     """For `cuda` this also compiles every kernel for sm_90a."""
     if target == "cuda":
@@ -87,6 +89,7 @@ def test_every_pass_keeps_the_meaning(name, target, settings, tolerance, tmp_pat
 @pytest.mark.parametrize(
     ("arch", "precision"), [("sm_90a", "tf32"), ("sm_90a", "bfloat16"), ("sm_80", "float16")]
 )
+@pytest.mark.slow
 def test_cuda_compiles_without_a_gpu(name, arch, precision, tmp_path):
     pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC is not installed")
     settings = {"arch": arch, "precision": precision}

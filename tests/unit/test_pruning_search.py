@@ -105,6 +105,7 @@ def test_what_errors_cost_carries_over_to_a_deeper_network(cold):
     assert regret(searched(view, 1, lessons=adapt(view, [record_of(cold)], ["guide"]))) < 0.02
 
 
+@pytest.mark.slow
 def test_the_agent_finds_gains_that_no_error_curve_shows(cold):
     """Channels matter more or less than their errors say. The best counts come from a knapsack."""
     view, shares = view_of(8, 0.4), []

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from ml_dtypes import finfo
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -111,6 +110,8 @@ def _fold(op: nn.ConvOp | nn.MatmulOp, weights: Weights) -> None:
             chains.append(chains[-1].then(*step))
         if chains[-1].functions in ((), ("add",)):
             return
+        from ml_dtypes import finfo  # Its import takes a second, which most commands can spare.
+
         others = tuple(i for i in range(w.ndim) if i != filter_axis)
         norms, limits = np.sqrt(np.square(w, dtype=np.float32).sum(others)), finfo(w.dtype)  # type: ignore[no-untyped-call]
         low, high = float(limits.tiny) * _MARGIN, float(limits.max) / _MARGIN
