@@ -15,7 +15,7 @@ from xdsl.utils.exceptions import PassFailedException
 from accc.runtime.formats import width
 from accc.runtime.ila.datapath import WORD, dense, window
 from accc.runtime.ila.language import Pad, Tile, Vector
-from accc.runtime.integers import ceil_div
+from accc.runtime.integers import ceil_div, round_up
 from accc.runtime.numbers import Fixed
 from accc.runtime.numbers.spec import Spec, spell
 from accc.runtime.offload import hlscnn
@@ -174,7 +174,7 @@ class Convolution(Mapping):
 
     def traffic(self, layer: Layer, placement: Placement, loops: Loops) -> int:
         filters, rows, columns = self._cuts(layer, loops)
-        weights = sum(-(-len(f) * self._filter_bytes(layer) // WORD) for f in filters)
+        weights = sum(ceil_div(len(f) * self._filter_bytes(layer), WORD) for f in filters)
         grid = sum(
             len(_span(layer, 0, p)) * len(_span(layer, 1, q)) for p, q in product(rows, columns)
         )
@@ -193,7 +193,7 @@ class Convolution(Mapping):
             grid = arranged(part(x, image, range(blocks * BLOCK), r, c), *axes)
             grids[image, p, q] = grid
         # Filters pass through the SoC's memory too. Inputs stay there if all of them fit beside.
-        staged = -(-len(filters[0]) * self._filter_bytes(layer) // WORD) * WORD
+        staged = round_up(len(filters[0]) * self._filter_bytes(layer), WORD)
         sizes = [prod(geometry(grid)[1]) * width("int16") for grid in grids.values()]
         stay = staged + sum(sizes) <= self._soc_bytes
         places = list(accumulate(sizes, initial=staged)) if stay else [0] * len(sizes)

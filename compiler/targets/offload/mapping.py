@@ -11,6 +11,7 @@ from accc.runtime.errors import Error
 from accc.runtime.formats import width
 from accc.runtime.ila import language as ila
 from accc.runtime.ila.datapath import WORD, dense
+from accc.runtime.integers import round_up
 from accc.runtime.offload.operations import holder
 from accc.runtime.offload.routine import HOST, Routine, accesses, geometry
 from accc.scheduling.cosma import Option
@@ -72,7 +73,7 @@ class Driver:
     def allocate(self, memory: str, format: str, *shape: int) -> ila.Tile:
         """Room in the host's memory, or in one off chip, until the routine ends."""
         address = self.sizes[memory]
-        self.sizes[memory] += -(-prod(shape) * width(format) // _ALIGNMENT) * _ALIGNMENT
+        self.sizes[memory] += round_up(prod(shape) * width(format), _ALIGNMENT)
         return dense(memory, format, address, *shape)
 
     def hold(self, value: ila.Vector, *shape: int) -> ila.Tile:
