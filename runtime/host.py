@@ -15,6 +15,9 @@ from accc.runtime.formats import Array, Number, identity, numpy_type, parse_numb
 from accc.runtime.scalar import Body, fold
 from accc.runtime.tiles import multiply
 
+# Attention takes so many queries at a time that it holds about this many scores.
+_SCORES = 1 << 22
+
 
 @dataclass(frozen=True)
 class HostOp:
@@ -30,6 +33,9 @@ class HostOp:
         if self.name == "elementwise":
             assert self.body is not None
             value = self.body(*operands)
+        elif self.name == "attention":
+            with np.errstate(all="ignore"):
+                value = _attention(self, *operands)
         else:
             arity, kernel = _KERNELS[self.name]
             main = len(operands) if arity is None else arity
@@ -118,6 +124,35 @@ def _lstm(op: HostOp, *operands: Array) -> Array:
         cell = f * cell + i * np.tanh(candidate)
         states.append(hidden := o * np.tanh(cell))
     return np.stack(states)
+
+
+def _attention(op: HostOp, q: Array, k: Array, v: Array, *extras: Array) -> Array:
+    wide = numpy_type(working_format(op.format))
+    (b, h, rows, _), (_, groups, columns, _) = q.shape, k.shape
+    k, v = k.astype(wide).swapaxes(2, 3), v.astype(wide)
+    scale = np.asarray(parse_number(op.attributes["scale"]), wide)
+    lo, hi = op.attributes.get("band") or (-rows, columns)
+    result = np.full(op.shape, np.nan if op.attributes["empty"] == "nan" else 0, wide)
+    step = max(1, _SCORES // (b * h * columns))
+    for start in range(0, rows, step):
+        i = slice(start, min(start + step, rows))
+        j = slice(max(start + lo, 0), min(i.stop + hi, columns))
+        if j.start >= j.stop:
+            continue
+        grouped = q[:, :, i].astype(wide).reshape(b, groups, -1, q.shape[3])
+        scores = (grouped @ k[..., j]).reshape(b, h, i.stop - i.start, -1) * scale
+        if op.body is not None:
+            parts = (np.broadcast_to(x, (*x.shape[:2], rows, columns))[..., i, j] for x in extras)
+            scores = np.broadcast_to(op.body(scores, *parts), scores.shape)
+        if op.attributes.get("band"):
+            offsets = np.arange(j.start, j.stop) - np.arange(i.start, i.stop)[:, None]
+            scores = np.where((lo <= offsets) & (offsets <= hi), scores, wide.type(-np.inf))
+        largest = scores.max(3, keepdims=True)
+        powers = np.exp(scores - largest)
+        sums = powers.reshape(b, groups, -1, powers.shape[3]) @ v[:, :, j]
+        means = sums.reshape(*powers.shape[:3], -1) / fold("add", powers, (3,), wide.name)
+        np.copyto(result[:, :, i], means, where=largest != -np.inf)
+    return result
 
 
 def _slice(op: HostOp, x: Array) -> Array:

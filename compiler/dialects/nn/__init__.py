@@ -3,7 +3,7 @@
 from xdsl.ir import Dialect
 
 from accc.dialects.attributes import IntAttr, IntsAttr, NumberAttr, WordAttr, WordsAttr
-from accc.dialects.nn.composites import CompositeOp, LayerNormOp, LstmOp, SoftmaxOp
+from accc.dialects.nn.composites import AttentionOp, CompositeOp, LayerNormOp, LstmOp, SoftmaxOp
 from accc.dialects.nn.ops import (
     AccumulatingOp,
     ConcatOp,
@@ -25,6 +25,7 @@ from accc.dialects.weights import WeightOp
 __all__ = [
     "NN",
     "AccumulatingOp",
+    "AttentionOp",
     "CompositeOp",
     "ConcatOp",
     "ConvOp",
@@ -48,7 +49,7 @@ NN = Dialect(
     "nn",
     [
         *(WeightOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ElementwiseOp),
-        *(SoftmaxOp, LayerNormOp, LstmOp),
+        *(SoftmaxOp, LayerNormOp, LstmOp, AttentionOp),
         *(ReshapeOp, TransposeOp, SliceOp, PadOp, ConcatOp, GatherOp),
         *(LiteralOp, ScalarOp, YieldOp),
     ],

@@ -338,6 +338,27 @@ class NnBuilder:
     def lstm(self, x: Value, w: Value, r: Value, bias: Value, hidden: Value, cell: Value) -> Value:
         return self._emit(nn.LstmOp, [x, w, r, bias, hidden, cell])
 
+    def attention(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        scale: float,
+        scores: Body | None = None,
+        operands: Sequence[Value] = (),
+        band: tuple[int, int] | None = None,
+        empty: str = "nan",
+    ) -> Value:
+        """`scores` maps the scaled product, and `operands`, to what the softmax takes."""
+        return self._emit(
+            nn.AttentionOp,
+            [q, k, v, *(self.to_rank(x, 4) for x in operands)],
+            body=None if scores is None or scores.is_identity else scores,
+            scale=Step.constant(scale, working_format(format(q))).literal,
+            band=band,
+            empty=empty,
+        )
+
     def reshape(self, x: Value, to: Sequence[int]) -> Value:
         return x if shape(x) == tuple(to) else self._emit(nn.ReshapeOp, [x], declared=to)
 

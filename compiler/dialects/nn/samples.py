@@ -152,6 +152,8 @@ class Samples:
                 dim = self._common(op, every, None)
                 self._require(op, dim.axis != op.axis.data or set(op.inputs) <= self.dims.keys())
                 return dim
+            case nn.AttentionOp():
+                return self._through_attention(op)
             case nn.LstmOp():
                 self._require(op, self.dims.keys().isdisjoint(op.operands[1:4]))
                 self._require(op, lead and lead.axis == 1)
@@ -207,6 +209,19 @@ class Samples:
         else:
             self._require(op, first.axis < 2)
         return first
+
+    def _through_attention(self, op: nn.AttentionOp) -> BatchDim:
+        """Samples lie along the batch or the heads, or are queries of keys that all share."""
+        every, lead = range(len(op.operands)), self.dims.get(op.queries)
+        self._require(op, lead and lead.axis < 3)
+        assert lead is not None
+        if lead.axis == 2:
+            self._require(op, not op.band and self.dims.keys().isdisjoint(op.operands[1:3]))
+            return self._common(op, every[3:], lead)
+        group = shape_of(op.queries)[1] // shape_of(op.keys)[1] if lead.axis else 1
+        self._require(op, lead.step % group == 0)
+        self._common(op, [1, 2], BatchDim(lead.axis, lead.step // group))
+        return self._common(op, every[3:], lead)
 
     def _through_gather(self, op: nn.GatherOp) -> BatchDim:
         table, index, axis = self.dims.get(op.input), self.dims.get(op.indices), op.axis.data

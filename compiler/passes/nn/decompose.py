@@ -10,7 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
-from accc.dialects.nn import recurrence
+from accc.dialects.nn import attention, recurrence
 from accc.dialects.nn.builder import NnBuilder, Value
 from accc.dialects.nn.expression import Scalar, call
 from accc.dialects.weights import weights_of
@@ -25,6 +25,8 @@ class DecomposePass(ModulePass):
     keep: tuple[str, ...] = ()
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if "attention" not in self.keep:
+            attention.expand_all(op, weights_of(ctx, op))
         composites = [x for x in op.walk() if isinstance(x, nn.CompositeOp)]
         for each in composites:
             if each.kind not in self.keep:
