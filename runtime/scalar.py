@@ -92,6 +92,7 @@ FUNCTIONS: dict[str, Function] = {
     "neg": Function(1, _NUMBERS, np.negative),
     "abs": Function(1, _NUMBERS, np.abs),
     "exp": Function(1, FLOATS, np.exp),
+    "exp2": Function(1, FLOATS, np.exp2),
     "log": Function(1, FLOATS, np.log),
     "sqrt": Function(1, FLOATS, np.sqrt),
     "tanh": Function(1, FLOATS, np.tanh),

@@ -15,6 +15,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from accc.dialects import accel, cuda, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.index import Index
 from accc.dialects.nn.scalar import to_body
 from accc.runtime.errors import SimulationError
 from accc.runtime.formats import Array, numpy_type, parse_number
@@ -40,6 +41,13 @@ class _Scope:
     @property
     def grid(self) -> dict[str, Array]:
         return dict(zip(self.ranges, np.ix_(*self.ranges.values()), strict=True))
+
+
+def _holds(conditions: Sequence[Index], scope: _Scope) -> Array:
+    holds = np.ones((1,) * len(scope.ranges), bool)
+    for index in conditions:
+        holds = holds & (index.evaluate(scope.grid) >= 0)
+    return holds
 
 
 def run_nest(nest: lt.NestOp, tensors: Mapping[SSAValue, Array]) -> list[Array]:
@@ -163,6 +171,12 @@ class _Interpreter:
             [self._read(scope.values[x], scope) for x in op.inputs],
             format_of(op.target),
         )
+        if isinstance(op, lt.AttendOp):
+            return self._attend(op, inputs, scope)
+        if isinstance(op, lt.MaskOp):
+            old = self._read(scope.values[op.target], scope)
+            fill = np.asarray(parse_number(op.fill.data), old.dtype)
+            return np.where(_holds(op.conditions.data, scope), old, fill)
         if op.regions:
             return to_body(op.regions[0])(*inputs)
         if isinstance(op, accel.InvokeOp) and op.value is not None:
@@ -176,6 +190,24 @@ class _Interpreter:
         return apply(
             "add", format, [old, plan_dot(a.shape, b.shape, axes, format)(a[None], b[None])[0]]
         )
+
+    def _attend(self, op: lt.AttendOp, inputs: Sequence[Array], scope: _Scope) -> Array:
+        old, format = self._read(scope.values[op.target], scope), format_of(op.target)
+        j, d = (list(scope.ranges).index(dim) for dim in "jd")
+
+        def summed(a: Array, b: Array, axis: int) -> Array:
+            a, b = a.astype(old.dtype), b.astype(old.dtype)
+            return plan_dot(a.shape, b.shape, (axis,), format)(a[None], b[None])[0]
+
+        scores = to_body(op.body)(summed(inputs[0], inputs[1], d), *inputs[3:])
+        if op.conditions:
+            scores = np.where(_holds(op.conditions.data, scope), scores, -np.inf)
+        with np.errstate(invalid="ignore"):
+            weights = np.exp(scores - scores.max(j, keepdims=True))
+            weights /= weights.sum(j, keepdims=True)
+        if op.empty.data == "zero":
+            weights = np.nan_to_num(weights)
+        return apply("add", format, [old, summed(weights, inputs[2], j)])
 
     def _loop(self, op: lt.ForOp, scope: _Scope) -> Iterator[None]:
         dim, step = op.dim.data, op.step.data
@@ -193,6 +225,8 @@ class _Interpreter:
             inner = _Scope(
                 ranges, scope.values | dict(zip(op.body.block.args, carried, strict=True))
             )
+            if op.conditions and not all(_holds([x], inner).any() for x in op.conditions.data):
+                continue
             if op.kind_name == "unit" and not carried:
                 tasks.append(self.block(op.body.block, inner))
             else:

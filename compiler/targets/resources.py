@@ -23,9 +23,12 @@ class Level:
 
 @dataclass(frozen=True)
 class Resources:
+    """With `masks`, the back end has code for `looptree.mask` and for loops that skip tiles."""
+
     levels: Sequence[Level]
     loop_kinds: Collection[str]
     units: Collection[str] = ()
+    masks: bool = False
 
     def check(self, module: ModuleOp) -> None:
         for op in module.walk():
@@ -43,6 +46,10 @@ class Resources:
                 yield f"a buffer in {name} cannot be circular on this target"
         elif isinstance(op, lt.ForOp) and (kind := op.kind_name) not in self.loop_kinds:
             yield f"the target has no {kind} loops; {suggestion(kind, self.loop_kinds)}"
+        elif isinstance(op, lt.ForOp | lt.MaskOp) and op.conditions and not self.masks:
+            yield "the target has no masks, and no loops that skip tiles"
+        elif isinstance(op, lt.AttendOp):
+            yield "looptree.attend stands only in an untiled nest"
         elif isinstance(op, lt.ContractOp) and op.unit and (unit := op.unit.data) not in self.units:
             advice = suggestion(unit, self.units) if self.units else "remove `on`"
             yield f"the target has no unit {unit!r}; {advice}"

@@ -189,6 +189,8 @@ class KernelPrinter(ABC):
             # Blocks that share a reduction must all reach the end of it, even with nothing to add.
             shared = loop.kind_name == "grid" and dim in self.nest.reduced
             scope.enter_context(self.iteration(loop, counter, guarded=not shared))
+            conditions = loop.conditions.data if loop.conditions else ()
+            scope.enter_context(self.guard([self.largest(x) * -1 - 1 for x in conditions]))
             self.block(loop.body.block)
 
     @contextmanager
@@ -239,6 +241,11 @@ class KernelPrinter(ABC):
 
     def corner(self) -> dict[str, Index]:
         return {dim: span.start for dim, span in self.spans.items()}
+
+    def largest(self, linear: Index) -> Index:
+        """The largest value of an index over the current ranges, taken as whole tiles."""
+        reach = sum(max(c, 0) * (self.spans[str(dim)].size - 1) for dim, c in linear.terms)
+        return linear.substitute(self.corner(), self.extents) + reach
 
     def within(self, point: Point, dims: Sequence[str]) -> list[Index]:
         """The bounds that keep a point inside ragged ranges."""
@@ -367,6 +374,8 @@ class KernelPrinter(ABC):
                 lines, value = scalars.statements(to_body(op.body), inputs)
                 for line in lines:
                     self.out.line(line)
+            elif isinstance(op, lt.MaskOp):
+                value = self.masked(op, point, target)
             else:
                 formats = map(format_of, op.inputs)
                 inputs = [
@@ -378,6 +387,11 @@ class KernelPrinter(ABC):
                     product = scalars.call("mul", result, inputs, result)
                     value = scalars.call("add", result, [target, product], result)
             self.out.line(f"{target} = {value};")
+
+    def masked(self, op: lt.MaskOp, point: Point, value: str) -> str:
+        bounds = [x.substitute(point, self.extents) * -1 - 1 for x in op.conditions.data]
+        fill = scalars.literal(op.fill.data, format_of(op.target))
+        return f"{condition(unproven(bounds, self.extents), self.extents)} ? {value} : {fill}"
 
     def _accumulate(self, op: lt.AccumulateOp) -> None:
         reduced = self.nest.reduced

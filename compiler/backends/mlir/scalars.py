@@ -22,7 +22,7 @@ _ON_FLOATS = {
     **{
         f: f"math.{f}"
         for f in (
-            *("exp", "log", "sqrt", "tanh", "erf", "floor", "ceil", "log1p", "expm1"),
+            *("exp", "exp2", "log", "sqrt", "tanh", "erf", "floor", "ceil", "log1p", "expm1"),
             *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh"),
             "atanh",
         )

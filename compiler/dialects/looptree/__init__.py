@@ -12,6 +12,7 @@ from accc.dialects.looptree.attributes import (
 )
 from accc.dialects.looptree.ops import (
     AccumulateOp,
+    AttendOp,
     BarrierOp,
     BufferOp,
     ChannelOp,
@@ -21,6 +22,7 @@ from accc.dialects.looptree.ops import (
     ForOp,
     LeafOp,
     MapOp,
+    MaskOp,
     NestedOp,
     NestOp,
     OutputOp,
@@ -40,6 +42,7 @@ from accc.dialects.looptree.ops import (
 __all__ = [
     "LOOPTREE",
     "AccumulateOp",
+    "AttendOp",
     "BarrierOp",
     "BufferOp",
     "ChannelOp",
@@ -50,6 +53,7 @@ __all__ = [
     "ForOp",
     "LeafOp",
     "MapOp",
+    "MaskOp",
     "NestOp",
     "NestedOp",
     "OutputOp",
@@ -73,7 +77,7 @@ LOOPTREE = Dialect(
     "looptree",
     [
         *(NestOp, ViewOp, OutputOp, BufferOp, ForOp, YieldOp, CopyOp, BarrierOp),
-        *(AccumulateOp, ContractOp, ReduceOp, MapOp),
+        *(AccumulateOp, ContractOp, ReduceOp, MapOp, MaskOp, AttendOp),
         *(ConcurrentOp, ChannelOp, SendOp, ReceiveOp),
     ],
     [TileType, ChannelType, DimsAttr, AccessAttr, ParetoSetsAttr],

@@ -19,6 +19,7 @@ from accc.runtime.scalar import Body, Step
 Op = TypeVar("Op", bound=Operation)
 
 MAC = "mac"
+ATTEND = "attend"
 # The memory level of an untiled nest's accumulator.
 UNPLACED = "unplaced"
 
@@ -56,10 +57,20 @@ class Access:
 
 
 @dataclass(frozen=True)
+class Softmax:
+    """What stands between attention's two contractions. See `looptree.attend`."""
+
+    scores: Body
+    conditions: tuple[Index, ...]
+    empty: str
+
+
+@dataclass(frozen=True)
 class Operator:
     """`output = body(reduction of inputs, *epilogue_operands)`. Without `function`, none reduces.
 
-    `function` is `MAC` for the sum of products of two inputs, or else folds a single input.
+    `function` is `MAC` for the sum of products of two inputs, or `ATTEND` for attention with its
+    `softmax`. Any other folds a single input.
     """
 
     dims: Mapping[str, int]
@@ -73,6 +84,7 @@ class Operator:
     location: LocationAttr
     attributes: Mapping[str, Attribute]
     ordered: bool = False
+    softmax: Softmax | None = None
 
     @property
     def extents(self) -> dict[str, int]:
@@ -95,17 +107,22 @@ class Operator:
         self, dims: Mapping[str, int], reductions: Mapping[str, int], old: Mapping[str, Index]
     ) -> "Operator":
         """The same operator over new dimensions, in terms of which `old` gives the present ones."""
-        changed = self.map_accesses(lambda access: access.substitute(old, {**dims, **reductions}))
-        return replace(changed, dims=dims, reductions=reductions)
+        extents, softmax = {**dims, **reductions}, self.softmax
+        if softmax:
+            conditions = tuple(x.substitute(old, extents) for x in softmax.conditions)
+            softmax = replace(softmax, conditions=conditions)
+        changed = self.map_accesses(lambda access: access.substitute(old, extents))
+        return replace(changed, dims=dims, reductions=reductions, softmax=softmax)
 
     def without_unit_dims(self) -> "Operator":
+        """Attention keeps the dimensions whose names are their roles."""
+        kept = set("ijde" if self.softmax else "")
+        dropped = {dim: Index() for dim, n in self.extents.items() if n == 1 and dim not in kept}
         dims, reductions = (
-            {dim: extent for dim, extent in group.items() if extent > 1}
+            {dim: extent for dim, extent in group.items() if dim not in dropped}
             for group in (self.dims, self.reductions)
         )
-        return self.reindexed(
-            dims, reductions, {d: Index() for d, n in self.extents.items() if n == 1}
-        )
+        return self.reindexed(dims, reductions, dropped)
 
 
 def access_of(tile: SSAValue) -> Access:
@@ -123,13 +140,20 @@ def read_operator(nest: Operation) -> Operator | None:
         return None
     function: str | None = None
     inputs: Sequence[SSAValue] = ()
+    softmax = None
     match [op for op in nest.body.ops if not isinstance(op, lt.WindowOp)]:
         case [lt.MapOp() as last] if nest.threads is None:
             epilogue_operands = list(last.inputs)
         case [lt.BufferOp() as buffer, lt.AccumulateOp() as outer] if buffer.level.data == UNPLACED:
             match list(outer.body.ops), list(outer.epilogue.ops):
-                case [lt.ContractOp() | lt.ReduceOp() as leaf], [lt.MapOp() as last]:
+                case [lt.ContractOp() | lt.ReduceOp() | lt.AttendOp() as leaf], [
+                    lt.MapOp() as last
+                ]:
                     function = leaf.function.data if isinstance(leaf, lt.ReduceOp) else MAC
+                    if isinstance(leaf, lt.AttendOp):
+                        conditions = leaf.conditions.data if leaf.conditions else ()
+                        function = ATTEND
+                        softmax = Softmax(to_body(leaf.body), conditions, leaf.empty.data)
                     inputs, epilogue_operands = leaf.inputs, list(last.inputs[1:])
                     if buffer.result not in last.inputs[:1] or outer.initial.data != _initial(
                         function, format_of(buffer.result)
@@ -153,11 +177,13 @@ def read_operator(nest: Operation) -> Operator | None:
         nest.location,
         dict(nest.attributes),
         nest.ordered is not None,
+        softmax,
     )
 
 
 def _initial(function: str, format: str) -> str:
-    return Step.constant(identity("add" if function == MAC else function, format), format).literal
+    function = "add" if function in (MAC, ATTEND) else function
+    return Step.constant(identity(function, format), format).literal
 
 
 class NestBuilder:
@@ -176,7 +202,8 @@ class NestBuilder:
         )
         self.nest.location = operator.location
         self.nest.attributes.update(operator.attributes)
-        self.inputs = [self._view(a, "ab"[i]) for i, a in enumerate(operator.inputs)]
+        hints = "qkv".ljust(len(operator.inputs), "x") if operator.softmax else "ab"
+        self.inputs = list(map(self._view, operator.inputs, hints))
         self.epilogue_operands = [self._view(access, "x") for access in operator.epilogue_operands]
         shape, access = operator.output.shape, operator.output.indices
         format = format_of(operator.result_type)
@@ -210,9 +237,17 @@ class NestBuilder:
         yield
         self._block = outer
 
-    def loop(self, dim: str, step: int, kind: str | None = None, stages: int | None = None) -> Any:
+    def loop(
+        self,
+        dim: str,
+        step: int,
+        kind: str | None = None,
+        stages: int | None = None,
+        conditions: Sequence[Index] = (),
+    ) -> Any:
         """A context in which ops go into a new loop."""
-        op = lt.ForOp.make((), [Region(Block())], dim=dim, step=step, kind=kind, stages=stages)
+        fields = {"dim": dim, "step": step, "kind": kind, "stages": stages}
+        op = lt.ForOp.make((), [Region(Block())], **fields, conditions=conditions or None)
         return self.inside(self.add(op).body)
 
     def buffer(self, over: Sequence[str], level: str, format: str, hint: str) -> SSAValue:
@@ -238,6 +273,10 @@ class NestBuilder:
         function = self.operator.function
         if function == MAC:
             self.add(lt.ContractOp.make(inputs=inputs, target=target, unit=unit))
+        elif softmax := self.operator.softmax:
+            fields = {"conditions": softmax.conditions or None, "empty": softmax.empty}
+            regions = [to_region(softmax.scores)]
+            self.add(lt.AttendOp.make((), regions, inputs=inputs, target=target, **fields))
         else:
             self.add(lt.ReduceOp.make(function=function, inputs=inputs, target=target))
 

@@ -332,7 +332,8 @@ class ForOp(NestedOp):
     """Cuts the current range of `dim` into tiles of `step`. The last may be shorter.
 
     `from` and `to` narrow the range to bounds that are read from tiles. `carry` passes tiles from
-    one iteration to the next. A `pipelined` loop has `stages` iterations in flight.
+    one iteration to the next. A `pipelined` loop has `stages` iterations in flight. The loop skips
+    a tile in which one of the indices after `where` is negative at every point.
     """
 
     name = "looptree.for"
@@ -340,6 +341,7 @@ class ForOp(NestedOp):
     step = irdl.prop_def(IntAttr)
     kind = irdl.opt_prop_def(WordAttr)
     stages = irdl.opt_prop_def(IntAttr)
+    conditions = irdl.opt_prop_def(AccessAttr)
     lower = irdl.opt_operand_def(TileType)
     upper = irdl.opt_operand_def(TileType)
     carried = irdl.var_operand_def(TileType)
@@ -349,6 +351,7 @@ class ForOp(NestedOp):
     irdl_options = (irdl.AttrSizedOperandSegments(as_property=True),)
     SYNTAX: ClassVar[str] = (
         "$dim | from $lower | to $upper | step $step | as $kind | stages $stages | carry $carried"
+        "| where $conditions"
     )
 
     @property
@@ -379,6 +382,12 @@ class ForOp(NestedOp):
                 and all(self.tile_sizes[d] == 1 for d in tile_op(bound).used_dims),
                 "a loop bound must be a single integer here",
             )
+        for index in self.conditions.data if self.conditions else ():
+            require(
+                index.is_linear and dim in index.variables <= nest.extents.keys(),
+                f"a condition of this loop is linear in the nest's dimensions, and uses {dim}",
+            )
+            require(kind not in PARALLEL_KINDS, "a parallel loop cannot skip tiles")
         last = self.body.block.last_op
         passed = last.operand_types if isinstance(last, YieldOp) else ()
         types = (self.carried.types, self.body.block.arg_types, passed, self.result_types)
@@ -418,7 +427,7 @@ def verify_write(
 
 
 def reads_target(op: "LeafOp | TransferOp") -> bool:
-    return isinstance(op, ContractOp | ReduceOp) or op.target in op.operands[:-1]
+    return isinstance(op, ContractOp | ReduceOp | MaskOp) or op.target in op.operands[:-1]
 
 
 def _overlaps(index: Index, sizes: Mapping[str, int]) -> bool:
@@ -524,6 +533,58 @@ class MapOp(LeafOp):
     def verify_in(self, nest: NestOp) -> None:
         verify_body(self.body, [format_of(x) for x in self.inputs], format_of(self.target))
         verify_write(self, self.target, self.inputs, False)
+
+
+@irdl.irdl_op_definition
+class MaskOp(LeafOp):
+    """Fills the elements of `target` at which an index after `where` is negative."""
+
+    name = "looptree.mask"
+    conditions = irdl.prop_def(AccessAttr)
+    fill = irdl.prop_def(NumberAttr)
+    SYNTAX: ClassVar[str] = "$target | where $conditions | else $fill"
+
+    def verify_in(self, nest: NestOp) -> None:
+        verify_number(self.fill, format_of(self.target))
+        verify_write(self, self.target, [self.target], False)
+        for index in self.conditions.data:
+            require(
+                index.variables <= tile_op(self.target).used_dims,
+                f"the condition {index} uses a dimension that the tile lacks",
+            )
+
+
+@irdl.irdl_op_definition
+class AttendOp(LeafOp):
+    """Adds attention to `target`. Tiling expands it to contractions around an online softmax.
+
+    The inputs are queries, keys, values, and further operands of the body. A query times a key,
+    summed over `d`, goes through the body to give a score. The softmax of the scores over `j`
+    weighs the values. It leaves out the points where an index after `where` is negative, and a row
+    with no weight at all is `empty`: nan or zero.
+    """
+
+    name = "looptree.attend"
+    conditions = irdl.opt_prop_def(AccessAttr)
+    empty = irdl.prop_def(WordAttr)
+    body = irdl.region_def("single_block")
+    SYNTAX: ClassVar[str] = "$inputs | into $target | where $conditions | empty $empty"
+
+    def verify_in(self, nest: NestOp) -> None:
+        require(len(self.inputs) >= 3, "attention takes queries, keys and values")
+        require(self.empty.data in ("nan", "zero"), "an empty row is nan or zero")
+        query, key, value, *others = (tile_op(x).used_dims for x in self.inputs)
+        others += [x.variables for x in (self.conditions.data if self.conditions else ())]
+        require(
+            list(nest.reduced) == ["j", "d"]
+            and nest.extents.keys() >= {"i", "e"}
+            and not (query & {"j", "e"} or key & {"i", "e"} or value & {"i", "d"})
+            and all(x <= nest.extents.keys() - {"d", "e"} for x in others),
+            "attention reduces [j, d]: queries use i and d, keys j and d, and values j and e",
+        )
+        sums = format_of(self.target)
+        verify_body(self.body, [sums, *map(format_of, self.inputs[3:])], sums)
+        verify_write(self, self.target, self.inputs, True)
 
 
 @irdl.irdl_op_definition

@@ -30,6 +30,8 @@ def feeds_softmax(x: SSAValue) -> bool:
 
 def factors(op: nn.TensorOp) -> Sequence[SSAValue]:
     """The operands that an op multiplies and sums. A mask is never one of those."""
+    if isinstance(op, nn.AttentionOp):
+        return op.operands[:3]
     return op.main_operands if isinstance(op, nn.ConvOp | nn.MatmulOp) else ()
 
 
@@ -39,7 +41,7 @@ def masked_tensors(block: Block, weights: Weights) -> set[SSAValue]:
     scores: set[SSAValue] = set()
     for op in reversed(ops):
         picks = isinstance(op, nn.ReduceOp) and op.function.data in ("max", "min")
-        if op.result in scores or picks or isinstance(op, nn.SoftmaxOp):
+        if op.result in scores or picks or isinstance(op, nn.SoftmaxOp | nn.AttentionOp):
             scores.update(op.operands[len(factors(op)) :])
     found: set[SSAValue] = {x for x in block.args if x in scores and format_of(x) in FLOATS}
     for op in ops:
@@ -51,7 +53,8 @@ def masked_tensors(block: Block, weights: Weights) -> set[SSAValue]:
         if isinstance(op, nn.PadOp):  # an infinite border is a pool's, and every format has it
             masked.append(MASK <= abs(parse_number(op.fill.data)) < np.inf)
         body = op.scalar_body
-        if _passes_mask(body, masked) if body else any(masked) and op.kind != "softmax":
+        passes = _passes_mask(body, masked) if body else any(masked)
+        if passes and not isinstance(op, nn.SoftmaxOp | nn.AttentionOp):
             found.add(op.result)
     return found
 

@@ -14,8 +14,8 @@ from xdsl.utils.exceptions import PassFailedException
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.index import Index, flatten, unflatten
-from accc.dialects.looptree.operator import MAC, Access, Operator, build_untiled
-from accc.runtime.formats import FLOATS, identity
+from accc.dialects.looptree.operator import ATTEND, MAC, Access, Operator, Softmax, build_untiled
+from accc.runtime.formats import FLOATS, identity, parse_number
 from accc.runtime.scalar import Body, BodyBuilder, Step
 
 
@@ -180,6 +180,33 @@ def _matmul(op: nn.MatmulOp) -> Operator:
     inputs = [_broadcast(op.left, [*outer, "m", "k"]), _broadcast(op.right, [*outer, "k", "n"])]
     epilogue_operands = [_broadcast(extra, list(dims)) for extra in op.epilogue_operands]
     return _nest(op, dims, epilogue_operands, None, MAC, {"k": shape_of(op.left)[-1]}, inputs)
+
+
+@_operator.register
+def _attention(op: nn.AttentionOp) -> Operator:
+    """The heads are seen as two axes: the key head `g`, and the query head `h` that shares it."""
+    batch, heads, rows, columns = op.scores_shape
+    groups, width = shape_of(op.keys)[1::2]
+    dims = {"b": batch, "g": groups, "h": heads // groups, "i": rows, "e": shape_of(op.values)[3]}
+
+    def by_head(x: SSAValue, *last: str) -> Access:
+        first, count, *rest = shape_of(x)
+        split = [min(count, groups), max(count // groups, 1)]
+        return _broadcast(x, [*"bgh", *last], [first, *split, *rest])
+
+    inputs = [by_head(op.queries, *"id"), by_head(op.keys, *"jd"), by_head(op.values, *"je")]
+    inputs += [by_head(x, *"ij") for x in op.score_operands]
+    body = op.full_scores
+    builder, score = BodyBuilder(body.arguments), 0
+    if (scale := parse_number(op.scale.data)) != 1:
+        score = builder.apply("mul", score, builder.add(Step.constant(scale, body.result)))
+    scores = builder.finish(builder.inline(body, [score, *range(1, len(body.arguments))]))
+    lo, hi = op.band.data if op.band else (-rows, columns)
+    ahead = Index.of("j") - Index.of("i")
+    conditions = [ahead - lo] * (lo > 1 - rows) + [ahead * -1 + hi] * (hi < columns - 1)
+    rounding = Body((body.result,)).cast_to(format_of(op.result))
+    operator = _nest(op, dims, [], rounding, ATTEND, {"j": columns, "d": width}, inputs)
+    return replace(operator, softmax=Softmax(scores, tuple(conditions), op.empty.data))
 
 
 @_operator.register

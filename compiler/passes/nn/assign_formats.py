@@ -65,7 +65,7 @@ class AssignFormatsPass(ModulePass):
                 return format_of(x)
             if position < len(factors(user)):
                 return self.format
-            computes = isinstance(user, nn.ElementwiseOp | nn.AccumulatingOp)
+            computes = isinstance(user, nn.ElementwiseOp | nn.AccumulatingOp | nn.AttentionOp)
             return stored_format(x if computes else user.result)
 
         for each in list(block.ops):
@@ -125,6 +125,9 @@ class AssignFormatsPass(ModulePass):
             body = op.scalar_body and _adapted(op.full_epilogue, arguments, result)
             return op.rebuilt(operands, result, body, accumulator=element_type(accumulator))
         body = op.scalar_body
+        if isinstance(op, nn.AttentionOp) and body:
+            arguments = [body.result, *map(format_of, operands[3:])]
+            return op.rebuilt(operands, result, _adapted(body, arguments, body.result))
         return op.rebuilt(
             operands, result, body and _adapted(body, [*map(format_of, operands)], result)
         )
