@@ -1,0 +1,1 @@
+"""Finds attention in whichever way a model spells it."""
