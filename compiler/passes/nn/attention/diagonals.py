@@ -124,7 +124,8 @@ def _truth(surely: Array, possibly: Array) -> Interval:
 def _sum(a: Interval, b: Interval) -> Interval:
     """What is added to -inf is taken to be less than +inf."""
     masked = (a.high == -np.inf) | (b.high == -np.inf)
-    return Interval(*(np.where(masked, -np.inf, x) for x in (a.low + b.low, a.high + b.high)))
+    low, high = (np.where(masked, -np.inf, x) for x in (a.low + b.low, a.high + b.high))
+    return Interval(low, high)
 
 
 def _bounds(term: Term, operands: Sequence[Interval]) -> Interval | None:

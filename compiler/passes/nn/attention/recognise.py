@@ -78,8 +78,11 @@ class _Rewriter:
         zeroed = found.zeroed.reads() if found.zeroed else []
         masks = [x.view for x in (*reads, *zeroed) if x.view]
         heads = _heads(found, masks, shape_of(second.result)[:-2])
+        queries, keys, values = (b.cast(x.build(b), format) for x in _grouped(found, heads))
         result = b.attention(
-            *(b.cast(x.build(b), format) for x in _grouped(found, heads)),
+            queries,
+            keys,
+            values,
             found.scale * scores.scale,
             scores.term.body([scores.product, *reads]),
             [self._operand(x, heads, b) for x in reads],
