@@ -89,7 +89,7 @@ def _folding_work(op: HostOp, operands: Sequence[Array]) -> int:
     return int(prod(op.shape) * prod(window) * depth // 64)
 
 
-def _compact(x: Array) -> Array:
+def compact(x: Array) -> Array:
     """Without the repeats along the axes over which it is only broadcast."""
     return np.asarray(x[tuple(slice(None if stride else 1) for stride in x.strides)])
 
@@ -136,6 +136,10 @@ class NnBuilder:
         array = self._weights.constant(value)
         return value if array is None else array
 
+    def folded(self, x: Value) -> Value:
+        """The array that `x` is, if it is a constant of which this builder has made an op."""
+        return x
+
     def _emit(
         self,
         kind: type[nn.TensorOp],
@@ -152,10 +156,9 @@ class NnBuilder:
         check_size(result_shape)
         if 0 in result_shape:
             return np.empty(result_shape, numpy_type(result))
-        if len(constants) == len(operands):
-            return self._fold(
-                kind, constants, HostOp(kind.name[3:], result_shape, result, attributes, body)
-            )
+        host = HostOp(kind.name[3:], result_shape, result, attributes, body)
+        if self._folds(kind, operands, host):
+            return self._fold(kind, constants, host)
         if "accumulator" in attributes:
             attributes["accumulator"] = element_type(attributes["accumulator"])
         values = [self.materialise(x) for x in operands]
@@ -169,6 +172,9 @@ class NnBuilder:
         new.verify_()
         return self._builder.insert(new).result
 
+    def _folds(self, kind: type[nn.TensorOp], operands: Sequence[Value], op: HostOp) -> bool:
+        return all(isinstance(x, np.ndarray) for x in operands)
+
     def _fold(self, kind: type[nn.TensorOp], operands: Sequence[Array], op: HostOp) -> Array:
         dense = kind is nn.ReshapeOp and operands[0].flags.c_contiguous
         if dense or kind in (nn.TransposeOp, nn.SliceOp):
@@ -179,10 +185,10 @@ class NnBuilder:
             return self._views[key][1]
         made = op.shape
         if kind is nn.ElementwiseOp:  # what is only broadcast stays so
-            operands = list(map(_compact, operands))
+            operands = list(map(compact, operands))
             made = broadcast(*(x.shape for x in operands))
-        elif kind is nn.ReshapeOp and _compact(operands[0]).size == 1:
-            return np.broadcast_to(_compact(operands[0]).reshape(()), op.shape)
+        elif kind is nn.ReshapeOp and compact(operands[0]).size == 1:
+            return np.broadcast_to(compact(operands[0]).reshape(()), op.shape)
         check_folded_size(op.shape, op.format)
         self._spend(prod(made) * width(op.format) + _folding_work(op, operands))
         return op(*operands)
@@ -209,8 +215,8 @@ class NnBuilder:
     @staticmethod
     def _smallest(x: Array) -> Array:
         """A mask that is only broadcast is stored without its repeats. A bias stays as it is."""
-        compact = _compact(x)
-        return x if compact.shape == x.shape or x.size in x.shape else compact
+        least = compact(x)
+        return x if least.shape == x.shape or x.size in x.shape else least
 
     def apply(self, function: str, *operands: Value | Number) -> Value:
         """A scalar function. Python numbers take the format of the last tensor among operands."""

@@ -15,7 +15,8 @@ from xdsl.utils.exceptions import VerifyException
 
 from accc.dialects import program
 from accc.dialects.attributes import tensor_type
-from accc.dialects.nn.builder import NnBuilder, check_size
+from accc.dialects.nn.builder import check_size
+from accc.dialects.nn.deferred import DeferringBuilder
 from accc.dialects.weights import Weights
 from accc.frontend.batches import Batches, Shapes
 from accc.frontend.element_types import ElementType
@@ -105,10 +106,8 @@ def _import(
         shapes = {name: shape for name, shape in (shapes or {}).items() if name not in unread}
 
     block, weights = Block(), Weights()
-    walker = Walker(
-        Shared(NnBuilder(InsertPoint.at_end(block), weights, limited=True), functions, folder),
-        opsets,
-    )
+    b = DeferringBuilder(InsertPoint.at_end(block), weights, limited=True)
+    walker = Walker(Shared(b, functions, folder), opsets)
     try:
         sizes, symbolic = input_shapes(inputs, shapes or {})
         arguments, empty = _add_arguments(block, inputs, sizes, scope)
@@ -237,7 +236,7 @@ def _result(walker: Walker, scope: Scope, name: str, empty: dict[str, Array]) ->
     try:
         entry = walker.look_up(scope, name)
         assert entry is not None
-        if isinstance(value := tensor_of(b, entry), np.ndarray) and not value.size:
+        if isinstance(value := b.folded(tensor_of(b, entry)), np.ndarray) and not value.size:
             empty[name] = value
             value = np.broadcast_to(np.zeros((), value.dtype), value.shape[0] or 1)
         return b.materialise(value)

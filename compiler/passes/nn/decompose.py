@@ -10,7 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
-from accc.dialects.nn import attention, recurrence
+from accc.dialects.nn import attention, deferred, recurrence
 from accc.dialects.nn.builder import NnBuilder, Value
 from accc.dialects.nn.expression import Scalar, call
 from accc.dialects.weights import weights_of
@@ -19,12 +19,16 @@ from accc.runtime.formats import parse_number, working_format
 
 @dataclass(frozen=True)
 class DecomposePass(ModulePass):
-    """Expand composites into the other ops, apart from the kinds in `keep`."""
+    """Expand composites into the other ops, apart from the kinds in `keep`.
+
+    It also folds the large masks that no attention has made a band of.
+    """
 
     name = "nn-decompose"
     keep: tuple[str, ...] = ()
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        deferred.fold_all(program.main_block(op), weights_of(ctx, op))
         if "attention" not in self.keep:
             attention.expand_all(op, weights_of(ctx, op))
         composites = [x for x in op.walk() if isinstance(x, nn.CompositeOp)]

@@ -10,6 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from accc.dialects import nn, program
 from accc.dialects.attributes import IntsAttr, bytes_of, format_of, shape_of
 from accc.dialects.nn.builder import MAX_FOLDED_BYTES, NnBuilder
+from accc.dialects.nn.deferred import spreads
 from accc.dialects.weights import Weights, weights_of
 from accc.passes.nn import layer_norms
 from accc.runtime.formats import identity, parse_number
@@ -21,7 +22,8 @@ class SimplifyPass(ModulePass):
     """Fold constants, join reshapes and transposes, and drop dead ops and those that do nothing.
 
     Zero padding moves into convolutions, quantising moves before a concatenation, and a layer norm
-    that is spelt out becomes one op.
+    that is spelt out becomes one op. A large mask that is computed from positions is left to
+    `nn-recognise-attention` and `nn-decompose`.
     """
 
     name = "nn-simplify"
@@ -47,6 +49,8 @@ class SimplifyPass(ModulePass):
 def _fold(op: nn.TensorOp, weights: Weights) -> bool:
     sources = [x.owner for x in op.operands if isinstance(x.owner, nn.WeightOp)]
     if len(sources) < len(op.operands) or bytes_of(op.result) > MAX_FOLDED_BYTES:
+        return False
+    if isinstance(op, nn.ElementwiseOp) and spreads(shape_of(op.result), map(shape_of, op.inputs)):
         return False
     Rewriter.replace_op(op, weights.add(op.to_host()(*map(weights.of, sources))))
     return True

@@ -35,9 +35,7 @@ def _constant(b: NnBuilder, node: Node) -> Entry:
 @imports("ConstantOfShape")
 def _constant_of_shape(b: NnBuilder, node: Node) -> Entry:
     given, sizes = node.attribute("value", np.zeros(1, np.float32)), sizes_in(node, 0)
-    value = np.asarray(b.reshape(carrier(given), ()))
-    check_folded_size(sizes, format(value))
-    return typed(np.broadcast_to(value, sizes), type_of(given))
+    return typed(b.expand(b.reshape(carrier(given), ()), sizes), type_of(given))
 
 
 @imports("Shape")

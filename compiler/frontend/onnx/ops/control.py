@@ -17,7 +17,8 @@ _ENDLESS = 2**31 - 1
 
 
 def _decided(b: NnBuilder, entry: Entry, what: str) -> int:
-    return int(known(tensor_of(b, entry), f"its {what} makes data-dependent control flow").item())
+    problem = f"its {what} makes data-dependent control flow"
+    return int(known(b, tensor_of(b, entry), problem).item())
 
 
 def _stacked(b: NnBuilder, parts: Sequence[Value], axis: int) -> Value:

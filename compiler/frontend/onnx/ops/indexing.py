@@ -256,7 +256,7 @@ def _triangle(b: NnBuilder, node: Node) -> Value:
 
 @imports("NonZero")
 def _non_zero(b: NnBuilder, node: Node) -> Value:
-    x = np.atleast_1d(known(node[0], "its result has a data-dependent shape"))
+    x = np.atleast_1d(known(b, node[0], "its result has a data-dependent shape"))
     check_folded_size([x.ndim, x.size], "int64")
     return np.array(np.nonzero(x), np.int64)
 
@@ -264,7 +264,7 @@ def _non_zero(b: NnBuilder, node: Node) -> Value:
 @imports("Compress")
 @moves
 def _compress(b: NnBuilder, node: Node) -> Value:
-    kept = np.flatnonzero(known(node[1], "its result has a data-dependent shape"))
+    kept = np.flatnonzero(known(b, node[1], "its result has a data-dependent shape"))
     if (axis := node.attribute("axis", None)) is None:
         return b.gather(b.reshape(node[0], [prod(node.shape(0))]), kept, 0)
     return b.gather(node[0], kept, axis_of(axis, len(node.shape(0))))

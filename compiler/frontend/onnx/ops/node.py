@@ -177,7 +177,8 @@ class Node:
         return [self[position] for position in range(max(len(self.operands), 1))]
 
     def constant(self, position: int) -> Array:
-        return known(self[position], f"input {position} makes a data-dependent shape or setting")
+        problem = f"input {position} makes a data-dependent shape or setting"
+        return known(self._builder, self[position], problem)
 
     def scalar(self, position: int) -> Any:
         """A constant input of one element, as a Python number."""
@@ -235,9 +236,9 @@ def _suits(value: Any, default: Any) -> bool:
     return True
 
 
-def known(value: Value, problem: str) -> Array:
+def known(b: NnBuilder, value: Value, problem: str) -> Array:
     """The constant that `value` must be."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value := b.folded(value), np.ndarray):
         return value
     error = NotConstantError(
         f"{problem}, which does not fold and must be known when compiling; "

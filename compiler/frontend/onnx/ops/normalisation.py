@@ -62,6 +62,14 @@ def _layer_norm(b: NnBuilder, node: Node) -> Results:
     return y, b.cast(mean, "float32"), b.cast(factor, "float32")
 
 
+@imports("com.microsoft.SkipSimplifiedLayerNormalization")
+def _skip_rms_norm(b: NnBuilder, node: Node) -> Results:
+    x = b.apply("add", node[0], node[1])
+    x = b.apply("add", x, node[3]) if node.has(3) else x
+    y = rms_normalised(b, x, node[2], len(shape(x)) - 1, node.attribute("epsilon", 1e-12))
+    return y, None, None, x
+
+
 @imports("com.microsoft.SkipLayerNormalization")
 def _skip_layer_norm(b: NnBuilder, node: Node) -> Results:
     x = b.apply("add", node[0], node[1])
@@ -72,16 +80,20 @@ def _skip_layer_norm(b: NnBuilder, node: Node) -> Results:
 
 @imports("RMSNormalization", "SimplifiedLayerNormalization")
 def _rms_norm(b: NnBuilder, node: Node) -> Value:
-    x, sizes, epsilon = node[0], node.shape(0), _stash(node)
-    axis, wide = axis_of(node.attribute("axis", -1), len(sizes)), working_format(format(x))
+    axis = axis_of(node.attribute("axis", -1), len(node.shape(0)))
+    return rms_normalised(b, node[0], node[1], axis, _stash(node))
+
+
+def rms_normalised(b: NnBuilder, x: Value, scale: Value, axis: int, epsilon: float) -> Value:
+    sizes, wide = shape(x), working_format(format(x))
     total = b.reduce("add", b.compute(lambda x: x * x, x, to=wide), range(axis, len(sizes)))
     factor = b.compute(lambda total: 1 / call("sqrt", total / prod(sizes[axis:]) + epsilon), total)
     return b.compute(
         lambda x, factor, scale: (x * factor).to(scale.format) * scale,
         x,
         factor,
-        node[1],
-        to=format(node[1]),
+        scale,
+        to=format(scale),
     )
 
 

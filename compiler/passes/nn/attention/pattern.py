@@ -8,7 +8,7 @@ from xdsl.ir import Operation
 
 from accc.dialects import nn
 from accc.dialects.attributes import format_of, shape_of
-from accc.passes.nn.attention.terms import Reader, Term, factor_of, inlined
+from accc.passes.nn.attention.terms import Reader, Term, factor_of, inlined, uncast
 from accc.passes.nn.attention.views import View, axis, strides_of, varies
 from accc.runtime.formats import FLOATS, working_format
 
@@ -86,14 +86,6 @@ def _is_plain(op: nn.MatmulOp) -> bool:
     return op.epilogue is None and formats <= set(FLOATS) and format_of(op.accumulator) == wide
 
 
-def _uncast(term: Term, format: str) -> Term:
-    """Casts to `format`, or to something wider, are no rounding that the model wants."""
-    harmless = (format, working_format(format), "float64")
-    while term.function == "cast" and term.format in harmless and term.operands[0].format in FLOATS:
-        term = term.operands[0]
-    return term
-
-
 def _is_nan_guard(term: Term) -> bool:
     """Whether it is `0 if isnan(x) else x`."""
     if term.function != "select":
@@ -101,14 +93,14 @@ def _is_nan_guard(term: Term) -> bool:
     test, kept, other = term.operands
     if test.function == "xor" and test.operands[1].value == 1:
         test, kept, other = test.operands[0], other, kept
-    same = {_uncast(x, term.format) for x in (*test.operands, kept)}
+    same = {uncast(x, term.format) for x in (*test.operands, kept)}
     return test.function == "eq" and len(same) == 1 and other.value == 0
 
 
 def _unguarded(term: Term, format: str) -> tuple[Term, list[Term]] | None:
     """The read behind casts and guards, and the conditions on which whole rows are set to zero."""
     conditions = []
-    while (term := _uncast(term, format)).view is None:
+    while (term := uncast(term, format)).view is None:
         if term.function != "select":
             return None
         test, yes, no = term.operands
@@ -138,7 +130,7 @@ def _tests_emptiness(condition: Term, scores: Term, reader: Reader) -> bool:
     mask = rows and rows.moved(largest.input, strides_of(sizes))
     if mask is None or largest.axes.data != (len(sizes) - 1,) or test.operands[1].value != -np.inf:
         return False
-    last = _uncast(scores, argument.format)
+    last = uncast(scores, argument.format)
     whole = reader.term(mask.with_axes({2: axis((sizes[-1], 1))}))
     return last.function == "add" and whole in last.operands
 
@@ -169,9 +161,9 @@ def _source(view: View, format: str, scaled: bool) -> tuple[View, float]:
         op, before = view.tensor.owner, view.before_moving()
         if before is None and isinstance(op, nn.ElementwiseOp) and len(op.inputs) == 1:
             argument = Term("read", format_of(op.inputs[0]))
-            term, factor = _uncast(inlined(op.full_body, [argument]), format), 1.0
+            term, factor = uncast(inlined(op.full_body, [argument]), format), 1.0
             if scaled and (found := factor_of(term)):
-                term, factor = _uncast(found[0], format), found[1]
+                term, factor = uncast(found[0], format), found[1]
             if term is argument and argument.format in (format, format_of(op.result)):
                 before = view.broadcast_from(op.inputs[0])
                 scale *= factor if before else 1

@@ -13,15 +13,17 @@ from xdsl.rewriter import InsertPoint
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.nn.builder import MAX_OPERANDS, NnBuilder, Value, shape
+from accc.dialects.nn.deferred import without_repeats
 from accc.dialects.nn.expression import select
 from accc.dialects.weights import Weights, weights_of
 from accc.passes.nn.attention.diagonals import Diagonals, Interval
+from accc.passes.nn.attention.padding import with_empty_rows
 from accc.passes.nn.attention.pattern import Match, match
-from accc.passes.nn.attention.scores import analyse
+from accc.passes.nn.attention.scores import Analysis
 from accc.passes.nn.attention.terms import Term
 from accc.passes.nn.attention.views import View, axis, length, split, varies
 from accc.passes.nn.simplify import SimplifyPass
-from accc.runtime.formats import Array, working_format
+from accc.runtime.formats import working_format
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,10 @@ class _Rewriter:
         format, diagonals = formats.pop(), Diagonals(length(q.axes[1]), length(k.axes[1]))
         b = NnBuilder(InsertPoint.before(second), self._weights)
         b.location = program.location(program.node_names(*found.ops))
-        scores = analyse(
-            found.scores, found.product, format, diagonals, lambda x: self._bound(x, diagonals, b)
+        analysis = Analysis(
+            found.product, format, diagonals, lambda x: self._bound(x, diagonals, b)
         )
-        if scores is None:
+        if (scores := analysis.scores(found.scores)) is None:
             return False
         reads = [x for x in scores.term.reads() if x is not scores.product]
         if len(reads) + 3 > MAX_OPERANDS:
@@ -89,9 +91,11 @@ class _Rewriter:
             scores.band,
             "zero" if found.guarded and scores.may_be_empty else "nan",
         )
+        if scores.padding and scores.band:
+            padding = self._tensor(scores.padding, heads, b)
+            result = with_empty_rows(b, result, values, padding, scores.band)
         if found.zeroed:
-            rows = [self._operand(x, heads, b) for x in zeroed]
-            test = b.elementwise(found.zeroed.body(zeroed), rows)
+            test = self._tensor(found.zeroed, heads, b)
             if not isinstance(test, np.ndarray) or test.any():
                 result = b.compute(lambda x, test: select(test, 0, x), result, test)
         result = b.cast(result, format_of(second.result))
@@ -106,8 +110,12 @@ class _Rewriter:
             batch = tuple(digit for digit in view.axes[0] if digit.stride)
             array = view.with_axes({0: batch}).compact().build(b)
             assert isinstance(array, np.ndarray)
-            self._bounds[view] = diagonals.of_constant(_without_repeats(array))
+            self._bounds[view] = diagonals.of_constant(without_repeats(array))
         return self._bounds.get(view)
+
+    def _tensor(self, term: Term, heads: int, b: NnBuilder) -> Value:
+        reads = term.reads()
+        return b.elementwise(term.body(reads), [self._operand(x, heads, b) for x in reads])
 
     def _operand(self, read: Term, heads: int, b: NnBuilder) -> Value:
         view = read.view and read.view.with_heads(heads)
@@ -115,20 +123,9 @@ class _Rewriter:
         if (view := view.compact()) not in self._operands:
             x = view.build(b)
             if isinstance(x, np.ndarray):
-                x = _without_repeats(x)
+                x = without_repeats(x)
             self._operands[view] = b.materialise(x) if prod(shape(x)) > 1 else x
         return self._operands[view]
-
-
-def _without_repeats(x: Array) -> Array:
-    """Exporters fold the broadcasts of a mask into it."""
-    for at in range(x.ndim):
-        first, last = (x[(slice(None),) * at + (part,)] for part in (slice(1), slice(-1, None)))
-        if x.shape[at] > 1 and (
-            not x.strides[at] or ((first == last).all() and (x == first).all())
-        ):
-            x = first
-    return x
 
 
 def _heads(found: Match, masks: Sequence[View], batch: Sequence[int]) -> int:

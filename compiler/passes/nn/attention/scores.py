@@ -7,73 +7,143 @@ import numpy as np
 
 from accc.dialects.nn.masks import MASK
 from accc.passes.nn.attention.diagonals import Diagonals, Interval
-from accc.passes.nn.attention.terms import Term, factor_of
-from accc.passes.nn.attention.views import View
-from accc.runtime.formats import FLOATS, Array, working_format
+from accc.passes.nn.attention.terms import Term, factor_of, uncast
+from accc.passes.nn.attention.views import View, varies
+from accc.runtime.formats import FLOATS, Array, Number, working_format
 
 # The size that q.k is taken to stay within. The lowest float16 then masks it, and so does -1e9.
 _LARGEST_HALF_SCORE, _LARGEST_SCORE = 2.0**14, 2.0**28
 # exp() of a score this far below its row's largest is 0 in every format.
 _VANISHES = 800.0
+# From these values down, a mask leaves nothing of the score that it is added to.
+_LOWEST_HALF, _ABSORBING = -65504.0, -1e30
+# With fewer queries, a band saves less than it costs to find the rows that padding empties.
+_LEAST_PADDED_ROWS = 256
 _NEUTRAL = {"add": 0, "mul": 1, "or": 0, "xor": 0}
 
 
 @dataclass(frozen=True)
 class Scores:
-    """`term` of `product`, which is `scale` times q.k. Keys outside `band` have no weight."""
+    """`term` of `product`, which is `scale` times q.k. Keys outside `band` have no weight.
+
+    `padding` is a finite mask of the keys. A row in whose band it is nowhere 0 has equal scores
+    throughout, also outside the band, and so gives the mean of all values.
+    """
 
     product: Term
     term: Term
     scale: float
     band: tuple[int, int] | None
     may_be_empty: bool
+    padding: Term | None
 
 
-def analyse(
-    term: Term,
-    product: Term,
-    format: str,
-    diagonals: Diagonals,
-    constant: Callable[[View], Interval | None],
-) -> Scores | None:
-    """The scores of an attention in `format`, or None if the mask leaves nothing of them."""
-    largest = _LARGEST_HALF_SCORE if format == "float16" else _LARGEST_SCORE
-    bounds = {product: diagonals.between(-largest, largest)}
-    for x in term.walk():
-        if x.view is None:
-            bounds[x] = diagonals.of_term(x, [bounds[operand] for operand in x.operands])
-        elif x is not product:
-            bounds[x] = constant(x.view) or diagonals.anything(x.format)
-    scores = diagonals.flat(bounds[term])
-    # A finite mask hides a key only beside a greater score, which every row must be sure to have.
-    assured = scores.low[diagonals.rows - 1 : diagonals.columns].max(initial=-np.inf)
-    seen = np.flatnonzero((scores.high > -np.inf) & (scores.high >= assured - _VANISHES))
-    if not seen.size:
-        return None
-    within = slice(int(seen[0]), int(seen[-1]) + 1)
-    lo, hi = map(int, diagonals.offsets[seen[[0, -1]]])
-    band = (lo, hi) if hi - lo + 1 < len(diagonals.offsets) else None
+class Analysis:
+    """Of the scores of an attention in `format`. `constant` gives the bounds of a weight."""
 
-    dependants = term.dependants(product)
-    wide = replace(product, format=working_format(format))
+    def __init__(
+        self,
+        product: Term,
+        format: str,
+        diagonals: Diagonals,
+        constant: Callable[[View], Interval | None],
+    ) -> None:
+        self._product, self._format = product, format
+        self._diagonals, self._constant = diagonals, constant
+        largest = _LARGEST_HALF_SCORE if format == "float16" else _LARGEST_SCORE
+        self._bounds = {product: diagonals.between(-largest, largest)}
+        self._wide = replace(product, format=working_format(format))
 
-    def simplified(old: Term, new: Term) -> Term:
-        if old is product:
-            return wide
-        if old not in dependants and (number := bounds[old].number(within)) is not None:
-            return Term.constant(number, old.format)
-        if (kept := _without_neutral(new)) is not new or old not in dependants:
-            return kept
-        # Where a large finite mask absorbs the score, its rounding decides a fully masked row.
-        absorbs = old.function in ("add", "sub") and any(
-            _may_absorb(x, bounds[was].low[within], bounds[was].high[within])
-            for was, x in zip(old.operands, new.operands, strict=True)
-            if was not in dependants
+    def scores(self, term: Term) -> Scores | None:
+        """None if the mask leaves nothing of them."""
+        diagonals, bounds = self._diagonals, self._bound(term)
+        # A finite mask hides a key only beside a greater score, which every row must have.
+        assured = bounds.low[diagonals.rows - 1 : diagonals.columns].max(initial=-np.inf)
+        within = _hull((bounds.high > -np.inf) & (bounds.high >= assured - _VANISHES))
+        if within is None:
+            return None
+        padding = None
+        if self._band(within) is None and (found := self._padding(term)):
+            within, padding = found
+        simplified = self._simplified(term, within).to(self._wide.format)
+        scale, left = _without_scale(simplified, self._wide)
+        return Scores(self._wide, left, scale, self._band(within), assured == -np.inf, padding)
+
+    def _band(self, within: slice) -> tuple[int, int] | None:
+        offsets = self._diagonals.offsets[within]
+        whole = len(offsets) == len(self._diagonals.offsets)
+        return None if whole else (int(offsets[0]), int(offsets[-1]))
+
+    def _bound(self, term: Term) -> Interval:
+        bounds, diagonals = self._bounds, self._diagonals
+        for x in (x for x in term.walk() if x not in bounds):
+            if x.view is None:
+                bounds[x] = diagonals.of_term(x, [bounds[operand] for operand in x.operands])
+            else:
+                bounds[x] = self._constant(x.view) or diagonals.anything(x.format)
+        return diagonals.flat(bounds[term])
+
+    def _padding(self, term: Term) -> tuple[slice, Term] | None:
+        """The band and the keys' mask, where both are in one mask that holds the lowest float."""
+        term, dependants = uncast(term, self._format), term.dependants(self._product)
+        others = [x for x in term.operands if x not in dependants]
+        if len(others) != len(term.operands) - 1 or self._diagonals.rows < _LEAST_PADDED_ROWS:
+            return None
+        (score,) = (x for x in term.operands if x in dependants)
+        if term.function not in ("add", "select") or score.format == "bool":
+            return None
+        mask = (
+            others[0]
+            if term.function == "add"
+            else term.replaced(score, Term.constant(0, term.format))
         )
-        return _widened(new, old, format, absorbs)
+        bounds, unmasked = self._bound(mask), self._bound(score)
+        lowest = bounds.low.min()
+        absorbing = _LOWEST_HALF if term.format == "float16" else _ABSORBING
+        within = _hull(bounds.high > lowest)
+        moderate = max(-unmasked.low.min(), unmasked.high.max()) < absorbing / -2
+        if not (-np.inf < lowest <= absorbing and moderate and within and self._band(within)):
+            return None
+        mask = self._simplified(mask, within)
+        by_key = not any(x.view and varies(x.view.axes[1]) for x in mask.walk())
+        two_valued = _values(mask) == {0, Term.constant(lowest, mask.format).value}
+        return (within, mask) if by_key and two_valued else None
 
-    scale, left = _without_scale(term.rewritten(simplified).to(wide.format), wide)
-    return Scores(wide, left, scale, band, bool(assured == -np.inf))
+    def _simplified(self, term: Term, within: slice) -> Term:
+        """For these diagonals alone, and with the scores in the working format."""
+        bounds, dependants = self._bounds, term.dependants(self._product)
+
+        def rule(old: Term, new: Term) -> Term:
+            if old is self._product:
+                return self._wide
+            if old not in dependants and (number := bounds[old].number(within)) is not None:
+                return Term.constant(number, old.format)
+            if (kept := _without_neutral(new)) is not new or old not in dependants:
+                return kept
+            # Where a large finite mask absorbs the score, its rounding decides a fully masked row.
+            absorbs = old.function in ("add", "sub") and any(
+                _may_absorb(x, bounds[was].low[within], bounds[was].high[within])
+                for was, x in zip(old.operands, new.operands, strict=True)
+                if was not in dependants
+            )
+            return _widened(new, old, self._format, absorbs)
+
+        return term.rewritten(rule)
+
+
+def _hull(chosen: Array) -> slice | None:
+    at = np.flatnonzero(chosen)
+    return slice(int(at[0]), int(at[-1]) + 1) if at.size else None
+
+
+def _values(mask: Term) -> set[Number | None]:
+    """The literals among which it selects. None stands for any other value."""
+    if mask.function == "cast" and mask.operands[0].format in FLOATS:
+        inner = _values(mask.operands[0])
+        return {x if x is None else Term.constant(x, mask.format).value for x in inner}
+    if mask.function == "select":
+        return _values(mask.operands[1]) | _values(mask.operands[2])
+    return {mask.value}
 
 
 def _without_neutral(term: Term) -> Term:
@@ -90,11 +160,7 @@ def _without_neutral(term: Term) -> Term:
 
 
 def _may_absorb(mask: Term, low: Array, high: Array) -> bool:
-    while mask.function == "cast" and mask.operands[0].format in FLOATS:
-        mask = mask.operands[0]
-    if mask.function == "select" and {x.value for x in mask.operands[1:]} <= {0, -np.inf}:
-        return False
-    return bool(low.min() <= -MASK or high.max() >= MASK)
+    return not _values(mask) <= {0, -np.inf} and bool(low.min() <= -MASK or high.max() >= MASK)
 
 
 def _widened(term: Term, old: Term, own: str, rounded: bool) -> Term:

@@ -8,7 +8,7 @@ from xdsl.ir import Operation
 from accc.dialects import nn
 from accc.dialects.attributes import format_of
 from accc.passes.nn.attention.views import View, varies
-from accc.runtime.formats import Number, parse_number
+from accc.runtime.formats import FLOATS, Number, parse_number, working_format
 from accc.runtime.scalar import Body, BodyBuilder, Step
 
 # Ops that one expression is read from, at most. What lies behind them becomes an operand.
@@ -84,6 +84,14 @@ class Term:
                 operands = tuple(numbers[operand] for operand in x.operands)
                 numbers[x] = builder.add(Step(x.function, x.format, operands, x.literal))
         return builder.finish(numbers[self])
+
+
+def uncast(term: Term, format: str) -> Term:
+    """Casts to `format`, or to something wider, are no rounding that the model wants."""
+    harmless = (format, working_format(format), "float64")
+    while term.function == "cast" and term.format in harmless and term.operands[0].format in FLOATS:
+        term = term.operands[0]
+    return term
 
 
 def factor_of(term: Term) -> tuple[Term, float] | None:
