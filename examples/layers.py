@@ -62,6 +62,66 @@ class Conv:
         return g.model(g.op("Transpose", y, perm=[0, 2, 3, 1]) if channels_last else y)
 
 
+@dataclass(frozen=True)
+class Attention:
+    """Attention as PyTorch's eager code spells it. `shared` query heads have one key head.
+
+    A query sees the last `window` keys up to its own, if that is set. A `mask` is an input:
+    "padding" holds a boolean for each key, and "bias" a number for each head, query and key.
+    """
+
+    batch: int
+    heads: int
+    queries: int
+    width: int
+    causal: bool = False
+    keys: int = 0
+    value_width: int = 0
+    shared: int = 1
+    window: int = 0
+    mask: str = ""
+
+    def model(self, dtype: str = "float32", heads_last: bool = False) -> onnx.ModelProto:
+        """With `heads_last`, tensors are [batch, tokens, heads, width], as products leave them."""
+        g, count, groups = Graph(), self.keys or self.queries, self.heads // self.shared
+
+        def given(name: str, heads: int, tokens: int, width: int) -> str:
+            middle = (tokens, heads) if heads_last else (heads, tokens)
+            x = g.input(name, [self.batch, *middle, width], dtype)
+            x = g.op("Transpose", x, perm=[0, 2, 1, 3]) if heads_last else x
+            if heads < self.heads:
+                x = g.op("Unsqueeze", x, g.constant([2]))
+                x = g.op("Expand", x, g.constant([self.batch, heads, self.shared, tokens, width]))
+                x = g.op("Reshape", x, g.constant([self.batch, self.heads, tokens, width]))
+            return x
+
+        def number(value: float) -> str:
+            return g.constant(np.asarray(value, dtype))
+
+        q, k = (
+            given("q", self.heads, self.queries, self.width),
+            given("k", groups, count, self.width),
+        )
+        v = given("v", groups, count, self.value_width or self.width)
+        scores = g.op("MatMul", q, g.op("Transpose", k, perm=[0, 1, 3, 2]))
+        scores = g.op("Mul", scores, number(self.width**-0.5))
+        if self.mask == "bias":
+            bias = g.input("bias", [1, self.heads, self.queries, count], dtype)
+            scores = g.op("Add", scores, bias)
+        elif self.mask == "padding":
+            kept = g.input("kept", [self.batch, 1, 1, count], "bool")
+            scores = g.op("Where", kept, scores, number(np.finfo(dtype).min))
+        if self.causal or self.window:
+            own, key = np.arange(count - self.queries, count)[:, None], np.arange(count)
+            seen = g.op("LessOrEqual", g.constant(key), g.constant(own))
+            if self.window:
+                near = g.op("Greater", g.constant(key), g.constant(own - self.window))
+                seen = g.op("And", seen, near)
+            scores = g.op("Where", seen, scores, number(-np.inf))
+        y = g.op("MatMul", g.op("Softmax", scores), v)
+        return g.model(g.op("Transpose", y, perm=[0, 2, 1, 3]) if heads_last else y)
+
+
 def pruned(weights: Array, zeros: float | str) -> Array:
     """Without a random share of the weights, or without two of every four input channels."""
     draws = np.random.default_rng(1).random(weights.shape, np.float32)

@@ -7,6 +7,7 @@ in shared memory, and which warps do what.
 from typing import ClassVar
 
 from xdsl import irdl
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Dialect
 from xdsl.traits import HasParent, NoTerminator
 
@@ -65,14 +66,16 @@ class PipelineOp(lt.NestedOp):
 
     `looptree.send` starts an asynchronous copy into the next free stage, and `looptree.receive`
     waits for it. The stages' mbarriers lie in shared memory from the byte `barriers` on.
+    With `cp_async`, the producer's lanes copy a tile for fragments, where otherwise TMA does.
     """
 
     name = "cuda.pipeline"
     stages = irdl.prop_def(IntAttr)
     barriers = irdl.opt_prop_def(IntAttr)
+    cp_async = irdl.opt_prop_def(UnitAttr)
     channels = irdl.var_result_def(lt.ChannelType)
     traits = irdl.traits_def(HasParent(lt.NestOp))
-    SYNTAX: ClassVar[str] = "stages $stages | barriers $barriers"
+    SYNTAX: ClassVar[str] = "stages $stages | barriers $barriers | cp_async $cp_async"
 
     def verify_in(self, nest: lt.NestOp) -> None:
         require(self.stages.data > 0, "a pipeline has at least one stage")
@@ -108,11 +111,17 @@ class WarpsOp(lt.NestedOp):
 
 @irdl.irdl_op_definition
 class PersistentOp(lt.NestedOp):
-    """The launch has fewer blocks than the grid loops inside have tiles, so each takes several."""
+    """The launch has fewer blocks than the grid loops inside have tiles, so each takes several.
+
+    With `snake`, they start from the last tile, and their order turns round at each lap. That
+    evens out tiles whose work grows, as under a causal mask.
+    """
 
     name = "cuda.persistent"
+    snake = irdl.opt_prop_def(UnitAttr)
     body = irdl.region_def("single_block")
     traits = irdl.traits_def(NoTerminator(), HasParent(WarpsOp))
+    SYNTAX: ClassVar[str] = "snake $snake"
 
 
 @irdl.irdl_op_definition

@@ -197,7 +197,7 @@ class _Interpreter:
 
         def summed(a: Array, b: Array, axis: int) -> Array:
             a, b = a.astype(old.dtype), b.astype(old.dtype)
-            return plan_dot(a.shape, b.shape, (axis,), format)(a[None], b[None])[0]
+            return np.asarray(plan_dot(a.shape, b.shape, (axis,), format)(a[None], b[None])[0])
 
         scores = to_body(op.body)(summed(inputs[0], inputs[1], d), *inputs[3:])
         if op.conditions:

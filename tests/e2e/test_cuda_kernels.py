@@ -5,21 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from cuda_support import assert_gpu_is_right, assert_lowers_right, choose
 from layers import Conv, pruned
 from networks import Graph
-from support import assert_close, assert_runs_right, inputs_for, two_layers
+from support import assert_close, two_layers
 
 import accc
 from accc.dialects.index import Index
-from accc.dialects.interpreter import interpret
-from accc.driver.compile import Observer, compile_observed
-from accc.passes.cuda import families, few_rows, tiled
+from accc.passes.cuda import few_rows, tiled
 from accc.passes.cuda.family import Candidate
 from accc.targets.cuda.packets import packet_lists
 from accc.targets.cuda.planes import Plane, PlaneAxis
-from accc.tools.reference import reference
-
-TOLERANCES = {"float32": 1e-5, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2e-2}
 
 DENSE = {
     "same": Conv(40, 72, 13, 3, pad=1, batch=3),
@@ -141,19 +137,6 @@ OTHERS = {
 }
 
 
-def choose(monkeypatch, seed, wanted=lambda config: True):
-    """Every layer takes one of its wanted configurations at random; with seed 0, the best."""
-    listed, random = families.candidates, np.random.default_rng(seed)
-
-    def one(*arguments):
-        found = listed(*arguments)
-        found = [x for x in found if wanted(x.config)] or found
-        return [found[random.integers(len(found)) if seed else 0]]
-
-    monkeypatch.setattr(families, "candidates", one)
-    monkeypatch.setattr("accc.passes.cuda.tile_gpu.TileGpuPass.task_of", lambda *_: None)
-
-
 def use_form(monkeypatch, kernel):
     """TILED takes this one of its two forms, even where the other is faster."""
     monkeypatch.setattr(tiled if kernel == "few_rows" else few_rows, "candidates", lambda *_: [])
@@ -165,18 +148,6 @@ def compile_two_in_four(monkeypatch, seed):
         lambda _, x, best: x.note("2:4", ""),
     )
     choose(monkeypatch, seed, lambda config: config.get("unit") == "wgmma_sparse")
-
-
-def assert_lowers_right(model, folder, settings):
-    """The last IR means the model, and its kernels compile."""
-    last = []
-    observer = Observer(after=lambda _, module, weights: last.append((module, weights)))
-    program = compile_observed(observer, model, folder, "cuda", settings)
-    inputs = inputs_for(folder)
-    expected = reference(model, inputs, [output.name for output in model.graph.output])
-    tolerance = TOLERANCES[settings.get("precision", "float32")]
-    assert_close(interpret(*last[-1], list(inputs.values())), expected, tolerance)
-    return program.report["layers"]
 
 
 # The interpreter takes a step for each thread, so its layers are tiny.
@@ -331,12 +302,6 @@ def test_sparse_tensor_cores_compile(tmp_path, monkeypatch):
         assert_lowers_right(model, tmp_path / "out", {"precision": "float16"})[-1]["sparse"]
         == "2:4"
     )
-
-
-def assert_gpu_is_right(model, folder, **settings):
-    program = accc.compile(model, folder / "out", "cuda", settings)
-    assert_runs_right(program, model, TOLERANCES[settings.get("precision", "float32")])
-    return program.report["layers"]
 
 
 @pytest.mark.gpu

@@ -20,6 +20,7 @@ from accc.backends.cuda.hopper import HopperKernel
 from accc.backends.cuda.host import host_files
 from accc.backends.cuda.kernel import ENTRY, CudaKernel, Printed
 from accc.backends.cuda.staged import StagedKernel
+from accc.backends.cuda.streamed import StreamedKernel
 from accc.backends.cuda.tiled import TiledKernel
 from accc.backends.emitted import Emitted, index_check
 from accc.backends.storage import Arena, storage_of
@@ -32,7 +33,7 @@ from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 from accc.runtime.integers import round_up
 from accc.targets import Target
-from accc.targets.cuda.product import product_unit
+from accc.targets.cuda.product import has_fragments, product_unit
 from accc.targets.cuda.settings import CudaSettings
 from accc.targets.cuda.units import Family
 
@@ -60,7 +61,8 @@ def emit(module: ModuleOp, target: Target[CudaSettings], weights: Weights) -> Em
         if not isinstance(op, lt.NestOp) or not all(map(memory.has, op.tensors)):
             raise Error(f"in {program.describe(op)}: this {op.name} cannot run on a GPU")
         unit = product_unit(op)
-        kernel = (_PRINTERS[unit.family] if unit else GeneralKernel)(op, gpu, weights).printed()
+        plain = StreamedKernel if has_fragments(op) else GeneralKernel
+        kernel = (_PRINTERS[unit.family] if unit else plain)(op, gpu, weights).printed()
         key = (kernel.source, *kernel.parts, *_launch(kernel).values())
         number, _, layers = kernels.setdefault(key, (len(kernels), kernel, []))
         layers.append(", ".join(program.node_names(op)))

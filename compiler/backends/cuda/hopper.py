@@ -13,6 +13,7 @@ from accc.backends.cuda import tensor_cores, tma
 from accc.backends.cuda.kernel import Argument
 from accc.backends.cuda.packed_weights import tensor_core_tiles
 from accc.backends.cuda.product import ProductKernel
+from accc.backends.cuda.roles import RoleKernel
 from accc.dialects import cuda
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
@@ -29,7 +30,6 @@ from accc.targets.cuda.shared import (
     PIPELINE_BARRIER_BYTES,
     SPARSE_SUM_PADDING,
     SUM_PADDING,
-    TILE_ALIGNMENT,
     Layout,
 )
 from accc.targets.cuda.units import WGMMA_TF32, WGMMA_TMA
@@ -38,16 +38,14 @@ from accc.targets.cuda.weights import is_two_in_four
 _LINE_BYTES = 128
 
 
-class HopperKernel(ProductKernel):
+class HopperKernel(RoleKernel, ProductKernel):
     HEADER = "hopper.cuh"
 
     def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
         super().__init__(nest, gpu, weights)
         form, cut = self.form, self.form.steps()
         self.require(len(form.sources) == 2 and form.loops[0].step.data == 1)
-        self._producer, self._consumer = self.roles()
-        # From here on, thread loops mean the consumer's threads.
-        self.threads = self.extents["thread"] = self._consumer.count * WARP
+        self.assign_roles(*self.roles())
         self.blocks_per_sm, self._groups = form.blocks_per_sm, self.threads // WARP_GROUP
         self._rows, self._columns, self._taps, self._span = (cut[dim] for dim in "mntk")
         self._width, self._in_registers = form.width, not is_shared(self.accumulator)
@@ -97,18 +95,7 @@ class HopperKernel(ProductKernel):
             raise self.refuse("TMA needs asynchronous copies in a loop of at least 2 stages")
 
     def _fits_registers(self) -> bool:
-        start = self.gpu.registers(self.result.threads, self.form.blocks_per_sm)
-        given, taken = (x.registers.data if x.registers else start for x in self.roles())
-        producers, changes = self._producer.count * WARP, (given, taken) != (start, start)
-        if changes and (
-            producers != WARP_GROUP
-            or not given <= start <= taken
-            or (taken - start) * self.threads > (start - given) * producers
-        ):
-            raise self.refuse(
-                f"threads start with {start} registers, and consumers can take only those that one "
-                "whole warp group of producers gives up"
-            )
+        start, taken = self.consumer_registers()
         shape = self._rows, self._columns
         needed = self.unit.registers(*shape, self.depth, self._groups)
         return self.unit.least_registers(*shape) <= start and needed <= taken
@@ -152,32 +139,19 @@ class HopperKernel(ProductKernel):
         }
         columns = self._rows if unit.is_sparse else self._columns
         self.declarations.append(tensor_cores.wgmma_types(unit, self.format, columns))
-        self.out.line(f"extern __shared__ __align__({TILE_ALIGNMENT}) float shared[];")
-        self.out.line("const int thread = threadIdx.x;")
-        self.block(self.nest.body.block)
-        return self.out.lines
+        return super().print()
 
     def op(self, op: Operation) -> None:
         match op:
             case cuda.PipelineOp():
                 self._pipeline(op)
-            case lt.ConcurrentOp():
-                with self.out.block(f"if (warp_number() >= {self._producer.first.data})"):
-                    self._role(self._producer)
-                with self.out.block("else"):
-                    self._role(self._consumer)
-            case cuda.PersistentOp():
-                self.out.line("#pragma unroll 1")
-                head = f"for (int block = blockIdx.x; block < {self.blocks}; block += gridDim.x)"
-                with self.out.block(head):
-                    self.block(op.body.block)
-            case lt.ForOp() if op.kind_name == "grid":
-                self._grid_loop(op)
-            case lt.ForOp() if self._producer.is_ancestor(op):
+            case cuda.PersistentOp() | lt.ForOp(kind_name="grid"):
+                super().op(op)
+            case lt.ForOp() if self.producer.is_ancestor(op):
                 self._copy_steps(op)
-            case cuda.PrefetchOp() if self._producer.is_ancestor(op):
+            case cuda.PrefetchOp() if self.producer.is_ancestor(op):
                 self._prefetch(op.source)
-            case lt.NestedOp() if self._producer.is_ancestor(op):
+            case lt.NestedOp() if self.producer.is_ancestor(op):
                 raise self.refuse(f"a producer sends and prefetches, and cannot run {op.name}")
             case _:
                 self._consume(op)
@@ -192,30 +166,13 @@ class HopperKernel(ProductKernel):
             raise self.refuse(f"the barriers lie on a multiple of 8 bytes, from byte {room} on")
         self.needs_shared(at + PIPELINE_BARRIER_BYTES)
         ring = f"Ring<{self.stages}, {self._stride}>"
-        self.out.line(f"{ring} ring(shared_address(shared), {at}, {self._consumer.count});")
+        self.out.line(f"{ring} ring(shared_address(shared), {at}, {self.consumer.count});")
 
-    def _role(self, role: cuda.WarpsOp) -> None:
-        out, produces = self.out, role is self._producer
-        if role.registers:
-            out.line(f"{'give' if produces else 'take'}_registers<{role.registers.data}>();")
+    def start_role(self, produces: bool) -> None:
         if not produces:
-            out.line("await_inputs();")
-        else:
-            if role.count > 1:
-                out.line(f"if (warp_number() > {role.first.data}) return;")
-            for name in self._maps:
-                out.line(f"if (elected()) prefetch_map({name}_map);")
-        if not self.persistent:
-            out.line("const int block = blockIdx.x;")
-        self.block(role.body.block)
-
-    def _grid_loop(self, loop: lt.ForOp) -> None:
-        """No block skips its tile, since both roles must take the same number of steps."""
-        counter = self.counter(loop.dim.data, loop.trips) if loop.trips > 1 else Index()
-        if loop.trips > 1:
-            self.out.line(f"const int {counter} = {self.spell(self.grid[loop])};")
-        with self.iteration(loop, counter, guarded=False):
-            self.block(loop.body.block)
+            return self.out.line("await_inputs();")
+        for name in self._maps:
+            self.out.line(f"if (elected()) prefetch_map({name}_map);")
 
     def _count_steps(self) -> None:
         counts = []

@@ -20,6 +20,7 @@ from accc.passes.looptree.configure import ConfigurePass, Tunable
 from accc.passes.looptree.fold_transposes import FoldTransposesPass
 from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
 from accc.passes.nn.assign_formats import AssignFormatsPass
+from accc.passes.nn.attention.recognise import RecogniseAttentionPass
 from accc.passes.nn.decompose import DecomposePass
 from accc.passes.nn.fuse import FusePass
 from accc.passes.nn.index_slices import IndexSlicesPass
@@ -28,6 +29,7 @@ from accc.runtime import artifact
 from accc.runtime.cuda.nvrtc import compile_plan
 from accc.runtime.errors import UnavailableError
 from accc.targets import Target
+from accc.targets.cuda.product import FRAGMENTS
 from accc.targets.cuda.settings import CudaSettings
 from accc.targets.cuda.units import UNITS
 from accc.targets.resources import Level, Resources
@@ -37,9 +39,10 @@ _log = logging.getLogger("accc")
 # The lanes of a warp share a long sum.
 _LONGEST_SUM = 65536
 _RESOURCES = Resources(
-    (Level("registers"), Level("shared")),
+    (Level("registers"), Level("shared"), Level(FRAGMENTS)),
     ("sequential", "pipelined", "unrolled", "grid", "thread"),
     UNITS,
+    masks=True,
 )
 
 
@@ -58,7 +61,8 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
     measure = MeasureSparsityPass(choose, layouts, configure, settings.precision)
     stages: dict[str, list[ModulePass]] = {
         "fused": [
-            DecomposePass(),
+            RecogniseAttentionPass(),
+            DecomposePass(("attention",)),
             SplitSumsPass(_LONGEST_SUM),
             IndexSlicesPass(),
             FusePass(),

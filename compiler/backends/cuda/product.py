@@ -69,6 +69,9 @@ class ProductKernel(CudaKernel):
         roles.sort(key=lambda role: role.is_ancestor(self.sum))
         self.require(len(roles) == 2 and self.form.pipeline and not self.form.copies)
         self.require(self.form.loops[-1].kind_name == "sequential")
+        for op in self.nest.walk():
+            if getattr(op, "snake", None) or getattr(op, "cp_async", None):
+                raise self.refuse("`snake` and `cp_async` are for kernels with fragments")
         producer, consumer = roles
         ends = consumer.first.data, consumer.end.data, producer.end.data * WARP
         if ends != (0, producer.first.data, self.result.threads):

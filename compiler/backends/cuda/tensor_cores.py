@@ -46,10 +46,10 @@ def staged_leaf(unit: Unit, format: str, m: int, n: int, k: int, threads: int) -
 
 def wgmma_types(unit: Unit, format: str, n: int) -> str:
     """A C++ type for each of the unit's instructions, `n` columns wide."""
-    return "".join(_wgmma(each, unit.formats[format], n) for each in unit.instructions)
+    return "".join(wgmma_type(each, unit.formats[format], n) for each in unit.instructions)
 
 
-def _wgmma(instruction: Instruction, type: str, n: int) -> str:
+def wgmma_type(instruction: Instruction, type: str, n: int) -> str:
     """Unless `add` is set, the sums start from 0."""
     parameters, operands, blanks = "uint64 a, uint64 b", '"l"(a), "l"(b)', "{}, {}"
     if instruction.in_registers:

@@ -131,6 +131,23 @@ class OnlineSoftmax:
             weights = self.map(lambda x: x, [weights], narrow)
         self._b.add(lt.ContractOp.make(inputs=[weights, values], target=self.sums, unit=unit))
 
+    def natural_peak(self) -> SSAValue:
+        """The peak as a score, which `merge` takes."""
+        if not self._scale:
+            return self.peak
+        return self.map(lambda peak: peak * (1 / _LOG2_E), [self.peak], self.buffer("score"))
+
+    def merge(self, peak: SSAValue, total: SSAValue, sums: SSAValue) -> None:
+        """Add the state that other keys gave."""
+        top = self.map(lambda a, b: call("max", a, b), [self.peak, peak], self.buffer("top"))
+        shrinks = [
+            self.map(lambda x, top: self.power(x - top), [x, top], self.buffer("shrink"))
+            for x in (self.peak, peak)
+        ]
+        for own, other in ((self.total, total), (self.sums, sums)):
+            self.map(lambda x, y, a, b: x * a + y * b, [own, other, *shrinks], own)
+        self._b.copy(top, self.peak)
+
     def finish(self, epilogue_operands: Sequence[SSAValue], target: SSAValue) -> None:
         """Divide the sums by the totals, and apply the operator's epilogue."""
         share = self.map(lambda total: 1 / total, [self.total], self.buffer("share"))

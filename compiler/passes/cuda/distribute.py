@@ -16,7 +16,7 @@ from accc.dialects import program
 from accc.dialects.attributes import IntAttr, format_of
 from accc.dialects.nn.scalar import to_region
 from accc.runtime.scalar import Body, Step
-from accc.targets.cuda.product import in_thread, is_shared, product_unit, refusal
+from accc.targets.cuda.product import has_fragments, in_thread, is_shared, product_unit, refusal
 from accc.targets.cuda.shared import block_sizes
 
 _log = logging.getLogger("accc")
@@ -38,7 +38,7 @@ class DistributePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for nest in (x for x in program.main_block(op).ops if isinstance(x, lt.NestOp)):
             nest.threads = nest.threads or IntAttr(_THREADS)
-            if product_unit(nest) is None:
+            if product_unit(nest) is None and not has_fragments(nest):
                 for loop in [x for x in nest.walk() if isinstance(x, lt.ForOp) and x.carried]:
                     _keep_carried(loop)
                 _distribute(nest.body.block, nest)

@@ -6,7 +6,7 @@ from accc.dialects import looptree as lt
 from accc.dialects.looptree.contraction import is_chunked, matrix_roles
 from accc.dialects.looptree.operator import Operator
 from accc.dialects.program import note
-from accc.passes.cuda import blocked, few_rows, hopper, staged, tiled, windows
+from accc.passes.cuda import attention, blocked, few_rows, hopper, staged, tiled, windows
 from accc.passes.cuda.family import DRAM_BYTES_PER_CYCLE, Candidate, Config, soft_max
 from accc.passes.cuda.matrix import Sizes, as_matrix, moved_bytes
 from accc.passes.looptree.thread_tiling import on_threads
@@ -18,6 +18,9 @@ _SPARSE = {"tiled": tiled, "few_rows": few_rows, "blocked": blocked}
 
 def candidates(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
     """From the fastest to the slowest, by estimate. There is at least one."""
+    if operator.softmax:
+        unit = staged.unit_for(operator.inputs[0].format, gpu, tf32)
+        return sorted(attention.candidates(operator, unit, gpu), key=lambda x: x.cycles)
     found = _products(operator, gpu, tf32) or list(windows.candidates(operator, gpu))
     plain = Candidate({"kernel": "threads"}, plain_cycles(operator, gpu))
     return sorted(found or [plain], key=lambda candidate: candidate.cycles)
@@ -51,7 +54,14 @@ def sparse_candidates(matrix: Operator, kernel: str, nonzeros: int, gpu: Gpu) ->
     return list(_SPARSE[kernel].candidates(matrix, density, gpu))
 
 
-def build(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
+def build(operator: Operator, config: Config, gpu: Gpu) -> list[lt.NestOp]:
+    """The last nest gives the result."""
+    if config["kernel"] == "attention":
+        return attention.build(operator, config)
+    return [_build_one(operator, config, gpu)]
+
+
+def _build_one(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
     kernel = config["kernel"]
     if kernel == "threads":
         return on_threads(operator, gpu.multiprocessors)

@@ -15,7 +15,7 @@ from accc.passes.looptree.thread_tiling import add_epilogue, store_lanes
 from accc.runtime.integers import ceil_div, round_up
 from accc.targets.cuda import tensor_maps
 from accc.targets.cuda.costs import HopperCosts, costs_of
-from accc.targets.cuda.gpu import WARP, WARP_GROUP, Gpu
+from accc.targets.cuda.gpu import REBALANCED, WARP, WARP_GROUP, Gpu
 from accc.targets.cuda.shared import (
     MAX_PIPELINE_STAGES,
     PIPELINE_BARRIER_BYTES,
@@ -25,8 +25,6 @@ from accc.targets.cuda.shared import (
 from accc.targets.cuda.units import UNITS, WGMMA_3XTF32, WGMMA_SPARSE, WGMMA_TF32, WGMMA_TMA
 
 DENSE, TF32, TF32X3, SPARSE = (x.name for x in (WGMMA_TMA, WGMMA_TF32, WGMMA_3XTF32, WGMMA_SPARSE))
-# The registers of a consumer thread once the producer warps have given theirs up, by groups.
-REBALANCED = {2: 232, 3: 160}
 
 # Rows of a block, and the groups that share them.
 _TEAMS = ((64, 1), (128, 1), (128, 2), (192, 3), (256, 2), (256, 4))
@@ -81,7 +79,7 @@ class Tile:
 
     def rebalances(self, gpu: Gpu) -> bool:
         tight = self.registers + 32 > gpu.registers(self.groups * WARP_GROUP + WARP)
-        return tight and self.blocks_per_sm == 1 and self.groups in REBALANCED
+        return tight and self.blocks_per_sm == 1 and self.groups in (2, 3)
 
     def loads_early(self, gpu: Gpu, operand_width: int) -> bool:
         """Whether a thread has the registers to load its epilogue operands before the sums."""
@@ -95,7 +93,7 @@ class Tile:
     def fits_registers(self, gpu: Gpu, epilogue_operands: int = 0) -> bool:
         limit = gpu.registers(self.groups * WARP_GROUP + WARP, self.blocks_per_sm)
         instruction = UNITS[self.unit].least_registers(self.rows, self.columns)
-        most = REBALANCED[self.groups] if self.rebalances(gpu) else limit
+        most = REBALANCED[self.groups][1] if self.rebalances(gpu) else limit
         return instruction <= limit and self.registers + epilogue_operands <= most
 
 

@@ -1,6 +1,6 @@
 """looptree-pack-operands"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 
@@ -13,7 +13,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from accc.dialects import program
 from accc.dialects.attributes import tensor_type
-from accc.dialects.index import Index
+from accc.dialects.index import Index, flatten
 from accc.dialects.looptree.config import is_weight
 from accc.dialects.looptree.contraction import (
     Roles,
@@ -50,7 +50,9 @@ class PackOperandsPass(ModulePass):
         for nest in list(block.ops):
             if (operator := read_operator(nest)) and operator.inputs:
                 roles = matrix_roles(operator)
-                if roles is None:
+                if operator.softmax:
+                    new = packer.for_attention(nest, operator)
+                elif roles is None:
                     new = packer.for_threads(nest, operator)
                 elif is_direct_sparse(operator):
                     new = packer.for_sparse(nest, operator, roles)
@@ -75,6 +77,21 @@ class _Packer:
                 order = sorted(range(len(access.shape)), key=lambda i: i == axis)
                 access = self._pack(nest, access, order, access.shape[axis])
             inputs.append(access)
+        return replace(operator, inputs=tuple(inputs))
+
+    def for_attention(self, nest: Operation, operator: Operator) -> Operator:
+        """The rows of queries, keys and values start on whole chunks."""
+        inputs, chunk = list(operator.inputs), chunk_elements(operator)
+        for number, (access, last) in enumerate(zip(inputs, "dde", strict=False)):
+            rest = flatten(access.indices, access.shape, operator.extents) - last
+            if last in rest.variables or rest.divisor % chunk or access.fill or access.lookups:
+                dims = {x: n for x, n in operator.extents.items() if x in access.dims - {last}}
+                dims[last] = round_up(operator.extents[last], chunk)
+                fill = access.fill or Step.constant(0, access.format).literal
+                copy = _packing(nest, dims, replace(access, fill=fill), Body((access.format,)))
+                Rewriter.insert_op(packed := build_untiled(copy), InsertPoint.before(nest))
+                indices = tuple(map(Index.of, dims))
+                inputs[number] = Access(packed.outputs[0], tuple(dims.values()), indices)
         return replace(operator, inputs=tuple(inputs))
 
     def for_sparse(self, nest: Operation, operator: Operator, roles: Roles) -> Operator:
@@ -192,15 +209,21 @@ def _copy(
         Index.of(f"d{order.index(axis)}") + shift * (order.index(axis) == len(shape) - 2)
         for axis in range(len(shape))
     )
+    zero = Step.constant(0, body.arguments[0]).literal
+    return _packing(user, dims, Access(source, access.shape, indices, zero), body)
+
+
+def _packing(user: Operation, dims: Mapping[str, int], read: Access, body: Body) -> Operator:
+    shape = tuple(dims.values())
     return Operator(
         dims,
         {},
         None,
         (),
-        (Access(source, access.shape, indices, Step.constant(0, body.arguments[0]).literal),),
+        (read,),
         body,
         Access(None, shape, tuple(map(Index.of, dims))),
-        tensor_type(shape, access.format),
+        tensor_type(shape, body.result),
         program.location(program.node_names(user)[:1]),
         {program.KIND: program.to_attribute("pack")},
     ).without_unit_dims()

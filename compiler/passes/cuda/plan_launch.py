@@ -17,9 +17,16 @@ from accc.passes.cuda.tile_gpu import checked_gpu
 from accc.runtime.formats import width
 from accc.runtime.integers import ceil_div, round_up
 from accc.targets.cuda import shared
+from accc.targets.cuda.fragments import SharedTile
 from accc.targets.cuda.gpu import Gpu
-from accc.targets.cuda.product import Product, is_shared, product_unit
-from accc.targets.cuda.shared import TILE_ALIGNMENT, Layout, SharedPlan, shape_of_buffer
+from accc.targets.cuda.product import Product, has_fragments, is_shared, product_unit
+from accc.targets.cuda.shared import (
+    PIPELINE_BARRIER_BYTES,
+    TILE_ALIGNMENT,
+    Layout,
+    SharedPlan,
+    shape_of_buffer,
+)
 from accc.targets.cuda.sparse import SPARSE_PRODUCTS, blocks_of_each
 from accc.targets.cuda.units import Family
 
@@ -50,8 +57,9 @@ class PlanLaunchPass(ModulePass):
                 assert isinstance(old, lt.StorageOp)
                 new = cuda.SharedOp.make([tile.type], like=old.like, over=old.over, **vars(layout))
                 Rewriter.replace_op(old, new)
-            for pipeline in (x for x in nest.body.ops if isinstance(x, cuda.PipelineOp)):
-                pipeline.barriers = IntAttr(plan.barriers or 0)
+            pipelines = [x for x in nest.body.ops if isinstance(x, cuda.PipelineOp)]
+            for number, pipeline in enumerate(pipelines):
+                pipeline.barriers = IntAttr((plan.barriers or 0) + number * PIPELINE_BARRIER_BYTES)
             blocks, cluster = _grid(nest, gpu)
             size, most = plan.size, nest.spread.data if nest.spread else 0
             shares = (n for n in range(1, most + 1) if blocks <= gpu.blocks_at_once(n, cluster))
@@ -78,7 +86,7 @@ def _grid(nest: lt.NestOp, gpu: Gpu) -> tuple[int, int]:
 
 def _plan(nest: lt.NestOp, gpu: Gpu, weights: Weights) -> SharedPlan:
     if (unit := product_unit(nest)) is None:
-        return _end_to_end(nest)
+        return _streams(nest) if has_fragments(nest) else _end_to_end(nest)
     product = Product(nest, gpu, weights)
     if unit.family != Family.SPECIALISED:
         product.require(is_shared(product.accumulator) == (unit.family != Family.BLOCKED))
@@ -94,6 +102,18 @@ def _end_to_end(nest: lt.NestOp) -> SharedPlan:
             buffers[op.result] = Layout(size)
             size += round_up(prod(shape_of_buffer(op)) * width(format_of(op.result)), _VECTOR_BYTES)
     return SharedPlan(buffers, size)
+
+
+def _streams(nest: lt.NestOp) -> SharedPlan:
+    """The stages of each pipeline in turn, and then their barriers."""
+    buffers, size = dict[SSAValue, Layout](), 0
+    for op in (x for x in nest.walk() if isinstance(x, lt.ReceiveOp)):
+        buffer, pipeline = op.tile.owner, op.channel.owner
+        if isinstance(buffer, lt.BufferOp) and isinstance(pipeline, cuda.PipelineOp):
+            tile = SharedTile.of(buffer)
+            buffers[op.tile] = Layout(size, shared.swizzle(tile.panel_bytes), None, tile.stride)
+            size += tile.stride * pipeline.stages.data
+    return SharedPlan(buffers, size + len(buffers) * PIPELINE_BARRIER_BYTES, size)
 
 
 def _tensor_core_plan(product: Product) -> SharedPlan:
@@ -119,4 +139,4 @@ def _tensor_core_plan(product: Product) -> SharedPlan:
         steps = ceil_div(shared.block_sizes(product.sum)["k"], depth)
         return SharedPlan(buffers, max(size, min(stages, steps) * stride))
     size = max(size, stages * stride)
-    return SharedPlan(buffers, size + shared.PIPELINE_BARRIER_BYTES, size)
+    return SharedPlan(buffers, size + PIPELINE_BARRIER_BYTES, size)

@@ -15,7 +15,14 @@ from accc.dialects import program
 from accc.dialects.attributes import format_of
 from accc.dialects.index import Index, flatten, unflatten
 from accc.dialects.looptree.contraction import CHUNK_BYTES, matrix_roles, storage_order
-from accc.dialects.looptree.operator import Access, NestBuilder, Operator, fused_dims, in_registers
+from accc.dialects.looptree.operator import (
+    ATTEND,
+    Access,
+    NestBuilder,
+    Operator,
+    fused_dims,
+    in_registers,
+)
 from accc.runtime.formats import width
 from accc.targets.cuda.gpu import WARP, team_size
 
@@ -28,7 +35,7 @@ Group = dict[Operation, Operator]
 
 def _reduction(operator: Operator) -> Operator | None:
     """The operator over `i` and `j`, if it is a reduction that a warp does better than a thread."""
-    if operator.function is None or operator.ordered or matrix_roles(operator):
+    if operator.function in (None, ATTEND) or operator.ordered or matrix_roles(operator):
         return None
     rows, length = prod(operator.dims.values()), prod(operator.reductions.values())
     fused = fused_dims(operator, {"i": storage_order(operator)}, {"j": list(operator.reductions)})

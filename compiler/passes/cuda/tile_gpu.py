@@ -7,7 +7,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import looptree as lt
@@ -98,7 +98,9 @@ class TileGpuPass(ModulePass):
                 f"in {program.describe(nest)}: no kernel has the configuration {wanted}; the one "
                 f"with the best estimate is {listed[0].config}"
             )
-        return families.build(operator, chosen.config, gpu), chosen.cycles
+        *earlier, last = families.build(operator, chosen.config, gpu)
+        Rewriter.insert_op(earlier, InsertPoint.before(nest))
+        return last, chosen.cycles
 
     def task_of(self, nest: Operation) -> Task | None:
         """The configurations of the most promising family, for the tuner."""

@@ -10,6 +10,9 @@ _RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each bloc
 
 WARP = 32
 WARP_GROUP = 128
+# By the consumers' warp groups: the registers that a thread of the producer's group keeps, and
+# those that a consumer's thread then has.
+REBALANCED = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
 
 @dataclass(frozen=True)

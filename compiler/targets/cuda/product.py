@@ -15,6 +15,9 @@ from accc.targets.cuda.gpu import Gpu
 from accc.targets.cuda.units import UNITS, Family, Unit
 from accc.targets.cuda.weights import weight_matrix
 
+# The memory level of tiles that a block holds in registers. See `fragments.py`.
+FRAGMENTS = "fragments"
+
 _SPARSE_FORM = (
     "Grid loops cut g by 1, n and m. Inside, one loop over k copies a view of the input to a "
     "shared buffer, and contracts that with a view of the weights"
@@ -47,17 +50,21 @@ def is_shared(op: Operation) -> bool:
     )
 
 
+def has_fragments(nest: lt.NestOp) -> bool:
+    return any(isinstance(x, lt.BufferOp) and x.level.data == FRAGMENTS for x in nest.walk())
+
+
 def product_unit(nest: lt.NestOp) -> Unit | None:
     """The unit of a `Product`. None for any other nest, which is printed op by op.
 
-    mma.sync also runs in those, but the other units exist only as a `Product`.
+    mma.sync also runs in those, and wgmma on fragments. The other units exist only as a `Product`.
     """
     ops = list(nest.walk())
     contractions = [x for x in ops if isinstance(x, lt.ContractOp)]
     names = [x.unit.data for x in contractions if x.unit]
     for name in (x for x in names if x not in UNITS):
         raise refusal(nest, f"a GPU has no unit {name!r}; {suggestion(name, UNITS)}")
-    units = [UNITS[name] for name in names]
+    units = [UNITS[name] for name in names if not has_fragments(nest)]
     if own := [x for x in units if x.family != Family.STAGED or x.instructions]:
         return own[0]
     alone = len(units) == len(contractions) == 1 and not any(
@@ -69,6 +76,18 @@ def product_unit(nest: lt.NestOp) -> Unit | None:
         if summed and any(isinstance(x, lt.CopyOp) and x.asynchronous for x in ops)
         else None
     )
+
+
+def sender_of(receive: lt.ReceiveOp) -> lt.SendOp:
+    def loops(op: lt.NestedOp) -> list[object]:
+        return [x.properties for x in op.ancestors() if isinstance(x, lt.ForOp | cuda.PersistentOp)]
+
+    others = [use.operation for use in receive.channel.uses if use.operation is not receive]
+    send = others[0] if len(others) == 1 else None
+    if not isinstance(send, lt.SendOp) or loops(send) != loops(receive):
+        problem = "a pipeline's channel has one send and one receive, in equal loops"
+        raise refusal(receive.nest, problem)
+    return send
 
 
 class Product:
@@ -97,7 +116,7 @@ class Product:
         self.copies = [x for x in block.ops if isinstance(x, lt.CopyOp)]
         receives = [x for x in block.ops if isinstance(x, lt.ReceiveOp)]
         self.sources: dict[SSAValue, SSAValue] = {x.target: x.source for x in self.copies}
-        self.sources |= {x.tile: self._sent(x) for x in receives}
+        self.sources |= {x.tile: sender_of(x).tile for x in receives}
         transfers = [*self.copies, *receives]
         reduced = "tk" if unit.family == Family.SPECIALISED else "k"
         self.require(
@@ -106,6 +125,7 @@ class Product:
             and self.loops[-1].kind_name in ("sequential", "pipelined")
             and [x for x in block.ops if not isinstance(x, lt.StorageOp)] == [*transfers, leaf]
             and len(self.sources) == len(transfers)
+            and all(x.channel.owner is self.pipeline for x in receives)
             and self.sources.keys() <= set(leaf.inputs)
             and all(is_shared(lt.tile_op(tile)) for tile in self.sources)
             and all(isinstance(x.owner, lt.ViewOp) for x in self.sources.values())
@@ -127,19 +147,6 @@ class Product:
         if not condition:
             form = _FORMS.get(self.unit.family, _SPARSE_FORM)
             raise refusal(self.nest, f"a block accumulates once, from 0, into float32. {form}")
-
-    def _sent(self, receive: lt.ReceiveOp) -> SSAValue:
-        def loops(op: lt.NestedOp) -> list[object]:
-            persistent = [type(x) for x in op.ancestors() if isinstance(x, cuda.PersistentOp)]
-            return [*persistent, *(x.properties for x in op.loops)]
-
-        others = [use.operation for use in receive.channel.uses if use.operation is not receive]
-        send = others[0] if len(others) == 1 and receive.channel.owner is self.pipeline else None
-        if not isinstance(send, lt.SendOp) or loops(send) != loops(receive):
-            raise refusal(
-                self.nest, "a pipeline's channel has one send and one receive, in equal loops"
-            )
-        return send.tile
 
     def steps(self) -> dict[str, int]:
         """The block's share of each of g, m, n, t and k, which at most one grid loop cuts."""

@@ -1,7 +1,7 @@
 """The units that a contraction can be `on`: tensor-core instructions, and the sparse kernels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from accc.targets.cuda.gpu import WARP, WARP_GROUP, Gpu
@@ -31,6 +31,11 @@ class Instruction:
     in_registers: bool = False
     sparse: bool = False
     name: str = "Wgmma"
+
+    def variant(self, name: str, in_registers: bool, transposed: bool) -> "Instruction":
+        """Of an instruction on 16 bits. A `transposed` second operand has its depth as rows."""
+        modifiers = f"1, 1, {'' if in_registers else '0, '}{int(transposed)}"
+        return replace(self, name=name, in_registers=in_registers, modifiers=modifiers)
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,26 @@ class BlockedCosts:
 
 
 @dataclass(frozen=True)
+class AttentionCosts:
+    launch: float
+    tensor: float
+    score: float
+    body: float
+    rescale: float
+    step: float
+    overlap: float
+    queueing: float
+    shared: float
+    bandwidth: float
+    latency: float
+    ending: float
+    store: float
+    imbalance: float
+    merge: float
+    merge_part: float
+
+
+@dataclass(frozen=True)
 class Costs:
     """Each field is explained in the files."""
 
@@ -102,6 +122,8 @@ class Costs:
     tiled: TiledCosts
     few_rows: FewRowsCosts
     blocked: BlockedCosts
+    attention: AttentionCosts
+    attention_mma: AttentionCosts
 
 
 @cache
