@@ -32,7 +32,7 @@ import accc
 from accc.dialects.looptree.contraction import matrix_roles
 from accc.dialects.looptree.operator import Operator
 from accc.driver.workers import Paths, open_workers
-from accc.passes.cuda import blocked, families, few_rows, hopper, tiled
+from accc.passes.cuda import attention, blocked, families, few_rows, hopper, tiled
 from accc.passes.cuda.family import CYCLES_PER_SECOND, Candidate
 from accc.passes.cuda.matrix import Sizes, as_matrix
 from accc.passes.cuda.tile_gpu import TileGpuPass
@@ -41,7 +41,7 @@ from accc.targets.cuda.gpu import Gpu
 from accc.targets.cuda.planes import Plane
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-from layers import Conv
+from layers import Attention, Conv
 
 GPU = Gpu("sm_90a")
 FAMILIES = {"hopper": hopper, "tiled": tiled, "few_rows": few_rows, "blocked": blocked}
@@ -72,15 +72,23 @@ CONNECTED = [
     (512, 300, 2, 0.7), (9216, 512, 8, 0.95), (2048, 1000, 64, 0.9), (1024, 1024, 32, 0.95),
 ]  # fmt: skip
 DEPTHWISE = [(144, 56, 1), (96, 112, 2), (384, 14, 1), (960, 7, 1)]
+ATTENTION = [
+    Attention(32, 12, 197, 64), Attention(16, 12, 512, 64), Attention(4, 8, 1500, 64),
+    Attention(4, 12, 1024, 64, True), Attention(2, 16, 4096, 128, True), Attention(1, 12, 128, 64),
+    Attention(1, 9, 2048, 64, True, shared=3), Attention(512, 3, 49, 32, mask="bias"),
+    Attention(8, 8, 512, 64, mask="bias"), Attention(8, 8, 1024, 128), Attention(32, 12, 128, 32),
+    Attention(1, 32, 1, 128, keys=4096, shared=4), Attention(2, 4, 1024, 256, True),
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Layer:
-    conv: Conv
+    conv: Conv | Attention
     precision: str = "float16"
     sparse: str = "never"
     residual: bool = False
     last: bool = False  # dense layers always have their channels last
+    arch: str = "sm_90a"
 
     def compile(
         self, folder: Path, choose: Callable[[Operator, list[Candidate]], Candidate]
@@ -92,12 +100,11 @@ class Layer:
             return [choose(operator, found)] if operator.function else found
 
         dtype = "float16" if self.precision == "float16" else "float32"
-        model = self.conv.model(dtype, self.last or self.sparse == "never", self.residual)
+        model = self.conv.model(dtype, self.last or self.sparse == "never", *[True] * self.residual)
+        settings = {"precision": self.precision, "sparse": self.sparse, "arch": self.arch}
         untuned = mock.patch.object(TileGpuPass, "task_of", lambda *_: None)
         with untuned, mock.patch.object(families, "candidates", one):
-            return accc.compile(
-                model, folder, "cuda", {"precision": self.precision, "sparse": self.sparse}
-            )
+            return accc.compile(model, folder, "cuda", settings)
 
 
 def random_layers(count: int, seed: int) -> Iterator[Conv]:
@@ -143,6 +150,11 @@ def layers_of(name: str) -> list[Layer]:
         "unseen_residual32": [
             Layer(replace(x, batch=2 * x.batch), "float32", residual=True)
             for x in random_layers(12, 17)
+        ],
+        "attention": [Layer(x) for x in ATTENTION],
+        "attention_mma": [
+            *(Layer(x, arch="sm_80") for x in ATTENTION[:6]),
+            *(Layer(x, "float32") for x in ATTENTION[1:6:2]),
         ],
         "depthwise": [
             Layer(Conv(c, c, size, 3, stride, groups=c, pad=1, batch=batch))
@@ -214,7 +226,8 @@ def measure_one(paths: Paths, task: tuple[Layer, int, float]) -> dict[str, Any] 
         inputs = {x.name: _input(tuple(x.shape), x.dtype) for x in session.get_inputs()}
         output = session.run(None, inputs)[0].astype("float32").ravel()
         digest = float(abs(output[::7]).sum())
-        seconds = session._kernel_seconds()[-1]
+        whole = isinstance(layer.conv, Attention)
+        seconds = session._program_seconds() if whole else session._kernel_seconds()[-1]
         del session
         signal.alarm(0)
     return {
@@ -271,6 +284,16 @@ def timed(layer: Layer, rows: list[dict[str, Any]]) -> Iterator[Timed]:
     for row in rows:
         if not abs(row["digest"] - digest) <= 1e-3 * digest:
             print("WRONG", layer, row["config"])
+    if operator.softmax:
+        operator, gpu = attention.with_shared_keys(operator), Gpu(layer.arch)
+        tiles, costs = [attention.Tile.of(x["config"]) for x in rows], costs_of(GPU)
+        yield Timed(
+            layer,
+            attention,
+            costs.attention if tiles[0].unit == "wgmma" else costs.attention_mma,
+            np.array([x["seconds"] for x in rows]) * CYCLES_PER_SECOND,
+            lambda c: np.array([attention.cycles(x, operator, gpu, c) for x in tiles]),
+        )
     if (roles := matrix_roles(operator)) is None:
         return
     matrix = as_matrix(operator, roles, None if layer.sparse == "never" else roles.depth)
@@ -323,7 +346,8 @@ def regrets(layers: list[Timed], costs: Any) -> Any:
 def read_times(path: Path) -> dict[Layer, list[dict[str, Any]]]:
     rows = defaultdict(list)
     for row in map(json.loads, path.read_text().splitlines()):
-        rows[Layer(**row["layer"] | {"conv": Conv(**row["layer"]["conv"])})].append(row)
+        kind = Attention if "heads" in row["layer"]["conv"] else Conv
+        rows[Layer(**row["layer"] | {"conv": kind(**row["layer"]["conv"])})].append(row)
     return rows
 
 
@@ -367,4 +391,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    import gpu_fit  # workers find its functions under this name
+
+    gpu_fit.main()

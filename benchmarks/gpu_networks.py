@@ -1,120 +1,166 @@
 """Whole networks on a GPU: accc beside PyTorch with cuDNN, under torch.compile or eager.
 
-    python benchmarks/gpu_networks.py [--networks resnet50 mobilenet_v2] [--batches 1 64]
+    python benchmarks/gpu_networks.py [NAME[:BATCH] ...] [--peer max-autotune] [--arch sm_80]
 
-All run under a CUDA graph. The peers have batch norm folded, `cudnn.benchmark` on, and an input
-that is already in their precision and memory format: eager takes the faster format, and
-torch.compile has freezing and channels-last. accc's time includes converting float32 NCHW, and its
-output is checked against onnxruntime's. Each row is compiled in its own process, then timed alone.
+The names are those of `torch_networks.py`, or `table` and `others` for its two sets. accc compiles
+PyTorch's export, untuned. Its time includes converting float32 inputs and outputs, and its output
+is checked against PyTorch's in float32.
+
+The peer has `cudnn.benchmark` on, and an input that is already in its precision and channels-last.
+torch.compile has freezing, and eager has batch norm folded. Attention gets no mask, and the kernel
+that is fastest at its length. All run under a CUDA graph. Every program is compiled in a process of
+its own, and then timed alone.
 """
 
 import argparse
-import copy
 import fcntl
+import json
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gpu_tools as tools
 import torch
-import torchvision
 from torch.fx.experimental.optimization import fuse
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch_networks import NETWORKS, OTHERS, TABLE, Network
 
 import accc
-from accc.tools.reference import reference
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-import networks
 
 TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
-NETWORKS = {
-    "resnet18": lambda: networks.resnet(18),
-    "resnet50": lambda: networks.resnet(50),
-    "mobilenet_v2": networks.mobilenet_v2,
-}
+# Up to this length PyTorch's flash kernel is faster than cuDNN's.
+SHORT = 128
+Figures = dict[str, Any]
 
 
-def compiled_peer(module: Any, x: Any, take_gpu: Any) -> Any:
-    """The first call, in which cuDNN and Triton time their kernels, has the GPU to itself."""
+def network_of(name: str) -> Network:
+    name, _, batch = name.partition(":")
+    network = NETWORKS[name]
+    return replace(network, shape=(int(batch), *network.shape[1:])) if batch else network
+
+
+def ours(name: str, options: argparse.Namespace, take_gpu: Callable[[], None]) -> Figures:
+    network = network_of(name)
+    module, settings = network.module(), {"precision": options.precision, "arch": options.arch}
+    with tempfile.TemporaryDirectory() as folder:
+        network.export(module, model := Path(folder, "model.onnx"))
+        start = time.perf_counter()
+        program = accc.compile(model, Path(folder, "out"), "cuda", settings)
+        compiling = time.perf_counter() - start
+        x, session = network.input().cuda(), accc.runtime.load(program.path)
+    tools.allow_tf32(False)
+    error = tools.relative_error(session.run(None, {"x": x})[0], module.cuda()(x).double())
+    take_gpu()
+    figures = {"us": tools.microseconds(lambda: session.run(None, {"x": x}), 1, 31)}
+    if options.layers:
+        layers = zip(program.report["layers"], session._added_seconds(), strict=True)
+        text = json.dumps([{**layer, "measured": seconds} for layer, seconds in layers])
+        (options.layers / f"{name.replace(':', '_')}.json").write_text(text)
+    return {**figures, "seconds": compiling, "error": error}
+
+
+def without_mask() -> str:
+    """Under torch.compile, transformers would build a mask, which takes a slower kernel."""
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    AttentionInterface.register("unmasked", sdpa_attention_forward)  # and no maker of masks
+    return "unmasked"
+
+
+def theirs(name: str, options: argparse.Namespace, take_gpu: Callable[[], None]) -> Figures:
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
 
+    torch.backends.cudnn.benchmark = config.freezing = True
+    tools.allow_tf32(options.precision == "tf32")
+    dtype = getattr(torch, "float32" if options.precision == "tf32" else options.precision)
+    network = network_of(name)
+    tokens = len(network.shape) == 2
+    module = network.module(attention=without_mask() if tokens else "sdpa")
+    module = (fuse(module) if options.peer == "eager" else module).cuda().to(dtype)
+    x = network.input().cuda() if tokens else network.input().to("cuda", dtype)
+    if x.dim() == 4:
+        module, x = (each.to(memory_format=torch.channels_last) for each in (module, x))
+
     def backend(graph: Any, inputs: Any) -> Any:
-        function = compile_fx(graph, inputs)
-        take_gpu()
+        """The first call, in which cuDNN and Triton time their kernels, has the GPU to itself."""
+        tuning = options.peer == "max-autotune"
+        if tuning:
+            take_gpu()
+        patches = torch._inductor.list_mode_options("max-autotune-no-cudagraphs") if tuning else {}
+        function = compile_fx(graph, inputs, config_patches=patches)
+        if not tuning:
+            take_gpu()
         return function
 
-    config.freezing = True
-    peer = torch.compile(module, backend=backend, fullgraph=True)
-    peer(x)
-    return peer
+    order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
+    order = order[::-1] if tokens and network.shape[1] <= SHORT else order
+    with sdpa_kernel([*order, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH], set_priority=True):
+        if options.peer == "eager":
+            take_gpu()
+        else:
+            module = torch.compile(module, backend=backend, fullgraph=True)
+        return {"us": tools.microseconds(lambda: module(x), 1, 31)}
 
 
-@torch.no_grad()
-def compare(name: str, batch: int, precision: str, eager: bool, compiled: Any) -> list[Any]:
-    torch.backends.cudnn.benchmark = True
-    tools.allow_tf32(precision == "tf32")
-    dtype = getattr(torch, "float32" if precision == "tf32" else precision)
-    model, x = NETWORKS[name](), torch.randn(batch, 3, 224, 224)
-    expected = torch.from_numpy(reference(model, {"image": x[:2].numpy()}, ["logits"])[0]).cuda()
-    module, x = fuse(getattr(torchvision.models, name)().eval()).cuda(), x.cuda()
-    peers = [
-        (copy.deepcopy(module).to(dtype, memory_format=layout), x.to(dtype, memory_format=layout))
-        for layout in (torch.contiguous_format, torch.channels_last)
-    ]
-    with tempfile.TemporaryDirectory() as folder, tools.LOCK.open("a") as lock:
-        start = time.perf_counter()
-        accc.compile(model, folder, "cuda", {"precision": precision}, {"image": x.shape})
-        compiling = time.perf_counter() - start
+def alone(job: Callable[..., Figures], name: str, options: Any, compiled: Any) -> Figures:
+    """Run a job, which takes the GPU once every job has compiled."""
+    waited = False
+    with tools.LOCK.open("a") as lock, torch.no_grad():
 
         def take_gpu() -> None:
+            nonlocal waited
+            waited = True
             compiled.wait(timeout=900)
             fcntl.flock(lock, fcntl.LOCK_EX)
 
-        if eager:
-            take_gpu()
-        else:
-            peers = [(compiled_peer(*peers[1], take_gpu), peers[1][1])]
-        peer = min(tools.microseconds(lambda f=f, y=y: f(y), 1, 31) for f, y in peers)
-        session = accc.runtime.load(folder)
-        error = tools.relative_error(session.run(None, {"image": x})[0][:2], expected.double())
-        ours = tools.microseconds(lambda: session.run(None, {"image": x}), 1, 31)
-        fcntl.flock(lock, fcntl.LOCK_UN)
-    print(name, batch, precision, ours, peer, error, file=sys.stderr, flush=True)
-    return [name, batch, precision, ours, peer, peer / ours, compiling, error]
+        try:
+            figures = job(name, options, take_gpu)
+        finally:
+            if not waited:  # one that fails must not leave the others waiting
+                compiled.wait(timeout=900)
+    print(name, job.__name__, figures, file=sys.stderr, flush=True)
+    return figures
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 64])
-    parser.add_argument("--precisions", nargs="+", choices=TOLERANCES, default=["float16"])
-    parser.add_argument("--eager", action="store_true", help="time eager PyTorch instead")
-    arguments = parser.parse_args()
-    jobs = [
-        (n, b, p)
-        for n in arguments.networks
-        for p in arguments.precisions
-        for b in arguments.batches
-    ]
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        barrier = manager.Barrier(len(jobs))
-        futures = [pool.submit(compare, *job, arguments.eager, barrier) for job in jobs]
-        for future in futures:  # one that fails must not leave the others waiting
-            future.add_done_callback(lambda done: done.exception() and barrier.abort())
-        rows = [future.result() for future in futures]
+    parser.add_argument("names", nargs="*", default=["table"], metavar="NAME[:BATCH]")
+    parser.add_argument("--precision", choices=TOLERANCES, default="float16")
+    parser.add_argument("--peer", choices=["default", "max-autotune", "eager"], default="default")
+    parser.add_argument("--arch", default="sm_90a")
+    parser.add_argument("--layers", type=Path, help="a folder for each kernel's time, as JSON")
+    options = parser.parse_args()
+    sets = {"table": TABLE, "others": OTHERS}
+    names = [name for each in options.names for name in sets.get(each, [each])]
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    context, rows, failed = multiprocessing.get_context("spawn"), [], False
+    with context.Manager() as manager, ProcessPoolExecutor(2 * len(names), context) as pool:
+        barrier = manager.Barrier(2 * len(names))
+        jobs = [[pool.submit(alone, f, x, options, barrier) for f in (ours, theirs)] for x in names]
+        for name, futures in zip(names, jobs, strict=True):
+            if error := next(filter(None, (x.exception() for x in futures)), None):
+                print(f"{name} failed: {error!r:.600}", file=sys.stderr)
+                failed = True
+                continue
+            own, peer = (x.result() for x in futures)
+            shape = " x ".join(map(str, network_of(name).shape))
+            times = own["us"], peer["us"], peer["us"] / own["us"]
+            rows.append([name, shape, *times, own["seconds"], own["error"]])
     print(tools.machine(), "\n")
-    peer = "Eager, us" if arguments.eager else "torch.compile, us"
-    head = ["Network", "Batch", "Precision", "accc, us", peer, "Speed-up", "Compile, s", "Error"]
-    tools.table(head, rows)
-    return 0 if all(row[-1] <= TOLERANCES[row[2]] for row in rows) else 1
+    mean = ["Geometric mean", *[""] * 3, statistics.geometric_mean(x[4] for x in rows), "", ""]
+    head = ["Network", "Input", "accc, us", "Peer, us", "Speed-up", "Compile, s", "Error"]
+    tools.table(head, [*rows, mean])
+    return int(failed or not all(row[-1] <= TOLERANCES[options.precision] for row in rows))
 
 
 if __name__ == "__main__":

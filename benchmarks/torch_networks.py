@@ -79,7 +79,7 @@ def _timm(name: str, batch: int, size: int = 224) -> Network:
     def build(options: dict[str, Any]) -> torch.nn.Module:
         import timm
 
-        timm.layers.set_fused_attn(options["attn_implementation"] == "sdpa")
+        timm.layers.set_fused_attn(options["attn_implementation"] != "eager")
         layers = options.get("num_hidden_layers") if name.startswith(("vit", "deit")) else None
         return timm.create_model(name, **({"depth": layers} if layers else {}))
 
@@ -140,6 +140,7 @@ OTHERS = {
     "gpt_neox": _transformer("gpt_neox", (2, 2048), **_decoder(768, 3072, 12, 12)),
 }
 NETWORKS = TABLE | OTHERS
+NETWORKS |= {name: _torchvision(name, 64) for name in ("resnet18", "mobilenet_v2")}
 
 
 def main() -> None:
