@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from layers import pruned
+from layers import Attention, pruned
 from networks import Graph
 from support import normal
 
@@ -40,6 +40,7 @@ CUDA = {
     "hopper": (network(), HALF),
     "persistent": (network((64, 64, 28, 28)), {"arch": "sm_90a"}),
     "rows": (rows(), HALF),
+    "attention": (Attention(20, 8, 400, 32, causal=True).model("float16"), HALF),
     "staged": (network(), HALF | {"arch": "sm_80"}),
     "tiled": (network(zeros=0.9), {"sparse": "tiled", "arch": "sm_90a"}),
     "few rows": (network((2, 256, 1, 1), 64, 0.9, 1), {"sparse": "tiled", "arch": "sm_90a"}),
