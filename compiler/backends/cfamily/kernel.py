@@ -25,7 +25,6 @@ VECTOR_BYTES = 16
 FAULT = "fault"
 # Offsets are 32-bit, and ragged tiles reach a little past a tensor's end before they are masked.
 _MAX_ELEMENTS = (1 << 31) - (1 << 24)
-_MAX_REGISTER_ELEMENTS = 1024
 _MAX_UNROLLED = 256
 
 
@@ -48,6 +47,7 @@ class KernelPrinter(ABC):
 
     BLOCK_ID: str
     THREAD_ID: str
+    MAX_REGISTER_ELEMENTS = 1024
 
     def __init__(self, nest: lt.NestOp) -> None:
         self.nest, self.out = nest, Writer()
@@ -118,7 +118,7 @@ class KernelPrinter(ABC):
                 self.loop(op)
             case lt.BufferOp() if op.level.data == "registers" and op.over and self.in_thread:
                 array = self.declare(op)
-                if (count := prod(array.shape)) > _MAX_REGISTER_ELEMENTS:
+                if (count := prod(array.shape)) > self.MAX_REGISTER_ELEMENTS:
                     raise self.refuse(f"{count} elements do not fit a thread; use smaller steps")
                 self.out.line(self.declare_registers(format_of(op.result), array.name, count))
             case lt.AccumulateOp() if self.in_thread:

@@ -41,6 +41,8 @@ class OpenclKernel(VectorPrinter):
 
     BLOCK_ID = "get_group_id(0)"
     THREAD_ID = "get_local_id(0)"
+    # What does not fit the registers is private memory, which on a CPU is the stack.
+    MAX_REGISTER_ELEMENTS = 8192
 
     def __init__(self, nest: lt.NestOp) -> None:
         super().__init__(nest)

@@ -11,10 +11,13 @@ from accc.backends.opencl.emit import emit
 from accc.passes.looptree.assign_layouts import AssignLayoutsPass
 from accc.passes.looptree.configure import Tunable
 from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
+from accc.passes.nn.attention.decoding import ExpandDecodingPass
+from accc.passes.nn.attention.recognise import RecogniseAttentionPass
 from accc.passes.nn.decompose import DecomposePass
 from accc.passes.nn.fuse import FusePass
 from accc.passes.nn.index_slices import IndexSlicesPass
 from accc.passes.nn.split_sums import SplitSumsPass
+from accc.passes.opencl.attention import LEAST_QUERIES
 from accc.passes.opencl.tile_opencl import TileOpenclPass
 from accc.runtime.errors import UnavailableError
 from accc.runtime.opencl.device import find_device, kind_of
@@ -26,7 +29,7 @@ from accc.targets.resources import Level, Resources
 _log = logging.getLogger("accc")
 
 _RESOURCES = Resources(
-    (Level("registers"), Level("shared")), ("sequential", "unrolled", "grid", "thread")
+    (Level("registers"), Level("shared")), ("sequential", "unrolled", "grid", "thread"), masks=True
 )
 
 
@@ -35,7 +38,14 @@ def pipeline(target: Target[OpenclSettings], options: Options) -> Pipeline:
     device = replace(device, max_threads=min(device.max_threads, target.settings.max_threads))
     tile = TileOpenclPass(**asdict(device))
     stages: dict[str, list[ModulePass]] = {
-        "fused": [DecomposePass(), SplitSumsPass(), IndexSlicesPass(), FusePass()],
+        "fused": [
+            RecogniseAttentionPass(),
+            ExpandDecodingPass(LEAST_QUERIES),
+            DecomposePass(keep=("attention",)),
+            SplitSumsPass(),
+            IndexSlicesPass(),
+            FusePass(),
+        ],
         "untiled": [NnToLooptreePass(), AssignLayoutsPass()],
         "looptree": [tile],
     }

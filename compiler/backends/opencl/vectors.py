@@ -21,7 +21,7 @@ from accc.targets.opencl.device import VECTOR_FORMATS, VECTOR_WIDTHS
 # The float32 functions that mean the same, and are spelled the same, on vectors.
 _LANEWISE = frozenset(
     ("literal", "add", "sub", "mul", "div", "neg", "min", "max", "abs", "sqrt", "exp", "log")
-) | frozenset(("tanh", "erf", "floor", "ceil", "round"))
+) | frozenset(("exp2", "tanh", "erf", "floor", "ceil", "round"))
 # A row of this many scalars is left as a loop, which compilers vectorise. Unrolled, it takes them
 # many seconds.
 _ROLLED_ELEMENTS = 16
@@ -41,6 +41,18 @@ class VectorPrinter(KernelPrinter):
         self._along = nest.dims.data[-1][0] if nest.dims.data else ""
         self.local_arrays: set[str] = set()
         self._reduction_counters: list[str] = []
+        self._guarded = set(nest.reduced)
+
+    @contextmanager
+    def iteration(self, loop: lt.ForOp, counter: Index, guarded: bool = True) -> Iterator[None]:
+        """A work-item's own ragged loop would run past the registers that it has declared."""
+        outer, dim = self._guarded, loop.dim.data
+        size = self.spans[dim].size
+        if self.in_thread and size % min(loop.step.data, size):
+            self._guarded = outer | {dim}
+        with super().iteration(loop, counter, guarded):
+            yield
+        self._guarded = outer
 
     def counter(self, hint: str, count: int) -> Index:
         counter = super().counter(hint, count)
@@ -77,7 +89,10 @@ class VectorPrinter(KernelPrinter):
         """How many elements of `target` an op on `tiles` can take at a time."""
         fits = self._along in lt.tile_op(target).used_dims and format_of(target) in VECTOR_FORMATS
         plain = not any(isinstance(x.owner, lt.ViewOp) and x.owner.lookups for x in tiles)
-        return self.lanes if fits and plain and not self.spans[self._along].size % self.lanes else 1
+        whole = fits and self._along not in self._guarded
+        return (
+            self.lanes if whole and plain and not self.spans[self._along].size % self.lanes else 1
+        )
 
     @contextmanager
     def _whole_tile(self, dims: Sequence[str], lanes: int) -> Iterator[Point]:
@@ -90,8 +105,8 @@ class VectorPrinter(KernelPrinter):
                 rolled = dim == self._along and lanes == 1 and count >= _ROLLED_ELEMENTS
                 counter = scope.enter_context(self.repeat(dim, count, unrolled=not rolled))
                 point[dim] += counter * step
-            reduced = [dim for dim in dims if dim in self.nest.reduced]
-            scope.enter_context(self.guard(self.within(point, reduced)))
+            guarded = [dim for dim in dims if dim in self._guarded]
+            scope.enter_context(self.guard(self.within(point, guarded)))
             yield point
 
     def _lane(self, point: Point, lane: Index | int) -> Point:
@@ -244,6 +259,8 @@ class VectorPrinter(KernelPrinter):
         if not all(map(self._in_registers, op.operands)):
             return super()._leaf(op)
         format, lanes = format_of(op.target), self._width(op.target, op.operands)
+        if isinstance(op, lt.MaskOp):
+            return self._mask(op, lanes)
         body = to_body(op.body) if isinstance(op, lt.MapOp) else None
         if body and not _is_lanewise(body):
             lanes = 1
@@ -262,6 +279,29 @@ class VectorPrinter(KernelPrinter):
                     product = scalars.call("mul", format, inputs, format)
                     value = scalars.call("add", format, [total, product], format)
             self._write(op.target, point, lanes, value)
+
+    def _mask(self, op: lt.MaskOp, lanes: int) -> None:
+        """Only a tile that the border of a condition may cross is looked at."""
+        conditions, format = op.conditions.data, format_of(op.target)
+        linear = all(x.is_linear for x in conditions)
+        lanes = lanes if linear and format == "float32" else 1
+        inside = [self.largest(x * -1) - 1 for x in conditions] if linear else []
+        whole = condition(unproven(inside, self.extents), self.extents) if linear else "false"
+        with (
+            self.out.block(f"if (!({whole}))"),
+            self._whole_tile(self.used([op.target]), lanes) as point,
+        ):
+            value = self._read(op.target, point, lanes, format)
+            if lanes == 1:
+                return self._write(op.target, point, 1, self.masked(op, point, value))
+            steps = f"(int32x{lanes})({', '.join(map(str, range(lanes)))})"
+            tests = (
+                f"({steps} * {x.coefficient(self._along)} + "
+                f"({self.spell(x.substitute(point, self.extents))}) >= 0)"
+                for x in conditions
+            )
+            fill = f"({format}x{lanes})({scalars.literal(op.fill.data, format)})"
+            self._write(op.target, point, lanes, f"{' & '.join(tests)} ? {value} : {fill}")
 
     def _compute(self, body: Body, inputs: Sequence[str], lanes: int) -> str:
         if lanes == 1:

@@ -93,6 +93,11 @@ class OnlineSoftmax:
             return call("exp2", x)
         return call("exp2", x * _LOG2_E) if self._base_two else call("exp", x)
 
+    def product(self, queries: SSAValue, keys: SSAValue, unit: str | None) -> SSAValue:
+        scores = self.filled("scores", 0, "j")
+        self._b.add(lt.ContractOp.make(inputs=[queries, keys], target=scores, unit=unit))
+        return scores
+
     def weights(
         self,
         queries: SSAValue,
@@ -106,8 +111,7 @@ class OnlineSoftmax:
         def scaled(x: Scalar) -> Scalar:
             return x * scale if scale else x
 
-        scores = self.filled("scores", 0, "j")
-        b.add(lt.ContractOp.make(inputs=[queries, keys], target=scores, unit=unit))
+        scores = self.product(queries, keys, unit)
         if not scale and not self._softmax.scores.is_identity:
             self._apply(self._softmax.scores, [scores, *operands], scores)
         if self._softmax.conditions:

@@ -1,7 +1,12 @@
 """`nn.attention` as two matrix products around a softmax."""
 
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import accumulate, pairwise
+
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from accc.dialects import nn, program
@@ -13,8 +18,10 @@ from accc.runtime.formats import parse_number, working_format
 from accc.runtime.scalar import Body
 
 
-def expand_all(module: ModuleOp, weights: Weights) -> None:
-    found = [op for op in module.walk() if isinstance(op, nn.AttentionOp)]
+def expand_all(
+    module: ModuleOp, weights: Weights, chosen: Callable[[nn.AttentionOp], bool] = lambda _: True
+) -> None:
+    found = [op for op in module.walk() if isinstance(op, nn.AttentionOp) and chosen(op)]
     for op in found:
         b = NnBuilder(InsertPoint.before(op), weights)
         b.location = op.location
@@ -34,8 +41,17 @@ def expand(op: nn.AttentionOp, b: NnBuilder) -> Value:
             return x
         return b.reshape(x, (batch, min(count, groups), max(count // groups, 1), *rest))
 
-    keys = grouped(_transposed(b, b.known(op.keys)))
-    scores = b.matmul(grouped(b.known(op.queries)), keys, working_format(own))
+    def product(left: Value, right: Value, format: str | None) -> Value:
+        """With one query, a group's heads are the rows, so that a key is read once for all."""
+        *batch, rows, depth = shape(left)
+        if rows > 1 or groups == heads:
+            return b.matmul(left, right, format)
+        stacked = b.reshape(left, (*batch[:-1], 1, batch[-1], depth))
+        return b.reshape(b.matmul(stacked, right, format), (*batch, 1, shape(right)[-1]))
+
+    queries, wide = grouped(b.known(op.queries)), working_format(own)
+    keys = (grouped(_transposed(b, part)) for part in _parts(b, op, op.keys))
+    scores = b.concat([product(queries, part, wide) for part in keys], len(shape(queries)) - 1)
     if (scale := parse_number(op.scale.data)) != 1:
         scores = b.apply("mul", scores, scale)
     if body := op.scalar_body:
@@ -48,7 +64,22 @@ def expand(op: nn.AttentionOp, b: NnBuilder) -> Value:
     shares = b.cast(b.softmax(scores, len(shape(scores)) - 1), own)
     if op.empty.data == "zero":
         shares = b.compute(lambda x: select(x.equals(x), x, 0), shares)
-    return b.reshape(b.matmul(shares, grouped(b.known(op.values))), shape_of(op.result))
+    values, axis = _parts(b, op, op.values), len(shape(shares)) - 1
+    ends = pairwise(accumulate((shape(part)[2] for part in values), initial=0))
+    sums = [
+        product(b.along(shares, axis, range(*end)), grouped(part), wide if values[1:] else None)
+        for part, end in zip(values, ends, strict=True)
+    ]
+    return b.reshape(b.cast(reduce(partial(b.apply, "add"), sums), own), shape_of(op.result))
+
+
+def _parts(b: NnBuilder, op: nn.AttentionOp, x: SSAValue) -> Sequence[Value]:
+    """What keys or values are joined from, if joining the scores instead moves less."""
+    joined, (_, heads, rows, _), (_, groups, _, width) = x.owner, op.scores_shape, shape_of(x)
+    smaller = heads * rows < groups * width and x.get_user_of_unique_use() is op
+    if smaller and isinstance(joined, nn.ConcatOp) and joined.axis.data == 2:
+        return [b.known(part) for part in joined.inputs]
+    return [b.known(x)]
 
 
 def _transposed(b: NnBuilder, keys: Value) -> Value:

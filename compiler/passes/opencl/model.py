@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from accc.dialects import program
 from accc.dialects.looptree.config import is_weight
 from accc.dialects.looptree.operator import Access, Operator
 from accc.passes.opencl.nests import packs_second_input
@@ -236,3 +237,10 @@ def plain_seconds(operator: Operator, device: Device) -> float:
     work = prod(operator.extents.values()) / (1 if device.is_cpu else WARP)
     cycles = max(work, traffic_bytes(operator) / _BYTES_PER_CYCLE[device.kind]) / device.units
     return (cycles + _LAUNCH_CYCLES[device.kind]) / _HERTZ[device.kind]
+
+
+def attention_seconds(operator: Operator, device: Device) -> float:
+    """A multiply-add on a vector, or for a warp, in each cycle."""
+    macs = program.note(operator, program.MACS) or prod(operator.extents.values())
+    cycles = macs / (device.lanes if device.is_cpu else WARP) / device.units
+    return float(cycles + _LAUNCH_CYCLES[device.kind]) / _HERTZ[device.kind]

@@ -16,7 +16,7 @@ from accc.dialects.looptree.config import config_of, task_key
 from accc.dialects.looptree.operator import Operator, read_operator
 from accc.dialects.weights import weights_of
 from accc.passes.looptree.thread_tiling import on_threads
-from accc.passes.opencl import model, nests, space, winograd
+from accc.passes.opencl import attention, model, nests, space, winograd
 from accc.passes.opencl.nests import Config
 from accc.passes.opencl.operands import Operands
 from accc.passes.opencl.problem import Problem, pose
@@ -84,6 +84,8 @@ class TileOpenclPass(ModulePass):
     def _tile(
         self, operator: Operator, config: Config | None, operands: Operands, why: str = ""
     ) -> lt.NestOp:
+        if operator.softmax:
+            return self._attention(operator, config)
         device, problem = self.device, pose(operator) if config else _worthwhile(operator)
         if problem and not config and (configs := space.pruned_space(problem, device)[0]):
             config = Config(**configs[0])
@@ -108,6 +110,15 @@ class TileOpenclPass(ModulePass):
         nest.attributes[MODELLED] = program.to_attribute(notes)
         return nest
 
+    def _attention(self, operator: Operator, config: Config | None) -> lt.NestOp:
+        if config:
+            raise ValueError("attention has no parameters; remove its accc.config")
+        nest = attention.build(operator, self.device)
+        seconds = model.attention_seconds(operator, self.device)
+        notes = {"reason": "an online softmax", "nanoseconds": round(seconds * 1e9)}
+        nest.attributes[MODELLED] = program.to_attribute(notes)
+        return nest
+
     def _by_winograd(self, problem: Problem, config: Config, operands: Operands) -> lt.NestOp:
         steps = winograd.Winograd.of(problem)
         if steps is None or (weights := operands.values_of(problem.operator.inputs[1])) is None:
@@ -124,4 +135,5 @@ class TileOpenclPass(ModulePass):
 
 
 def _worthwhile(operator: Operator) -> Problem | None:
-    return pose(operator) if prod(operator.extents.values()) >= _WORTH_TILING else None
+    large = prod(operator.extents.values()) >= _WORTH_TILING
+    return pose(operator) if large and not operator.softmax else None
