@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from xdsl.ir import Block, Operation, SSAValue
 
 from accc.dialects import accel, nn
+from accc.dialects import looptree as lt
 from accc.dialects.attributes import bytes_of
 from accc.scheduling import arena
 
 
 def storage_of(tensor: SSAValue) -> SSAValue:
-    """The tensor whose bytes this one shares: a reshape moves nothing."""
+    """The tensor whose bytes this one shares: neither a reshape nor a join moves anything."""
     while isinstance(tensor.owner, nn.ReshapeOp):
         tensor = tensor.owner.input
+    while join := lt.join_of(tensor):
+        tensor = join.result
     return tensor
 
 
@@ -37,8 +40,9 @@ class Arena:
                 if tensor in spans:
                     spans[tensor][1] = max(spans[tensor][1], step)
             for result in op.results if with_weights or not isinstance(op, nn.WeightOp) else ():
-                if storage_of(result) is result and accel.resident_address(result) is None:
-                    spans[result] = [0, len(ops)] if isinstance(op, nn.WeightOp) else [step, step]
+                if not isinstance(op, nn.ReshapeOp) and accel.resident_address(result) is None:
+                    span = [0, len(ops)] if isinstance(op, nn.WeightOp) else [step, step]
+                    spans.setdefault(storage_of(result), span)
         blocks: dict[SSAValue | Operation, arena.Block] = {
             tensor: arena.Block(bytes_of(tensor), *span) for tensor, span in spans.items()
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
 from xdsl.ir import SSAValue
@@ -25,6 +26,9 @@ def interpret(module: ModuleOp, weights: Weights, inputs: Sequence[Array]) -> li
                 values[op.result] = op.to_host()(*(values[x] for x in op.operands))
             case lt.NestOp():
                 values.update(zip(op.outputs, run_nest(op, values), strict=True))
+            case lt.JoinOp():  # a nest leaves zeros where it writes nothing
+                bits = np.bitwise_or.reduce([values[x].view(np.uint8) for x in op.parts])
+                values[op.result] = bits.view(values[op.parts[0]].dtype)
             case accel.MoveOp():
                 values[op.result] = values[op.source]
             case ReturnOp():

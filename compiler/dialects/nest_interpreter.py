@@ -58,8 +58,10 @@ def run_nest(nest: lt.NestOp, tensors: Mapping[SSAValue, Array]) -> list[Array]:
         for _ in interpreter.block(nest.body.block, scope):
             if seen == (seen := interpreter.progress):
                 raise SimulationError("the tasks are deadlocked")
-        if not all(written.all() for _, written in interpreter.results):
-            raise SimulationError("part of a result is never written")
+        for result, (_, written) in zip(nest.outputs, interpreter.results, strict=True):
+            part = (lt.join_of(result) and lt.written_part(result)) or lt.Part(1, 0, 1)
+            if not written.reshape(-1, part.period)[:, part.start : part.stop].all():
+                raise SimulationError("part of a result is never written")
     except SimulationError as error:
         raise SimulationError(f"in {program.describe(nest)}: {error}") from None
     return [data for data, _ in interpreter.results]

@@ -92,6 +92,8 @@ class CudaSession(Session):
             ).atexit = False
             self._kernels += map(Kernel, plan["kernels"], cubins)
             self._stream = cupy.cuda.Stream(non_blocking=True)
+            # `--tune` compares whole results, also of a kernel that writes only a part of its own.
+            cupy.cuda.runtime.memsetAsync(self._arena.ptr, 0, self._arena.size, self._stream.ptr)
             for handle, weight in artifact.weights().items():
                 self._upload(plan["weights"][handle], weight)
             self._graph = captured(self._stream, lambda: self._launch_own(plan["launches"]))
@@ -185,7 +187,8 @@ class CudaSession(Session):
                 result = np.empty(count, numpy_type(format))
                 self._copy(result.ctypes.data, self._address(tensor), result.nbytes, self._stream)
                 self._stream.synchronize()
-                watch(layer, result)
+                period, start, stop = launch.get("part", (1, 0, 1))
+                watch(layer, result.reshape(-1, period)[:, start:stop].ravel())
 
     def _raise_fault(self, when: str = "") -> None:
         if self._faults.any():

@@ -19,6 +19,7 @@ from accc.dialects.nn.scalar import to_body
 from accc.runtime.errors import Error
 from accc.runtime.formats import width
 from accc.runtime.integers import ceil_div
+from accc.runtime.scalar import Body
 
 VECTOR_BYTES = 16
 # The last parameter of a kernel that checks indices: a word that it sets if one is out of range.
@@ -371,7 +372,7 @@ class KernelPrinter(ABC):
             target = self.place(self.element(op.target, point))
             inputs = [self.load(self.element(tile, point)) for tile in op.inputs]
             if isinstance(op, lt.MapOp):
-                lines, value = scalars.statements(to_body(op.body), inputs)
+                lines, value = self.statements(to_body(op.body), inputs)
                 for line in lines:
                     self.out.line(line)
             elif isinstance(op, lt.MaskOp):
@@ -387,6 +388,9 @@ class KernelPrinter(ABC):
                     product = scalars.call("mul", result, inputs, result)
                     value = scalars.call("add", result, [target, product], result)
             self.out.line(f"{target} = {value};")
+
+    def statements(self, body: Body, arguments: Sequence[str]) -> tuple[list[str], str]:
+        return scalars.statements(body, arguments)
 
     def masked(self, op: lt.MaskOp, point: Point, value: str) -> str:
         bounds = [x.substitute(point, self.extents) * -1 - 1 for x in op.conditions.data]

@@ -1,7 +1,7 @@
 """Spells number formats, constants, indices and scalar bodies in C."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from accc.dialects.index import Division, Extents, Index
 from accc.runtime.formats import FLOATS, identity, parse_number, width, working_format
@@ -87,15 +87,23 @@ def _shift(function: str, format: str, value: str, count: str) -> str:
     return f"({type_name(format)})({valid} ? {value} >> {count} : {spent})"
 
 
-def statements(body: Body, arguments: Sequence[str]) -> tuple[list[str], str]:
-    """The declarations that compute a body, and the name of its result."""
+def statements(
+    body: Body, arguments: Sequence[str], functions: Mapping[int, str] | None = None
+) -> tuple[list[str], str]:
+    """The declarations that compute a body, and the name of its result.
+
+    `functions` names what to call instead for some steps, by their numbers.
+    """
     names, lines, formats = list(arguments), [], body.formats
     for number, step in enumerate(body.steps):
         if step.function == "literal":
             names.append(literal(step.literal, step.format))
             continue
         operands = [names[i] for i in step.operands]
-        value = call(step.function, formats[step.operands[-1]], operands, step.format)
+        if functions and number in functions:
+            value = f"{functions[number]}({', '.join(operands)})"
+        else:
+            value = call(step.function, formats[step.operands[-1]], operands, step.format)
         names.append(f"value_{number}")
         lines.append(f"const {type_name(step.format)} {names[-1]} = {value};")
     return lines, names[-1]

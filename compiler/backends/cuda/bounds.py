@@ -45,8 +45,8 @@ def describe(nest: lt.NestOp, kernel: Printed, settings: CudaSettings) -> dict[s
 
 
 def _needed(nest: lt.NestOp, tensor: SSAValue) -> int:
-    """A tensor's bytes, or fewer where the nest has too few points to read it all."""
-    views = [view for view in nest.views if view.source is tensor]
+    """A tensor's bytes, or fewer where the nest has too few points to reach it all."""
+    views = [op for op in nest.body.ops if isinstance(op, lt.WindowOp) and op.tensor is tensor]
     points = sum(prod(nest.extents[dim] for dim in view.used_dims) for view in views)
     return min(points * width(format_of(tensor)), bytes_of(tensor)) if views else bytes_of(tensor)
 

@@ -56,7 +56,7 @@ def emit(module: ModuleOp, target: Target[CudaSettings], weights: Weights) -> Em
     launches: list[dict[str, Any]] = []
     faults: list[str] = []
     for op in block.ops:
-        if isinstance(op, nn.WeightOp | nn.ReshapeOp | ReturnOp):
+        if isinstance(op, nn.WeightOp | nn.ReshapeOp | lt.JoinOp | ReturnOp):
             continue
         if not isinstance(op, lt.NestOp) or not all(map(memory.has, op.tensors)):
             raise Error(f"in {program.describe(op)}: this {op.name} cannot run on a GPU")
@@ -75,6 +75,8 @@ def emit(module: ModuleOp, target: Target[CudaSettings], weights: Weights) -> Em
                 "result": (memory.number(result), prod(shape_of(result)), format_of(result)),
             }
         )
+        if lt.join_of(result):
+            launches[-1]["part"] = lt.written_part(result)
         if error := index_check(op):
             launches[-1]["fault"] = len(faults)
             faults.append(error)

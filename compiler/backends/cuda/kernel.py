@@ -12,6 +12,7 @@ from accc.backends.cfamily import scalars
 from accc.backends.cfamily.addressing import LANE, Element, Point, condition, unproven
 from accc.backends.cfamily.kernel import FAULT, VECTOR_BYTES, KernelPrinter
 from accc.backends.cuda import races
+from accc.backends.cuda.approximations import approximations
 from accc.dialects import cuda
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
@@ -19,6 +20,7 @@ from accc.dialects.index import Index, flatten
 from accc.dialects.weights import Weights
 from accc.runtime.formats import Array, width
 from accc.runtime.integers import ceil_div
+from accc.runtime.scalar import Body
 from accc.targets.cuda.gpu import Gpu, team_size
 from accc.targets.cuda.shared import shape_of_buffer
 
@@ -148,6 +150,9 @@ class CudaKernel(KernelPrinter):
 
     def declare_registers(self, format: str, name: str, count: int) -> str:
         return f"alignas({VECTOR_BYTES}) {scalars.type_name(format)} {name}[{count}];"
+
+    def statements(self, body: Body, arguments: Sequence[str]) -> tuple[list[str], str]:
+        return scalars.statements(body, arguments, approximations(body))
 
     def address(self, tensor: SSAValue) -> str:
         """The name of a tensor's pointer, which thereby becomes an argument."""

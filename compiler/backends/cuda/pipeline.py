@@ -16,14 +16,18 @@ from accc.passes.cuda.plan_launch import PlanLaunchPass
 from accc.passes.cuda.specialise_warps import SpecialiseWarpsPass
 from accc.passes.cuda.tile_gpu import TileGpuPass
 from accc.passes.looptree.assign_layouts import AssignLayoutsPass
+from accc.passes.looptree.concatenate_in_place import ConcatenateInPlacePass
 from accc.passes.looptree.configure import ConfigurePass, Tunable
 from accc.passes.looptree.fold_transposes import FoldTransposesPass
+from accc.passes.looptree.fuse_epilogues import FuseEpiloguesPass
+from accc.passes.looptree.join_products import JoinProductsPass
 from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
 from accc.passes.nn.assign_formats import AssignFormatsPass
 from accc.passes.nn.attention.recognise import RecogniseAttentionPass
 from accc.passes.nn.decompose import DecomposePass
 from accc.passes.nn.fuse import FusePass
 from accc.passes.nn.index_slices import IndexSlicesPass
+from accc.passes.nn.share_concatenations import ShareConcatenationsPass
 from accc.passes.nn.split_sums import SplitSumsPass
 from accc.runtime import artifact
 from accc.runtime.cuda.nvrtc import compile_plan
@@ -57,6 +61,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
     )
     choose = ChooseSparsePass(settings.sparse, gpu.arch, gpu.multiprocessors, tf32)
     layouts: list[ModulePass] = [AssignLayoutsPass(), PackOperandsPass(gpu.has_wgmma)]
+    layouts += [ConcatenateInPlacePass(), JoinProductsPass()]
     configure = ConfigurePass(target, tuning, options.tune)
     measure = MeasureSparsityPass(choose, layouts, configure, settings.precision)
     stages: dict[str, list[ModulePass]] = {
@@ -65,6 +70,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
             DecomposePass(("attention",)),
             SplitSumsPass(_LONGEST_SUM),
             IndexSlicesPass(),
+            ShareConcatenationsPass(),
             FusePass(),
             rounding := AssignFormatsPass(format),
             FusePass(),
@@ -72,6 +78,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
         "untiled": [
             NnToLooptreePass(),
             FoldTransposesPass(),
+            FuseEpiloguesPass(),
             *[measure] * (settings.sparse == "auto"),
             choose,
             *layouts,

@@ -20,12 +20,14 @@ from accc.dialects.looptree.ops import (
     ContractOp,
     CopyOp,
     ForOp,
+    JoinOp,
     LeafOp,
     MapOp,
     MaskOp,
     NestedOp,
     NestOp,
     OutputOp,
+    Part,
     ReceiveOp,
     ReduceOp,
     SendOp,
@@ -35,8 +37,11 @@ from accc.dialects.looptree.ops import (
     ViewOp,
     WindowOp,
     YieldOp,
+    join_of,
+    part_of,
     reads_target,
     tile_op,
+    written_part,
 )
 
 __all__ = [
@@ -51,6 +56,7 @@ __all__ = [
     "ContractOp",
     "CopyOp",
     "ForOp",
+    "JoinOp",
     "LeafOp",
     "MapOp",
     "MaskOp",
@@ -59,6 +65,7 @@ __all__ = [
     "OutputOp",
     "ParetoSet",
     "ParetoSetsAttr",
+    "Part",
     "ReceiveOp",
     "ReduceOp",
     "SendOp",
@@ -69,14 +76,17 @@ __all__ = [
     "ViewOp",
     "WindowOp",
     "YieldOp",
+    "join_of",
+    "part_of",
     "reads_target",
     "tile_op",
+    "written_part",
 ]
 
 LOOPTREE = Dialect(
     "looptree",
     [
-        *(NestOp, ViewOp, OutputOp, BufferOp, ForOp, YieldOp, CopyOp, BarrierOp),
+        *(NestOp, JoinOp, ViewOp, OutputOp, BufferOp, ForOp, YieldOp, CopyOp, BarrierOp),
         *(AccumulateOp, ContractOp, ReduceOp, MapOp, MaskOp, AttendOp),
         *(ConcurrentOp, ChannelOp, SendOp, ReceiveOp),
     ],

@@ -1,10 +1,10 @@
 """Recognises the contractions that tensor cores can do as a matrix product."""
 
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 
-from accc.dialects.index import Index
 from accc.dialects.looptree.operator import MAC, Access, Operator
+from accc.dialects.looptree.views import is_contiguous, offset
 from accc.runtime.formats import width
 
 # Tensor-core operands are copied in pieces of this size, which must be contiguous and aligned.
@@ -29,6 +29,19 @@ def storage_order(operator: Operator) -> list[str]:
     """The parallel dimensions, from the slowest to the fastest in the output."""
     ordered = [dim for index in operator.output.indices for dim in sorted(index.variables)]
     return list(dict.fromkeys([*(d for d in operator.dims if d not in ordered), *ordered]))
+
+
+def fastest_dim(operator: Operator) -> str | None:
+    """The parallel dimension along which a nest would best write."""
+    if operator.function == MAC:  # along the columns, or the channels of a depthwise convolution
+        return next(
+            (d for d in reversed(list(operator.dims)) if d in operator.inputs[1].dims), None
+        )
+    largest = max(
+        operator.inputs + operator.epilogue_operands, key=lambda a: prod(a.shape), default=None
+    )
+    moving = [index.variables for index in largest.indices if index.terms] if largest else []
+    return min(moving[-1] & operator.dims.keys(), default=None) if moving else None
 
 
 def own_axis(access: Access, dim: str | None) -> int | None:
@@ -80,12 +93,8 @@ def matrix_roles(operator: Operator) -> Roles | None:
 
 def is_chunked(operator: Operator, access: Access, depth: str | None) -> bool:
     """Whether an input can be read in aligned chunks along `depth`."""
-    axis = own_axis(access, depth)
-    if axis is None or access.shape[axis] % chunk_elements(operator):
-        return False
-    return all(index == Index() for index in access.indices[axis + 1 :]) and (
-        prod(access.shape[axis + 1 :]) == 1
-    )
+    extents = operator.extents
+    return depth in extents and is_contiguous(access, str(depth), chunk_elements(operator), extents)
 
 
 def has_rows_last(access: Access, roles: Roles) -> bool:
@@ -93,3 +102,15 @@ def has_rows_last(access: Access, roles: Roles) -> bool:
     axis = own_axis(access, roles.depth)
     rest = access.indices[axis:] if axis is not None else ()
     return not (rest and roles.rows) or any(x.variables & {*roles.rows} for x in rest)
+
+
+def suits_attention(access: Access, dim: str, attention: Operator) -> bool:
+    """Whether fused attention can read or write a view whose rows run along `dim`."""
+    extents = attention.extents
+    run = gcd(chunk_elements(attention), extents[dim])
+    plain = access.fill is None and offset(access, extents).is_linear
+    return (
+        plain
+        and offset(access, extents).coefficient(dim) == 1
+        and is_contiguous(access, dim, run, extents)
+    )

@@ -94,6 +94,10 @@ class Operator:
     def accumulator(self) -> str:
         return self.body.arguments[0]
 
+    @property
+    def is_copy(self) -> bool:
+        return self.function is None and self.body.is_identity
+
     def map_accesses(self, change: Callable[[Access], Access]) -> "Operator":
         inputs, epilogue_operands = (
             tuple(map(change, self.inputs)),

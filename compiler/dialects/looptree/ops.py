@@ -8,8 +8,9 @@ current ranges, so a loop's step is the only place where a tile size is written.
 import re
 from abc import ABC
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from xdsl import irdl
 from xdsl.dialects.builtin import TensorType, UnitAttr
@@ -276,6 +277,78 @@ class OutputOp(WindowOp):
         super().verify_in(nest)
         require(not self.leaves_tensor(nest), "the output leaves its tensor")
         require(not self.used_dims & set(nest.reduced), "an output cannot use a reduced dimension")
+
+
+class Part(NamedTuple):
+    """The elements from `start` up to `stop` in every `period` of a tensor."""
+
+    period: int
+    start: int
+    stop: int
+
+
+def part_of(
+    shape: Sequence[int], indices: Sequence[Index], extents: Mapping[str, int]
+) -> Part | None:
+    """What a view covers, if it leaves out part of just one axis."""
+    short = [
+        Part(
+            prod(shape[axis:]), low * prod(shape[axis + 1 :]), (high + 1) * prod(shape[axis + 1 :])
+        )
+        for axis, (low, high) in enumerate(index.range(extents) for index in indices)
+        if high - low + 1 < shape[axis]
+    ]
+    return short[0] if len(short) == 1 else None
+
+
+@irdl.irdl_op_definition
+class JoinOp(ClauseOp):
+    """A concatenation that moves nothing. Its `parts` share its type and its storage.
+
+    Each is the result of another join, or of a nest that writes only a range of one axis. Together
+    they cover one such range, without overlap.
+    """
+
+    name = "looptree.join"
+    parts = irdl.var_operand_def(TensorType)
+    result = irdl.result_def(TensorType)
+    SYNTAX: ClassVar[str] = "$parts"
+
+    def verify_(self) -> None:
+        require(
+            {x.type for x in self.parts} == {self.result.type}, "the parts have the join's type"
+        )
+        for x in self.parts:
+            joins = [use for use in x.uses if isinstance(use.operation, JoinOp)]
+            require(len(joins) == 1, "a tensor can be a part of only one join")
+        found = sorted(filter(None, map(written_part, self.parts)))
+        require(
+            len(found) == len(self.parts)
+            and all((a.period, a.stop) == (b.period, b.start) for a, b in pairwise(found)),
+            "the parts of a join are results that lie end to end along one axis",
+        )
+        require(
+            join_of(self.result) or (found[0].start, found[-1].stop) == (0, found[0].period),
+            "the last join covers its whole tensor",
+        )
+
+
+def join_of(tensor: SSAValue) -> JoinOp | None:
+    return next((use.operation for use in tensor.uses if isinstance(use.operation, JoinOp)), None)
+
+
+def written_part(tensor: SSAValue) -> Part | None:
+    """What a nest or a join defines of its result. None if a nest writes all of it."""
+    found, pending = list[Part | None](), [tensor]
+    while pending:
+        x = pending.pop()
+        if isinstance(x.owner, JoinOp):
+            pending += x.owner.parts
+        elif isinstance(nest := x.owner, NestOp):
+            outputs = (op for op in nest.body.ops if isinstance(op, OutputOp) and op.tensor is x)
+            found += [part_of(op.shape.data, op.indices, nest.extents) for op in outputs]
+    parts = sorted(filter(None, found))
+    return parts[0]._replace(stop=parts[-1].stop) if parts and all(found) else None
 
 
 class StorageOp(TileOp, ABC):

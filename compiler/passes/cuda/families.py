@@ -6,7 +6,7 @@ from accc.dialects import looptree as lt
 from accc.dialects.looptree.contraction import is_chunked, matrix_roles
 from accc.dialects.looptree.operator import Operator
 from accc.dialects.program import note
-from accc.passes.cuda import attention, blocked, few_rows, hopper, staged, tiled, windows
+from accc.passes.cuda import attention, blocked, columns, few_rows, hopper, staged, tiled, windows
 from accc.passes.cuda.family import DRAM_BYTES_PER_CYCLE, Candidate, Config, soft_max
 from accc.passes.cuda.matrix import Sizes, as_matrix, moved_bytes
 from accc.passes.looptree.thread_tiling import on_threads
@@ -21,7 +21,8 @@ def candidates(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
     if operator.softmax:
         unit = staged.unit_for(operator.inputs[0].format, gpu, tf32)
         return sorted(attention.candidates(operator, unit, gpu), key=lambda x: x.cycles)
-    found = _products(operator, gpu, tf32) or list(windows.candidates(operator, gpu))
+    found = _products(operator, gpu, tf32) or list(columns.candidates(operator, gpu))
+    found = found or list(windows.candidates(operator, gpu))
     plain = Candidate({"kernel": "threads"}, plain_cycles(operator, gpu))
     return sorted(found or [plain], key=lambda candidate: candidate.cycles)
 
@@ -65,6 +66,8 @@ def _build_one(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
     kernel = config["kernel"]
     if kernel == "threads":
         return on_threads(operator, gpu.multiprocessors)
+    if kernel == "columns":
+        return columns.build(operator, config)
     if kernel == "transpose":
         return windows.build_transposing(operator)
     if kernel == "window":

@@ -1,5 +1,6 @@
 """A contraction as a batch `g` of products of `m` by `n`, over filter taps `t` and channels `k`."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -24,15 +25,16 @@ def as_matrix(operator: Operator, roles: Roles, channels: str | None = None) -> 
 
 
 def result_bytes(operator: Operator) -> int:
-    return prod(operator.output.shape) * width(format_of(operator.result_type))
+    return prod(operator.dims.values()) * width(format_of(operator.result_type))
 
 
 def moved_bytes(operator: Operator) -> int:
-    """The bytes of all of an operator's tensors, each counted once."""
-    sources = {
-        x.source for x in operator.inputs + operator.epilogue_operands if x.source is not None
-    }
-    return sum(map(bytes_of, sources)) + result_bytes(operator)
+    """The bytes that an operator can reach of its tensors, each counted once."""
+    reached: Counter[SSAValue] = Counter()
+    for x in operator.inputs + operator.epilogue_operands:
+        assert x.source is not None
+        reached[x.source] += prod(operator.extents[dim] for dim in x.dims) * width(x.format)
+    return sum(min(size, bytes_of(x)) for x, size in reached.items()) + result_bytes(operator)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from accc.dialects.looptree.operator import (
     fused_dims,
     in_registers,
 )
+from accc.passes.cuda import columns
 from accc.runtime.formats import width
 from accc.targets.cuda.gpu import WARP, team_size
 
@@ -42,7 +43,8 @@ def _reduction(operator: Operator) -> Operator | None:
     largest = max(fused.inputs, key=lambda access: prod(access.shape))
     offset = flatten(largest.indices, largest.shape, fused.extents)
     contiguous = offset.coefficient("j") == 1 and length >= 8 and largest.fill is None
-    return fused if contiguous or (length >= 256 and rows <= 8192) else None
+    few = length >= 256 and rows <= 8192 and not columns.lanes_of(operator)
+    return fused if contiguous or few else None
 
 
 def _member(operator: Operator, rows: int, length: int) -> Operator | None:

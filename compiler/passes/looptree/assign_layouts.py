@@ -16,11 +16,9 @@ from accc.dialects import looptree as lt
 from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of, tensor_type
 from accc.dialects.index import Extents, flatten, unflatten
-from accc.dialects.looptree.contraction import chunk_elements, matrix_roles, own_axis
+from accc.dialects.looptree.contraction import chunk_elements, fastest_dim, matrix_roles, own_axis
 from accc.dialects.looptree.operator import (
-    MAC,
     Access,
-    Operator,
     access_of,
     build_untiled,
     read_operator,
@@ -66,9 +64,12 @@ class AssignLayoutsPass(ModulePass):
         block = program.main_block(op)
         operators = {nest: found for nest in block.ops if (found := read_operator(nest))}
         asked: dict[SSAValue, Rotation | None] = {}
-        for operator in operators.values():
+        for nest, operator in operators.items():
             roles = matrix_roles(operator)
-            if roles and wants_rows_last(operator, roles.depth):
+            if operator.softmax:  # its kernels read and write whole rows
+                asked |= {x.source: None for x in operator.inputs[:3] if x.source}
+                asked[nest.results[0]] = None
+            elif roles and wants_rows_last(operator, roles.depth):
                 assert operator.inputs[0].source is not None
                 asked[operator.inputs[0].source] = None
             elif (
@@ -92,7 +93,7 @@ class AssignLayoutsPass(ModulePass):
                 return rotation.apply(access, extents) if rotation else access
 
             operator = current.map_accesses(rotated)
-            rotation = asked.get(result, _rotation(result, operator.output, _fastest_dim(operator)))
+            rotation = asked.get(result, _rotation(result, operator.output, fastest_dim(operator)))
             if rotation and not _may_rotate(result, rotation, operator.output):
                 rotation = None
             if rotation:
@@ -111,23 +112,10 @@ def _rotation(tensor: SSAValue, access: Access, dim: str | None) -> Rotation | N
     start, end = prod(access.shape[:axis]), prod(access.shape[: axis + 1])
     # The tensor's own axis keeps a grouped convolution's channels together.
     outer = max(p for p in accumulate(shape_of(tensor), mul, initial=1) if start % p == 0)
-    if len(access.shape) != len(shape_of(tensor)) + 1:
+    if sum(n > 1 for n in access.shape) != sum(n > 1 for n in shape_of(tensor)) + 1:
         outer = start
     inner = prod(access.shape) // end
     return Rotation(outer, end // outer, inner) if inner > 1 else None
-
-
-def _fastest_dim(operator: Operator) -> str | None:
-    """The parallel dimension along which a nest would best write."""
-    if operator.function == MAC:  # along the columns, or the channels of a depthwise convolution
-        return next(
-            (d for d in reversed(list(operator.dims)) if d in operator.inputs[1].dims), None
-        )
-    largest = max(
-        operator.inputs + operator.epilogue_operands, key=lambda a: prod(a.shape), default=None
-    )
-    moving = [index.variables for index in largest.indices if index.terms] if largest else []
-    return min(moving[-1] & operator.dims.keys(), default=None) if moving else None
 
 
 def _may_rotate(tensor: SSAValue, rotation: Rotation, written: Access) -> bool:

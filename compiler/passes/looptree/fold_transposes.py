@@ -1,7 +1,6 @@
 """looptree-fold-transposes"""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 from xdsl.context import Context
@@ -10,104 +9,99 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from accc.dialects import looptree as lt
 from accc.dialects import program
+from accc.dialects.looptree import views
+from accc.dialects.looptree.contraction import (
+    is_chunked,
+    matrix_roles,
+    storage_order,
+    suits_attention,
+)
 from accc.dialects.looptree.operator import Access, Operator, build_untiled, read_operator
+from accc.dialects.weights import weights_of
+from accc.passes.looptree.fuse_epilogues import into_producer
+from accc.passes.looptree.rolls import as_roll
+
+_VECTOR = 8
 
 
 @dataclass(frozen=True)
 class FoldTransposesPass(ModulePass):
-    """Remove nests that only transpose, by changing the views of their readers or of their writer.
+    """Remove nests that only move data, by changing the views of their consumers or their producer.
 
-    A model that was exported with its channels last then runs in that layout without a copy.
+    Those are transposes, slices, broadcasts, padding and rolls. A model that was exported with its
+    channels last then runs in that layout without a copy, and attention reads its heads where the
+    projection wrote them.
     """
 
     name = "looptree-fold-transposes"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        block = program.main_block(op)
-        while transposes := [x for x in block.ops if (y := read_operator(x)) and _permutation(y)]:
-            # A nest that an earlier fold replaced has its turn in the next round.
-            if not sum(_fold(nest) for nest in transposes if nest.parent is not None):
-                break
+        block, changed = program.main_block(op), True
+        for nest in list(block.ops):
+            operator = read_operator(nest)
+            if operator and (roll := as_roll(nest, operator, weights_of(ctx, op))):
+                Rewriter.replace_op(nest, build_untiled(roll))
+        program.erase_unused(block)
+        while changed:  # A nest that an earlier fold replaced has its turn in the next round.
+            changed = False
+            for nest in list(block.ops):
+                if nest.parent and (operator := read_operator(nest)) and operator.is_copy:
+                    changed |= _into_consumers(nest, operator) or bool(into_producer(nest))
 
 
-def _fold(nest: Operation) -> bool:
-    operator = read_operator(nest)
-    order = _permutation(operator) if operator else None
-    assert operator is not None and order is not None
-    return _into_readers(nest, operator, order) or _into_writer(nest, operator, order)
-
-
-def _permutation(operator: Operator) -> list[int] | None:
-    """For each axis that a transposition reads, the axis that it writes. Unit axes are left out."""
-    if operator.function or len(operator.epilogue_operands) != 1 or operator.body.steps:
-        return None
-    read, written = (_moving(access) for access in (operator.epilogue_operands[0], operator.output))
-    whole = read.items() == written.items() == operator.dims.items()
-    if (
-        not whole
-        or operator.epilogue_operands[0].lookups
-        or operator.epilogue_operands[0].fill is not None
-    ):
-        return None
-    return [list(written).index(dim) for dim in read]
-
-
-def _moving(access: Access) -> dict[str | None, int]:
-    pairs = zip(access.indices, access.shape, strict=True)
-    return {index.variable: size for index, size in pairs if size > 1 or index.terms}
-
-
-def _regrouped(access: Access, sizes: Sequence[int], order: Sequence[int]) -> Access | None:
-    """`access` once the axes of these sizes are in `order`, if none of its own straddles two."""
-    groups: list[list[int]] = [[] for _ in sizes]
-    number = 0
-    for axis, size in enumerate(access.shape):
-        if size > 1 and prod(access.shape[i] for i in groups[number]) == sizes[number]:
-            number += 1
-        groups[number].append(axis)
-        if sizes[number] % prod(access.shape[i] for i in groups[number]):
-            return None
-    return access.permuted([axis for number in order for axis in groups[number]])
-
-
-def _into_readers(nest: Operation, operator: Operator, order: Sequence[int]) -> bool:
-    result, sizes = nest.results[0], list(_moving(operator.output).values())
-    users = [x.operation.nest if isinstance(x.operation, lt.ViewOp) else None for x in result.uses]
-    for user in users:
-        if user is None or (reader := read_operator(user)) is None:
-            return False
-        for access in reader.inputs + reader.epilogue_operands:
-            if access.lookups or (access.source is result and not _regrouped(access, sizes, order)):
+def _into_consumers(nest: Operation, copy: Operator) -> bool:
+    result, changed = nest.results[0], {}
+    if (consumers := views.consumers_of(result)) is None:
+        return False
+    for user, old in consumers.items():
+        moved: dict[Access, Access] = {}
+        for access in views.reads_of(old, result):
+            if not (found := views.through(access, old.extents, copy, copy.epilogue_operands[0])):
                 return False
-
-    def moved(access: Access) -> Access:
-        new = _regrouped(access, sizes, order) if access.source is result else None
-        return replace(new, source=operator.epilogue_operands[0].source) if new else access
-
-    for user in dict.fromkeys(filter(None, users)):
-        reader = read_operator(user)  # again, since its sources may be new
-        assert reader is not None
-        Rewriter.replace_op(user, build_untiled(reader.map_accesses(moved)))
+            moved[access] = found
+        new = old.map_accesses(lambda x, moved=moved: moved.get(x, x))  # type: ignore[misc]
+        if not all(_suits(x, old, new) for x in moved.values()):
+            return False
+        changed[user] = moved
+    for user, moved in changed.items():
+        consumer = read_operator(user)  # again, since its other sources may be new
+        assert consumer is not None
+        new = consumer.map_accesses(lambda x, moved=moved: moved.get(x, x))  # type: ignore[misc]
+        Rewriter.replace_op(user, build_untiled(new))
     Rewriter.erase_op(nest)
     return True
 
 
-def _into_writer(nest: Operation, operator: Operator, order: Sequence[int]) -> bool:
-    source = operator.epilogue_operands[0].source
-    if source is None or not isinstance(owner := source.owner, Operation):
+def _suits(access: Access, old: Operator, new: Operator) -> bool:
+    """Whether a nest's kernel is as fast with this view as with a copy."""
+    linear = all(index.is_linear for index in access.indices)
+    if access not in new.inputs:
+        dim = next(reversed(storage_order(new)), None)
+        return (
+            linear
+            or dim not in access.dims
+            or (dim is not None and views.is_contiguous(access, dim, _VECTOR, new.extents))
+        )
+    if new.softmax:
+        pairs = zip(new.inputs, "dde", strict=False)
+        return linear and all(suits_attention(x, dim, new) for x, dim in pairs if x == access)
+    if (before := matrix_roles(old)) is None:
+        return linear
+    after = matrix_roles(new)
+    if not (linear and after and after.depth == before.depth):
         return False
-    if (writer := read_operator(owner)) is None or not source.has_one_use():
-        return False
-    inverse = sorted(range(len(order)), key=order.__getitem__)
-    output = _regrouped(
-        writer.output, list(_moving(operator.epilogue_operands[0]).values()), inverse
+    # A product's operand that is not in chunks is packed, and with all of its tensor.
+    points = prod(new.extents[dim] for dim in access.dims)
+    whole = all(x.terms or n == 1 for x, n in zip(access.indices, access.shape, strict=True))
+    return {*after.columns} >= {*before.columns} and (
+        (whole and 2 * points >= prod(access.shape))
+        or is_chunked(new, access, after.depth)
+        or _is_rotated_later(access, new)
     )
-    if output is None:
-        return False
-    location = program.location(program.node_names(owner, nest))
-    new = replace(writer, output=output, result_type=operator.result_type, location=location)
-    Rewriter.replace_op(nest, build_untiled(new))
-    Rewriter.erase_op(owner)
-    return True
+
+
+def _is_rotated_later(access: Access, product: Operator) -> bool:
+    """A convolution's computed input gets its channels last."""
+    computed = views.producer_of(access.source) is not None
+    return computed and program.note(product, program.KIND) == "conv"

@@ -14,8 +14,9 @@ from xdsl.utils.exceptions import PassFailedException
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.index import Index, flatten, unflatten
+from accc.dialects.looptree.concatenation import padding, sum_of_parts
 from accc.dialects.looptree.operator import ATTEND, MAC, Access, Operator, Softmax, build_untiled
-from accc.runtime.formats import FLOATS, identity, parse_number
+from accc.runtime.formats import identity, parse_number
 from accc.runtime.scalar import Body, BodyBuilder, Step
 
 
@@ -256,17 +257,14 @@ def _pad(op: nn.PadOp) -> Operator:
 
 @_operator.register
 def _concat(op: nn.ConcatOp) -> Operator:
-    """The sum of the parts, each padded to the whole. Adding -0.0 changes no float, not even 0."""
+    """The sum of the parts, each padded to the whole."""
     dims, format, axis = _result_dims(op), format_of(op.result), op.axis.data
     parts, offset = [], 0
     for x in op.inputs:
         indices = [Index.of(dim) - (offset if i == axis else 0) for i, dim in enumerate(dims)]
-        parts.append(_read(x, indices, "-0.0" if format in FLOATS else "0"))
+        parts.append(_read(x, indices, padding(format)))
         offset += shape_of(x)[axis]
-    builder, total = BodyBuilder([format] * len(parts)), 0
-    for part in range(1, len(parts)):
-        total = builder.apply("add" if format in FLOATS else "or", total, part)
-    return _nest(op, dims, parts, builder.finish(total))
+    return _nest(op, dims, parts, sum_of_parts(format, len(parts)))
 
 
 @_operator.register

@@ -14,7 +14,7 @@ from accc.dialects.nn.builder import MAX_OPERANDS
 from accc.runtime.scalar import BodyBuilder
 
 # Keeps bodies readable, and the time to fuse a long chain linear.
-_MAX_STEPS = 64
+MAX_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _fuse(
         dict.fromkeys([*own, *(x for x in consumer.inputs if x is not producer.result)])
     )
     lead = first.arguments[: len(first.arguments) - len(own)]  # the accumulator, if there is one
-    if len(lead) + len(operands) > MAX_OPERANDS or len(first.steps + second.steps) > _MAX_STEPS:
+    if len(lead) + len(operands) > MAX_OPERANDS or len(first.steps + second.steps) > MAX_STEPS:
         return None
     builder = BodyBuilder([*lead, *map(format_of, operands)])
     number = {x: len(lead) + i for i, x in enumerate(operands)}

@@ -1,0 +1,48 @@
+"""Picks the special-function unit's short forms for a body that ends in a 16-bit float.
+
+The library's exp, erf, tanh and division take 10 to 30 instructions each, which can outlast the
+product whose epilogue they are. The short forms err by under 1e-6, far less than the last rounding.
+"""
+
+from collections import defaultdict
+
+from accc.runtime.formats import parse_number, working_format
+from accc.runtime.scalar import Body
+
+# These err by a small amount, not by a small fraction, so they serve only where 1 is added.
+_BESIDE_ONE = {"exp": "quick_exp", "erf": "quick_erf", "tanh": "quick_tanh"}
+_JUMPS = {"floor", "ceil", "round", "fmod", "pow"}
+
+
+def approximations(body: Body) -> dict[int, str]:
+    """The function of scalars.cuh that replaces a step, by the step's number."""
+    if working_format(body.result) == body.result:
+        return {}
+    steps = dict(enumerate(body.steps, len(body.arguments)))
+    users: dict[int, list[int]] = defaultdict(list)
+    exact: set[int] = set()  # values whose last bit can decide a jump
+    for number, step in reversed(steps.items()):
+        for operand in step.operands:
+            users[operand].append(number)
+        floats = working_format(step.format) == "float32"
+        if number in exact or step.function in _JUMPS or not floats:
+            exact.update(step.operands)
+
+    def is_one(number: int) -> bool:
+        step = steps.get(number)
+        return bool(step and step.literal and abs(parse_number(step.literal)) == 1)
+
+    def adds_one(number: int) -> bool:
+        step = steps.get(number)
+        return bool(step and step.function == "add" and any(map(is_one, step.operands)))
+
+    found = {}
+    for number, step in steps.items():
+        if step.format != "float32" or number in exact:
+            continue
+        if step.function in _BESIDE_ONE and all(map(adds_one, users[number])):
+            found[number] = _BESIDE_ONE[step.function]
+        elif step.function == "div":
+            sigmoid = is_one(step.operands[0]) and adds_one(step.operands[1])
+            found[number] = "quick_inverse" if sigmoid else "quick_divide"
+    return {number - len(body.arguments): name for number, name in found.items()}

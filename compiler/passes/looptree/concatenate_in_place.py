@@ -1,0 +1,113 @@
+"""looptree-concatenate-in-place"""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from accc.dialects import looptree as lt
+from accc.dialects import program
+from accc.dialects.index import Index
+from accc.dialects.looptree import views
+from accc.dialects.looptree.concatenation import concatenation
+from accc.dialects.looptree.operator import Operator, build_untiled, read_operator
+from accc.dialects.looptree.parts import widened
+from accc.passes.looptree.moving import can_move, move
+from accc.runtime.scalar import Body
+from accc.targets.cuda.notes import is_direct_sparse
+
+
+@dataclass(frozen=True)
+class ConcatenateInPlacePass(ModulePass):
+    """Let the producers of a concatenation's parts write them where they belong.
+
+    Other consumers of a part then read it there. A part that cannot move, such as a weight, is
+    copied. A concatenation stays if those would be most of it.
+    """
+
+    name = "looptree-concatenate-in-place"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        # From the end, so that one which is a part of another has its place by then.
+        nest = program.main_block(op).last_op
+        while nest is not None:
+            operator = read_operator(nest)
+            nest = ((operator and _join(nest, operator)) or nest).prev_op
+
+
+def _join(nest: Operation, operator: Operator) -> lt.JoinOp | None:
+    pieces = _pieces(nest, operator)
+    movable = [_is_movable(nest, operator, copy, part) for copy, part in pieces]
+    lengths = [part.stop - part.start for _, part in pieces]
+    if not pieces or 2 * sum(n for n, moves in zip(lengths, movable, strict=True) if moves) < sum(
+        lengths
+    ):
+        return None
+    join = lt.JoinOp.make([operator.result_type])
+    for number, ((copy, part), moves) in enumerate(zip(pieces, movable, strict=True)):
+        current = read_operator(nest)  # moving one part rebuilds its consumers, which may be others
+        assert current is not None
+        read = replace(copy.epilogue_operands[0], source=current.epilogue_operands[number].source)
+        tensor, producer = read.source, views.producer_of(read.source)
+        if moves:
+            assert tensor is not None and producer is not None
+            assert isinstance(tensor.owner, Operation)
+            output = widened(producer.output, producer.extents, part)
+            assert output is not None
+            new = build_untiled(replace(producer, output=output, result_type=operator.result_type))
+            Rewriter.insert_op(new, InsertPoint.before(tensor.owner))
+            move(tensor, new.outputs[0], part, [nest])
+        else:
+            new = build_untiled(replace(copy, epilogue_operands=(read,)))
+            Rewriter.insert_op(new, InsertPoint.before(nest))
+        join.operands = [*join.operands, new.outputs[0]]
+    join.location = nest.location
+    Rewriter.replace_op(nest, join)
+    assert join.parent is not None
+    program.erase_unused(join.parent)
+    return join
+
+
+def _pieces(nest: Operation, operator: Operator) -> list[tuple[Operator, lt.Part]]:
+    """A copy for each part of a concatenation, and where that lies in the result."""
+    if (found := concatenation(operator)) is None:
+        return []
+    dim, position = found.dim, views.offset(operator.output, operator.extents)
+    stride, whole = position.coefficient(dim), operator.dims[dim] * position.coefficient(dim)
+    assert isinstance(nest, lt.NestOp)
+    own = lt.written_part(nest.outputs[0]) or lt.Part(whole, 0, whole)
+    if not position.is_linear or stride <= 0 or own.stop - own.start != whole:
+        return []
+    pieces = []
+    for access, start, length in zip(found.parts, found.starts, found.lengths, strict=True):
+        copy = replace(
+            operator, epilogue_operands=(replace(access, fill=None),), body=Body((access.format,))
+        ).reindexed({**operator.dims, dim: length}, {}, {dim: Index.of(dim) + start})
+        first = own.start + start * stride
+        part = lt.Part(own.period, first, first + length * stride)
+        if lt.part_of(copy.output.shape, copy.output.indices, copy.extents) != part:
+            return []
+        pieces.append((copy.without_unit_dims(), part))
+    return pieces
+
+
+def _is_movable(nest: Operation, whole: Operator, copy: Operator, part: lt.Part) -> bool:
+    """Whether the copy would find each element where it is to go."""
+    (read,), extents = copy.epilogue_operands, copy.extents
+    producer = views.producer_of(read.source)
+    if read.source is None or producer is None or is_direct_sparse(producer):
+        return False
+    there, written = widened(read, extents, part), widened(producer.output, producer.extents, part)
+    return (
+        there is not None
+        and written is not None
+        and views.offset(there, extents) == views.offset(copy.output, extents)
+        and lt.part_of(written.shape, written.indices, producer.extents) == part
+        and prod(read.shape) == prod(extents.values())
+        and len(views.reads_of(whole, read.source)) == 1
+        and can_move(read.source, part, [nest])
+    )
