@@ -9,17 +9,18 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize, safe_open
 from safetensors.numpy import save_file
 
 from accc.runtime.errors import Error
-from accc.runtime.formats import Array, numpy_type, width
+from accc.runtime.formats import FLOAT8, Array, numpy_type, width
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 PLAN = "plan.json"
 REPORT = "report.json"
+_F8 = "F8_E4M3"  # safetensors' name for float8_e4m3fn
 
 # Text that users may change by hand. Every other file must keep its recorded digest.
 EDITABLE_SUFFIXES = (".mlir", ".cu", ".cuh", ".cl")
@@ -118,11 +119,24 @@ def read_weights(path: Path) -> dict[str, Array]:
     try:
         with safe_open(path, framework="numpy") as file:
             names = file.keys()
-            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+            types = {name: file.get_slice(name).get_dtype() for name in names}
+            if "BF16" in types.values():
                 numpy_type("bfloat16")  # teaches NumPy the format
-            return {name: file.get_tensor(name) for name in names}
+            arrays = _float8_weights(path) if _F8 in types.values() else {}
+            return {
+                name: arrays[name] if name in arrays else file.get_tensor(name) for name in names
+            }
     except (OSError, SafetensorError, TypeError) as error:
         raise Error(f"cannot read the weights file {path}: {error}") from error
+
+
+def _float8_weights(path: Path) -> dict[str, Array]:
+    """safetensors writes these from NumPy, but gives them back only as bytes."""
+    return {
+        name: np.frombuffer(tensor["data"], numpy_type(FLOAT8)).reshape(tensor["shape"])
+        for name, tensor in deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+        if tensor["dtype"] == _F8
+    }
 
 
 def write_weights(path: Path, weights: Mapping[str, Array]) -> None:

@@ -11,7 +11,15 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from accc.runtime.errors import Error
-from accc.runtime.formats import Array, Number, identity, numpy_type, parse_number, working_format
+from accc.runtime.formats import (
+    Array,
+    Number,
+    converted,
+    identity,
+    numpy_type,
+    parse_number,
+    working_format,
+)
 from accc.runtime.scalar import Body, fold
 from accc.runtime.tiles import multiply
 
@@ -43,7 +51,7 @@ class HostOp:
                 value = kernel(self, *operands[:main])
             if self.body is not None:
                 value = self.body(value, *operands[main:])
-        value = np.asarray(value).astype(numpy_type(self.format), copy=False)
+        value = converted(value, self.format)
         return value if value.shape == self.shape else np.broadcast_to(value, self.shape)
 
     def to_json(self) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from accc.runtime.formats import (
     INTEGERS,
     Array,
     Number,
+    converted,
     numpy_type,
     parse_number,
     working_format,
@@ -141,12 +142,11 @@ def type_error(function: str, operands: Sequence[str], result: str) -> str | Non
 def apply(function: str, result: str, operands: Sequence[Array]) -> Array:
     """Apply a scalar function to every element, rounding once to the format `result`."""
     widened = [
-        x.astype(np.float32) if x.itemsize == 2 and x.dtype.kind not in "iu" else x
+        x.astype(np.float32) if x.itemsize <= 2 and x.dtype.kind not in "iub" else x
         for x in operands
     ]
     with np.errstate(all="ignore"):
-        value = np.asarray(FUNCTIONS[function].evaluate(*widened))
-        return value.astype(numpy_type(result), copy=False)
+        return converted(FUNCTIONS[function].evaluate(*widened), result)
 
 
 def fold(function: str, x: Array, axes: tuple[int, ...], result: str) -> Array:
@@ -162,7 +162,7 @@ def fold(function: str, x: Array, axes: tuple[int, ...], result: str) -> Array:
     with np.errstate(all="ignore"):
         x = x.astype(working, copy=False)
         value = ufunc.reduce(x, axes, np.float64 if long else working, keepdims=True)
-        return np.asarray(value).astype(numpy_type(result), copy=False)
+        return converted(value, result)
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class Step:
         if format not in FLOATS:
             return Step("literal", format, literal=str(int(value)))
         with np.errstate(over="ignore"):
-            rounded = np.asarray(value).astype(numpy_type(format))
+            rounded = converted(value, format)
         return Step("literal", format, literal=str(rounded.astype(working_format(format))))
 
 

@@ -13,7 +13,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from accc.runtime.formats import width
+from accc.runtime.formats import FLOAT8, width
 
 T = TypeVar("T")
 
@@ -22,6 +22,7 @@ _ELEMENT_TYPES: dict[str, Attribute] = {
     "bfloat16": builtin.bf16,
     "float32": builtin.f32,
     "float64": builtin.f64,
+    FLOAT8: builtin.f8E4M3FN,
     "bool": builtin.i1,
     **{f"int{bits}": IntegerType(bits) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": IntegerType(bits, Signedness.UNSIGNED) for bits in (8, 16, 32, 64)},

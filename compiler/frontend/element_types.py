@@ -18,6 +18,8 @@ _CARRIERS = {
     **dict.fromkeys(("float8_e5m2", "float8_e5m2fnuz"), "float16"),
     "float8_e8m0fnu": "float32",
 }
+# The types that are imported as themselves.
+PLAIN_TYPES = tuple(name for name in FORMATS if name not in _CARRIERS)
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ from onnx import numpy_helper
 from onnx.backend.base import Backend, BackendRep
 
 from accc.driver.compile import compile
+from accc.frontend.element_types import PLAIN_TYPES
 from accc.frontend.onnx.refusal import RefusedModelError
 from accc.runtime import Error, load
-from accc.runtime.formats import FORMATS, Array
+from accc.runtime.formats import Array
 
 
 class Prepared(BackendRep):
@@ -37,7 +38,8 @@ class Prepared(BackendRep):
         with tempfile.TemporaryDirectory(prefix="accc-") as scratch:
             self._compile(model, feed, Path(scratch, "out"))
             held = {
-                k: x if x.dtype.name in FORMATS else x.astype(np.float32) for k, x in feed.items()
+                k: x if x.dtype.name in PLAIN_TYPES else x.astype(np.float32)
+                for k, x in feed.items()
             }
             results = load(Path(scratch, "out")).run(None, held)
         return tuple(map(_as_declared, results, graph.output))
@@ -66,7 +68,7 @@ def _as_declared(result: Array, output: onnx.ValueInfoProto) -> Array:
     """A program gives 4-bit integers and 8-bit floats in the wider formats that hold them."""
     element = output.type.tensor_type.elem_type
     dtype = onnx.helper.tensor_dtype_to_np_dtype(element) if element else result.dtype
-    return result if dtype.name in FORMATS else result.astype(dtype)
+    return result if dtype.name in PLAIN_TYPES else result.astype(dtype)
 
 
 class AcccBackend(Backend):

@@ -10,10 +10,11 @@ import onnxruntime
 from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from accc.frontend.element_types import PLAIN_TYPES
 from accc.frontend.onnx import graph as onnx_graph
 from accc.frontend.onnx.file import Model, read_model, read_tensor, with_data
 from accc.runtime.errors import Error, suggestion
-from accc.runtime.formats import FORMATS, Array
+from accc.runtime.formats import Array
 
 Runner = Callable[[Mapping[str, Array]], list[Array]]
 
@@ -105,7 +106,7 @@ def _prepared(
     weights, declared = {}, {value.name for value in graph.input}
     for i in reversed(range(len(graph.initializer))):
         tensor = graph.initializer[i]
-        plain = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name in FORMATS
+        plain = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name in PLAIN_TYPES
         if tensor.external_data and plain and np.prod(tensor.dims) > _INLINE_BYTES:
             weights[tensor.name] = converted(tensor)
             if tensor.name not in declared:

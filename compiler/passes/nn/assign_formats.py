@@ -16,10 +16,12 @@ from accc.dialects.attributes import element_type, format_of, shape_of, tensor_t
 from accc.dialects.nn.masks import factors, masked_tensors
 from accc.dialects.nn.scalar import to_region
 from accc.dialects.weights import weights_of
-from accc.runtime.formats import FLOATS, Array, numpy_type
+from accc.runtime.formats import FLOAT8, FLOATS, Array, numpy_type
 from accc.runtime.scalar import Body, BodyBuilder
 
 _log = logging.getLogger("accc")
+# float8 needs scales, which `nn-quantize-products` finds.
+_STORED = tuple(format for format in FLOATS if format != FLOAT8)
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class AssignFormatsPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for format in (self.format, self.accumulator):
-            if format not in FLOATS:
-                raise PassFailedException(f"expected one of {', '.join(FLOATS)}, not {format}")
+            if format not in _STORED:
+                raise PassFailedException(f"expected one of {', '.join(_STORED)}, not {format}")
         if self.format == self.accumulator == "float32":
             return
         block, weights = program.main_block(op), weights_of(ctx, op)
