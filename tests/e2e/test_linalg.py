@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import run_with_mlir_tools as upstream
-from linalg.produce import cnn
-from support import ROOT, assert_close, inputs_for
+from linalg.produce import cnn, extensions
+from support import ROOT, assert_close, expected_of, inputs_for, normal
 
 import accc
 from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.interpreter import interpret
+from accc.dialects.nn.evaluation import Evaluator
 from accc.frontend.linalg import import_linalg
 from accc.runtime.artifact import TensorSpec
 from accc.tools.reference import reference
@@ -45,6 +46,15 @@ def test_a_producers_cnn_runs_on_the_npu(producer, tmp_path):
     assert {layer["device"] for layer in layers} == {"accelerator"}
     assert not {"pad", "transpose"} & {layer["op"] for layer in layers}
     assert compiled.report["macs"] == len(inputs["input0"]) * (15552 + 1296 + 576 + 432 + 30)
+
+
+def test_irees_own_ops_with_a_dynamic_batch():
+    """The rounding leaves ties, which each op must break as ONNX's does."""
+    text, model = (FOLDER / "extensions.mlir").read_text(), extensions()
+    inputs = {"x": normal(5, 9), "table": normal(4, 2), "new": normal(2, 2, seed=1)}
+    module, weights = import_linalg(text, "extensions", {"input0": (5, 9)})
+    actual = Evaluator(module, weights).outputs(list(inputs.values()))
+    assert_close(actual, expected_of(model, inputs), 1e-6)
 
 
 def structured(name, *shapes, attributes="", inputs="f32", result="f32"):
@@ -133,6 +143,25 @@ def test_what_upstream_lowers_tosa_to(monkeypatch):
     text = opt((FOLDER / "tosa.mlir").read_text(), f"--pass-pipeline=any(func.func({passes}))")
     monkeypatch.setitem(CASES, "tosa", text)
     test_the_meaning_is_upstreams("tosa")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["SINGLE_ROUND", "DOUBLE_ROUND"])
+def test_rescaling_is_upstreams(mode, monkeypatch):
+    text = f"""func.func @model(%x: tensor<999xi32>) -> tensor<999xi32> {{
+      %y = linalg.map ins(%x : tensor<999xi32>) outs(%x : tensor<999xi32>) (%v: i32, %o: i32) {{
+        %m = arith.constant 1288490189 : i32
+        %s = arith.constant 32 : i8
+        %t = tosa.apply_scale %v, %m, %s {{rounding_mode = {mode}}} : (i32, i32, i8) -> i32
+        linalg.yield %t : i32
+      }}
+      return %y : tensor<999xi32>
+    }}"""
+    x = np.arange(-499, 500, dtype=np.int32)
+    lowered = opt(text, "--tosa-to-arith=include-apply-rescale")
+    ours, theirs = (Evaluator(*import_linalg(y, mode)).outputs([x]) for y in (text, lowered))
+    assert "apply_scale" not in lowered
+    assert_close(ours, theirs, 0)
 
 
 def test_globals_aliases_and_names(tmp_path):

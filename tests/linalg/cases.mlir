@@ -126,3 +126,30 @@ func.func @model(%x: tensor<3x4xf32>, %y: tensor<3x5xf32>) -> tensor<27xf32> {
   %2 = tensor.collapse_shape %1 [[0, 1]] : tensor<3x9xf32> into tensor<27xf32>
   return %2 : tensor<27xf32>
 }
+
+// CASE branches_and_leading_zeros
+func.func @model(%x: tensor<40xi32>, %y: tensor<40xi8>) -> tensor<40xi32> {
+  %c0 = arith.constant 0 : index
+  %zero = arith.constant 0 : i32
+  %counts = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>, affine_map<(i) -> (i)>], iterator_types = ["parallel"]} ins(%x, %y : tensor<40xi32>, tensor<40xi8>) outs(%x : tensor<40xi32>) {
+  ^bb0(%a: i32, %b: i8, %out: i32):
+    %wide = arith.cmpi sge, %a, %zero : i32
+    %count = scf.if %wide -> (i32) {
+      %n = math.ctlz %a : i32
+      scf.yield %n : i32
+    } else {
+      %n = math.ctlz %b : i8
+      %m = arith.extsi %n : i8 to i32
+      scf.yield %m : i32
+    }
+    linalg.yield %count : i32
+  } -> tensor<40xi32>
+  %first = tensor.extract %x[%c0] : tensor<40xi32>
+  %test = arith.cmpi sgt, %first, %zero : i32
+  %result = scf.if %test -> (tensor<40xi32>) {
+    scf.yield %counts : tensor<40xi32>
+  } else {
+    scf.yield %x : tensor<40xi32>
+  }
+  return %result : tensor<40xi32>
+}

@@ -1,4 +1,4 @@
-"""Writes the cnn_*.mlir files here, with torch-mlir's importer and passes as IREE ships them.
+"""Writes cnn_*.mlir and extensions.mlir, with torch-mlir's importer and passes as IREE ships them.
 
 pip install iree-base-compiler && PYTHONPATH=examples python tests/linalg/produce.py
 """
@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import onnx
 from networks import Graph
 
@@ -30,19 +31,36 @@ def cnn(batch=1):
     )
 
 
-def produce(name, batch, *tool):
+def extensions():
+    """What IREE keeps as ops of `iree_linalg_ext`, with a dynamic batch."""
+    g = Graph()
+    x, scale, zero = g.input("x", ["batch", 9]), g.number(0.3), g.constant(np.uint8(120))
+    x = g.op("DequantizeLinear", g.op("QuantizeLinear", x, scale, zero), scale, zero)
+    g.nodes.append(onnx.helper.make_node("TopK", [x, g.constant([3])], ["top", "at"]))
+    return g.model(
+        "top",
+        "at",
+        g.op("ArgMin", x, axis=1),
+        g.op("ArgMax", x, axis=1, select_last_index=1),
+        g.op("CumSum", x, g.constant(np.int64(1))),
+        g.op("ScatterND", g.input("table", [4, 2]), g.constant([[3], [1]]), g.input("new", [2, 2])),
+    )
+
+
+def produce(name, model, *tool):
     with tempfile.TemporaryDirectory() as scratch:
-        onnx.save(cnn(batch), Path(scratch, "cnn.onnx"))
+        onnx.save(model, Path(scratch, "cnn.onnx"))
         for module, *words in (
             ("import_onnx", "cnn.onnx", "-o", "cnn.mlir"),
-            (*tool, "cnn.mlir", "-o", Path(__file__).resolve().with_name(f"cnn_{name}.mlir")),
+            (*tool, "cnn.mlir", "-o", Path(__file__).resolve().with_name(f"{name}.mlir")),
         ):
             command = [sys.executable, "-m", f"iree.compiler.tools.{module}", *words]
             subprocess.run(command, cwd=scratch, check=True)
 
 
 if __name__ == "__main__":
-    produce("torch_mlir", 1, "scripts.iree_opt", f"--pass-pipeline={TORCH_MLIR}")
-    produce("dynamic", "batch", "scripts.iree_opt", f"--pass-pipeline={TORCH_MLIR}")
-    produce("iree", 1, "scripts.iree_compile", "--compile-to=input")
-    produce("iree_optimised", 1, "scripts.iree_compile", "--compile-to=global-optimization")
+    produce("cnn_torch_mlir", cnn(), "scripts.iree_opt", f"--pass-pipeline={TORCH_MLIR}")
+    produce("cnn_dynamic", cnn("batch"), "scripts.iree_opt", f"--pass-pipeline={TORCH_MLIR}")
+    produce("cnn_iree", cnn(), "scripts.iree_compile", "--compile-to=input")
+    produce("cnn_iree_optimised", cnn(), "scripts.iree_compile", "--compile-to=global-optimization")
+    produce("extensions", extensions(), "scripts.iree_compile", "--compile-to=input")

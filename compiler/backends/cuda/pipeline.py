@@ -66,7 +66,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
     measure = MeasureSparsityPass(choose, layouts, configure, settings.precision)
     stages: dict[str, list[ModulePass]] = {
         "fused": [
-            RecogniseAttentionPass(),
+            RecogniseAttentionPass(float64=False),
             DecomposePass(("attention",)),
             SplitSumsPass(_LONGEST_SUM),
             IndexSlicesPass(),

@@ -17,7 +17,8 @@ from accc.frontend.linalg.views import View, combine, positions, take
 
 OPERAND, CAPTURED, INDEX, EXTRACT = "operand", "captured", "linalg.index", "tensor.extract"
 DIM = "tensor.dim"
-YIELDS = ("linalg.yield", "tensor.yield")
+YIELDS = ("linalg.yield", "tensor.yield", "iree_linalg_ext.yield")
+BRANCH, BRANCH_YIELD = "scf.if", "scf.yield"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,8 @@ def scalar_node(op: Op, operands: Sequence[Node]) -> Node:
         return Node(op.name, tuple(operands), last_type(op).format)
     if op.name in ("arith.cmpf", "arith.cmpi"):
         return Node(op.name, tuple(operands), scalars.predicate(op))
+    if op.name == scalars.RESCALE:
+        return Node(op.name, tuple(operands), scalars.rounding(op))
     if op.name == INDEX:
         return Node(INDEX, number=bare(op.attributes["dim"]) if op.generic else op.words[0])
     require(op.name in scalars.NAMES or op.name in (EXTRACT, DIM), f"{op.name} cannot be in a body")
@@ -62,9 +65,13 @@ def read_body(
             if x not in nodes:
                 nodes[x] = Node(CAPTURED, view=outer(x))
         operands = [nodes[x] for x in op.operands]
-        if op.name in YIELDS:
+        if op.name in (*YIELDS, BRANCH_YIELD):
             return operands
-        if op.name == "arith.constant":
+        if op.name == BRANCH and op.results:
+            pairs = zip(*(read_body(x.ops, nodes, outer, constant) for x in op.blocks), strict=True)
+            for result, pair in zip(op.results, pairs, strict=True):
+                nodes[result] = Node("arith.select", (operands[0], *pair))
+        elif op.name == "arith.constant":
             nodes[op.results[0]] = Node(CAPTURED, view=constant(op))
         elif op.results:  # an assertion has none
             nodes[op.results[0]] = scalar_node(op, operands)

@@ -15,6 +15,7 @@ from accc.runtime.errors import Error
 FUNCTIONS = ("func.func", "util.func")
 RETURNS = ("func.return", "util.return")
 IMPORT, EXPORT = "hal.tensor.import", "hal.tensor.export"
+BUFFER_DIM = "hal.buffer_view.dim"
 _NAME_KEYS = ("iree.abi.name", "ml_program.identifier", "onnx.name")
 
 
@@ -99,6 +100,12 @@ def inputs(function: Op) -> list[Input]:
                 found.append((name, op.results[0], _imported_type(op)))
     names = _distinct([name for name, _, _ in found], "input")
     return [Input(name, value, type) for name, (_, value, type) in zip(names, found, strict=True)]
+
+
+def imported_from(function: Op) -> dict[Ref, Ref]:
+    """The tensor of each buffer."""
+    imports = (op for op in body(function).ops if op.name == IMPORT)
+    return {op.operands[0] if op.generic else op.operands[-1]: op.results[0] for op in imports}
 
 
 def _imported_type(op: Op) -> Type:

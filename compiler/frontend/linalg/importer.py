@@ -17,29 +17,33 @@ from accc.dialects.nn.builder import NnBuilder
 from accc.dialects.syntax import require
 from accc.dialects.weights import Weights
 from accc.frontend.batches import Batches, Shapes
-from accc.frontend.linalg import bodies, functions, literals, named, reader, scalars
+from accc.frontend.linalg import bodies, extensions, functions, literals, named, reader, scalars
 from accc.frontend.linalg.bodies import Evaluator, Node
 from accc.frontend.linalg.reader import Op, Ref, Text, Typed, refs
 from accc.frontend.linalg.structured import Structured, lower
 from accc.frontend.linalg.tensor_ops import TENSOR_OPS, Call
-from accc.frontend.linalg.views import View
+from accc.frontend.linalg.views import View, apply
 from accc.runtime.errors import Error, suggestion
 
 _log = logging.getLogger("accc")
 
 _CALLS = ("func.call", "util.call")
 _LOADS = ("util.global.load", "ml_program.global_load_const")
-_ENDS = (*functions.RETURNS, *bodies.YIELDS, "scf.yield")
+_ENDS = (*functions.RETURNS, *bodies.YIELDS, bodies.BRANCH_YIELD)
 # Each result is the operand in the same position.
 _PASS_THROUGH = (
     *(functions.EXPORT, "hal.tensor.barrier", "util.optimization_barrier"),
+    *("util.assume.int", "flow.tensor.tie_shape"),
     *("iree_tensor_ext.compute_barrier.start", "iree_tensor_ext.compute_barrier.end"),
 )
 _OTHERS = (
     "arith.constant",
     "cf.assert",
     "scf.for",
+    bodies.BRANCH,
+    *extensions.OPS,
     functions.IMPORT,
+    functions.BUFFER_DIM,
     bodies.INDEX,
     bodies.EXTRACT,
     bodies.DIM,
@@ -70,7 +74,7 @@ def import_linalg(
 
     module, weights = imported(sizes)
     dynamic = [x.name for x in inputs if x.type.shape[:1] == (None,)]
-    Batches(sizes, dynamic, "tensor.dim" in text, imported).mark(module, weights)
+    Batches(sizes, dynamic, ".dim" in text, imported).mark(module, weights)
     return module, weights
 
 
@@ -84,7 +88,9 @@ def _import(
     weights = Weights()
     b = NnBuilder(InsertPoint.at_end(block), weights)
     values = {x.value: View.of(argument) for x, argument in zip(inputs, block.args, strict=True)}
-    results = [b.materialise(x.dense(b)) for x in _Importer(b, file, defined).run(ops, values)]
+    values |= {x: values[y] for x, y in functions.imported_from(entry).items() if y in values}
+    returned = _Importer(b, file, defined).run(ops, values)
+    results = [b.materialise(x.dense(b)) for x in returned]
     require(results, "it returns nothing; accc takes linalg on tensors, not on memrefs")
     block.add_op(ReturnOp(*results))
     program.erase_unused(block)
@@ -215,6 +221,8 @@ class _Importer:
             return self._structured(call, wanted)
         if op.name in TENSOR_OPS:
             return [TENSOR_OPS[op.name](call)]
+        if op.name in extensions.OPS:
+            return extensions.OPS[op.name](call)
         if op.name in _PASS_THROUGH:
             return [values[x] for x in op.operands[: len(op.results)]]
         if op.name in _CALLS:
@@ -237,6 +245,11 @@ class _Importer:
                 return []
             case "scf.for":
                 return self._loop(call, values)
+            case bodies.BRANCH:
+                return self._branch(call, values)
+            case functions.BUFFER_DIM:
+                axis = literals.bare(op.attributes["index"]) if op.generic else op.after(">")[0]
+                return [View.of(np.array(call.operands[0].shape[axis], np.int64))]
         node = bodies.scalar_node(op, [Node(bodies.CAPTURED, view=x) for x in call.operands])
         return [Evaluator(self._b, (), call.operands.__getitem__)(node)]
 
@@ -252,6 +265,16 @@ class _Importer:
             yields = [named.implied_body(op, nodes, [x.format for x in operands])]
         structured = Structured(operands, named.indexing_maps(op, operands), yields)
         return lower(self._b, structured, wanted)
+
+    def _branch(self, call: Call, values: dict[Ref, View]) -> list[View]:
+        """The branch that a constant takes. On data, both are computed."""
+        test, blocks = call.operands[0], call.op.blocks
+        if not call.op.results:  # it can only assert
+            return []
+        if test.uniform is not None:
+            return self.run(blocks[0 if test.uniform else 1].ops, dict(values))
+        pairs = zip(*(self.run(block.ops, dict(values)) for block in blocks), strict=True)
+        return [apply(self._b, "select", test, *pair) for pair in pairs]
 
     def _loop(self, call: Call, values: dict[Ref, View]) -> list[View]:
         """Unrolled: `nn` has no loops."""

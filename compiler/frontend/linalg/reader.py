@@ -25,6 +25,8 @@ _NAME = re.compile(r'([a-z_]\w*\.[\w$.]+|(?:module|return|call)\b)|"(\w+\.[\w$.]
 _ALIAS = re.compile(r"([#!][\w$.]+)\s*=")
 _END = re.compile(r"[}^]|\{-#|\Z")
 _DICTIONARY = re.compile(rf"\{{\s*(?:\}}|(?!return\b)(?:[A-Za-z_][\w$.]*|{_STRING})\s*[=,}}])")
+# IREE's dynamic sizes after a type, which the tensor itself gives here.
+_SIZES = re.compile(rf"\{{\s*{_VALUE}(?:#\d+)?(?:\s*,\s*{_VALUE}(?:#\d+)?)*\s*\}}")
 _LABEL = re.compile(r"\^[\w$.-]+")
 _ANGLES = re.compile(rf"{_STRING}|->|>=|<=|[<>]")
 _RESOURCE = re.compile(rf'([\w$.-]+|{_STRING})\s*:\s*"0x([0-9a-fA-F]*)"')
@@ -231,6 +233,8 @@ class _Reader:
                     if (word := self._word(op)) not in (",", None):
                         words.append(word)
                 return words
+        if self._match(_SIZES):
+            return None
         if self._sees(_DICTIONARY):
             return self._dictionary(op)
         if self._take("{"):

@@ -9,11 +9,13 @@ from typing import TypeAlias
 
 import numpy as np
 
+from accc.dialects.nn import expression
 from accc.dialects.nn.builder import NnBuilder, Value, format
+from accc.dialects.nn.expression import call, select
 from accc.dialects.syntax import require
 from accc.frontend.linalg.literals import bare
 from accc.frontend.linalg.reader import Op
-from accc.runtime.formats import FLOATS, INTEGERS
+from accc.runtime.formats import FLOATS, INTEGERS, width
 
 Scalar: TypeAlias = Callable[..., Value]
 
@@ -124,6 +126,40 @@ def _logarithm(base: float) -> Scalar:
     return lambda b, x: b.apply("div", b.apply("log", x), float(np.log(base)))
 
 
+def _leading_zeros(b: NnBuilder, x: Value) -> Value:
+    """A binary search: each step drops the lower half of the bits if the upper is not zero."""
+    bits = 8 * width(format(x))
+
+    def count(x: expression.Scalar) -> expression.Scalar:
+        rest = x.to("uint64") & (1 << bits) - 1
+        zeros = rest.literal(bits)
+        for step in (bits >> n for n in range(1, bits.bit_length())):
+            upper = call("shr", rest, step)
+            zeros, rest = select(upper > 0, zeros - step, zeros), select(upper > 0, upper, rest)
+        return zeros - rest
+
+    return b.compute(count, x, to=format(x))
+
+
+def rounding(op: Op) -> str:
+    """That of `tosa.apply_scale`, which older versions give as a flag."""
+    flag = op.attributes.get("double_round") == "true"
+    return "double" if flag or "DOUBLE_ROUND" in str((op.attributes, op.words)) else "single"
+
+
+def _rescale(b: NnBuilder, x: Value, factor: Value, shift: Value, *, double: bool) -> Value:
+    """`x * factor / 2^shift`, rounded half up; `double` rounds at bit 31 first."""
+
+    def scaled(*operands: expression.Scalar) -> expression.Scalar:
+        x, factor, shift = (each.to("int64") for each in operands)
+        total = x * factor + call("shr", call("shl", 1, shift), 1)
+        if double:
+            total += select(shift > 31, select(x >= 0, x.literal(1 << 30), -(1 << 30)), 0)
+        return call("shr", total, shift)
+
+    return b.compute(scaled, x, factor, shift, to="int32")
+
+
 _SAME = {
     **{f"arith.{f}{kind}": f for f in ("add", "sub", "mul") for kind in "fi"},
     **{f"arith.{f}{kind}": f for f in ("max", "min") for kind in ("imumf", "si", "f")},
@@ -159,9 +195,10 @@ SCALARS: dict[str, Scalar] = {
     "math.rsqrt": lambda b, x: b.apply("div", 1, b.apply("sqrt", x)),
     "math.fpowi": lambda b, x, n: b.apply("pow", x, b.cast(n, format(x))),
     "math.fma": lambda b, x, y, z: b.apply("add", b.apply("mul", x, y), z),
-    "math.exp2": lambda b, x: b.apply("pow", 2, x),
+    "math.exp2": _plain("exp2"),
     "math.log2": _logarithm(2),
     "math.log10": _logarithm(10),
+    "math.ctlz": _leading_zeros,
     "math.round": _round_away,
     "math.trunc": lambda b, x: _with_sign_of(b, b.apply("floor", b.apply("abs", x)), x),
     "math.isnan": lambda b, x: compare(b, x, x, word="une"),
@@ -173,11 +210,14 @@ CASTS = tuple(
         *("sitofp", "uitofp", "fptosi", "fptoui", "index_cast", "index_castui"),
     )
 )
-NAMES = frozenset((*SCALARS, *CASTS, *_PREDICATES))
+RESCALE = "tosa.apply_scale"
+NAMES = frozenset((RESCALE, *SCALARS, *CASTS, *_PREDICATES))
 
 
 def function_of(name: str, detail: str) -> Scalar:
-    """`detail` is a comparison's predicate, or the format that a conversion gives."""
+    """`detail` is a comparison's predicate, a rounding, or the format of a conversion."""
+    if name == RESCALE:
+        return partial(_rescale, double=detail == "double")
     if name in CASTS:
         return partial(convert, to=detail, name=name.removeprefix("arith."))
     return partial(compare, word=detail) if name in _PREDICATES else SCALARS[name]

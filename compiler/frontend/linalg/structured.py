@@ -16,7 +16,7 @@ from accc.frontend.linalg.reductions import Loops
 from accc.frontend.linalg.views import View, apply, combine, read
 from accc.runtime.formats import FLOATS, identity, numpy_type
 
-_FOLDS = {
+FOLDS = {
     **{f"arith.{f}{kind}": f for f in ("add", "mul") for kind in "fi"},
     **{f"arith.{f}{kind}": f for f in ("max", "min") for kind in ("imumf", "numf", "si", "f")},
 }
@@ -100,7 +100,7 @@ class _Lowering:
         """The function and the term, if the node is `function(running result, term)`."""
         flags = self._op.operands[position].format == "bool"
         function, *pair = as_extremum(node) or (
-            (_FOLDS_OF_FLAGS if flags else _FOLDS).get(node.name),
+            (_FOLDS_OF_FLAGS if flags else FOLDS).get(node.name),
             *node.operands,
         )
         for running, term in (pair, pair[::-1]) if function and len(pair) == 2 else ():

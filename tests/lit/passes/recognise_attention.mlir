@@ -1,5 +1,6 @@
 // RUN: accc-opt %s -p nn-recognise-attention | filecheck %s
 // RUN: accc-opt %s -p 'nn-recognise-attention{widest=4}' | filecheck %s --check-prefix=WIDE
+// RUN: sed s/f32/f64/g %s | accc-opt -p 'nn-recognise-attention{float64=false}' | filecheck %s --check-prefix=WIDE
 
 func.func @main(%q: tensor<2x4x5x8xf32>, %k: tensor<2x2x1x7x8xf32>, %v: tensor<2x2x1x7x3xf32>, %mask: tensor<2x1x1x7xf32>) -> tensor<2x4x5x3xf32> {
   %k2 = nn.elementwise %k : tensor<2x2x2x7x8xf32> {

@@ -6,9 +6,9 @@ import numpy as np
 
 from accc.dialects.nn.builder import NnBuilder, Value, format, shape
 from accc.dialects.nn.expression import call, select
-from accc.frontend.onnx.ops.indexing import positions
+from accc.frontend.indexing import positions
 from accc.frontend.onnx.ops.node import Node, Results, axis_of, imports, per_channel
-from accc.frontend.onnx.ops.reductions import best_position
+from accc.frontend.ordering import best_position
 from accc.runtime.errors import Error
 from accc.runtime.formats import working_format
 

@@ -5,14 +5,14 @@ from math import prod
 
 import numpy as np
 
-from accc.dialects.nn.builder import NnBuilder, Value, check_working_size, format, shape
-from accc.dialects.nn.expression import Expression, Scalar, call, select
+from accc.dialects.nn.builder import NnBuilder, Value, format, shape
+from accc.dialects.nn.expression import Expression, call, select
+from accc.frontend.indexing import take_along
 from accc.frontend.onnx.ops import integers
-from accc.frontend.onnx.ops.indexing import positions, take_along
 from accc.frontend.onnx.ops.node import Node, axis_of, imports
+from accc.frontend.ordering import best, best_position, running
 from accc.runtime.errors import Error
-from accc.runtime.formats import FLOATS, identity, working_format
-from accc.runtime.integers import ceil_div
+from accc.runtime.formats import FLOATS, working_format
 
 _PLAIN = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
 # What is done to each element before the sum, and to the sum.
@@ -22,8 +22,6 @@ _SUMS: dict[str, tuple[Expression | None, str | None]] = {
     "ReduceL2": (lambda x: x * x, "sqrt"),
     "ReduceLogSum": (None, "log"),
 }
-# TopK compares all pairs within groups of at least this many elements.
-_GROUP = 64
 
 
 def mean(b: NnBuilder, node: Node, axes: Sequence[int]) -> Value:
@@ -75,18 +73,6 @@ def _reduce(b: NnBuilder, node: Node) -> Value:
     return _dropping(b, node, _reduced(b, node, axes), axes)
 
 
-def best_position(b: NnBuilder, x: Value, axis: int, function: str, last: bool = False) -> Value:
-    """Where the `max` or `min` is along `axis`, as int32. A NaN wins."""
-    size = shape(x)[axis]
-
-    def found(x: Scalar, best: Scalar, at: Scalar) -> Scalar:
-        hit = x.equals(best) | ~x.equals(x) if x.format in FLOATS else x.equals(best)
-        return select(hit, at, 0 if last else size - 1)
-
-    hits = b.compute(found, x, b.reduce(function, x, [axis]), positions(shape(x), axis))
-    return b.reduce("max" if last else "min", hits, [axis])
-
-
 @imports("ArgMax", "ArgMin")
 def _arg(b: NnBuilder, node: Node) -> Value:
     axis = axis_of(node.attribute("axis", 0), len(node.shape(0)))
@@ -96,58 +82,9 @@ def _arg(b: NnBuilder, node: Node) -> Value:
 
 @imports("CumSum", "CumProd")
 def _running(b: NnBuilder, node: Node) -> Value:
-    """Each round doubles the number of elements that a total covers."""
-    function, own = "add" if node.op_type == "CumSum" else "mul", format(node[0])
-    x, rank = b.cast(node[0], working_format(own)), len(node.shape(0))
-    axis, backwards = axis_of(int(node.scalar(1)), rank), node.flag("reverse")
-    size = shape(x)[axis]
-
-    def shifted(x: Value, by: int) -> Value:
-        pads = [by * (i == axis + rank * backwards) for i in range(2 * rank)]
-        kept = b.along(x, axis, range(by, size) if backwards else range(size - by))
-        return b.pad(kept, pads, identity(function, format(x)))
-
-    if node.flag("exclusive") and size:
-        x = shifted(x, 1)
-    for round in range(max(size - 1, 0).bit_length()):
-        x = b.apply(function, x, shifted(x, 1 << round))
-    return b.cast(x, own)
-
-
-def _best_of_all_pairs(b: NnBuilder, x: Value, k: int, largest: bool) -> Value:
-    """Where the k best of each row are. An element's rank is the number of those that beat it."""
-    rows, n = shape(x)
-    check_working_size((rows, n, n))
-    mine, theirs = positions((1, n, n), 1), positions((1, n, n), 2)
-
-    def beaten(a: Scalar, other: Scalar, i: Scalar, j: Scalar) -> Scalar:
-        return (a < other if largest else a > other) | (a.equals(other) & (j < i))
-
-    pair = b.reshape(x, (rows, n, 1)), b.reshape(x, (rows, 1, n))
-    ranks = b.reduce("add", b.compute(beaten, *pair, mine, theirs, to="uint8"), [2], "int32")
-    wanted = positions((1, k, 1), 1)
-    placed = b.compute(
-        lambda rank, wanted, at: select(rank.equals(wanted), at, 0),
-        b.reshape(ranks, (rows, 1, n)),
-        wanted,
-        theirs,
-    )
-    return b.reshape(b.reduce("max", placed, [2]), (rows, k))
-
-
-def _best(b: NnBuilder, x: Value, k: int, largest: bool) -> Value:
-    """A tournament: the best of each group go on. Among equals the first wins, at every level."""
-    (rows, n), group = shape(x), max(4 * k, _GROUP)
-    if n <= group:
-        return _best_of_all_pairs(b, x, k, largest)
-    groups, worst = ceil_div(n, group), identity("max" if largest else "min", format(x))
-    padded = b.pad(x, (0, 0, 0, groups * group - n), worst)
-    local = _best_of_all_pairs(b, b.reshape(padded, (rows * groups, group)), k, largest)
-    starts = positions((1, groups, 1), 1) * np.int32(group)
-    winners = b.reshape(
-        b.apply("add", b.reshape(local, (rows, groups, k)), starts), (rows, groups * k)
-    )
-    return take_along(b, winners, _best(b, take_along(b, padded, winners, 1), k, largest), 1)
+    axis = axis_of(int(node.scalar(1)), len(node.shape(0)))
+    function = "add" if node.op_type == "CumSum" else "mul"
+    return running(b, function, node[0], axis, node.flag("exclusive"), node.flag("reverse"))
 
 
 @imports("TopK")
@@ -166,6 +103,6 @@ def _top(b: NnBuilder, node: Node) -> Sequence[Value]:
     keys = b.reshape(b.transpose(x, [*others, axis]), (prod(outer), sizes[axis]))
     if format(x) in FLOATS:
         keys = b.compute(lambda x: select(x.equals(x), x, np.inf), keys)
-    at = b.reshape(_best(b, keys, k, largest), (*outer, k))
+    at = b.reshape(best(b, keys, k, largest), (*outer, k))
     at = b.transpose(at, np.argsort([*others, axis]).tolist())
     return take_along(b, x, at, axis), b.cast(at, "int64")

@@ -10,7 +10,7 @@ import numpy as np
 
 from accc.dialects.nn.builder import NnBuilder, Value, format, shape
 from accc.dialects.nn.expression import Scalar, call, select
-from accc.frontend.onnx.ops.indexing import positions, take_along
+from accc.frontend.indexing import positions, take_along
 from accc.frontend.onnx.ops.movement import split
 from accc.frontend.onnx.ops.node import Node, Results, imports
 from accc.frontend.onnx.ops.normalisation import rms_normalised

@@ -31,16 +31,18 @@ class RecogniseAttentionPass(ModulePass):
     """Make `nn.attention` of two products around a softmax, for heads no wider than `widest`.
 
     Scales join, repeated key heads become grouped queries, and a causal or window mask becomes a
-    band. Attention whose scores or shares have another user stays as it is.
+    band. Attention whose scores or shares have another user stays as it is, and so does that in
+    `float64` if this is off.
     """
 
     name = "nn-recognise-attention"
     widest: int = 256
+    float64: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         block = program.main_block(op)
         if any(isinstance(each, nn.SoftmaxOp) for each in block.ops):
-            rewriter = _Rewriter(weights_of(ctx, op), self.widest)
+            rewriter = _Rewriter(weights_of(ctx, op), self)
             for second in [x for x in block.ops if isinstance(x, nn.MatmulOp)]:
                 with np.errstate(all="ignore"):
                     _ = rewriter.replace(second, False) or rewriter.replace(second, True)
@@ -51,8 +53,8 @@ class RecogniseAttentionPass(ModulePass):
 class _Rewriter:
     """Layers that share a mask share its analysis, and its operand."""
 
-    def __init__(self, weights: Weights, widest: int) -> None:
-        self._weights, self._widest = weights, widest
+    def __init__(self, weights: Weights, options: RecogniseAttentionPass) -> None:
+        self._weights, self._options = weights, options
         self._operands: dict[View, Value] = {}
         self._bounds: dict[View, Interval] = {}
 
@@ -64,7 +66,9 @@ class _Rewriter:
         formats = {format_of(x.tensor) for x in (q, k, v)}
         if len(formats) > 1:
             formats = set(map(working_format, formats))
-        if len(formats) > 1 or max(length(q.axes[2]), length(v.axes[2])) > self._widest:
+        if len(formats) > 1 or max(length(q.axes[2]), length(v.axes[2])) > self._options.widest:
+            return False
+        if "float64" in formats and not self._options.float64:
             return False
         format, diagonals = formats.pop(), Diagonals(length(q.axes[1]), length(k.axes[1]))
         b = NnBuilder(InsertPoint.before(second), self._weights)
