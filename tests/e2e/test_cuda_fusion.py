@@ -131,6 +131,18 @@ def channel_split(g):
     return conv(g, changed, 16, 8, 3), conv(g, kept, 16, 8, 3, strides=[2, 2])
 
 
+@case("pack", "conv", "pack", "conv")
+def patches(g):
+    x, unpadded = g.input("x", [2, 3, 13, 12]), {"pads": [0] * 4}
+    return [conv(g, x, 3, 8, size, strides=[size] * 2, **unpadded) for size in (3, 4)]
+
+
+@case("elementwise", "gather")
+def embedding(g):
+    rows = g.op("Gather", g.parameter([11, 16]), g.input("ids", [2, 5], "int64"))
+    return g.op("Add", rows, g.parameter([5, 16]))
+
+
 @case("reduce")
 def ragged_global_pool(g):
     return g.op("GlobalAveragePool", image(g, 24, 13, 3))

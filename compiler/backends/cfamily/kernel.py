@@ -317,8 +317,6 @@ class KernelPrinter(ABC):
     def _vector_lanes(self, op: lt.CopyOp, dim: str) -> int:
         """The most elements along `dim` that a copy can move as one."""
         span, lanes = self.spans[dim], VECTOR_BYTES // width(format_of(op.source))
-        if any(isinstance(x.owner, lt.ViewOp) and x.owner.lookups for x in op.operands):
-            return 1
         while lanes > 1:
             if span.size % lanes == 0:
                 point = self.corner()
@@ -330,10 +328,20 @@ class KernelPrinter(ABC):
                 self.extents[LANE] = lanes
                 point[dim] += LANE
                 guards = unproven(self.within(point, [dim]), self.extents)
-                if all(self.element(x, point).is_vector(lanes, guards) for x in op.operands):
+                if all(self._is_vector(x, point, lanes, guards) for x in op.operands):
                     break
             lanes //= 2
         return lanes
+
+    def _is_vector(self, tile: SSAValue, point: Point, lanes: int, guards: Sequence[Index]) -> bool:
+        """A gather is one where all lanes have the same indirect indices."""
+        lookups = tile.owner.lookups if isinstance(tile.owner, lt.ViewOp) else ()
+        out, self.out = self.out, Writer()  # finding a gathered element prints its indices
+        indices, element = [self.element(x, point) for x in lookups], self.element(tile, point)
+        self.out = out
+        varying = any(LANE in y.variables for x in indices for y in (x.offset, *x.bounds))
+        nested = any(isinstance(x.owner, lt.ViewOp) and x.owner.lookups for x in lookups)
+        return not (varying or nested) and element.is_vector(lanes, guards)
 
     def _copy(self, op: lt.CopyOp) -> None:
         dims = self.used(op.operands)

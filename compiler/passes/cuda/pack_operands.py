@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import gcd
+from math import gcd, prod
 
 import numpy as np
 from xdsl.context import Context
@@ -13,7 +13,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from accc.dialects import program
 from accc.dialects.attributes import tensor_type
-from accc.dialects.index import Index, flatten
+from accc.dialects.index import Index, flatten, unflatten
 from accc.dialects.looptree.config import is_weight
 from accc.dialects.looptree.contraction import (
     Roles,
@@ -25,6 +25,8 @@ from accc.dialects.looptree.contraction import (
     storage_order,
 )
 from accc.dialects.looptree.operator import Access, Operator, build_untiled, read_operator
+from accc.dialects.looptree.views import offset
+from accc.dialects.nest_interpreter import run_nest
 from accc.dialects.weights import Weights, weights_of
 from accc.passes.cuda.matrix import as_matrix
 from accc.runtime.integers import round_up
@@ -39,7 +41,8 @@ class PackOperandsPass(ModulePass):
 
     For tensor cores, channels come last and are padded to whole 16-byte chunks. A weight is packed
     now, under a new handle; any other tensor by a nest of its own. With `tma`, a convolution of few
-    channels reads a filter's whole row as one run. TILED gets its channels first.
+    channels reads a filter's whole row as one run. One whose windows do not overlap becomes a
+    plain product of patches. TILED gets its channels first.
     """
 
     name = "looptree-pack-operands"
@@ -57,8 +60,11 @@ class PackOperandsPass(ModulePass):
                 elif is_direct_sparse(operator):
                     new = packer.for_sparse(nest, operator, roles)
                 else:
-                    runs = packer.for_runs(nest, operator, roles) if self.tma else None
-                    new = runs or packer.for_matrix(nest, operator, roles)
+                    new = (
+                        packer.for_patches(nest, operator, roles)
+                        or (self.tma and packer.for_runs(nest, operator, roles))
+                        or packer.for_matrix(nest, operator, roles)
+                    )
                 Rewriter.replace_op(nest, build_untiled(new))
         program.erase_unused(block)
 
@@ -101,6 +107,36 @@ class _Packer:
             return operator
         order = sorted(range(len(a.shape)), key=lambda i: i != axis)
         return replace(operator, inputs=(self._pack(nest, a, order, a.shape[order[-1]]), weights))
+
+    def for_patches(self, nest: Operation, operator: Operator, roles: Roles) -> Operator | None:
+        """Pack each window of few channels as one row, if that repeats no input."""
+        (a, b), chunk, extents = operator.inputs, chunk_elements(operator), operator.extents
+        few = extents.get(roles.depth or "", 1) < chunk and len(operator.reductions) > 1
+        disjoint = prod(extents[dim] for dim in a.dims) <= prod(a.shape)
+        if roles.shared or not (few and disjoint and is_weight(b)) or is_weight(a):
+            return None
+        position, length = offset(a, extents), prod(operator.reductions.values())
+        order = sorted(operator.reductions, key=lambda dim: -position.coefficient(dim))
+        padded = round_up(length, chunk)
+        if padded > length:  # the rest of a row must lie outside both tensors
+            if roles.depth is None:
+                return None
+            order.sort(key=lambda dim: dim != roles.depth)
+        depth = next(dim for dim in ("c", "c0", "c1") if dim not in operator.dims)
+        digits = unflatten(Index.of(depth), [extents[dim] for dim in order], {depth: padded})
+        flat = operator.reindexed(
+            operator.dims, {depth: padded}, dict(zip(order, digits, strict=True))
+        )
+        inputs = []
+        for access, own in zip(flat.inputs, (roles.rows, roles.columns), strict=True):
+            dims = {dim: flat.extents[dim] for dim in (*own, depth)}
+            new: Operation = (copy := build_untiled(_converting(nest, dims, access)))
+            if access.source and (array := self._weights.constant(access.source)) is not None:
+                new = self._weights.add(*run_nest(copy, {access.source: array}))
+                copy.erase()
+            Rewriter.insert_op(new, InsertPoint.before(nest))
+            inputs.append(Access(new.results[0], tuple(dims.values()), tuple(map(Index.of, dims))))
+        return replace(flat, inputs=tuple(inputs))
 
     def for_runs(self, nest: Operation, operator: Operator, roles: Roles) -> Operator | None:
         """Pack the input's rows with their padding, so that taps and channels are one axis."""
@@ -196,6 +232,16 @@ def _copy(
     user: Operation, access: Access, order: Sequence[int], shape: tuple[int, ...], shift: int = 0
 ) -> Operator:
     """`shift` is the index at which the copy's last axis but one starts."""
+    dims = {f"d{axis}": size for axis, size in enumerate(shape)}
+    indices = tuple(
+        Index.of(f"d{order.index(axis)}") + shift * (order.index(axis) == len(shape) - 2)
+        for axis in range(len(shape))
+    )
+    return _converting(user, dims, Access(access.source, access.shape, indices))
+
+
+def _converting(user: Operation, dims: Mapping[str, int], access: Access) -> Operator:
+    """A copy that is padded with zeros."""
     source, body = access.source, Body((access.format,))
     assert source is not None
     # A conversion of the format that comes just before is done in the same sweep.
@@ -204,13 +250,8 @@ def _copy(
         casts = all(step.function == "cast" for step in before.body.steps)
         if casts and replace(before.epilogue_operands[0], source=None) == before.output:
             source, body = before.epilogue_operands[0].source, before.body
-    dims = {f"d{axis}": size for axis, size in enumerate(shape)}
-    indices = tuple(
-        Index.of(f"d{order.index(axis)}") + shift * (order.index(axis) == len(shape) - 2)
-        for axis in range(len(shape))
-    )
     zero = Step.constant(0, body.arguments[0]).literal
-    return _packing(user, dims, Access(source, access.shape, indices, zero), body)
+    return _packing(user, dims, replace(access, source=source, fill=zero), body)
 
 
 def _packing(user: Operation, dims: Mapping[str, int], read: Access, body: Body) -> Operator:

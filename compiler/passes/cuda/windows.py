@@ -5,6 +5,7 @@ transpositions, where a box lets both the loads and the stores be wide.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from itertools import product
 from math import gcd, prod
 
@@ -123,7 +124,12 @@ def cycles(operator: Operator, sizes: Mapping[str, int], gpu: Gpu) -> float:
 def build(operator: Operator, config: Config) -> lt.NestOp:
     steps = (config[key] for key in ("lanes", "across", "down") if key in config)
     box = dict(zip(_boxed_dims(operator), steps, strict=True))
-    return _nest(operator, box, storage_order(operator))
+    order, rolled = storage_order(operator), bool(config.get("rolled"))
+    if "team" not in config:
+        return _nest(operator, box, order, rolled=rolled)
+    # A block takes a few vectors of channels, over a patch whose windows overlap.
+    outer = [dim for dim in order if dim not in box]
+    return _nest(operator, box, [*outer, *box], (order[-1], config["team"]), rolled)
 
 
 def build_transposing(operator: Operator) -> lt.NestOp:
@@ -140,8 +146,12 @@ def _nest(
     box: Mapping[str, int],
     order: Sequence[str],
     first: tuple[str, int] = ("", 1),
+    rolled: bool = False,
 ) -> lt.NestOp:
-    """Threads take the boxes in `order`, but before that a few along the dimension `first`."""
+    """Threads take the boxes in `order`, but before that a few along the dimension `first`.
+
+    A `rolled` thread holds the window of one row of the filter at a time.
+    """
     along, few = first
     counts = [
         operator.dims[dim] // box.get(dim, 1) // (few if dim == along else 1) for dim in order
@@ -172,7 +182,9 @@ def _nest(
             return b.nest
         accumulator = b.buffer(list(dims), "registers", operator.accumulator, "acc")
         reduction = b.accumulate(accumulator)
-        with b.inside(reduction.body):
+        with b.inside(reduction.body), ExitStack() as loops:
+            if rolled:
+                loops.enter_context(b.loop(next(iter(operator.reductions)), 1))
             b.leaf([b.copy(x, b.buffer_like(x, "registers")) for x in b.inputs], accumulator)
         with b.inside(reduction.epilogue):
             epilogue(accumulator)

@@ -68,5 +68,6 @@ class Gpu:
 
 
 def team_size(vectors: int) -> int:
-    """The lanes that share a row of this many vectors."""
-    return min(1 << (vectors - 1).bit_length(), WARP)
+    """The lanes that share a row of this many vectors: fewer, if that leaves none of them idle."""
+    even = min(vectors & -vectors, WARP)
+    return even if even >= 4 and vectors == 3 * even else min(1 << (vectors - 1).bit_length(), WARP)
