@@ -25,16 +25,20 @@ def choose(monkeypatch, seed, wanted=lambda config: True):
     monkeypatch.setattr("accc.passes.cuda.tile_gpu.TileGpuPass.task_of", lambda *_: None)
 
 
-def assert_lowers_right(model, folder, settings):
-    """The last IR means the model, and its kernels compile."""
+def lowered(model, folder, settings):
+    """The layers of the report, and a function that interprets the last IR."""
     last = []
     observer = Observer(after=lambda _, module, weights: last.append((module, weights)))
     program = compile_observed(observer, model, folder, "cuda", settings)
-    inputs = inputs_for(folder)
+    return program.report["layers"], lambda inputs: interpret(*last[-1], list(inputs.values()))
+
+
+def assert_lowers_right(model, folder, settings):
+    """The last IR means the model, and its kernels compile."""
+    (layers, run), inputs = lowered(model, folder, settings), inputs_for(folder)
     expected = reference(model, inputs, [output.name for output in model.graph.output])
-    tolerance = TOLERANCES[settings.get("precision", "float32")]
-    assert_close(interpret(*last[-1], list(inputs.values())), expected, tolerance)
-    return program.report["layers"]
+    assert_close(run(inputs), expected, TOLERANCES[settings.get("precision", "float32")])
+    return layers
 
 
 def assert_gpu_is_right(model, folder, **settings):

@@ -14,9 +14,12 @@ _BESIDE_ONE = {"exp": "quick_exp", "erf": "quick_erf", "tanh": "quick_tanh"}
 _JUMPS = {"floor", "ceil", "round", "fmod", "pow"}
 
 
-def approximations(body: Body) -> dict[int, str]:
-    """The function of scalars.cuh that replaces a step, by the step's number."""
-    if working_format(body.result) == body.result:
+def approximations(body: Body, to_bytes: bool = False) -> dict[int, str]:
+    """The function of scalars.cuh that replaces a step, by the step's number.
+
+    A result may be on its way `to_bytes`. Divisions then stay exact, since ties are common there.
+    """
+    if working_format(body.result) == body.result and not to_bytes:
         return {}
     steps = dict(enumerate(body.steps, len(body.arguments)))
     users: dict[int, list[int]] = defaultdict(list)
@@ -44,5 +47,6 @@ def approximations(body: Body) -> dict[int, str]:
             found[number] = _BESIDE_ONE[step.function]
         elif step.function == "div":
             sigmoid = is_one(step.operands[0]) and adds_one(step.operands[1])
-            found[number] = "quick_inverse" if sigmoid else "quick_divide"
+            if sigmoid or not to_bytes:
+                found[number] = "quick_inverse" if sigmoid else "quick_divide"
     return {number - len(body.arguments): name for number, name in found.items()}

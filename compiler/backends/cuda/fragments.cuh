@@ -5,13 +5,6 @@
 #include "roles.cuh"
 #include "tensor_cores.cuh"
 
-// One instruction, which flushes results below 2^-126 to zero.
-ACCC_INLINE float flushed_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-#define exp2f flushed_exp2
-
 ACCC_INLINE void round_pair(float16* to, const float (&x)[2]) {
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(*reinterpret_cast<uint32*>(to)) : "f"(x[0]), "f"(x[1]));
 }
@@ -62,13 +55,12 @@ template <class Wgmma, int WARPS, int DEPTH, bool TRANSPOSED> struct GroupContra
     return reinterpret_cast<const uint32(&)[4]>(a[band][k / 2]);
   }
 
-  // Keeps the compiler from moving the uses of registers across the asynchronous products.
   template <class T, int M, int K> static ACCC_INLINE void pin(const SharedTile<T, M, K>&) {}
   template <class T, int BANDS, int SIZE> static ACCC_INLINE void pin(T (&x)[BANDS][SIZE]) {
 #pragma unroll
     for (int i = 0; i < BANDS * SIZE * int(sizeof(T)) / 4; ++i)
-      if constexpr (sizeof(T) == 4) asm volatile("" : "+f"(x[i / SIZE][i % SIZE])::"memory");
-      else asm volatile("" : "+r"(reinterpret_cast<uint32*>(x)[i])::"memory");
+      if constexpr (sizeof(T) == 4) pin_register(x[i / SIZE][i % SIZE]);
+      else pin_register(reinterpret_cast<int*>(x)[i]);
   }
 
   // Unless `add` is set, the sums start from 0.

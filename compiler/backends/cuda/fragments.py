@@ -202,6 +202,8 @@ class FragmentKernel(CudaKernel):
         if rounds:
             body = Body(body.arguments, body.steps[:-1])
         lanes = 2 if columns else 1
+        # One instruction, which flushes results below 2^-126 to zero.
+        quick = {i: "quick_exp2" for i, step in enumerate(body.steps) if step.function == "exp2"}
         with self._own_rows() as row, self._own_pairs(row, columns) as pair:
             loaded = {x: self._load_pair(x, pair) for x in inputs if x not in self._fragments}
             self.out.line(f"alignas(16) {scalars.type_name(body.result)} values[{lanes}];")
@@ -210,7 +212,7 @@ class FragmentKernel(CudaKernel):
                     f"{loaded[x]}[{lane}]" if x in loaded else self._held(x, pair, lane)
                     for x in inputs
                 ]
-                lines, value = scalars.statements(body, arguments)
+                lines, value = scalars.statements(body, arguments, quick)
                 for line in (*lines, f"values[{lane}] = {value};"):
                     self.out.line(line)
             if rounds:
@@ -334,9 +336,7 @@ class FragmentKernel(CudaKernel):
             name = self._instructions[op] = self.out.name("wgmma").capitalize()
             instruction = unit.instructions[0].variant(name, held, transposed)
             self.declarations.append(
-                tensor_cores.wgmma_type(
-                    instruction, unit.formats[format], self._padded(own.columns)
-                )
+                tensor_cores.wgmma_type(unit, instruction, [format] * 2, self._padded(own.columns))
             )
         adds = str(not self._is_only_cleared(op.prev_op)).lower()
         self.out.line(
@@ -348,7 +348,7 @@ class FragmentKernel(CudaKernel):
         usable = [
             x
             for x in UNITS.values()
-            if x.family == Family.STAGED and x.runs_on(self.gpu) and a in x.formats
+            if x.family == Family.STAGED and x.runs_on(self.gpu) and a in x.formats and width(a) > 1
         ]
         if unit is None or unit not in usable or (b, own) != (a, "float32"):
             names = " or ".join(x.name for x in usable) or "no unit"

@@ -110,10 +110,9 @@ class GeneralKernel(CudaKernel):
     def _mma(self, op: lt.ContractOp, name: str) -> None:
         """Each warp takes 16 by 8 sums at a time. Fragments are gathered element by element."""
         unit, (a, b), format = UNITS[name], op.inputs, format_of(op.inputs[0])
-        if format not in unit.formats or (format_of(b), format_of(op.target)) != (
-            format,
-            "float32",
-        ):
+        if width(format) == 1:
+            raise self.refuse(f"{name} needs a pipeline of `async` copies")
+        if not unit.takes(*map(format_of, op.operands)):
             raise self.refuse(f"{name} adds products of {' or '.join(unit.formats)} to float32")
         left, right, own = (set(self._varying([x])) for x in (a, b, op.target))
         roles = left & own - right, right & own - left, left & right - own

@@ -32,7 +32,7 @@ from accc.targets.cuda.shared import (
     SUM_PADDING,
     Layout,
 )
-from accc.targets.cuda.units import WGMMA_TF32, WGMMA_TMA
+from accc.targets.cuda.units import WGMMA_TF32
 from accc.targets.cuda.weights import is_two_in_four
 
 _LINE_BYTES = 128
@@ -62,7 +62,7 @@ class HopperKernel(RoleKernel, ProductKernel):
         a, b = (form.sources[x] for x in form.leaf.inputs)
         self._maps = {"a": self._map(a, "a", "m", self._rows)}
         constant = form.constant(b)
-        if constant is None and self._lanes == 2 and self.unit in (WGMMA_TMA, WGMMA_TF32):
+        if constant is None and self._lanes == 2 and self.unit.leaf == "DenseProduct":
             self._maps["b"] = self._map(b, "b", "n", self._columns)
         elif constant is None or (self.unit.is_sparse and not is_two_in_four(constant)):
             raise self.refuse(
@@ -109,7 +109,8 @@ class HopperKernel(RoleKernel, ProductKernel):
             (rows.dim.data, rows.step.data, runs.dim.data) == ("m", 1, "n")
             and rows.kind_name == runs.kind_name == "thread"
             and not (rows.next_op or runs.next_op)
-            and runs.step.data in (2, 4, 8)
+            and runs.step.data in (2, 4, 8, 16)
+            and self._columns % (4 * runs.step.data) == 0
         )
         return runs.step.data
 
@@ -138,7 +139,7 @@ class HopperKernel(RoleKernel, ProductKernel):
             "shared memory": steps * traffic / 128,
         }
         columns = self._rows if unit.is_sparse else self._columns
-        self.declarations.append(tensor_cores.wgmma_types(unit, self.format, columns))
+        self.declarations.append(tensor_cores.wgmma_types(unit, self.form.formats, columns))
         return super().print()
 
     def op(self, op: Operation) -> None:
@@ -266,9 +267,10 @@ class HopperKernel(RoleKernel, ProductKernel):
                 return self.block(body)
         self.require(self.arrays[self.sum.accumulator].dims[-2:] == ("m", "n"))
         barrier = f"sync_consumers<{self.threads}>();"
-        out.line(f"float* const {self.arrays[self.sum.accumulator].name} = shared;")
+        name, sum = self.arrays[self.sum.accumulator].name, type_name(unit.sums)
+        out.line(f"auto* const {name} = reinterpret_cast<{sum}*>(shared);")
         out.line(f"{barrier}  // the sum reuses the stages' room")
-        out.line("product.store(shared);")
+        out.line(f"product.store({name});")
         self.epilogue_from_shared(self.layout_of(self.sum.accumulator).pitch or 0, barrier)
 
     def _load_early(self) -> None:

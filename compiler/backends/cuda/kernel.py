@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
@@ -13,10 +13,12 @@ from accc.backends.cfamily.addressing import LANE, Element, Point, condition, un
 from accc.backends.cfamily.kernel import FAULT, VECTOR_BYTES, KernelPrinter
 from accc.backends.cuda import races
 from accc.backends.cuda.approximations import approximations
+from accc.backends.cuda.saturation import before_saturation
 from accc.dialects import cuda
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 from accc.dialects.index import Index, flatten
+from accc.dialects.nn.scalar import to_body
 from accc.dialects.weights import Weights
 from accc.runtime.formats import Array, width
 from accc.runtime.integers import ceil_div
@@ -186,6 +188,24 @@ class CudaKernel(KernelPrinter):
                 self.out.line("__syncthreads();")
             case _:
                 super().op(op)
+
+    def _leaf(self, op: lt.LeafOp) -> None:
+        """A map that fills registers with bytes rounds and packs them four at a time."""
+        target, array = lt.tile_op(op.target), self.arrays.get(op.target)
+        held = isinstance(target, lt.BufferOp) and target.parent is op.parent and array
+        count = prod(array.shape) if array and held and op.target not in op.inputs else 1
+        body = isinstance(op, lt.MapOp) and count % 4 == 0 and before_saturation(to_body(op.body))
+        if not (body and array) or any(map(self.is_combined, op.operands)):
+            return super()._leaf(op)
+        name = self.out.name("unrounded")
+        self.out.line(f"float {name}[{count}] = {{}};")
+        with self.points(self.used(op.operands)) as point, self.out.block(""):
+            inputs = [self.load(self.element(tile, point)) for tile in op.inputs]
+            lines, value = scalars.statements(body, inputs, approximations(body, to_bytes=True))
+            place = self.place(replace(self.element(op.target, point), array=name))
+            for line in (*lines, f"{place} = {value};"):
+                self.out.line(line)
+        self.out.line(f"saturate({array.name}, {name});")
 
     # Windows
 

@@ -12,6 +12,7 @@ from accc.passes.cuda.choose_sparse import ChooseSparsePass
 from accc.passes.cuda.distribute import DistributePass
 from accc.passes.cuda.measure_sparsity import MeasureSparsityPass
 from accc.passes.cuda.pack_operands import PackOperandsPass
+from accc.passes.cuda.pad_with_zeros import PadWithZerosPass
 from accc.passes.cuda.plan_launch import PlanLaunchPass
 from accc.passes.cuda.specialise_warps import SpecialiseWarpsPass
 from accc.passes.cuda.tile_gpu import TileGpuPass
@@ -79,6 +80,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
             NnToLooptreePass(),
             FoldTransposesPass(),
             FuseEpiloguesPass(),
+            PadWithZerosPass(),
             *[measure] * (settings.sparse == "auto"),
             choose,
             *layouts,

@@ -7,6 +7,7 @@ from xdsl.ir import SSAValue
 
 from accc.backends.cfamily.addressing import LANE, condition, unproven
 from accc.backends.cfamily.kernel import VECTOR_BYTES
+from accc.backends.cfamily.scalars import type_name
 from accc.backends.cuda import tensor_cores
 from accc.backends.cuda.product import ProductKernel
 from accc.dialects import looptree as lt
@@ -40,7 +41,7 @@ class StagedKernel(ProductKernel):
         )
         *_, m, n = array.shape
         try:
-            spelled = tensor_cores.staged_leaf(self.unit, self.format, m, n, k, self.threads)
+            spelled = tensor_cores.staged_leaf(self.unit, self.form.formats, m, n, k, self.threads)
         except ValueError as error:
             raise self.refuse(str(error)) from error
         self.declarations += filter(None, [spelled.declarations])
@@ -57,7 +58,8 @@ class StagedKernel(ProductKernel):
         }
 
         out = self.out
-        out.line(f"extern __shared__ __align__({TILE_ALIGNMENT}) float {array.name}[];")
+        sum = type_name(self.unit.sums)
+        out.line(f"extern __shared__ __align__({TILE_ALIGNMENT}) {sum} {array.name}[];")
         out.line(
             f"const uint32 stages = shared_address({array.name});  // the sum reuses their room"
         )

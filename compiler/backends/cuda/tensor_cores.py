@@ -1,5 +1,6 @@
 """Spells the tensor-core instructions, and the leaves of cp.async pipelines."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from accc.runtime.formats import width
@@ -16,9 +17,9 @@ class Leaf:
     declarations: str = ""
 
 
-def staged_leaf(unit: Unit, format: str, m: int, n: int, k: int, threads: int) -> Leaf:
+def staged_leaf(unit: Unit, formats: Sequence[str], m: int, n: int, k: int, threads: int) -> Leaf:
     """Raises ValueError, with the rule, for a tile that the unit cannot do."""
-    grouped, row_bytes, team = bool(unit.instructions), k * width(format), unit.team
+    grouped, row_bytes, team = bool(unit.instructions), k * width(formats[0]), unit.team
     if row_bytes not in (32, 64) and row_bytes % 128:
         raise ValueError(
             f"a step of the reduction is 32, 64 or a multiple of 128 bytes, not {row_bytes}"
@@ -40,16 +41,16 @@ def staged_leaf(unit: Unit, format: str, m: int, n: int, k: int, threads: int) -
     down, across = layouts[0] if grouped else min(layouts, key=lambda x: m // x[0] + n // x[1])
     shape = f"{m}, {n}, {row_bytes}, {down}, {across}"
     if grouped:
-        return Leaf(f"GroupProduct<Wgmma, {shape}>", wgmma_types(unit, format, n // across))
-    return Leaf(f"WarpProduct<{unit.formats[format]}, {shape}>")
+        return Leaf(f"GroupProduct<Wgmma, {shape}>", wgmma_types(unit, formats, n // across))
+    return Leaf(f"WarpProduct<{unit.mma(*formats)}, {shape}>")
 
 
-def wgmma_types(unit: Unit, format: str, n: int) -> str:
+def wgmma_types(unit: Unit, formats: Sequence[str], n: int) -> str:
     """A C++ type for each of the unit's instructions, `n` columns wide."""
-    return "".join(wgmma_type(each, unit.formats[format], n) for each in unit.instructions)
+    return "".join(wgmma_type(unit, each, formats, n) for each in unit.instructions)
 
 
-def wgmma_type(instruction: Instruction, type: str, n: int) -> str:
+def wgmma_type(unit: Unit, instruction: Instruction, formats: Sequence[str], n: int) -> str:
     """Unless `add` is set, the sums start from 0."""
     parameters, operands, blanks = "uint64 a, uint64 b", '"l"(a), "l"(b)', "{}, {}"
     if instruction.in_registers:
@@ -58,18 +59,21 @@ def wgmma_type(instruction: Instruction, type: str, n: int) -> str:
     if sparse := instruction.sparse:
         parameters, blanks = f"{parameters}, uint32 places", blanks + ", {}, {}"
         operands += ', "r"(places), "n"(PAIR)'
-    count, shape = n // 2, f"m64n{n}k{instruction.depth}.f32.{instruction.types.format(type)}"
+    types = instruction.types.format(*(unit.formats[x] for x in formats))
+    sum, ptx, constraint = ("int", "s32", "r") if unit.sums == "int32" else ("float", "f32", "f")
+    count, shape = n // 2, f"m64n{n}k{instruction.depth}.{ptx}.{types}"
     rows = [range(start, min(start + 8, count)) for start in range(0, count, 8)]
     registers = ', "\n        "'.join(", ".join(f"%{i}" for i in row) for row in rows)
-    sums = ",\n          ".join(", ".join(f'"+f"(d[{i}])' for i in row) for row in rows)
+    sums = ",\n          ".join(", ".join(f'"+{constraint}"(d[{i}])' for i in row) for row in rows)
     rest = blanks.format(*(f"%{count + 1 + i}" for i in range(blanks.count("{}"))))
     template = "template <int PAIR>\n  " * sparse
     return f"""struct {instruction.name} {{
-  {template}static ACCC_INLINE void step(float (&d)[{count}], {parameters}, bool add = true) {{
+  using Sum = {sum};
+  {template}static ACCC_INLINE void step(Sum (&d)[{count}], {parameters}, bool add = true) {{
     asm volatile(
         "{{ .reg .pred p; setp.ne.b32 p, %{count}, 0;\\n"
         "wgmma.mma_async{".sp" * sparse}.sync.aligned.{shape} {{"
-        "{registers}}}, {rest}, p, {instruction.modifiers}; }}"
+        "{registers}}}, {", ".join(filter(None, [rest, "p", instruction.modifiers]))}; }}"
         : {sums}
         : "r"(int(add)), {operands});
   }}

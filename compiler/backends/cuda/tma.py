@@ -17,7 +17,7 @@ def argument(
 ) -> Argument:
     """`width` is the bytes of an element, and `swizzle` those of a row whose chunks it permutes."""
     description = {
-        "format": format,
+        "format": format if width > 1 else "uint8",
         "offset": found.offset * width,
         "sizes": list(found.sizes),
         "strides": [stride * width for stride in found.strides],

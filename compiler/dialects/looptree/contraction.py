@@ -9,6 +9,7 @@ from accc.runtime.formats import width
 
 # Tensor-core operands are copied in pieces of this size, which must be contiguous and aligned.
 CHUNK_BYTES = 16
+_FLOAT_OPERANDS = ("float8_e4m3fn", "float16", "bfloat16", "float32")
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,10 @@ def chunk_elements(operator: Operator) -> int:
 def why_no_matrix(operator: Operator) -> str | None:
     """What keeps a contraction from tensor cores, if anything does."""
     a, b = operator.inputs
-    if a.format != b.format or a.format not in ("float16", "bfloat16", "float32"):
+    integers = {a.format, b.format} <= {"int8", "uint8"}
+    if not integers and (a.format != b.format or a.format not in _FLOAT_OPERANDS):
         return f"its inputs are {a.format} and {b.format}"
-    if operator.ordered or operator.accumulator != "float32":
+    if operator.ordered or operator.accumulator != ("int32" if integers else "float32"):
         return f"it sums {'in a fixed order, ' * bool(operator.ordered)}in {operator.accumulator}"
     if a.lookups or b.lookups:
         return "it gathers an input"

@@ -121,7 +121,7 @@ def _choices(
     source = operator.inputs[1].source if roles else None
     if roles is None or source is None or (array := weights.constant(source)) is None:
         return None
-    if np.count_nonzero(array) > (1 - _LEAST_ZEROS) * array.size:
+    if array.itemsize == 1 or np.count_nonzero(array) > (1 - _LEAST_ZEROS) * array.size:
         return None
     matrix = as_matrix(operator, roles, roles.depth)
     values = weight_matrix(matrix.inputs[1], matrix.extents, array)

@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import product
-from math import gcd
+from math import gcd, lcm
 
 from accc.dialects import looptree as lt
-from accc.dialects.attributes import IntAttr
+from accc.dialects.attributes import IntAttr, format_of
 from accc.dialects.looptree.config import is_weight
+from accc.dialects.looptree.contraction import CHUNK_BYTES
 from accc.dialects.looptree.operator import NestBuilder, Operator, in_registers
 from accc.passes.cuda.family import DRAM_BYTES_PER_CYCLE, Candidate, Config, soft_max
 from accc.passes.cuda.matrix import Sizes, columns_are_contiguous, grid, spans, tile_epilogue
-from accc.passes.looptree.thread_tiling import add_epilogue, store_lanes
+from accc.passes.looptree.thread_tiling import add_epilogue
+from accc.runtime.formats import width
 from accc.runtime.integers import ceil_div, round_up
 from accc.targets.cuda import tensor_maps
 from accc.targets.cuda.costs import HopperCosts, costs_of
@@ -22,7 +24,15 @@ from accc.targets.cuda.shared import (
     SUM_PADDING,
     TILE_ALIGNMENT,
 )
-from accc.targets.cuda.units import UNITS, WGMMA_3XTF32, WGMMA_SPARSE, WGMMA_TF32, WGMMA_TMA
+from accc.targets.cuda.units import (
+    UNITS,
+    WGMMA_3XTF32,
+    WGMMA_FP8,
+    WGMMA_INT8,
+    WGMMA_SPARSE,
+    WGMMA_TF32,
+    WGMMA_TMA,
+)
 
 DENSE, TF32, TF32X3, SPARSE = (x.name for x in (WGMMA_TMA, WGMMA_TF32, WGMMA_3XTF32, WGMMA_SPARSE))
 
@@ -98,14 +108,16 @@ class Tile:
 
 
 def unit_for(format: str, tf32: bool) -> str:
-    return DENSE if format != "float32" else TF32 if tf32 else TF32X3
+    if format == "float32":
+        return TF32 if tf32 else TF32X3
+    return next(x.name for x in (WGMMA_TMA, WGMMA_INT8, WGMMA_FP8) if format in x.formats)
 
 
 def depths(matrix: Operator, unit: str) -> list[int]:
     """The steps along the channels that TMA can copy. Empty, if it cannot serve this product."""
     a, b = matrix.inputs
     found = tensor_maps.match(a, matrix.extents, "m")
-    other = tensor_maps.match(b, matrix.extents, "n") if unit in (DENSE, TF32) else None
+    other = tensor_maps.match(b, matrix.extents, "n") if unit not in (TF32X3, SPARSE) else None
     if found is None or not (is_weight(b) or (other and not other.steps)):
         return []
     return useful_depths(Sizes.of(matrix), unit, found.shared_channels)
@@ -195,7 +207,7 @@ def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: HopperCosts | None = None)
     pause = c.blocking_step * (tile.unit in (TF32X3, SPARSE))
     waiting = c.latency / tile.stages * (steps > tile.stages)
     alone = soft_max(tensor / tile.groups * c.lone + pause, c.step, waiting)
-    ending = c.epilogue_start + c.epilogue * area * sizes.result_width / tile.groups
+    ending = c.epilogue_start + c.epilogue * area * max(sizes.result_width, 2) / tile.groups
     if sizes.operand_width:
         early = tile.loads_early(gpu, sizes.operand_width)
         ending += (
@@ -223,7 +235,7 @@ def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: HopperCosts | None = None)
 
 def build(matrix: Operator, config: Config) -> lt.NestOp:
     tile = Tile.of(config)
-    extents, format = matrix.extents, matrix.inputs[0].format
+    extents = matrix.extents
     persists = _persists(
         tile, ceil_div(extents["t"], tile.taps) * ceil_div(extents["k"], tile.span)
     )
@@ -239,7 +251,7 @@ def build(matrix: Operator, config: Config) -> lt.NestOp:
             b.loop("k", tile.depth, "pipelined", tile.stages),
         ):
             tiles = [
-                b.copy(view, b.buffer(["g", "t", dim, "k"], "shared", format, hint), True)
+                b.copy(view, b.buffer(["g", "t", dim, "k"], "shared", format_of(view), hint), True)
                 for view, dim, hint in zip(b.inputs, "mn", ("a_tile", "b_tile"), strict=True)
             ]
             b.leaf(tiles, accumulator, tile.unit)
@@ -249,7 +261,8 @@ def build(matrix: Operator, config: Config) -> lt.NestOp:
             else:
                 # A thread holds pairs of columns. Reordered weights give it longer runs.
                 wide = is_weight(matrix.inputs[1]) and columns_are_contiguous(matrix)
-                lanes = max(store_lanes(matrix), 2) if wide else 2
+                lanes = CHUNK_BYTES // width(format_of(matrix.result_type)) if wide else 2
+                lanes = max(gcd(lanes, tile.columns // 4, lcm(extents["n"], 8)), 2)
                 with b.loop("m", 1, "thread"), b.loop("n", lanes, "thread"):
                     add_epilogue(b, [in_registers(b, accumulator)])
     return b.nest

@@ -31,7 +31,7 @@ _FORMS = {
     Family.SPECIALISED: (
         "Grid loops cut g by 1, m, n and perhaps t and k. Inside, loops over t, by 1, and over k "
         "copy two views to shared buffers and contract them. The epilogue of a sum in registers is "
-        "thread loops over m, by 1, and n, by 2, 4 or 8, and such a sum cannot be split"
+        "thread loops over m, by 1, and n, by 2, 4, 8 or 16, and such a sum cannot be split"
     ),
 }
 
@@ -130,14 +130,15 @@ class Product:
             and all(is_shared(lt.tile_op(tile)) for tile in self.sources)
             and all(isinstance(x.owner, lt.ViewOp) for x in self.sources.values())
             and leaf.target is self.sum.accumulator
-            and (format_of(leaf.target), float(self.sum.initial.data)) == ("float32", 0)
-            and len(set(map(format_of, leaf.inputs))) == 1
+            and (format_of(leaf.target), float(self.sum.initial.data)) == (unit.sums, 0)
             and accumulator.over is not None
             and all(x.dim.data in nest.reduced for x in self.sum.loops[len(accumulator.loops) :])
             and all(x.kind_name == "grid" for x in self.sum.loops if x.dim.data in nest.reduced)
         )
-        if not unit.runs_on(gpu) or self.format not in unit.formats:
-            raise refusal(nest, f"{gpu.arch} has no unit {unit.name!r} for {self.format}")
+        self.formats = list(map(format_of, leaf.inputs))
+        if not (unit.runs_on(gpu) and unit.takes(*map(format_of, leaf.operands))):
+            formats = " and ".join(dict.fromkeys(self.formats))
+            raise refusal(nest, f"{gpu.arch} has no unit {unit.name!r} for {formats}")
         self.depth, self.width = self.loops[-1].step.data, width(self.format)
         stages = self.pipeline.stages if self.pipeline else self.loops[-1].stages
         self.stages = stages.data if stages and all(x.asynchronous for x in self.copies) else 1
@@ -146,7 +147,8 @@ class Product:
     def require(self, condition: object) -> None:
         if not condition:
             form = _FORMS.get(self.unit.family, _SPARSE_FORM)
-            raise refusal(self.nest, f"a block accumulates once, from 0, into float32. {form}")
+            sums = self.unit.sums
+            raise refusal(self.nest, f"a block accumulates once, from 0, into {sums}. {form}")
 
     def steps(self) -> dict[str, int]:
         """The block's share of each of g, m, n, t and k, which at most one grid loop cuts."""

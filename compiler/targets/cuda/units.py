@@ -21,8 +21,8 @@ class Family(Enum):
 class Instruction:
     """One wgmma of 64 rows, as the C++ type `name`.
 
-    It reduces `depth` elements of `types`, in which `{}` is the operands' own. The first operand is
-    a descriptor of shared memory, unless it is `in_registers`. `modifiers` end its operand list.
+    It reduces `depth` elements of `types`, in which `{0}` and `{1}` are the operands' own. The
+    first is a descriptor of shared memory, unless it is `in_registers`. `modifiers` end its list.
     """
 
     depth: int
@@ -44,7 +44,7 @@ class Unit:
 
     A multiprocessor does `peak` multiply-accumulates of the dense product in a cycle. A `team` of
     threads runs one instruction. Packed weights take `weight_sixteenths` of their plain size.
-    `leaf` is the C++ template that multiplies a block's tile.
+    `leaf` is the C++ template that multiplies a block's tile. Its `sums` have that format.
     """
 
     name: str
@@ -55,6 +55,8 @@ class Unit:
     leaf: str = ""
     instructions: tuple[Instruction, ...] = ()
     weight_sixteenths: int = 16
+    sums: str = "float32"
+    least_capability: int = 80
 
     @property
     def is_sparse(self) -> bool:
@@ -62,7 +64,18 @@ class Unit:
         return any(x.sparse for x in self.instructions)
 
     def runs_on(self, gpu: Gpu) -> bool:
-        return gpu.has_wgmma or not self.instructions
+        return gpu.has_wgmma if self.instructions else gpu.capability >= self.least_capability
+
+    def takes(self, first: str, second: str, sums: str) -> bool:
+        """Integers may differ in their signs."""
+        alike = first == second or self.sums == "int32"
+        return {first, second} <= self.formats.keys() and alike and sums == self.sums
+
+    def mma(self, first: str, second: str) -> str:
+        """The C++ type of an mma.sync on operands of these formats."""
+        if self.sums == "int32":
+            return f"MmaBytes<{self.formats[first]}, {self.formats[second]}>"
+        return self.formats[first]
 
     def weight_bytes(self, columns: int, depth: int, width: int) -> int:
         return columns * depth * width * self.weight_sixteenths // 16
@@ -86,9 +99,10 @@ class Unit:
         return (rows if self.is_sparse else columns) // 2 + 32
 
 
+FP8 = "float8_e4m3fn"
 _HALVES = {"float16": "f16", "bfloat16": "bf16"}
 _FLOATS = dict.fromkeys(("float32", *_HALVES), "")
-_HALF_STEP = Instruction(16, "{0}.{0}", "1, 1, 0, 0")
+_HALF_STEP = Instruction(16, "{0}.{1}", "1, 1, 0, 0")
 
 MMA = Unit("mma", Family.STAGED, {"float16": "MmaFloat16", "bfloat16": "MmaBfloat16"}, 2048)
 MMA_TF32 = Unit("mma_tf32", Family.STAGED, {"float32": "MmaTf32"}, 1024)
@@ -104,7 +118,7 @@ WGMMA_TF32 = Unit(
     1024,
     WARP_GROUP,
     "DenseProduct",
-    (Instruction(8, "{0}.{0}", "1, 1"),),
+    (Instruction(8, "{0}.{1}", "1, 1"),),
 )
 # One TF32 product, and its two corrections in one bfloat16 instruction.
 WGMMA_3XTF32 = Unit(
@@ -115,7 +129,7 @@ WGMMA_3XTF32 = Unit(
     WARP_GROUP,
     "Tf32x3Product",
     (
-        Instruction(8, "{0}.{0}", "1, 1", in_registers=True),
+        Instruction(8, "{0}.{1}", "1, 1", in_registers=True),
         Instruction(16, "bf16.bf16", "1, 1, 0", in_registers=True, name="WgmmaPairs"),
     ),
     weight_sixteenths=32,
@@ -128,8 +142,29 @@ WGMMA_SPARSE = Unit(
     4096,
     WARP_GROUP,
     "SparseProduct",
-    (Instruction(32, "{0}.{0}", "1, 1, 0, 0", sparse=True),),
+    (Instruction(32, "{0}.{1}", "1, 1, 0, 0", sparse=True),),
     weight_sixteenths=9,
+)
+MMA_INT8 = Unit("mma_int8", Family.STAGED, {"int8": "int8", "uint8": "uint8"}, 4096, sums="int32")
+MMA_FP8 = Unit("mma_fp8", Family.STAGED, {FP8: "MmaFloat8"}, 4096, least_capability=89)
+WGMMA_INT8 = Unit(
+    "wgmma_int8",
+    Family.SPECIALISED,
+    {"int8": "s8", "uint8": "u8"},
+    4096,
+    WARP_GROUP,
+    "DenseProduct",
+    (Instruction(32, "{0}.{1}", ""),),
+    sums="int32",
+)
+WGMMA_FP8 = Unit(
+    "wgmma_fp8",
+    Family.SPECIALISED,
+    {FP8: "e4m3"},
+    4096,
+    WARP_GROUP,
+    "DenseProduct",
+    (Instruction(32, "{0}.{1}", "1, 1"),),
 )
 SPARSE_TILED = Unit("sparse_tiled", Family.TILED, _FLOATS)
 SPARSE_FEW_ROWS = Unit("sparse_few_rows", Family.FEW_ROWS, _FLOATS)
@@ -139,6 +174,7 @@ UNITS = {
     unit.name: unit
     for unit in (
         *(MMA, MMA_TF32, MMA_3XTF32, WGMMA, WGMMA_TMA, WGMMA_TF32, WGMMA_3XTF32, WGMMA_SPARSE),
+        *(MMA_INT8, MMA_FP8, WGMMA_INT8, WGMMA_FP8),
         *(SPARSE_TILED, SPARSE_FEW_ROWS, SPARSE_BLOCKED),
     )
 }
