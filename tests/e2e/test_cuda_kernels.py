@@ -169,6 +169,15 @@ def test_a_convolution_is_fed_by_tma(name, tmp_path):
     assert 0 < product["bound_seconds"] <= product["seconds"]
 
 
+@pytest.mark.parametrize(
+    "conv", [Conv(20, 4, 5, 5, pad=2), Conv(24, 5, 7, 6, pad=1)], ids=["five", "six"]
+)
+def test_winograd_is_right_at_ragged_ends(conv, tmp_path, monkeypatch):
+    monkeypatch.setattr("accc.passes.cuda.winograd._WORTHWHILE", np.inf)
+    layers = assert_lowers_right(conv.model(epilogue=True), tmp_path / "out", {})
+    assert [x["op"] for x in layers].count("winograd") == 2
+
+
 @pytest.mark.parametrize("strategy", ["tiled", "blocked"])
 @pytest.mark.parametrize("name", ["same", "grouped"])
 def test_a_pruned_layer_takes_the_kernel_asked_for(name, strategy, tmp_path, monkeypatch):
@@ -322,6 +331,15 @@ def test_depthwise(name, seed, precision, tmp_path, monkeypatch):
     choose(monkeypatch, seed)
     model = DEPTHWISE[name].model(channels_last=seed < 2, epilogue=True)
     assert_gpu_is_right(model, tmp_path, precision=precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("kernel", [5, 6, 7])
+def test_winograd(kernel, arch, tmp_path, monkeypatch):
+    monkeypatch.setattr("accc.passes.cuda.winograd._WORTHWHILE", np.inf)
+    model = Conv(96, 70, 27, kernel, pad=2, batch=3).model("float32", kernel == 5, True)
+    assert "winograd" in [x["op"] for x in assert_gpu_is_right(model, tmp_path, arch=arch)]
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ from accc.passes.cuda.pad_with_zeros import PadWithZerosPass
 from accc.passes.cuda.plan_launch import PlanLaunchPass
 from accc.passes.cuda.specialise_warps import SpecialiseWarpsPass
 from accc.passes.cuda.tile_gpu import TileGpuPass
+from accc.passes.cuda.winograd import WinogradPass
 from accc.passes.looptree.assign_layouts import AssignLayoutsPass
 from accc.passes.looptree.concatenate_in_place import ConcatenateInPlacePass
 from accc.passes.looptree.configure import ConfigurePass, Tunable
@@ -62,6 +63,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
     )
     choose = ChooseSparsePass(settings.sparse, gpu.arch, gpu.multiprocessors, tf32)
     layouts: list[ModulePass] = [AssignLayoutsPass(), PackOperandsPass(gpu.has_wgmma)]
+    layouts += [WinogradPass(gpu.arch, gpu.multiprocessors, tf32)]
     layouts += [ConcatenateInPlacePass(), JoinProductsPass()]
     configure = ConfigurePass(target, tuning, options.tune)
     measure = MeasureSparsityPass(choose, layouts, configure, settings.precision)

@@ -1,0 +1,163 @@
+"""looptree-winograd"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from accc.dialects import program
+from accc.dialects.attributes import tensor_type
+from accc.dialects.index import Index
+from accc.dialects.looptree.contraction import matrix_roles
+from accc.dialects.looptree.operator import (
+    MAC,
+    Access,
+    Operator,
+    build_untiled,
+    fused_dims,
+    read_operator,
+)
+from accc.dialects.weights import weights_of
+from accc.passes.cuda import families, transforms
+from accc.passes.cuda.tile_gpu import checked_gpu
+from accc.runtime.formats import Array
+from accc.runtime.integers import ceil_div
+from accc.runtime.scalar import Body
+from accc.targets.cuda.notes import sparse_kernel
+
+# With infinity, these are the points at which the polynomials are multiplied.
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
+_PLANES = len(_POINTS) + 1
+_WIDTHS = range(5, _PLANES)
+# Errors are four times the direct ones, so the estimate must be clearly better.
+_WORTHWHILE = 0.8
+
+# Makes a tensor of weights or of an operator's result.
+Maker = Callable[[Array | Operator], SSAValue]
+
+
+def _powers(count: int) -> Array:
+    """Evaluates a polynomial of so many coefficients at the points."""
+    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
+
+
+def _whole(source: SSAValue | None, dims: Mapping[str, int]) -> Access:
+    return Access(source, tuple(dims.values()), tuple(map(Index.of, dims)))
+
+
+@dataclass(frozen=True)
+class WinogradPass(ModulePass):
+    """Use Winograd's method along the rows of a float32 convolution by 5 to 7 columns of weights.
+
+    Runs of 8 inputs become 8 planes, each plane meets its own filter of one column, and runs of
+    results are gathered from the planes. For 5 columns, 8 multiplications do the work of 20.
+    """
+
+    name = "looptree-winograd"
+    arch: str = "sm_90a"
+    multiprocessors: int = 132
+    tf32: bool = False
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        gpu, weights = checked_gpu(self.arch, self.multiprocessors), weights_of(ctx, op)
+
+        def cycles(operator: Operator) -> float:
+            return families.candidates(operator, gpu, False)[0].cycles
+
+        block = program.main_block(op)
+        for nest in list(block.ops) if not self.tf32 else ():
+            operator = read_operator(nest)
+            source = operator.inputs[1].source if operator and matrix_roles(operator) else None
+            filters = weights.constant(source) if source else None
+            if not (operator and filters is not None and (axis := _row_axis(operator))):
+                continue
+            spent: list[float] = []
+
+            def make(
+                x: Array | Operator, nest: Operation = nest, spent: list[float] = spent
+            ) -> SSAValue:
+                spent.append(cycles(x) if isinstance(x, Operator) else 0)
+                new = build_untiled(x) if isinstance(x, Operator) else weights.add(x)
+                Rewriter.insert_op(new, InsertPoint.before(nest))
+                return new.results[0]
+
+            result = _by_planes(operator, filters, *axis, make)
+            if sum(spent) < _WORTHWHILE * cycles(operator) and np.isfinite(filters).all():
+                nest.results[0].replace_all_uses_with(result)
+        program.erase_unused(block)
+
+
+def _row_axis(operator: Operator) -> tuple[int, str, str] | None:
+    """The input's last axis that a filter slides along, with its place and its tap."""
+    (x, w), roles = operator.inputs, matrix_roles(operator)
+    plain = roles and len(roles.columns) == 1 and not roles.shared and w.fill is None
+    if not plain or x.format != "float32" or sparse_kernel(operator) != "dense":
+        return None
+    named = [dim for index in x.indices for dim in index.variables]
+    if x.indices[-1].variable != list(operator.reductions)[-1] or len(set(named)) < len(named):
+        return None
+    for axis, index in reversed(list(enumerate(x.indices))):
+        match sorted(index.variables, key=operator.reductions.__contains__):
+            case [place, tap] if place in operator.dims and operator.reductions.get(tap) in _WIDTHS:
+                if index - index.constant == Index.of(place) + tap:
+                    return axis, place, tap
+    return None
+
+
+def _by_planes(
+    operator: Operator, filters: Array, axis: int, place: str, tap: str, make: Maker
+) -> SSAValue:
+    (x, w), extents = operator.inputs, operator.extents
+    run, channel = _PLANES + 1 - extents[tap], list(operator.reductions)[-1]
+    (column,) = w.dims & operator.dims.keys()
+    runs, plane = ceil_div(extents[place], run), {"plane": _PLANES}
+    kind = {program.KIND: program.to_attribute(transforms.KIND)}
+
+    def plain(dims: Mapping[str, int], reduced: Mapping[str, int], *inputs: Access) -> Operator:
+        output, body = _whole(None, dims), Body(("float32",))
+        type = tensor_type(output.shape, "float32")
+        location, notes = operator.location, operator.attributes
+        return Operator(dims, reduced, MAC, inputs, (), body, output, type, location, notes)
+
+    def transform(each: Operator, along: str, channels: str) -> SSAValue:
+        others = [dim for dim in each.dims if dim not in (along, channels)]
+        dims = {"i": others, "u": [along], "c": [channels]}
+        each = fused_dims(each, dims, {"t": list(each.reductions)})
+        return make(replace(each, attributes=kind, ordered=True))
+
+    def matrix(values: Array, *indices: Index) -> Access:
+        return Access(make(values.astype(np.float32)), values.shape, indices)
+
+    own = {f"axis{i}": runs if i == axis else n for i, n in enumerate(x.shape[:-1])}
+    dims = {**own, **plane, channel: extents[channel]}
+    window = Index.of(f"axis{axis}") * run + tap + x.indices[axis].constant
+    indices = [window if i == axis else Index.of(dim) for i, dim in enumerate(own)]
+    rows = replace(x, indices=(*indices, Index.of(channel)), fill=x.fill or "0.0")
+    spread = matrix(np.linalg.inv(_powers(_PLANES)).T, Index.of("plane"), Index.of(tap))
+    planes = transform(plain(dims, {tap: _PLANES}, spread, rows), "plane", channel)
+
+    reduced = {dim: n for dim, n in operator.reductions.items() if dim != tap}
+    sizes = {tap: extents[tap], column: extents[column], **reduced}
+    grid = dict(zip(sizes, np.ix_(*map(range, sizes.values())), strict=True))
+    filters = filters.reshape(w.shape)[tuple(index.evaluate(grid) for index in w.indices)]
+    filters = np.tensordot(_powers(extents[tap]), np.broadcast_to(filters, [*sizes.values()]), 1)
+    indices = [Index.of(place) if i == axis else index for i, index in enumerate(x.indices[:-1])]
+    inputs = (
+        Access(planes, (*dims.values(),), (*indices, Index.of("plane"), Index.of(channel)), x.fill),
+        _whole(make(filters.astype(np.float32)), {**plane, column: extents[column], **reduced}),
+    )
+    dims = {dim: runs if dim == place else n for dim, n in operator.dims.items() if dim != column}
+    dims |= {**plane, column: extents[column]}
+    products = _whole(make(plain(dims, reduced, *inputs)), dims)
+
+    which, within = Index.of(place).divmod(run, extents)
+    inputs = (
+        matrix(_powers(run).T, within, Index.of("plane")),
+        products.substitute({place: which}, extents | plane),
+    )
+    return transform(replace(operator, reductions=plane, inputs=inputs), place, column)
