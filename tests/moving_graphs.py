@@ -1,9 +1,23 @@
-"""Random graphs of data movement around products, in sizes that let views replace the copies."""
+"""Graphs of data movement around products, in sizes that let views replace the copies."""
 
 from math import prod
 
 import numpy as np
 from networks import Graph
+
+
+def conv(g, x, c, k, size=1, **attributes):
+    w = g.parameter([k, c // attributes.get("group", 1), size, size])
+    return g.op("Conv", x, w, g.parameter([k]), **{"pads": [size // 2] * 4} | attributes)
+
+
+def image(g, channels=16, size=6, batch=2):
+    """With its channels last, so that it needs no packing."""
+    return g.op("Transpose", g.input("x", [batch, size, size, channels]), perm=[0, 3, 1, 2])
+
+
+def channels_last(g, x):
+    return g.op("Transpose", x, perm=[0, 2, 3, 1])
 
 
 class _Moving(Graph):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from moving_graphs import moving_graph
+from moving_graphs import channels_last, conv, image, moving_graph
 from networks import Graph
 from support import assert_close, assert_runs_right, expected_of, inputs_for
 
@@ -33,20 +33,6 @@ def case(*kinds):
 
 def reshape(g, x, *shape):
     return g.op("Reshape", x, g.constant(shape))
-
-
-def conv(g, x, c, k, size=1, **attributes):
-    w = g.parameter([k, c // attributes.get("group", 1), size, size])
-    return g.op("Conv", x, w, g.parameter([k]), **{"pads": [size // 2] * 4} | attributes)
-
-
-def image(g, channels=16, size=6, batch=2):
-    """With its channels last, so that it needs no packing."""
-    return g.op("Transpose", g.input("x", [batch, size, size, channels]), perm=[0, 3, 1, 2])
-
-
-def channels_last(g, x):
-    return g.op("Transpose", x, perm=[0, 2, 3, 1])
 
 
 @case("matmul")

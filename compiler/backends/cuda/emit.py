@@ -19,6 +19,7 @@ from accc.backends.cuda.general import GeneralKernel
 from accc.backends.cuda.hopper import HopperKernel
 from accc.backends.cuda.host import host_files
 from accc.backends.cuda.kernel import ENTRY, CudaKernel, Printed
+from accc.backends.cuda.prologue import PrologueKernel
 from accc.backends.cuda.staged import StagedKernel
 from accc.backends.cuda.streamed import StreamedKernel
 from accc.backends.cuda.tiled import TiledKernel
@@ -35,7 +36,7 @@ from accc.runtime.integers import round_up
 from accc.targets import Target
 from accc.targets.cuda.product import has_fragments, product_unit
 from accc.targets.cuda.settings import CudaSettings
-from accc.targets.cuda.units import Family
+from accc.targets.cuda.units import WGMMA_PROLOGUE, Family
 
 _ALIGNMENT = 256
 _PRINTERS: Mapping[Family, type[CudaKernel]] = {
@@ -62,7 +63,8 @@ def emit(module: ModuleOp, target: Target[CudaSettings], weights: Weights) -> Em
             raise Error(f"in {program.describe(op)}: this {op.name} cannot run on a GPU")
         unit = product_unit(op)
         plain = StreamedKernel if has_fragments(op) else GeneralKernel
-        kernel = (_PRINTERS[unit.family] if unit else plain)(op, gpu, weights).printed()
+        printer = _PRINTERS[unit.family] if unit else plain
+        kernel = (PrologueKernel if unit is WGMMA_PROLOGUE else printer)(op, gpu, weights).printed()
         key = (kernel.source, *kernel.parts, *_launch(kernel).values())
         number, _, layers = kernels.setdefault(key, (len(kernels), kernel, []))
         layers.append(", ".join(program.node_names(op)))

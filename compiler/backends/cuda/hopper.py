@@ -261,7 +261,7 @@ class HopperKernel(RoleKernel, ProductKernel):
         out.line(f"{unit.leaf}<{', '.join(x.name for x in unit.instructions)}, {shape}> product;")
         if self._in_registers:
             self._load_early()
-        out.line(f"product.run(ring, steps, {self._weight_offset});")
+        self.multiply()
         if self._in_registers:
             with self._fragments() as body:
                 return self.block(body)
@@ -272,6 +272,9 @@ class HopperKernel(RoleKernel, ProductKernel):
         out.line(f"{barrier}  // the sum reuses the stages' room")
         out.line(f"product.store({name});")
         self.epilogue_from_shared(self.layout_of(self.sum.accumulator).pitch or 0, barrier)
+
+    def multiply(self) -> None:
+        self.out.line(f"product.run(ring, steps, {self._weight_offset});")
 
     def _load_early(self) -> None:
         """The epilogue's `async` loads start before the sums do."""

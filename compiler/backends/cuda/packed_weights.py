@@ -4,7 +4,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from accc.runtime.formats import Array
-from accc.targets.cuda.units import WGMMA_3XTF32, Unit
+from accc.targets.cuda.units import WGMMA_3XTF32, WGMMA_PROLOGUE, Unit
 from accc.targets.cuda.weights import weight_tiles
 
 _LARGEST = (2 - 2**-7) * 2.0**127  # in bfloat16
@@ -32,6 +32,8 @@ def tensor_core_tiles(weights: Array, unit: Unit, columns: int, depth: int, lane
     """One tile for each step. Columns are ordered so that a thread's sums are runs of `lanes`."""
     runs = np.arange(columns).reshape(-1, 4, lanes // 2, 2)
     tiles = weight_tiles(weights, columns, depth)[..., runs.swapaxes(1, 2).ravel(), :]
+    if unit is WGMMA_PROLOGUE:  # a thread's pairs of channels are a quarter of the step
+        tiles = tiles[..., np.arange(depth).reshape(4, -1, 2).swapaxes(0, 1).ravel()]
     if unit.is_sparse:
         return _two_in_four(tiles)
     if tiles.dtype != np.float32:

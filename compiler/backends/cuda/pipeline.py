@@ -10,6 +10,7 @@ from accc.backends.cuda.emit import emit
 from accc.backends.emitted import Emitted
 from accc.passes.cuda.choose_sparse import ChooseSparsePass
 from accc.passes.cuda.distribute import DistributePass
+from accc.passes.cuda.fuse_prologues import FuseProloguesPass
 from accc.passes.cuda.measure_sparsity import MeasureSparsityPass
 from accc.passes.cuda.pack_operands import PackOperandsPass
 from accc.passes.cuda.pad_with_zeros import PadWithZerosPass
@@ -65,6 +66,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
     layouts: list[ModulePass] = [AssignLayoutsPass(), PackOperandsPass(gpu.has_wgmma)]
     layouts += [WinogradPass(gpu.arch, gpu.multiprocessors, tf32)]
     layouts += [ConcatenateInPlacePass(), JoinProductsPass()]
+    layouts += [FuseProloguesPass()] * gpu.has_wgmma
     configure = ConfigurePass(target, tuning, options.tune)
     measure = MeasureSparsityPass(choose, layouts, configure, settings.precision)
     stages: dict[str, list[ModulePass]] = {

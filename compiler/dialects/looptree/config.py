@@ -41,7 +41,7 @@ def is_weight(access: Access) -> bool:
 
 def task_key(operator: Operator) -> str:
     """The same for two operators if the same kernels compute both."""
-    accesses = (*operator.inputs, *operator.epilogue_operands)
+    accesses = (*operator.inputs, *operator.prologue_operands, *operator.epilogue_operands)
     sources = [access.source for access in accesses]
 
     def plain(access: Access) -> object:
@@ -58,6 +58,7 @@ def task_key(operator: Operator) -> str:
         list(map(sources.index, sources)),
         operator.body.arguments,
         [(step.function, step.format, step.operands) for step in operator.body.steps],
+        *([[step.function for step in operator.prologue.body.steps]] if operator.prologue else []),
     )
     kind = program.from_attribute(operator.attributes.get(program.KIND)) or "nest"
     sizes = " ".join(f"{dim}{size}" for dim, size in operator.extents.items())

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import element_type, format_of
 from accc.dialects.index import Extents, Index, unflatten
 from accc.dialects.nn.scalar import to_body, to_region
+from accc.dialects.program import describe
 from accc.runtime.formats import identity
 from accc.runtime.scalar import Body, Step
 
@@ -66,6 +68,14 @@ class Softmax:
 
 
 @dataclass(frozen=True)
+class Prologue:
+    """A product multiplies `body(first input, *operands)` in place of that input."""
+
+    body: Body
+    operands: tuple[Access, ...]
+
+
+@dataclass(frozen=True)
 class Operator:
     """`output = body(reduction of inputs, *epilogue_operands)`. Without `function`, none reduces.
 
@@ -85,6 +95,11 @@ class Operator:
     attributes: Mapping[str, Attribute]
     ordered: bool = False
     softmax: Softmax | None = None
+    prologue: Prologue | None = None
+
+    @property
+    def prologue_operands(self) -> tuple[Access, ...]:
+        return self.prologue.operands if self.prologue else ()
 
     @property
     def extents(self) -> dict[str, int]:
@@ -103,8 +118,13 @@ class Operator:
             tuple(map(change, self.inputs)),
             tuple(map(change, self.epilogue_operands)),
         )
+        operands = tuple(map(change, self.prologue_operands))
         return replace(
-            self, inputs=inputs, epilogue_operands=epilogue_operands, output=change(self.output)
+            self,
+            inputs=inputs,
+            epilogue_operands=epilogue_operands,
+            output=change(self.output),
+            prologue=self.prologue and replace(self.prologue, operands=operands),
         )
 
     def reindexed(
@@ -144,12 +164,20 @@ def read_operator(nest: Operation) -> Operator | None:
         return None
     function: str | None = None
     inputs: Sequence[SSAValue] = ()
-    softmax = None
+    softmax = prologue = None
     match [op for op in nest.body.ops if not isinstance(op, lt.WindowOp)]:
         case [lt.MapOp() as last] if nest.threads is None:
             epilogue_operands = list(last.inputs)
         case [lt.BufferOp() as buffer, lt.AccumulateOp() as outer] if buffer.level.data == UNPLACED:
-            match list(outer.body.ops), list(outer.epilogue.ops):
+            work = list(outer.body.ops)
+            match work:
+                case [
+                    lt.BufferOp() as changed,
+                    lt.MapOp() as first,
+                    lt.ContractOp() as product,
+                ] if first.inputs and first.target is product.inputs[0] is changed.result:
+                    prologue, work = first, [product]
+            match work, list(outer.epilogue.ops):
                 case [lt.ContractOp() | lt.ReduceOp() | lt.AttendOp() as leaf], [
                     lt.MapOp() as last
                 ]:
@@ -167,7 +195,9 @@ def read_operator(nest: Operation) -> Operator | None:
                     return None
         case _:
             return None
-    if not all(isinstance(x.owner, lt.ViewOp) for x in (*inputs, *epilogue_operands)):
+    extras = prologue.inputs[1:] if prologue else ()
+    inputs = [prologue.inputs[0], *inputs[1:]] if prologue else inputs
+    if not all(isinstance(x.owner, lt.ViewOp) for x in (*inputs, *extras, *epilogue_operands)):
         return None
     return Operator(
         dict(nest.dims.data),
@@ -182,6 +212,7 @@ def read_operator(nest: Operation) -> Operator | None:
         dict(nest.attributes),
         nest.ordered is not None,
         softmax,
+        Prologue(to_body(prologue.body), tuple(map(access_of, extras))) if prologue else None,
     )
 
 
@@ -208,6 +239,8 @@ class NestBuilder:
         self.nest.attributes.update(operator.attributes)
         hints = "qkv".ljust(len(operator.inputs), "x") if operator.softmax else "ab"
         self.inputs = list(map(self._view, operator.inputs, hints))
+        self.prologue_operands = [self._view(access, "x") for access in operator.prologue_operands]
+        self._owes_prologue = operator.prologue is not None
         self.epilogue_operands = [self._view(access, "x") for access in operator.epilogue_operands]
         shape, access = operator.output.shape, operator.output.indices
         format = format_of(operator.result_type)
@@ -275,6 +308,10 @@ class NestBuilder:
 
     def leaf(self, inputs: Sequence[SSAValue], target: SSAValue, unit: str | None = None) -> None:
         function = self.operator.function
+        if self._owes_prologue:
+            raise PassFailedException(
+                f"in {describe(self.nest)}: this kernel cannot have a prologue"
+            )
         if function == MAC:
             self.add(lt.ContractOp.make(inputs=inputs, target=target, unit=unit))
         elif softmax := self.operator.softmax:
@@ -283,6 +320,11 @@ class NestBuilder:
             self.add(lt.AttendOp.make((), regions, inputs=inputs, target=target, **fields))
         else:
             self.add(lt.ReduceOp.make(function=function, inputs=inputs, target=target))
+
+    def prologue(self, inputs: Sequence[SSAValue], target: SSAValue) -> SSAValue:
+        assert self.operator.prologue is not None
+        regions, self._owes_prologue = [to_region(self.operator.prologue.body)], False
+        return self.add(lt.MapOp.make((), regions, inputs=inputs, target=target)).target
 
     def map(self, inputs: Sequence[SSAValue], target: SSAValue) -> None:
         self.add(lt.MapOp.make((), [to_region(self.operator.body)], inputs=inputs, target=target))
@@ -297,7 +339,12 @@ def build_untiled(operator: Operator) -> lt.NestOp:
     accumulator = b.buffer(list(operator.dims), UNPLACED, operator.accumulator, "acc")
     reduction = b.accumulate(accumulator)
     with b.inside(reduction.body):
-        b.leaf(b.inputs, accumulator)
+        first, *others = b.inputs
+        if prologue := operator.prologue:
+            tiles = [first, *b.prologue_operands]
+            used = [x for x in operator.extents if any(x in lt.tile_op(y).used_dims for y in tiles)]
+            first = b.prologue(tiles, b.buffer(used, UNPLACED, prologue.body.result, "changed"))
+        b.leaf([first, *others], accumulator)
     with b.inside(reduction.epilogue):
         b.map([accumulator, *b.epilogue_operands], b.output)
     return b.nest

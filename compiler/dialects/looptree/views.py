@@ -138,4 +138,5 @@ def consumers_of(tensor: SSAValue) -> dict[Operation, Operator] | None:
 
 
 def reads_of(operator: Operator, tensor: SSAValue) -> Sequence[Access]:
-    return [x for x in operator.inputs + operator.epilogue_operands if x.source is tensor]
+    accesses = operator.inputs + operator.prologue_operands + operator.epilogue_operands
+    return [x for x in accesses if x.source is tensor]

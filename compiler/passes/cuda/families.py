@@ -54,6 +54,8 @@ def _products(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
     matrix = as_matrix(operator, roles)
     sizes, found = Sizes.of(matrix), list[Candidate]()
     units = [hopper.unit_for(format, tf32), *[hopper.SPARSE] * (kernel == "2:4")]
+    if operator.prologue:
+        units = [hopper.PROLOGUE]
     for unit in units if gpu.has_wgmma else ():
         found += hopper.candidates(sizes, unit, hopper.depths(matrix, unit), gpu)
     channels = list(operator.reductions)[-1]

@@ -18,6 +18,7 @@ from accc.runtime.integers import ceil_div, round_up
 from accc.targets.cuda import tensor_maps
 from accc.targets.cuda.costs import HopperCosts, costs_of
 from accc.targets.cuda.gpu import REBALANCED, WARP, WARP_GROUP, Gpu
+from accc.targets.cuda.product import prologue_lanes
 from accc.targets.cuda.shared import (
     MAX_PIPELINE_STAGES,
     PIPELINE_BARRIER_BYTES,
@@ -29,12 +30,16 @@ from accc.targets.cuda.units import (
     WGMMA_3XTF32,
     WGMMA_FP8,
     WGMMA_INT8,
+    WGMMA_PROLOGUE,
     WGMMA_SPARSE,
     WGMMA_TF32,
     WGMMA_TMA,
 )
 
 DENSE, TF32, TF32X3, SPARSE = (x.name for x in (WGMMA_TMA, WGMMA_TF32, WGMMA_3XTF32, WGMMA_SPARSE))
+PROLOGUE = WGMMA_PROLOGUE.name
+# Instructions of a prologue, for each element.
+_PROLOGUE_WORK = 6
 
 # Rows of a block, and the groups that share them.
 _TEAMS = ((64, 1), (128, 1), (128, 2), (192, 3), (256, 2), (256, 4))
@@ -198,13 +203,15 @@ def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: HopperCosts | None = None)
     steps, area = tile.taps * tile.span // tile.depth, tile.rows * tile.columns
     weights = tile.weight_bytes(sizes.width)
     tensor = c.tensor * area * tile.depth / UNITS[tile.unit].peak
+    changing = _PROLOGUE_WORK * tile.rows * tile.depth / 128 * (tile.unit == PROLOGUE)
     busy = soft_max(
         tensor,
+        changing,
         c.shared * tile.shared_traffic(sizes.width) / 128,
         weights / c.bandwidth + tile.rows * _row_cycles(tile, sizes, c),
         power=6,
     )
-    pause = c.blocking_step * (tile.unit in (TF32X3, SPARSE))
+    pause = c.blocking_step * (tile.unit in (TF32X3, SPARSE, PROLOGUE)) + changing / tile.groups
     waiting = c.latency / tile.stages * (steps > tile.stages)
     alone = soft_max(tensor / tile.groups * c.lone + pause, c.step, waiting)
     ending = c.epilogue_start + c.epilogue * area * max(sizes.result_width, 2) / tile.groups
@@ -254,6 +261,10 @@ def build(matrix: Operator, config: Config) -> lt.NestOp:
                 b.copy(view, b.buffer(["g", "t", dim, "k"], "shared", format_of(view), hint), True)
                 for view, dim, hint in zip(b.inputs, "mn", ("a_tile", "b_tile"), strict=True)
             ]
+            if tile.unit == PROLOGUE:
+                with b.loop("m", 1, "thread"), b.loop("k", prologue_lanes(tile.depth), "thread"):
+                    operands = [in_registers(b, x) for x in b.prologue_operands]
+                    b.prologue([tiles[0], *operands], tiles[0])
             b.leaf(tiles, accumulator, tile.unit)
         with b.inside(reduction.epilogue):
             if not persists:

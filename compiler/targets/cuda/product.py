@@ -12,7 +12,7 @@ from accc.runtime.errors import suggestion
 from accc.runtime.formats import Array, width
 from accc.runtime.integers import round_up
 from accc.targets.cuda.gpu import Gpu
-from accc.targets.cuda.units import UNITS, Family, Unit
+from accc.targets.cuda.units import UNITS, WGMMA_PROLOGUE, Family, Unit
 from accc.targets.cuda.weights import weight_matrix
 
 # The memory level of tiles that a block holds in registers. See `fragments.py`.
@@ -78,6 +78,11 @@ def product_unit(nest: lt.NestOp) -> Unit | None:
     )
 
 
+def prologue_lanes(depth: int) -> int:
+    """A thread has a quarter of a step of each of its rows, in vectors of this many."""
+    return min(depth // 4, 8)
+
+
 def sender_of(receive: lt.ReceiveOp) -> lt.SendOp:
     def loops(op: lt.NestedOp) -> list[object]:
         return [x.properties for x in op.ancestors() if isinstance(x, lt.ForOp | cuda.PersistentOp)]
@@ -118,12 +123,16 @@ class Product:
         self.sources: dict[SSAValue, SSAValue] = {x.target: x.source for x in self.copies}
         self.sources |= {x.tile: sender_of(x).tile for x in receives}
         transfers = [*self.copies, *receives]
+        # Thread loops that change the first operand. Their printer checks their form.
+        before = leaf.prev_op if unit is WGMMA_PROLOGUE else None
+        self.prologue = before if isinstance(before, lt.ForOp) else None
+        work = [*transfers, *filter(None, [self.prologue]), leaf]
         reduced = "tk" if unit.family == Family.SPECIALISED else "k"
         self.require(
             "".join(each.dim.data for each in self.loops) == reduced
             and all(each.kind_name == "sequential" for each in self.loops[:-1])
             and self.loops[-1].kind_name in ("sequential", "pipelined")
-            and [x for x in block.ops if not isinstance(x, lt.StorageOp)] == [*transfers, leaf]
+            and [x for x in block.ops if not isinstance(x, lt.StorageOp)] == work
             and len(self.sources) == len(transfers)
             and all(x.channel.owner is self.pipeline for x in receives)
             and self.sources.keys() <= set(leaf.inputs)

@@ -92,6 +92,8 @@ class Unit:
         sums = rows * columns // (groups * WARP_GROUP)
         if len(self.instructions) > 1:  # a step's own sum, and the two terms of its inputs
             return 2 * sums + rows // groups * depth // 64 + 24
+        if self is WGMMA_PROLOGUE:  # its rows, their operands, and room to compute
+            return sums + 32 + rows // groups // 64 * depth // 2 + 16
         return sums + 32
 
     def least_registers(self, rows: int, columns: int) -> int:
@@ -111,6 +113,15 @@ WGMMA = Unit("wgmma", Family.STAGED, _HALVES, 2048, WARP_GROUP, instructions=(_H
 WGMMA_TMA = Unit(
     "wgmma_tma", Family.SPECIALISED, _HALVES, 2048, WARP_GROUP, "DenseProduct", (_HALF_STEP,)
 )
+# The first operand passes through registers. For each channel, a thread holds at most this many
+# bytes of the prologue's operands.
+WGMMA_PROLOGUE = replace(
+    WGMMA_TMA,
+    name="wgmma_prologue",
+    leaf="PrologueProduct",
+    instructions=(_HALF_STEP.variant("Wgmma", in_registers=True, transposed=False),),
+)
+PROLOGUE_BYTES = 4
 WGMMA_TF32 = Unit(
     "wgmma_tf32",
     Family.SPECIALISED,
@@ -175,6 +186,6 @@ UNITS = {
     for unit in (
         *(MMA, MMA_TF32, MMA_3XTF32, WGMMA, WGMMA_TMA, WGMMA_TF32, WGMMA_3XTF32, WGMMA_SPARSE),
         *(MMA_INT8, MMA_FP8, WGMMA_INT8, WGMMA_FP8),
-        *(SPARSE_TILED, SPARSE_FEW_ROWS, SPARSE_BLOCKED),
+        *(WGMMA_PROLOGUE, SPARSE_TILED, SPARSE_FEW_ROWS, SPARSE_BLOCKED),
     )
 }
