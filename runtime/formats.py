@@ -15,6 +15,8 @@ Number: TypeAlias = int | float
 FLOAT8, LARGEST_FLOAT8 = "float8_e4m3fn", 448.0
 FLOATS = ("float16", "bfloat16", "float32", "float64", FLOAT8)
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+# What quantised tensors are stored in.
+BYTES = ("int8", "uint8", FLOAT8)
 FORMATS = (*FLOATS, *INTEGERS, "bool")
 
 

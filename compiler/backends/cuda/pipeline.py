@@ -30,6 +30,7 @@ from accc.passes.nn.attention.recognise import RecogniseAttentionPass
 from accc.passes.nn.decompose import DecomposePass
 from accc.passes.nn.fuse import FusePass
 from accc.passes.nn.index_slices import IndexSlicesPass
+from accc.passes.nn.quantize.fold import FoldQuantisationPass
 from accc.passes.nn.share_concatenations import ShareConcatenationsPass
 from accc.passes.nn.split_sums import SplitSumsPass
 from accc.runtime import artifact
@@ -77,6 +78,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
             IndexSlicesPass(),
             ShareConcatenationsPass(),
             FusePass(),
+            FoldQuantisationPass(),
             rounding := AssignFormatsPass(format),
             FusePass(),
         ],

@@ -16,6 +16,7 @@ from accc.passes.nn.attention.recognise import RecogniseAttentionPass
 from accc.passes.nn.decompose import DecomposePass
 from accc.passes.nn.fuse import FusePass
 from accc.passes.nn.index_slices import IndexSlicesPass
+from accc.passes.nn.quantize.fold import FoldQuantisationPass
 from accc.passes.nn.split_sums import SplitSumsPass
 from accc.passes.opencl.attention import LEAST_QUERIES
 from accc.passes.opencl.tile_opencl import TileOpenclPass
@@ -45,6 +46,7 @@ def pipeline(target: Target[OpenclSettings], options: Options) -> Pipeline:
             SplitSumsPass(),
             IndexSlicesPass(),
             FusePass(),
+            FoldQuantisationPass(),
         ],
         "untiled": [NnToLooptreePass(), AssignLayoutsPass()],
         "looptree": [tile],

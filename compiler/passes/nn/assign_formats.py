@@ -2,11 +2,13 @@
 
 import logging
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects.func import ReturnOp
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import PassFailedException
@@ -16,6 +18,7 @@ from accc.dialects.attributes import element_type, format_of, shape_of, tensor_t
 from accc.dialects.nn.masks import factors, masked_tensors
 from accc.dialects.nn.scalar import to_region
 from accc.dialects.weights import weights_of
+from accc.passes.nn.quantize.fold import is_quantised
 from accc.runtime.formats import FLOAT8, FLOATS, Array, numpy_type
 from accc.runtime.scalar import Body, BodyBuilder
 
@@ -28,8 +31,8 @@ _STORED = tuple(format for format in FLOATS if format != FLOAT8)
 class AssignFormatsPass(ModulePass):
     """Store float32 tensors in `format`, and accumulate their sums in `accumulator`.
 
-    Scalar bodies go on computing in float32, tensors that may hold a mask such as -1e9 stay in
-    float32, and the function keeps its signature. With
+    Scalar bodies go on computing in float32. Tensors that may hold a mask such as -1e9 stay in
+    float32, as do the scales of quantised ones, and the function keeps its signature. With
     `convert_on_host`, the conversions at its boundary are left to the host.
     """
 
@@ -45,7 +48,7 @@ class AssignFormatsPass(ModulePass):
         if self.format == self.accumulator == "float32":
             return
         block, weights = program.main_block(op), weights_of(ctx, op)
-        wide = masked_tensors(block, weights)
+        wide = masked_tensors(block, weights) | _beside_codes(block)
         rewritten: dict[SSAValue, SSAValue] = {}
         converted: dict[tuple[SSAValue, str], SSAValue] = {}
 
@@ -133,6 +136,23 @@ class AssignFormatsPass(ModulePass):
         return op.rebuilt(
             operands, result, body and _adapted(body, [*map(format_of, operands)], result)
         )
+
+
+def _beside_codes(block: Block) -> set[SSAValue]:
+    """Scales, and the inputs and outputs next to a quantised tensor: rounding them moves codes."""
+    found: set[SSAValue] = set()
+    scales: set[SSAValue] = set()
+    for op in reversed(list(block.ops)):
+        if not isinstance(op, nn.TensorOp) or not (op.result in scales or is_quantised(op)):
+            continue
+        if all(isinstance(use.operation, ReturnOp) for use in op.result.uses):
+            found.add(op.result)
+        if isinstance(op, nn.AccumulatingOp | nn.ElementwiseOp | nn.ReshapeOp):
+            size = prod(shape_of(op.result)) + (op.result in scales)
+            operands = op.epilogue_operands if isinstance(op, nn.AccumulatingOp) else op.operands
+            scales.update(x for x in operands if prod(shape_of(x)) < size)
+            found.update(x for x in operands if isinstance(x.owner, Block | nn.WeightOp))
+    return found | scales
 
 
 def _adapted(body: Body, arguments: list[str], result: str) -> Body:

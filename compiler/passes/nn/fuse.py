@@ -11,6 +11,7 @@ from xdsl.rewriter import Rewriter
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.nn.builder import MAX_OPERANDS
+from accc.runtime.formats import BYTES
 from accc.runtime.scalar import BodyBuilder
 
 # Keeps bodies readable, and the time to fuse a long chain linear.
@@ -50,7 +51,20 @@ def _producers(consumer: nn.ElementwiseOp) -> list[nn.ElementwiseOp | nn.Accumul
         and program.HOST not in x.owner.attributes
         and shape_of(x) == shape_of(consumer.result)
         and all(use.operation is consumer for use in x.uses)
+        and not _dequantises_early(x, consumer)
     ]
+
+
+def _dequantises_early(x: SSAValue, consumer: nn.ElementwiseOp) -> bool:
+    """Bytes are better widened in the op that follows, such as a residual add, than when stored."""
+    user = consumer.result.get_user_of_unique_use()
+    widens = format_of(x) in BYTES and format_of(consumer.result) not in BYTES
+    follows = isinstance(user, nn.ElementwiseOp) and shape_of(user.result) == shape_of(x)
+    return (
+        widens
+        and follows
+        and not any(isinstance(y.owner, nn.TensorOp) for y in {*consumer.inputs} - {x})
+    )
 
 
 def _fuse(
