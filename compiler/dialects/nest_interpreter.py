@@ -113,7 +113,7 @@ class _Interpreter:
                 scope.values[op.result] = deque(maxlen=op.depth.data)
             case cuda.PipelineOp():
                 scope.values.update({x: deque(maxlen=op.stages.data) for x in op.channels})
-            case cuda.LaunchOp() | cuda.PrefetchOp():
+            case cuda.LaunchOp() | cuda.PrefetchOp() | accel.ShiftOp():
                 pass
             case lt.TransferOp():
                 self._write(
@@ -182,7 +182,11 @@ class _Interpreter:
         if op.regions:
             return to_body(op.regions[0])(*inputs)
         if isinstance(op, accel.InvokeOp) and op.value is not None:
-            return np.asarray(parse_number(op.value.data), numpy_type(format))
+            value = np.asarray(parse_number(op.value.data), numpy_type(format))
+            if not inputs:
+                return value
+            if not any(scope.ranges[dim].start for dim in op.folded):
+                self._write(scope.values[op.target], value, scope)
         old = self._read(scope.values[op.target], scope)
         axes = tuple(axis for axis, size in enumerate(old.shape) if size == 1)
         if isinstance(op, lt.ReduceOp | accel.InvokeOp) and op.function is not None:

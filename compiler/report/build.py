@@ -9,9 +9,11 @@ from xdsl.ir import Operation
 from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import shape_of
-from accc.report.floor import floor_bytes
 from accc.report.nests import outline
+from accc.scheduling.objective import ENERGY, TRAFFIC
 from accc.targets import Target
+from accc.targets.npu.chip import loops_digest
+from accc.targets.npu.floor import floor_bytes
 
 
 def build_report(
@@ -37,25 +39,45 @@ def build_report(
         for op, layer in zip(ops, layers, strict=True):
             layer["floor_bytes"] = shares[op]
         report |= _bounds(module, totals["dram_bytes"], shares.total())
+        if "joules" in totals:
+            report |= _floors(totals["roofline"], report["offloaded_macs"], shares.total())
     for op, layer in zip(ops, layers, strict=True):
         if isinstance(op, lt.NestOp):
             layer["nest"] = outline(op)
     return report | {"layers": layers}
 
 
+def _floors(roof: Mapping[str, float], macs: int, moved: int) -> dict[str, float]:
+    """The time and the energy of the arithmetic and of the floor's bytes alone."""
+    return {
+        "floor_seconds": max(macs / roof["macs_per_second"], moved / roof["bytes_per_second"]),
+        "floor_joules": macs * roof["joules_per_mac"] + moved * roof["joules_per_byte"],
+    }
+
+
 def _bounds(module: ModuleOp, traffic: int, floor: int) -> dict[str, Any]:
     schedule = program.from_attribute(module.attributes.get(program.SCHEDULE)) or {}
-    bound, reason = max(floor, schedule.get("lower_bound", 0)), schedule.get("stop_reason")
-    if traffic != schedule.get("traffic"):
+    objective, reason = schedule.get("objective", TRAFFIC), schedule.get("stop_reason")
+    loops, bound = loops_digest(program.main_block(module)), schedule.get("lower_bound", 0)
+    report: dict[str, Any] = {"objective": objective, "floor_bytes": floor}
+    gap = 1.0
+    if (traffic, loops) != (schedule.get("traffic"), schedule.get("loops", loops)):
         reason = "the schedule was written or edited by hand"
-        bound = bound if bound <= traffic else floor  # an edit can leave the search space
-    return {
-        "floor_bytes": floor,
-        "lower_bound_bytes": bound,
-        "status": "optimal" if traffic == bound else "feasible",
-        "gap": (traffic - bound) / traffic if traffic else 0.0,
+    elif {"cycles", "energy"} <= schedule.keys():
+        cycles, energy = schedule["cycles"], schedule["energy"]
+        report |= {"modelled_cycles": cycles, "modelled_joules": energy * 1e-12}
+        value = energy if objective == ENERGY else cycles * (energy if "price" in schedule else 1)
+        gap = round(max(1 - bound / value, 0), 14) if value else 0.0
+    if objective == TRAFFIC:
+        least = max(floor, bound) if bound <= traffic else floor  # an edit can leave the space
+        gap = (traffic - least) / traffic if traffic else 0.0
+    report |= {
+        "lower_bound_bytes": least if objective == TRAFFIC else floor,
+        "status": "feasible" if gap else "optimal",
+        "gap": gap,
         "stop_reason": reason,
-    } | {key: schedule[key] for key in ("layer_by_layer_bytes", "budgets") if key in schedule}
+    }
+    return report | {x: schedule[x] for x in ("layer_by_layer_bytes", "budgets") if x in schedule}
 
 
 def _layer(op: Operation, device: str) -> dict[str, Any]:

@@ -169,7 +169,32 @@ def _scratchpad(scratchpad: Report, layers: Sequence[Report]) -> Chart:
     return Chart("scratchpad", title, marks, ticks, legend)
 
 
+def _timeline(timeline: Report, seconds: float, layers: Sequence[Report]) -> Chart:
+    lanes, owners = timeline["busy"], timeline["layers"]
+    slot, height, marks = 100 / len(owners), 100 / len(lanes), []
+    kinds = dict(zip(lanes, ("fetched", "spilled", "base", "host"), strict=False))
+    for lane, (unit, shares) in enumerate(lanes.items()):
+        for i, (share, owner) in enumerate(zip(shares, owners, strict=True)):
+            tip = f"{owner + 1}. {layers[owner]['name']}: {unit} is busy {share:.0%} of the time"
+            filled = 0.9 * height * share
+            top = (lane + 1) * height - filled
+            marks += [Mark(kinds[unit], tip, i * slot, top, slot, filled, owner)] * bool(share)
+    scale = _Scale(0, seconds)
+    return Chart(
+        "timeline",
+        "Timeline",
+        marks,
+        [((lane + 1) * height, unit) for lane, unit in enumerate(lanes)],
+        {},
+        [(scale.across(x), metric(x, "s")) for x in scale.values(most=8)],
+        "Time",
+        "How busy each unit is",
+    )
+
+
 def plots(report: Report) -> Iterator[Chart]:
+    if report.get("timeline") and report["seconds"]:
+        yield _timeline(report["timeline"], report["seconds"], report["layers"])
     if (roof := report.get("roofline")) and (chart := _roofline(roof, report["layers"])):
         yield chart
     for i, plot in enumerate(report.get("pareto", ())):

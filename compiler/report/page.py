@@ -20,7 +20,16 @@ _COLUMNS = {
     "seconds": "Time",
 }
 _IN_THE_ROW = ("name", "op", "device", "schedule", "nest", "reason", "shape", *_COLUMNS)
-_DRAWN = ("target", "layers", "scratchpad", "roofline", "pareto", "resources", "accuracy")
+_DRAWN = (
+    "target",
+    "layers",
+    "scratchpad",
+    "timeline",
+    "roofline",
+    "pareto",
+    "resources",
+    "accuracy",
+)
 
 
 def _exact(key: str, value: Any) -> str:

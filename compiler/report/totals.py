@@ -31,7 +31,19 @@ def traffic_of(layer: Report) -> int | None:
     return traffic
 
 
+def minimises_traffic(report: Report) -> bool:
+    return bool(report.get("objective", "traffic") == "traffic")
+
+
+def objective_name(report: Report) -> str:
+    names = {"edp": "energy times delay", "traffic": "traffic, then time"}
+    return names.get(report["objective"], str(report["objective"]))
+
+
 def totals(report: Report) -> Iterator[Total]:
+    if not minimises_traffic(report):
+        gap = f"gap {report['gap']:.2%}" if report["gap"] else "optimal"
+        yield Total(f"Objective: {objective_name(report)}", gap, [report["stop_reason"]])
     if "dram_bytes" in report:
         yield _traffic(report)
     yield from other_totals(report)
@@ -53,6 +65,9 @@ def other_totals(report: Report) -> Iterator[Total]:
         yield Total("Scratchpad, at its fullest", size(used), notes, used / capacity)
     if seconds := report.get("seconds"):
         yield _time(report, seconds)
+    if (joules := report.get("joules")) and (least := report.get("floor_joules")):
+        notes = [f"{joules / least:.3f} times the floor of {metric(least, 'J')}"]
+        yield Total("Energy", metric(joules, "J"), notes, min(least / joules, 1), True)
     for name, entry in report.get("resources", {}).items():
         used, limit = entry["used"], entry["limit"]
         share = used / limit if limit else 0
@@ -82,7 +97,7 @@ def _format_error(measured: Report) -> Total:
 
 def _traffic(report: Report) -> Total:
     traffic, floor, notes = report["dram_bytes"], report.get("floor_bytes"), []
-    if bound := report.get("lower_bound_bytes"):
+    if minimises_traffic(report) and (bound := report.get("lower_bound_bytes")):
         gap = "optimal" if report.get("status") == "optimal" else f"gap {1 - bound / traffic:.2%}"
         notes.append(f"lower bound {size(bound)}: {gap}")
     if floor:
@@ -112,6 +127,9 @@ def _time(report: Report, seconds: float) -> Total:
     energy = [f"energy: {metric(report['joules'], 'J')}"] if "joules" in report else []
     if not roof:
         return Total("Time, modelled", metric(seconds, "s"), energy)
+    if least := report.get("floor_seconds"):
+        notes = [f"{seconds / least:.3f} times the floor of {metric(least, 's')}"]
+        return Total("Time", metric(seconds, "s"), notes, min(least / seconds, 1), True)
     least = sum(
         max(x["macs"] / roof["macs_per_second"], (traffic_of(x) or 0) / roof["bytes_per_second"])
         for x in report["layers"]

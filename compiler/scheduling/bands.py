@@ -21,15 +21,24 @@ class Link:
     first: int
     last: int
 
-    def turns(self, producer_step: int, consumer_step: int) -> "Turns":
+    def _rows(self, producer_step: int, consumer_step: int) -> tuple[Array, Array]:
         starts = np.arange(0, self.positions, consumer_step)
         ends = np.minimum(starts + consumer_step, self.positions) - 1
         needed = np.clip(ends * self.stride + self.last + 1, 0, self.rows)
         made = np.minimum(round_up(needed, producer_step), self.rows)
         made[-1] = self.rows
-        lowest = np.clip(starts * self.stride + self.first, 0, np.append(0, made[:-1]))
+        return np.clip(starts * self.stride + self.first, 0, np.append(0, made[:-1])), made
+
+    def turns(self, producer_step: int, consumer_step: int) -> "Turns":
+        lowest, made = self._rows(producer_step, consumer_step)
         owners = np.searchsorted(made, np.arange(0, self.rows, producer_step), "right")
         return Turns(lowest, made, owners)
+
+    def height(self, producer_step: int, consumer_step: int) -> tuple[int, int, int]:
+        """The band's rows; how often they are shifted; and how many are, in all."""
+        lowest, made = self._rows(producer_step, consumer_step)
+        kept = (made[:-1] - lowest[1:]) * (np.diff(lowest) > 0)
+        return int((made - lowest).max()), int(np.count_nonzero(kept)), int(kept.sum())
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ from accc.runtime.errors import suggestion
 
 @dataclass(frozen=True)
 class Level:
-    """A memory level. Its buffers may have `banks`, or be `circular`."""
+    """A memory level. Its buffers may have `banks`, or be `circular` or `double`."""
 
     name: str
     banks: bool = False
     circular: bool = False
+    double: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Resources:
                 yield f"a buffer in {name} has no banks on this target"
             if op.circular and not levels[name].circular:
                 yield f"a buffer in {name} cannot be circular on this target"
+            if op.double and not levels[name].double:
+                yield f"a buffer in {name} cannot be double on this target"
         elif isinstance(op, lt.ForOp) and (kind := op.kind_name) not in self.loop_kinds:
             yield f"the target has no {kind} loops; {suggestion(kind, self.loop_kinds)}"
         elif isinstance(op, lt.ForOp | lt.MaskOp) and op.conditions and not self.masks:

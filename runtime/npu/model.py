@@ -22,10 +22,26 @@ from accc.runtime.ila.language import (
     Vector,
     Write,
 )
+from accc.runtime.npu.hardware import ARRAY, LOAD, STORE, VECTOR
 
 DRAM = "dram"
 SCRATCHPAD = "scratchpad"
 VECTOR_PORTS = 8
+
+_UNITS = {"load": LOAD, "move": LOAD, "store": STORE, "mac": ARRAY, "first_mac": ARRAY}
+_IN_DRAM = {"load": "in0", "store": "out"}
+
+
+def unit_of(instruction: str) -> str:
+    return _UNITS.get(instruction, VECTOR)
+
+
+def memory_of(instruction: str, port: str) -> str:
+    return DRAM if _IN_DRAM.get(instruction) == port else SCRATCHPAD
+
+
+def reads_output(instruction: str) -> bool:
+    return instruction in ("mac", "reduce")
 
 
 def _tile(memory: str, port: str) -> Tile:
@@ -44,13 +60,17 @@ def npu(scratchpad_bytes: int, dram_bytes: int) -> Ila:
     products = Dot(_window("in0"), _window("in1"), Field("axes"), format)
     folded = Fold(Field("function"), _window("in0"), Field("axes"), format)
     ports = tuple(_window(f"in{i}") for i in range(VECTOR_PORTS))
+    value = Splat(Field("value"), format)
     updates = {
-        "load": Write(out, _tile(DRAM, "in0")),
-        "store": Write(_tile(DRAM, "out"), _tile(SCRATCHPAD, "in0")),
-        "move": Write(out, _tile(SCRATCHPAD, "in0")),
-        "fill": Write(out, Splat(Field("value"), format)),
+        **{
+            op: Write(_tile(memory_of(op, "out"), "out"), _tile(memory_of(op, "in0"), "in0"))
+            for op in ("load", "store", "move", "shift")
+        },
+        "fill": Write(out, value),
         "mac": Write(out, Apply("add", format, (out, products))),
+        "first_mac": Write(out, Apply("add", format, (value, products))),
         "reduce": Write(out, Apply(Field("function"), format, (out, folded))),
+        "first_reduce": Write(out, Apply(Field("function"), format, (value, folded))),
         "vector": Write(out, Run(Field("program"), ports)),
     }
     return Ila(

@@ -13,6 +13,9 @@ from accc.runtime.formats import Array
 ILA = "ila.json"
 DESCRIPTORS = "descriptors.json"
 STREAM = "stream.npy"
+# A row for each command: how many commands of each unit must have ended before it starts; and then
+# its op, as a position among the plan's `ops`, each of which has a `label` and a layer's `name`.
+WAITS = "waits.npy"
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,34 @@
 """Runs a scratchpad accelerator's program, whose tensors lie at addresses in its memories."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from accc.runtime.artifact import PLAN, Artifact
+from accc.runtime.errors import Error, SimulationError
 from accc.runtime.formats import Array, numpy_type
 from accc.runtime.ila import language
 from accc.runtime.ila.plan import LANE_BYTES, IlaSession, Place, PlanRunner
 from accc.runtime.npu import program
+from accc.runtime.npu.footprints import Footprints
+from accc.runtime.npu.hardware import Hardware
+from accc.runtime.npu.hazards import first_hazard
 from accc.runtime.npu.memory import Pattern
 from accc.runtime.npu.simulator import Simulator
+from accc.runtime.npu.timeline import Timeline, count_cycles
+
+
+def _tile_by_tile(lanes: Array, tiles: Sequence[int]) -> Array:
+    """Each lane's array with an axis of tiles for each of its own, and then the axes of a tile."""
+    padded = np.pad(
+        lanes, [(0, 0), *((0, -n % t) for n, t in zip(lanes.shape[1:], tiles, strict=True))]
+    )
+    split = [x for n, t in zip(padded.shape[1:], tiles, strict=True) for x in (n // t, t)]
+    order = [0, *range(1, len(split), 2), *range(2, len(split) + 1, 2)]
+    return padded.reshape(len(lanes), *split).transpose(order)
 
 
 class _Runner(PlanRunner):
@@ -21,6 +37,31 @@ class _Runner(PlanRunner):
         self._model: language.Ila = language.from_json(artifact.json(program.ILA))
         self._descriptors = [program.Descriptor(**d) for d in artifact.json(program.DESCRIPTORS)]
         self._stream = np.load(artifact.path(program.STREAM), allow_pickle=False)
+        self.is_timed = "hardware" in self.plan
+        if self.is_timed:
+            self._hardware = Hardware(**self.plan["hardware"])
+            table = np.load(artifact.path(program.WAITS), allow_pickle=False)
+            self._waits, self._ops = table[:, :-1], table[:, -1]
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        """It does not depend on the data, so all runs share it."""
+        commands = Footprints(self._descriptors, self._stream, self._hardware)
+        timeline = count_cycles(commands, self._waits)
+        if hazard := first_hazard(commands, self._waits):
+            earlier, later = (
+                self.plan["ops"][self._ops[i]] for i in (hazard.earlier, hazard.later)
+            )
+            raise SimulationError(
+                f"in {later['name']!r}: a dependence is missing: {later['label']} and "
+                f"{earlier['label']} touch the same bytes of {hazard.memory}, and nothing orders "
+                f"them; add {earlier['label']} to what {later['label']} comes `after`"
+            )
+        return timeline
+
+    def trace_events(self) -> Iterator[dict[str, Any]]:
+        names = [op["name"] for op in self.plan["ops"]]
+        return self.timeline.trace_events(self._hardware, self._ops, names)
 
     def open(self, runs: int) -> int:
         most = LANE_BYTES // sum(memory.size for memory in self._model.memories)
@@ -29,12 +70,16 @@ class _Runner(PlanRunner):
 
     def _tensor(self, place: Place) -> Pattern:
         memory = self._simulator.memories[place.get("memory", self.plan["memory"])]
+        if "strides" in place:
+            return Pattern(memory, place["format"], place["shape"], place["strides"])
         return memory.dense(place["format"], place["shape"])
 
     def get(self, place: Place) -> Array:
         return self._tensor(place).peek(place["address"])
 
     def put(self, place: Place, value: Array) -> None:
+        if "tiles" in place:
+            value = _tile_by_tile(value.reshape(len(value), *place["whole"]), place["tiles"])
         self._tensor(place).poke(place["address"], value)
 
     def accelerate(self, number: int, watched: bool) -> dict[int, Array]:
@@ -48,6 +93,10 @@ class _Runner(PlanRunner):
     def counted(self, runs: int) -> Counter[str]:
         counters = Counter(self._simulator.take_counters())
         del self._simulator  # its memories are large
+        counters = Counter({name: count * runs for name, count in counters.items()})
+        if self.is_timed:
+            counters["dram_bursts"] = int(self.timeline.commands.bursts.sum()) * runs
+            counters["cycles"] = self.timeline.cycles * runs
         return counters
 
     def _execute(
@@ -76,7 +125,14 @@ class NpuSession(IlaSession):
     WATCHES = True
 
     def __init__(self, artifact: Artifact) -> None:
-        super().__init__(artifact, _Runner(artifact))
+        self._npu = _Runner(artifact)
+        super().__init__(artifact, self._npu)
+
+    def trace_events(self) -> Iterator[dict[str, Any]]:
+        """The timeline of one run, in Chrome's trace format."""
+        if not self._npu.is_timed:
+            raise Error("this folder has no dependences, and so no timeline; compile it again")
+        return self._npu.trace_events()
 
 
 SESSION = NpuSession

@@ -43,7 +43,7 @@ class Simulator:
                 self.executed[name] += 1
 
     def take_counters(self) -> Counter[str]:
-        """What all lanes did together since the last call."""
+        """What each lane did since the last call."""
         off_chip = [state for state in self.memories.values() if state.memory.off_chip]
         read = sum(state.bytes_read for state in off_chip)
         written = sum(state.bytes_written for state in off_chip)
@@ -56,7 +56,7 @@ class Simulator:
         self.executed.clear()
         for state in off_chip:
             state.bytes_read = state.bytes_written = 0
-        return Counter({name: count * self.lanes for name, count in counts.items()})
+        return Counter(counts)
 
 
 class _Decoder(VectorCompiler):

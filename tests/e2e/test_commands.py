@@ -77,7 +77,7 @@ def test_check_fails_on_another_model(cli, model, tmp_path):
     [
         (["--set", "bufer=1k"], "did you mean 'buffer'?"),
         (["--set", "buffer=lots"], "such as 524288 or 512KiB"),
-        (["--set", "buffer=16"], "the smallest that works is --set buffer=76"),
+        (["--set", "buffer=16"], "the smallest that works is --set buffer=80"),
         (["--target", "cdua"], "did you mean 'cuda'?"),
         (["--shape", "image=1x2x6x6"], "no input 'image'"),
         (["--shape", "x=1x3x6x6"], "node 'conv0' (Conv): a filter [4, 2, 3, 3]"),
@@ -93,7 +93,7 @@ def test_bad_input_leaves_the_folder_alone(cli, model, tmp_path, arguments, mess
 
 
 def test_the_smallest_buffer_that_is_named_works(model, tmp_path):
-    assert_runs_right(accc.compile(model, tmp_path / "out", settings={"buffer": 76}), model)
+    assert_runs_right(accc.compile(model, tmp_path / "out", settings={"buffer": 80}), model)
 
 
 def test_other_peoples_files_survive(cli, model, tmp_path):

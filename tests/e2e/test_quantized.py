@@ -103,7 +103,7 @@ def test_a_mask_does_not_take_the_range_of_the_scores(tmp_path):
 @pytest.mark.parametrize("buffer", ["512KiB", "8KiB"])
 def test_int4_weights_are_packed(buffer, tmp_path):
     model, formats = one_layer(23, 25), formats_file(tmp_path, {"weights": "int4"})
-    settings = {"format": "int8", "formats": formats, "buffer": buffer}
+    settings = {"format": "int8", "formats": formats, "buffer": buffer, "objective": "traffic"}
     program = assert_bit_exact(model, tmp_path / "out", settings)
     assert_runs_right(program, model, 0.2)
     half = 23 * 25 * 9 / 2

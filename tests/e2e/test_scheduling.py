@@ -3,6 +3,7 @@
 import random
 import tomllib
 from itertools import combinations
+from math import prod
 
 import networks
 import numpy as np
@@ -46,12 +47,14 @@ def random_network(draw):
 def random_chip(draw):
     format, width = draw.choice([("int8", 1), ("int8", 1), ("float32", 4)])
     settings = {"format": format, "buffer": draw.randint(900, 3000) * width, "effort": 1}
+    settings["objective"] = draw.choice(["edp", "edp", "time", "energy", "traffic"])
     features = [
         {"weight_buffer": draw.randint(250, 600) * width},
         {"accumulator_buffer": draw.randint(64, 600)},
         {"bank": draw.choice([16, 48])},
         {"array": "2x4", "align_tiles": "on"},
-        {"double_buffer": "on"},
+        {"double_buffer": draw.choice(["on", "on", "off"])},
+        {"burst": draw.choice([1, 16, 256]), "array": "4x8"},
         {"tiling": "off", "buffer": draw.choice(["minimum", "mean", "peak"])},
     ]
     for feature in features:
@@ -95,7 +98,7 @@ def test_random_networks_on_random_chips(seed, tmp_path):
     (expected,) = interpret(from_text(new_context(), untiled[0]), untiled[1], [inputs["x"]])
     assert session.run(None, inputs)[0].tobytes() == expected.tobytes()
     assert report["floor_bytes"] <= report["lower_bound_bytes"] <= report["dram_bytes"]
-    assert session.counters["dram_bytes"] == report["dram_bytes"]
+    assert all(session.counters[key] == report[key] for key in ("dram_bytes", "cycles"))
 
 
 def stem_and_block():
@@ -116,12 +119,13 @@ def compiled(tmp_path, model, **settings):
 
 def test_fusion_and_working_in_place_reach_the_floor(tmp_path):
     model = stem_and_block()
-    report = compiled(tmp_path, model, buffer="40KiB")
+    chip = {"buffer": "40KiB", "objective": "traffic"}
+    report = compiled(tmp_path, model, **chip)
     assert (report["dram_bytes"], report["gap"]) == (report["floor_bytes"], 0)
     assert report["layers"][0]["fused"] and "in place" in report["layers"][3]["schedule"]
-    unfused = compiled(tmp_path, model, buffer="40KiB", fusion="off")["dram_bytes"]
+    unfused = compiled(tmp_path, model, **chip, fusion="off")["dram_bytes"]
     assert unfused == report["dram_bytes"] + 2 * 65536
-    apart = compiled(tmp_path, model, buffer="40KiB", residency="off")["dram_bytes"]
+    apart = compiled(tmp_path, model, **chip, residency="off")["dram_bytes"]
     assert report["layer_by_layer_bytes"] == apart >= unfused + 7 * 16384
 
 
@@ -162,15 +166,55 @@ def one_product():
     return g.model(g.op("MatMul", g.input("x", [24, 40]), g.parameter([40, 72])))
 
 
-def test_the_estimates_follow_the_targets_figures(tmp_path):
-    figures = {"clock": 100, "bandwidth": "0.5 GB/s", "dram_energy": 10, "mac_energy": 2}
-    figures |= {"buffer_energy": 0, "array": "16x8"}
-    moved, cycles = 4 * (24 * 40 + 40 * 72 + 24 * 72), 24 * 3 * 9 + 24 * 72 // 8
-    report = compiled(tmp_path, one_product(), **figures)
-    assert report["seconds"] == pytest.approx(moved / 0.5e9 + cycles / 100e6)
-    assert report["joules"] == pytest.approx((10 * moved + 2 * 24 * 40 * 72) * 1e-12)
-    overlapped = compiled(tmp_path, one_product(), **figures, double_buffer="on")
-    assert overlapped["seconds"] == pytest.approx(moved / 0.5e9)
+def test_the_costs_follow_the_targets_figures(tmp_path):
+    """One tile, so that nothing overlaps: two loads, a product and a store."""
+    figures = {"clock": 100, "bandwidth": "0.4 GB/s", "dram_energy": 10, "mac_energy": 2}
+    figures |= {"buffer_energy": 0, "array": "16x8", "burst": 512, "objective": "energy"}
+    figures |= {"transfer_cycles": 7, "issue_cycles": 3, "tiling": "off"}
+    bursts = sum(-(-4 * n // 512) for n in (24 * 40, 40 * 72, 24 * 72))
+    cycles = 3 * 7 + 4 * 3 + bursts * 128 + 3 * 9 * 24 + (16 + 16 + 8 - 2)
+    for double in ("off", "on"):
+        report = compiled(tmp_path, one_product(), **figures, double_buffer=double)
+        assert report["cycles"] == report["modelled_cycles"] == cycles
+        assert report["seconds"] == pytest.approx(cycles / 100e6)
+        assert report["joules"] == pytest.approx((10 * 512 * bursts + 2 * 24 * 40 * 72) * 1e-12)
+
+
+def test_each_objective_is_the_best_by_its_own_measure(tmp_path):
+    model, names = stem_and_block(), ("edp", "time", "energy", "traffic")
+    found = {x: compiled(tmp_path, model, buffer="12KiB", objective=x) for x in names}
+    assert [(x["objective"], x["status"]) for x in found.values()] == [
+        (x, "optimal") for x in names
+    ]
+    assert found["traffic"]["dram_bytes"] == min(x["dram_bytes"] for x in found.values())
+    timed = {x: (found[x]["modelled_cycles"], found[x]["modelled_joules"]) for x in names[:3]}
+    assert timed["time"][0] <= timed["edp"][0] <= timed["energy"][0] != timed["time"][0]
+    assert timed["energy"][1] <= timed["edp"][1] <= timed["time"][1]
+    assert prod(timed["edp"]) == min(map(prod, timed.values()))
+    for name, (cycles, joules) in timed.items():
+        assert (cycles, joules) == pytest.approx(
+            (found[name]["cycles"], found[name]["joules"]), 0.05
+        )
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_more_memory_never_gives_a_worse_proven_result(seed, tmp_path):
+    draw, g = random.Random(seed), networks.Graph()
+    model, objective = random_network(draw), ("traffic", "edp", "time", "traffic")[seed]
+    sizes = sorted(draw.sample(range(2000, 20000), 5))
+    if seed == 0:  # tensors of a quarter of the larger buffer, which only fusion keeps on chip
+        x = g.input("x", [1, 4, 16, 16])
+        for _ in range(3):
+            x = conv(g, x, 4, 4, [3, 3], pads=[1] * 4)
+        model, sizes = g.model(x), [4000, 8200, 16000, 16384]
+    values = []
+    for size in sizes:
+        settings = {"buffer": size, "objective": objective}
+        report = accc.compile(model, tmp_path / "out", settings=settings).report
+        value = report["dram_bytes" if objective == "traffic" else "modelled_cycles"]
+        value *= report["modelled_joules"] if objective == "edp" else 1
+        assert value * (1 - report["gap"]) <= min(values, default=value) * (1 + 2e-5)
+        values.append(value)
 
 
 def test_aligned_tiles_and_double_buffers_in_separate_memories(tmp_path):
@@ -213,3 +257,4 @@ def test_resnet18_in_int8_comes_within_two_percent_of_the_floor(tmp_path):
     assert np.isfinite(session.run(None, inputs_for(program.path))[0]).all()
     assert session.counters["dram_bytes"] == program.report["dram_bytes"]
     assert program.report["dram_bytes"] <= 1.02 * program.report["floor_bytes"]
+    assert session.counters["cycles"] <= 1.1 * program.report["macs"] / 256

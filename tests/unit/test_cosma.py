@@ -1,7 +1,7 @@
 """COSMA against a brute force over all orders, options, addresses and evictions."""
 
 import random
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache
 from itertools import combinations, permutations, product
 
@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import accc
+from accc.runtime.npu.hardware import Hardware
 from accc.scheduling import arena
 from accc.scheduling.cosma import Operator, Option, Problem, budgets, relaxation, search, solve
 from accc.scheduling.cosma.beam import Scope
@@ -17,6 +18,7 @@ from accc.scheduling.cosma.greedy import EVICTIONS, baseline
 from accc.scheduling.cosma.pareto_sets import pareto_sets_of
 from accc.scheduling.cosma.validate import validate
 from accc.scheduling.errors import InvalidSolution
+from accc.scheduling.objective import Cost, measures
 
 
 def subsets(items):
@@ -66,8 +68,28 @@ def random_problem(seed, count, tiled):
     return replace(problem, capacity=budgets(problem).minimum + draw.randint(0, 1))
 
 
+def timed(problem, seed):
+    """With cycles and energy that have little to do with traffic."""
+    draw = random.Random(seed)
+
+    def drawn(traffic):
+        return traffic + draw.randint(1, 30), 8 * traffic + draw.randint(1, 60)
+
+    operators = [
+        replace(op, options=tuple(Option(*astuple(o)[:5], *drawn(o.traffic)) for o in op.options))
+        for op in problem.operators
+    ]
+    transfers = tuple(Cost(size, 2 * size + 1, 8 * size) for size in problem.sizes)
+    return replace(problem, operators=tuple(operators), transfers=transfers)
+
+
 def brute_force(problem):
+    """The (traffic, cycles, energy) of all plans that no other beats in all three."""
     sizes, ops, unit = problem.sizes, problem.operators, problem.alignment
+
+    def plus(rest, tensors, own=(0, 0, 0)):
+        moves = [problem.transfers[t] if problem.transfers else (sizes[t], 0, 0) for t in tensors]
+        return [tuple(map(sum, zip(cost, own, *moves, strict=True))) for cost in rest]
 
     def cells(at, size):
         return ((1 << -(-size // unit)) - 1) << at
@@ -79,17 +101,16 @@ def brute_force(problem):
     @cache
     def best(done, chip, dram):
         if len(done) == len(ops):
-            return sum(sizes[t] for t in problem.results - dram)
+            return plus([(0, 0, 0)], problem.results - dram)
         waiting = set(range(len(ops))) - done
         needed = problem.results.union(*(ops[i].reads for i in waiting))
         if dead := {entry for entry in chip if entry[0] not in needed}:
             return best(done, chip - dead, dram & needed)
-        costs = [float("inf")]
+        costs = []
         for t, address in chip:  # evict one, or only save it
-            saving = 0 if t in dram else sizes[t]
-            costs.append(saving + best(done, chip - {(t, address)}, dram | {t}))
+            costs += plus(best(done, chip - {(t, address)}, dram | {t}), {t} - dram)
             if t not in dram:
-                costs.append(saving + best(done, chip, dram | {t}))
+                costs += plus(best(done, chip, dram | {t}), [t])
         for i, option in [(j, o) for j in waiting for o in ops[j].options]:
             members = {i, *option.fuses}
             reads = {t for m in members for t in ops[m].reads} - {m + 1 for m in members}
@@ -104,11 +125,14 @@ def brute_force(problem):
             for t in option.resident - dict(chip).keys() - {new}:
                 layouts = [x | {(t, at)} for x in layouts for at in places(x, sizes[t])]
             stored = dram | (set(ops[i].writes) - option.resident)
-            moved = option.traffic + sum(sizes[t] for t in fetched)
+            own = option.traffic, option.cycles, option.energy
             for layout in (x for x in layouts if not option.space or places(x, option.space)):
                 now = frozenset((new if t == old else t, at) for t, at in layout)
-                costs.append(moved + best(done | members, now, stored))
-        return min(costs)
+                costs += plus(best(done | members, now, stored), fetched, own)
+        kept = []
+        for cost in sorted(set(costs)):
+            kept += [cost] * all(x[1] > cost[1] or x[2] > cost[2] for x in kept)
+        return kept
 
     return best(frozenset(), frozenset(), frozenset({0}))
 
@@ -125,13 +149,27 @@ SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in ran
 @pytest.mark.parametrize(("count", "tiled"), [(4, True), (5, False)])
 def test_the_plan_is_that_of_brute_force(seed, count, tiled, monkeypatch):
     problem = random_problem(seed, count, tiled)
-    least, solution = brute_force(problem), solve(problem)
+    least, solution = min(brute_force(problem))[0], solve(problem)
     assert solution.lower_bound == solution.traffic == least <= solve(problem, 0).traffic
     # The integer program gets there by itself too, from a relaxation that is next to useless.
     narrow(monkeypatch, 1)
     monkeypatch.setattr(search, "packed", lambda *_: None)
     alone = solve(problem)
     assert alone.lower_bound == alone.traffic == least
+
+
+@pytest.mark.parametrize("seed", SEEDS[1:12])
+def test_each_objective_is_that_of_brute_force(seed):
+    problem = timed(random_problem(seed, 4, True), seed)
+    every, machine = brute_force(problem), Hardware(1, 1, bandwidth=1, dram_energy=8)
+    for objective, first, second in (("traffic", 0, 1), ("time", 1, 2), ("energy", 2, 1)):
+        solution = solve(problem, 10, measures(objective, machine))
+        found = solution.plan.parts(problem)
+        assert (found[first], found[second]) == min((x[first], x[second]) for x in every)
+        assert solution.lower_bound == solution.value == found[first]
+    floor = Cost(*(min(column) // 2 for column in zip(*every, strict=True)))
+    solution = solve(problem, 10, measures("edp", machine), floor)
+    assert solution.lower_bound <= solution.value == min(x[1] * x[2] for x in every)
 
 
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])

@@ -1,4 +1,4 @@
-"""The chip's address space, in which its memories follow one another, and what lies in it when."""
+"""What lies where: in DRAM, and in the chip's address space, whose memories follow one another."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -6,13 +6,63 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
+from accc.backends.storage import Arena, storage_of
 from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
-from accc.dialects.attributes import bytes_of
+from accc.dialects.attributes import bytes_of, format_of, shape_of
 from accc.dialects.looptree.geometry import buffer_bytes
+from accc.runtime.errors import Error
+from accc.runtime.integers import round_up
 from accc.targets.npu.bands import band
 from accc.targets.npu.chip import SETTINGS, scratchpad_size
+from accc.targets.npu.layouts import Packing, byte_strides
 from accc.targets.npu.settings import NpuSettings
+
+
+class Dram:
+    """An arena of tensors and partial sums, and then the weights. Each starts a burst."""
+
+    def __init__(self, block: Block, burst: int) -> None:
+        self.burst, alignment = burst, max(burst, 64)
+        partials: dict[Operation, int] = {
+            op: sum(buffer_bytes(x) for x in op.body.ops if isinstance(x, accel.PartialsOp))
+            for op in block.ops
+            if isinstance(op, lt.NestOp)
+        }
+        self._arena = Arena(block, alignment, partials, with_weights=False)
+        self.scratch_address, self.size = self._arena.scratch_address, self._arena.size
+        self._packings = {
+            op.source.owner.operands[0]: Packing.of(op, burst)
+            for op in block.walk()
+            if isinstance(op, accel.DmaOp) and op.packed and isinstance(op.source.owner, lt.ViewOp)
+        }
+        self._weights: dict[SSAValue, int] = {}
+        for op in block.ops:
+            if isinstance(op, nn.WeightOp):
+                packing = self._packings.get(op.result)
+                self._weights[op.result] = self.size
+                self.size += round_up(packing.size if packing else bytes_of(op.result), alignment)
+            elif isinstance(op, nn.ReshapeOp) and any(map(accel.order_of, (op.input, op.result))):
+                where = program.describe(op)
+                raise Error(f"in {where}: a reshape moves nothing, so it cannot have an order")
+
+    def address(self, tensor: SSAValue) -> int:
+        address = self._weights.get(storage_of(tensor))
+        return self._arena.address(tensor) if address is None else address
+
+    def place(self, tensor: SSAValue) -> dict[str, Any]:
+        """How the plan names a tensor in DRAM."""
+        if accel.resident_address(tensor) is not None or accel.is_band(tensor):
+            raise Error("the host cannot reach a tensor on chip; accel.spill it first")
+        shape = shape_of(tensor)
+        place = {"address": self.address(tensor), "shape": shape, "format": format_of(tensor)}
+        if packing := self._packings.get(tensor):
+            place |= {"whole": packing.whole, "tiles": packing.tiles}
+            place["shape"] = [*packing.counts, *packing.tiles]
+            place["strides"] = packing.tile_strides + packing.element_strides
+        elif accel.order_of(tensor):
+            place["strides"] = byte_strides(tensor.type, shape)
+        return place
 
 
 def address_ranges(module: ModuleOp, settings: NpuSettings) -> dict[str, range]:

@@ -2,51 +2,46 @@
 
 import io
 import json
-from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from accc.backends.emitted import Emitted
 from accc.backends.npu import watching
-from accc.backends.npu.addresses import address_ranges, scratchpad_map
-from accc.backends.npu.estimates import Usage, estimate, roofline
-from accc.backends.npu.nests import Machine, nest_commands, partials_bytes
+from accc.backends.npu.addresses import Dram, address_ranges, scratchpad_map
+from accc.backends.npu.figures import figures
+from accc.backends.npu.nests import Machine, nest_commands
 from accc.backends.npu.stream import Commands, StreamBuilder
-from accc.backends.storage import Arena
+from accc.backends.npu.waits import resolve_waits
 from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
-from accc.dialects.attributes import bytes_of, format_of, shape_of
+from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.weights import Weights
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
+from accc.runtime.formats import Array
 from accc.runtime.ila import language
 from accc.runtime.npu import model as npu
-from accc.runtime.npu.program import DESCRIPTORS, ILA, STREAM
+from accc.runtime.npu.footprints import Footprints
+from accc.runtime.npu.program import DESCRIPTORS, ILA, STREAM, WAITS
+from accc.runtime.npu.timeline import count_cycles
 from accc.targets import Target
 from accc.targets.npu.bands import band
-from accc.targets.npu.settings import NpuSettings, array_shape
+from accc.targets.npu.layouts import byte_strides
+from accc.targets.npu.settings import NpuSettings
 
 
 def emit(module: ModuleOp, target: Target[NpuSettings], weights: Weights) -> Emitted:
-    block = program.main_block(module)
-    scratch = {op: partials_bytes(op) for op in block.ops if isinstance(op, lt.NestOp)}
-    arena, stream, emitted = Arena(block, 64, dict(scratch.items())), StreamBuilder(), Emitted()
-    memories, usages = address_ranges(module, target.settings), dict[Operation, Usage]()
-    machine = Machine(arena, memories, array_shape(target.settings.array), stream)
+    block, hardware = program.main_block(module), target.settings.hardware
+    dram, stream, emitted = Dram(block, hardware.burst), StreamBuilder(), Emitted()
+    memories = address_ranges(module, target.settings)
+    machine, tensor = Machine(dram, memories, stream), dram.place
 
-    def tensor(value: SSAValue) -> dict[str, Any]:
-        if accel.resident_address(value) is not None or accel.is_band(value):
-            raise Error("the host cannot reach a tensor on chip; accel.spill it first")
-        return {
-            "address": arena.address(value),
-            "shape": shape_of(value),
-            "format": format_of(value),
-        }
-
+    pauses: list[int] = []  # the host waits for all units, and they for it
     steps: list[dict[str, Any]] = []
     numbers: dict[Operation, int] = {}
     for op in block.ops:
@@ -66,20 +61,21 @@ def emit(module: ModuleOp, target: Target[NpuSettings], weights: Weights) -> Emi
                 "result": tensor(op.result),
             }
             emitted.layers[op] = {"dram_bytes": 0}
+            pauses.append(stream.rows)
         else:
-            commands, shares = _commands(op, machine)
+            commands = _commands(op, machine)
             step["start"] = stream.length
             stream.append(commands)
             step["end"] = stream.length
-            for layer, share in shares.items():
-                usages.setdefault(layer, Usage()).add(share)
             if isinstance(op, lt.NestOp):
                 base = memories[accel.SCRATCHPAD].start
                 step["bands"] = watching.bands_of(op, commands, base, numbers)
         if op in numbers:
-            step |= {"layer": numbers[op], "stored": watching.stored(op.results[0], arena)}
+            step |= {"layer": numbers[op], "stored": watching.stored(op.results[0], dram)}
         steps.append(step)
 
+    ops, (waits, issuers) = list(stream.op_numbers), resolve_waits(stream, pauses)
+    payers = [_charged(op) for op in ops]
     constants = [op for op in block.ops if isinstance(op, nn.WeightOp)]
     plan = {
         "memory": npu.DRAM,
@@ -87,47 +83,61 @@ def emit(module: ModuleOp, target: Target[NpuSettings], weights: Weights) -> Emi
         "inputs": [tensor(x) for x in block.args],
         "outputs": [tensor(x) for x in program.returned(block)],
         "steps": steps,
+        "hardware": asdict(hardware),
+        "ops": [
+            {"label": _label(op), "name": next(iter(program.node_names(payer)), payer.name)}
+            for op, payer in zip(ops, payers, strict=True)
+        ],
     }
-    words, on_chip = io.BytesIO(), max(memory.stop for memory in memories.values())
-    np.save(words, stream.stream(), allow_pickle=False)
+    words, on_chip = stream.stream(), max(memory.stop for memory in memories.values())
     emitted.files = {
-        ILA: json.dumps(language.to_json(npu.npu(on_chip, arena.size))),
-        DESCRIPTORS: stream.descriptors(),
-        STREAM: words.getvalue(),
+        ILA: json.dumps(language.to_json(npu.npu(on_chip, dram.size))),
+        DESCRIPTORS: stream.descriptors_text(),
+        STREAM: _saved(words),
+        WAITS: _saved(np.column_stack([waits, issuers]).astype(np.int32)),
         PLAN: json.dumps(plan),
     }
-    for op, usage in usages.items():
-        macs = program.from_attribute(op.attributes.get(program.MACS)) or 0
-        emitted.layers[op] = estimate(usage, macs, target.settings)
-    for key in ("dram_bytes", "instructions", "seconds", "joules"):
-        emitted.totals[key] = sum(layer.get(key, 0) for layer in emitted.layers.values())
-    emitted.totals["roofline"] = roofline(target.settings)
-    layers = [op for op in block.ops if op in emitted.layers]
+    counted = {*numbers, *payers}
+    layers = [op for op in block.ops if op in counted]
+    position = {op: i for i, op in enumerate(layers)}
+    timeline = count_cycles(Footprints(stream.descriptors, words, hardware), waits)
+    owners = np.array([position[payer] for payer in payers], np.int64)[issuers]
+    emitted.totals, shares = figures(timeline, owners, len(layers), hardware)
+    emitted.layers = dict(zip(layers, shares, strict=True)) | emitted.layers
     emitted.totals["scratchpad"] = scratchpad_map(block, layers, memories)
     return emitted
 
 
-def _commands(op: Operation, machine: Machine) -> tuple[Commands, Mapping[Any, Usage]]:
-    """The commands of an op, and the share of each layer in them."""
+def _saved(array: Array) -> bytes:
+    np.save(file := io.BytesIO(), array, allow_pickle=False)
+    return file.getvalue()
+
+
+def _label(op: Operation) -> str:
+    return op.label.data if isinstance(op, accel.CommandOp) and op.label else op.name
+
+
+def _commands(op: Operation, machine: Machine) -> Commands:
     if isinstance(op, lt.NestOp):
         return nest_commands(op, machine)
     if not isinstance(op, accel.MoveOp):
         raise Error(f"{op.name} cannot run on the accelerator or on the host")
-    fields: dict[str, Any] = {"op": "load" if isinstance(op, accel.FetchOp) else "store"}
+    fields: dict[str, Any] = {"op": op.unit}
     for port, value in (("out", op.result), ("in0", op.source)):
         address = accel.resident_address(value)
         fields |= {
-            f"{port}.format": "uint8",
-            f"{port}.address": machine.arena.address(value) if address is None else address,
-            f"{port}.shape": [bytes_of(value)],
-            f"{port}.strides": [1],
+            f"{port}.format": format_of(value),
+            f"{port}.address": machine.dram.address(value) if address is None else address,
+            f"{port}.shape": list(shape_of(value)),
+            f"{port}.strides": byte_strides(value.type, shape_of(value)),
         }
-    usage = Usage(1, bytes_of(op.result), bytes_of(op.result))
-    return machine.stream.commands(np.zeros(1, np.int64), fields), {_charged(op): usage}
+    return machine.stream.commands(op, np.zeros(1, np.int64), fields)
 
 
 def _charged(op: Operation) -> Operation:
     """The layer that pays for an op: a spill's producer, and a fetch's first consumer."""
+    if isinstance(op, lt.NestedOp):
+        return op.nest
     if isinstance(op, accel.SpillOp) and isinstance(op.source.owner, lt.NestOp):
         return op.source.owner
     consumer: Operation | None = op

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
+from accc.backends.npu.addresses import Dram
 from accc.backends.npu.chains import merge
-from accc.backends.npu.estimates import Usage, cycles_of
 from accc.backends.npu.stream import Commands, StreamBuilder, interleave
-from accc.backends.storage import Arena
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
@@ -22,12 +21,9 @@ from accc.runtime.errors import Error
 from accc.runtime.formats import Array, width
 from accc.runtime.npu.model import VECTOR_PORTS
 from accc.targets.npu.bands import Band, band, band_loop
+from accc.targets.npu.layouts import Packing, byte_strides
 
 _MAX_VISITS = 10_000_000
-
-
-def partials_bytes(nest: lt.NestOp) -> int:
-    return sum(buffer_bytes(op) for op in nest.body.ops if isinstance(op, accel.PartialsOp))
 
 
 @dataclass(frozen=True)
@@ -65,29 +61,25 @@ class _Visits:
 
 @dataclass(frozen=True)
 class Machine:
-    """Where things lie in DRAM and on chip, the array's shape, and the stream that is written."""
+    """Where things lie in DRAM and on chip, and the stream that is written."""
 
-    arena: Arena
+    dram: Dram
     memories: Mapping[str, range]
-    array: tuple[int, int]
     stream: StreamBuilder
 
 
-def nest_commands(nest: lt.NestOp, machine: Machine) -> tuple[Commands, dict[lt.NestOp, Usage]]:
-    """The commands of a nest and of those that are fused into it, and each one's share."""
+def nest_commands(nest: lt.NestOp, machine: Machine) -> Commands:
+    """The commands of a nest and of those that are fused into it."""
     members = accel.chain_of(nest)
     bands: dict[SSAValue, Band] = {x.outputs[0]: band(x.outputs[0]) for x in members[:-1]}
     emitters = [_NestEmitter(member, machine, bands) for member in members]
     if not bands:
-        commands = emitters[0].whole()
-    else:
-        if any(sum(map(accel.is_band, member.sources)) > 1 for member in members):
-            raise Error(f"in {program.describe(nest)}: a fused nest can read one band only")
-        starts, loops = zip(*(emitter.by_band() for emitter in emitters), strict=True)
-        owners = [x.turns.owners for x in bands.values()]
-        merged = merge(loops, owners, band_loop(nest).trips)
-        commands = interleave([*starts, merged])
-    return commands, {member: x.usage for member, x in zip(members, emitters, strict=True)}
+        return emitters[0].whole()
+    if any(sum(map(accel.is_band, member.sources)) > 1 for member in members):
+        raise Error(f"in {program.describe(nest)}: a fused nest can read one band only")
+    starts, loops = zip(*(emitter.by_band() for emitter in emitters), strict=True)
+    owners = [x.turns.owners for x in bands.values()]
+    return interleave([*starts, merge(loops, owners, band_loop(nest).trips)])
 
 
 class _NestEmitter:
@@ -95,16 +87,13 @@ class _NestEmitter:
         self._nest, self._machine, self._bands = nest, machine, bands
         self._stream, self._partials = machine.stream, 0
         self._start = _Visits(Ranges.whole(nest.extents), np.zeros(1, bool))
-        self.usage = Usage()
 
     def whole(self) -> Commands:
-        commands = self._block(self._nest.body.ops, self._start)
-        self.usage.instructions = len(commands.rows)
-        return commands
+        return self._block(self._nest.body.ops, self._start)
 
     def by_band(self) -> tuple[Commands, Commands]:
         """The commands before the last loop, and those within it, by iteration."""
-        loop, shifts = band_loop(self._nest), []
+        loop = band_loop(self._nest)
         start = self._block([op for op in self._nest.body.ops if op is not loop], self._start)
         visits, _ = self._iterations(loop, self._start)
         for op in self._nest.body.ops:
@@ -114,24 +103,26 @@ class _NestEmitter:
                 axis, place = own.read_axis if reads else own.made_axis, visits.tiles[op.result]
                 row = prod(op.shape.data[axis + 1 :]) * width(format_of(op.result))
                 visits.tiles[op.result] = replace(place, base=place.base - lowest * row)
-                shifts += [self._shift(op.tensor, own, row)] if reads else []
-        inside = interleave([self._block(loop.body.ops, visits), *shifts])
-        self.usage.instructions = len(start.rows) + len(inside.rows)
-        return start, inside
+                if reads and not isinstance(loop.body.block.last_op, accel.ShiftOp):
+                    raise self._refuse("its loop over a band must end in an accel.shift")
+        return start, self._block(loop.body.ops, visits)
 
-    def _shift(self, tensor: SSAValue, own: Band, row: int) -> Commands:
-        """After an iteration, move the rows that the next still needs to the start of the band."""
-        turns, address = own.turns, self._band_address(tensor)
+    def _shift(self, op: accel.ShiftOp) -> list[Commands]:
+        view = op.rows.owner
+        assert isinstance(view, lt.ViewOp)
+        own, address = self._bands[view.tensor], self._band_address(view.tensor)
+        turns = own.turns
+        row = prod(view.shape.data[own.read_axis + 1 :]) * width(format_of(op.rows))
         dropped, kept = np.diff(turns.lowest), turns.made[:-1] - turns.lowest[1:]
         busy, pitch = np.flatnonzero((dropped > 0) & (kept > 0)), turns.height * row
-        fields: dict[str, Any] = {"op": "move"}
+        fields: dict[str, Any] = {"op": "shift"}
         for port, offsets in (("out", 0 * busy), ("in0", dropped[busy] * row)):
             shape = [own.size // pitch, kept[busy] * row]
             fields |= _port(
                 port, format="uint8", address=address + offsets, shape=shape, strides=[pitch, 1]
             )
-        self.usage.chip_bytes += 2 * int(kept[busy].sum()) * own.size // turns.height
-        return self._stream.commands(busy, fields)
+        idle = np.setdiff1d(np.arange(len(turns.lowest)), busy)
+        return [self._stream.commands(op, busy, fields), self._stream.marks(op, idle)]
 
     def _band_address(self, tensor: SSAValue) -> int:
         if (encoding := accel.band_of(tensor)) is None or encoding.data is None:
@@ -162,6 +153,10 @@ class _NestEmitter:
             match op:
                 case lt.WindowOp() | accel.BufferOp() | accel.PartialsOp():
                     visits.tiles[op.result] = self._place(op, visits.ranges)
+                    if isinstance(op, accel.BufferOp) and op.twin is not None:
+                        parts.append(self._stream.marks(op, np.arange(visits.ranges.count)))
+                case accel.ShiftOp():
+                    parts += self._shift(op)
                 case lt.ForOp() if not op.operands:
                     inner, parents = self._iterations(op, visits)
                     parts.append(self._block(op.body.ops, inner).regrouped(parents))
@@ -171,7 +166,7 @@ class _NestEmitter:
                 case accel.DmaOp():
                     parts += self._dma(op, visits)
                 case accel.InvokeOp():
-                    parts.append(self._invoke(op, visits))
+                    parts += self._invokes(op, visits)
                 case _:
                     raise self._refuse(f"this {op.name} has no instruction")
         return interleave(parts)
@@ -192,14 +187,14 @@ class _NestEmitter:
                 shape[own.read_axis if isinstance(op, lt.ViewOp) else own.made_axis] = (
                     own.turns.height
                 )
-            base = self._machine.arena.address(op.tensor) if address is None else address
-            strides = [stride * size for stride in row_major_strides(shape)]
+            base = self._machine.dram.address(op.tensor) if address is None else address
+            strides = byte_strides(op.tensor.type, shape)
             base += sum(axis.offset * stride for axis, stride in zip(axes, strides, strict=True))
             strides = [axis.scale * stride for axis, stride in zip(axes, strides, strict=True)]
             return _Placement(axes, np.full(ranges.count, base), strides)
         assert isinstance(op, lt.StorageOp)
         if isinstance(op, accel.PartialsOp):
-            places = [self._machine.arena.scratch_address(self._nest) + self._partials]
+            places = [self._machine.dram.scratch_address(self._nest) + self._partials]
             self._partials += buffer_bytes(op)
         elif isinstance(op, accel.BufferOp) and op.offset is not None:
             offsets = (x.data for x in (op.offset, op.twin) if x is not None)
@@ -218,6 +213,8 @@ class _NestEmitter:
             raise self._refuse("DMA needs a buffer that is `like` the other tile")
         format = format_of(op.source)
         firsts, counts = visits.box(op.source)
+        if op.packed:
+            source = _packed(source, Packing.of(op, self._machine.dram.burst), firsts)
         parts = []
         if (axis := _sliding_axis(op, target.axes)) is not None:
             # What the last iteration brought and this one needs moves to the buffer's start.
@@ -225,14 +222,17 @@ class _NestEmitter:
             kept = np.where(visits.repeated, np.clip(end_before - firsts[axis], 0, counts[axis]), 0)
             halo = [kept if i == axis else count for i, count in enumerate(counts)]
             before = replace(target, base=np.roll(target.base, 1))
-            parts.append(self._transfer("move", format, before, target, firsts, halo))
+            parts.append(self._transfer(op, "move", format, before, target, firsts, halo))
             firsts[axis], counts[axis] = firsts[axis] + kept, counts[axis] - kept
         on_chip = accel.is_on_chip(op.source), accel.is_on_chip(op.target)
         name = "move" if all(on_chip) else "store" if on_chip[0] else "load"
-        return [*parts, self._transfer(name, format, source, target, firsts, counts)]
+        parts.append(self._transfer(op, name, format, source, target, firsts, counts))
+        idle = np.setdiff1d(np.arange(visits.ranges.count), parts[-1].visits, True)
+        return [*parts, self._stream.marks(op, idle)]
 
     def _transfer(
         self,
+        op: accel.DmaOp,
         name: str,
         format: str,
         source: _Placement,
@@ -241,8 +241,7 @@ class _NestEmitter:
         counts: Sequence[Array],
     ) -> Commands:
         elements = prod(counts, start=np.ones(len(source.base), np.int64))
-        busy, moved = np.flatnonzero(elements), int(elements.sum()) * width(format)
-        self.usage.add(Usage(0, 0, 2 * moved) if name == "move" else Usage(0, moved, moved))
+        busy = np.flatnonzero(elements)
         moving = [i for i, axis in enumerate(source.axes) if axis.terms]
         fields: dict[str, Any] = {"op": name}
         for port, placement in (("out", target), ("in0", source)):
@@ -253,9 +252,19 @@ class _NestEmitter:
                 shape=[counts[i][busy] for i in moving],
                 strides=[placement.strides[i] for i in moving],
             )
-        return self._stream.commands(busy, fields)
+        return self._stream.commands(op, busy, fields)
 
-    def _invoke(self, op: accel.InvokeOp, visits: _Visits) -> Commands:
+    def _invokes(self, op: accel.InvokeOp, visits: _Visits) -> list[Commands]:
+        name = op.instruction.data
+        if op.value is None or not op.inputs:
+            return [self._invoke(op, name, visits)]
+        later = np.zeros(visits.ranges.count, bool)
+        for dim in op.folded:
+            later |= visits.ranges.starts[dim] > 0
+        kinds = (f"first_{name}", np.flatnonzero(~later)), (name, np.flatnonzero(later))
+        return [self._invoke(op, x, visits.take(at)).regrouped(at) for x, at in kinds if len(at)]
+
+    def _invoke(self, op: accel.InvokeOp, name: str, visits: _Visits) -> Commands:
         if len(op.inputs) > VECTOR_PORTS:
             raise self._refuse(f"the vector unit has {VECTOR_PORTS} ports, not {len(op.inputs)}")
         used = frozenset().union(*(lt.tile_op(tile).used_dims for tile in op.operands))
@@ -263,7 +272,7 @@ class _NestEmitter:
         written, target = lt.tile_op(op.target).used_dims, visits.tiles[op.target]
         terms = [dict(axis.terms) for axis in target.axes]
         corner = [sum(visits.ranges.starts[d] * c for d, c in axis.items()) for axis in terms]
-        fields: dict[str, Any] = {"op": op.instruction.data}
+        fields: dict[str, Any] = {"op": name}
         fields |= _port(
             "out",
             format=format_of(op.target),
@@ -276,19 +285,25 @@ class _NestEmitter:
         )
         for i, tile in enumerate(op.inputs):
             fields |= _port(f"in{i}", **_window(tile, dims, visits))
-        self.usage.cycles += cycles_of(op, visits.ranges, self._machine.array)
-        for tile in op.operands:
-            elements = prod(visits.box(tile)[1], start=np.ones(visits.ranges.count, np.int64))
-            self.usage.chip_bytes += int(elements.sum()) * width(format_of(tile))
         if op.value is not None:
             fields["value"] = op.value.data
-        elif op.program is not None:
+        if op.program is not None:
             fields["program"] = to_body(op.program).to_json()
-        else:
+        elif op.inputs:
             fields["axes"] = [i for i, dim in enumerate(dims) if dim not in written]
         if op.function is not None:
             fields["function"] = op.function.data
-        return self._stream.commands(np.arange(visits.ranges.count), fields)
+        return self._stream.commands(op, np.arange(visits.ranges.count), fields)
+
+
+def _packed(whole: _Placement, packing: Packing, firsts: Sequence[Array]) -> _Placement:
+    """The tiles that start at these positions, in a weight that lies tile by tile."""
+    base, strides = whole.base, packing.element_strides
+    for first, tile, far, near in zip(
+        firsts, packing.tiles, packing.tile_strides, strides, strict=True
+    ):
+        base = base + first // tile * far - first * near
+    return _Placement(whole.axes, base, strides)
 
 
 def _port(port: str, **fields: Any) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """Scratchpad accelerators of the `npu` family."""
 
+from dataclasses import fields
 from math import gcd
 from typing import Any
 
@@ -12,21 +13,23 @@ from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
 from accc.passes.looptree.tile import TilePass
 from accc.passes.nn.assign_host import AssignHostPass
 from accc.passes.npu.cosma import CosmaPass
+from accc.passes.npu.dependences import AddDependencesPass
 from accc.passes.npu.formats import float_passes, formats_pass, is_lossy
 from accc.passes.npu.fusion_candidates import FusionCandidatesPass
 from accc.passes.npu.looptree_to_accel import LooptreeToAccelPass
+from accc.passes.npu.order_axes import OrderAxesPass
 from accc.passes.npu.place_buffers import PlaceBuffersPass
 from accc.passes.npu.shoehorn import ShoehornPass
 from accc.runtime.errors import Error
 from accc.targets import Target
-from accc.targets.npu.chip import UNLIMITED
+from accc.targets.npu.chip import UNLIMITED, Costs
 from accc.targets.npu.settings import NpuSettings, array_shape
 from accc.targets.resources import Level, Resources
 
 _LARGEST_STEP = 16
 
 _RESOURCES = Resources(
-    [Level(name, circular=True) for name in accel.LEVELS], ("sequential", "pipelined")
+    [Level(name, circular=True, double=True) for name in accel.LEVELS], ("sequential", "pipelined")
 )
 
 
@@ -44,25 +47,37 @@ def pipeline(target: Target[NpuSettings], options: Options) -> Pipeline:
         "bank": bank,
     }
     rows, columns = array_shape(settings.array) if settings.align_tiles else (1, 1)
-    chip: dict[str, Any] = memories | {"rows": rows, "columns": columns}
-    chip |= {"double_buffer": settings.double_buffer, "tiling": settings.tiling}
+    costs = {x.name: getattr(settings, x.name) for x in fields(Costs)}
+    double = None if settings.double_buffer == "auto" else settings.double_buffer
+    chip: dict[str, Any] = memories | costs | {"rows": rows, "columns": columns}
+    chip |= {"double_buffer": double, "tiling": settings.tiling}
 
     candidates: list[ModulePass] = [ShoehornPass(capacity, settings.residency, **chip)]
-    if settings.tiling and settings.residency and settings.fusion and not settings.double_buffer:
+    if settings.tiling and settings.residency and settings.fusion:
         candidates.append(FusionCandidatesPass(capacity, **chip))
     rounding = formats_pass(settings, capacity, options.calibrate)
     stages: dict[str, list[ModulePass]] = {
         "fused": [*float_passes(settings), rounding, AssignHostPass(tuple(settings.ops))],
         "untiled": [NnToLooptreePass()],
         "looptree": [
+            OrderAxesPass(),
             *candidates,
-            CosmaPass(capacity, settings.effort, bank, budget),
+            CosmaPass(capacity, settings.effort, bank, budget, **costs),
             TilePass(**chip),
         ],
-        "accel": [LooptreeToAccelPass(), PlaceBuffersPass(buffer, **memories)],
+        "accel": [
+            LooptreeToAccelPass(),
+            PlaceBuffersPass(buffer, **memories),
+            AddDependencesPass(),
+        ],
     }
     return Pipeline(
-        stages, emit, "accelerator", _RESOURCES, rounding=rounding if is_lossy(settings) else None
+        stages,
+        emit,
+        "accelerator",
+        _RESOURCES,
+        completion=AddDependencesPass(),
+        rounding=rounding if is_lossy(settings) else None,
     )
 
 

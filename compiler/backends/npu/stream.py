@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from xdsl.ir import Operation
 
 from accc.runtime.formats import Array
 from accc.runtime.npu.program import Descriptor
@@ -13,26 +14,31 @@ from accc.runtime.npu.program import Descriptor
 
 @dataclass(frozen=True)
 class Commands:
-    """Rows of a descriptor's number and addresses, padded with -1, and the visit of each."""
+    """Rows of a descriptor's number and addresses, padded with -1; the visit and the op of each.
+
+    A row of padding alone marks a visit of an op that issues nothing there.
+    """
 
     visits: Array
     rows: Array
+    ops: Array
 
     def regrouped(self, parents: Array) -> "Commands":
         """The same commands, as issued by the visits of an enclosing op."""
-        return Commands(parents[self.visits], self.rows)
+        return Commands(parents[self.visits], self.rows, self.ops)
 
 
 def interleave(parts: Sequence[Commands]) -> Commands:
     """The commands of the ops of one block, in the order in which they run."""
     visits = np.concatenate([np.zeros(0, np.int64), *(part.visits for part in parts)])
-    rows = np.full((len(visits), max((part.rows.shape[1] for part in parts), default=0)), -1)
+    ops = np.concatenate([np.zeros(0, np.int64), *(part.ops for part in parts)])
+    rows = np.full((len(visits), max((part.rows.shape[1] for part in parts), default=1)), -1)
     start = 0
     for part in parts:
         rows[start : start + len(part.rows), : part.rows.shape[1]] = part.rows
         start += len(part.rows)
     order = np.argsort(visits, kind="stable")
-    return Commands(visits[order], rows[order])
+    return Commands(visits[order], rows[order], ops[order])
 
 
 def _arrays(value: Any) -> Iterator[Array]:
@@ -52,10 +58,18 @@ def _at(value: Any, row: int) -> Any:
 class StreamBuilder:
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
+        self.descriptors: list[Descriptor] = []
         self._words: list[Array] = []
-        self.length = 0
+        self._ops: list[Array] = []
+        self._issued: list[Array] = []
+        self.op_numbers: dict[Operation, int] = {}
+        self.length = self.rows = 0
 
-    def commands(self, visits: Array, fields: Mapping[str, Any]) -> Commands:
+    def marks(self, op: Operation, visits: Array) -> Commands:
+        number = self.op_numbers.setdefault(op, len(self.op_numbers))
+        return Commands(visits, np.full((len(visits), 1), -1), np.full(len(visits), number))
+
+    def commands(self, op: Operation, visits: Array, fields: Mapping[str, Any]) -> Commands:
         """One command for each visit. A field holds an array wherever it differs between them."""
         streamed = [name for name in fields if name.endswith(".address")]
         fixed = {name: value for name, value in fields.items() if name not in streamed}
@@ -71,17 +85,28 @@ class StreamBuilder:
             for row in examples
         ]
         columns = [np.array(numbers, np.int64)[kinds], *(fields[name] for name in streamed)]
-        return Commands(visits, np.stack(np.broadcast_arrays(*columns), axis=1))
+        return replace(self.marks(op, visits), rows=np.stack(np.broadcast_arrays(*columns), axis=1))
 
     def _number(self, descriptor: Descriptor) -> int:
-        text = json.dumps(asdict(descriptor), separators=(",", ":"))
-        return self._numbers.setdefault(text, len(self._numbers))
+        text = json.dumps(vars(descriptor), separators=(",", ":"))
+        if text not in self._numbers:
+            self._numbers[text] = len(self.descriptors)
+            self.descriptors.append(descriptor)
+        return self._numbers[text]
 
     def append(self, commands: Commands) -> None:
         self._words.append(commands.rows[commands.rows != -1])
+        self._ops.append(commands.ops)
+        self._issued.append(commands.rows[:, 0] != -1)
         self.length += len(self._words[-1])
+        self.rows += len(commands.rows)
 
-    def descriptors(self) -> str:
+    def origins(self) -> tuple[Array, Array]:
+        """For each row so far, the number of its op, and whether it is a command."""
+        ops = np.concatenate([np.zeros(0, np.int64), *self._ops])
+        return ops, np.concatenate([np.zeros(0, bool), *self._issued])
+
+    def descriptors_text(self) -> str:
         return "[\n" + ",\n".join(self._numbers) + "\n]\n"
 
     def stream(self) -> Array:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
+from accc.backends.npu.addresses import Dram
 from accc.backends.npu.chains import turns_in_order
 from accc.backends.npu.stream import Commands
-from accc.backends.storage import Arena
 from accc.dialects import accel
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of, shape_of
@@ -17,12 +17,13 @@ from accc.runtime.npu import model as npu
 from accc.targets.npu.bands import band, band_loop
 
 
-def stored(value: SSAValue, arena: Arena) -> dict[str, Any]:
+def stored(value: SSAValue, dram: Dram) -> dict[str, Any]:
     """Where a result lies when its layer ends."""
-    address = accel.resident_address(value)
+    if (address := accel.resident_address(value)) is None:
+        return {"memory": npu.DRAM, **dram.place(value)}
     return {
-        "memory": npu.DRAM if address is None else npu.SCRATCHPAD,
-        "address": arena.address(value) if address is None else address,
+        "memory": npu.SCRATCHPAD,
+        "address": address,
         "shape": shape_of(value),
         "format": format_of(value),
     }

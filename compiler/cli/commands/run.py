@@ -15,11 +15,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="of the random inputs")
     add("-o", "--output", metavar="OUT.npz", help="save the outputs")
     add("--trace", metavar="DIR", help="write each accelerator's trace into a new folder")
+    add("--timeline", metavar="FILE.json", help="write when each instruction runs, for Perfetto")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from accc.cli.console import show
     from accc.cli.execution import outputs_file, run_folder, save_outputs
+    from accc.cli.timeline import check_timeline, save_timeline
     from accc.cli.traces import check_trace_folder, save_traces
     from accc.runtime.session import shape_text
     from accc.tools.overflow import first_overflow
@@ -28,6 +30,8 @@ def execute(arguments: argparse.Namespace) -> int:
         outputs_file(Path(arguments.output)).check()
     if arguments.trace:
         check_trace_folder(Path(arguments.folder), Path(arguments.trace))
+    if arguments.timeline:
+        check_timeline(Path(arguments.folder), Path(arguments.timeline), arguments.output)
     session, inputs, outputs, seconds = run_folder(arguments)
     counters = session.counters
     if overflow := first_overflow(Path(arguments.folder), session, inputs):
@@ -37,6 +41,8 @@ def execute(arguments: argparse.Namespace) -> int:
         )
     if arguments.trace:
         save_traces(Path(arguments.trace), session, inputs)
+    if arguments.timeline:
+        save_timeline(Path(arguments.timeline), session)
     if arguments.output:
         save_outputs(Path(arguments.output), outputs)
     described = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in outputs.items()}

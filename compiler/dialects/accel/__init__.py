@@ -3,29 +3,36 @@
 Inside a nest, `looptree` keeps the loops and views, which stay rolled until emission.
 """
 
+from abc import ABC
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from xdsl import irdl
-from xdsl.dialects.builtin import TensorType
+from xdsl.dialects.builtin import TensorType, UnitAttr
 from xdsl.ir import Attribute, Block, Dialect, Operation, SSAValue
 from xdsl.parser import AttrParser
 from xdsl.traits import NoTerminator
 
 from accc.dialects import looptree as lt
+from accc.dialects import nn
 from accc.dialects.accel import calls
 from accc.dialects.attributes import (
     Compact,
     IntAttr,
+    IntsAttr,
     NumberAttr,
     WordAttr,
+    WordsAttr,
     element_type,
     format_of,
     shape_of,
 )
+from accc.dialects.index import Index
 from accc.dialects.looptree.ops import verify_write
 from accc.dialects.nn.scalar import verify_body, verify_number
 from accc.dialects.syntax import ClauseOp, require
+from accc.runtime.npu.hardware import LOAD, STORE, VECTOR
+from accc.runtime.npu.model import unit_of
 from accc.runtime.scalar import REDUCTIONS
 
 # The memories on chip. A chip that lacks one of the last two uses the first in its place.
@@ -64,6 +71,28 @@ class BandAttr(Compact[int | None]):
 
     def bare(self) -> str:
         return "unplaced" if self.data is None else str(self.data)
+
+
+@irdl.irdl_attr_definition
+class OrderAttr(Compact[tuple[int, ...]]):
+    """The encoding of a tensor whose axes lie in DRAM in this order, the slowest first."""
+
+    name = "accel.order"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> tuple[int, ...]:
+        order = IntsAttr.parse_bare(parser)
+        if sorted(order) != list(range(len(order))):
+            parser.raise_error("an order names each axis once")
+        return order
+
+    def bare(self) -> str:
+        return str(list(self.data))
+
+
+def order_of(tensor: SSAValue) -> tuple[int, ...] | None:
+    encoding = tensor.type.encoding if isinstance(tensor.type, TensorType) else None
+    return encoding.data if isinstance(encoding, OrderAttr) else None
 
 
 def band_type(tensor: SSAValue, address: int | None) -> TensorType[Attribute]:
@@ -107,6 +136,15 @@ def is_on_chip(tile: SSAValue) -> bool:
     return not isinstance(op, PartialsOp)
 
 
+def is_packable(view: lt.ViewOp) -> bool:
+    """Whether a view is a weight's only one, and gives each axis a dimension of its own."""
+    if not (isinstance(view.source.owner, nn.WeightOp) and view.source.has_one_use()):
+        return False
+    pairs = zip(view.indices, view.shape.data, strict=True)
+    walked = [(index.variable, size) for index, size in pairs if size > 1 or index != Index()]
+    return len(dict(walked)) == len(walked) and dict(walked).items() <= view.nest.extents.items()
+
+
 def tensors_read(op: Operation) -> list[SSAValue]:
     """A nest is not done with the sources of those that are fused into it until it ends."""
     if isinstance(op, lt.NestOp):
@@ -124,10 +162,34 @@ def live_residents(block: Block) -> Iterator[tuple[Operation, list[SSAValue]]]:
         live = [x for x in live if last_use.get(x, op) is not op]
 
 
-class MoveOp(ClauseOp):
+class CommandOp(ClauseOp, ABC):
+    """An op that issues commands to one unit, which runs them in order and beside the others.
+
+    A command waits for the last earlier command of each op that it comes `after`. Of an op after
+    `lagging`, it waits only for those that came before the last visit of its double buffer began,
+    since later ones use the other copy.
+    """
+
+    label = irdl.opt_prop_def(WordAttr)
+    after = irdl.opt_prop_def(WordsAttr)
+    lagging = irdl.opt_prop_def(WordsAttr)
+
+    @property
+    def unit(self) -> str:
+        raise NotImplementedError
+
+
+_ORDERING = "| as $label | after $after | lagging $lagging"
+
+
+class MoveOp(CommandOp, ABC):
     source = irdl.operand_def(TensorType)
     result = irdl.result_def(TensorType)
-    SYNTAX: ClassVar[str] = "$source"
+    SYNTAX: ClassVar[str] = "$source" + _ORDERING
+
+    @property
+    def unit(self) -> str:
+        return STORE if resident_address(self.result) is None else LOAD
 
     def verify_move(self, on_chip: SSAValue, off_chip: SSAValue) -> None:
         require(
@@ -165,17 +227,24 @@ class SpillOp(MoveOp):
 class BufferOp(lt.StorageOp):
     """A buffer in the scratchpad, or in another `memory` on chip.
 
-    `offset` counts bytes, and is absent until it is placed. A double buffer lies at `twin` on every
-    other visit.
+    `offset` counts bytes, and is absent until it is placed. A `double` buffer, or one in a
+    pipelined loop, gets a `twin` too, at which it lies on every other visit.
     """
 
     name = "accel.buffer"
     offset = irdl.opt_prop_def(IntAttr)
     twin = irdl.opt_prop_def(IntAttr)
     memory = irdl.opt_prop_def(WordAttr)
+    double = irdl.opt_prop_def(UnitAttr)
     SYNTAX: ClassVar[str] = (
-        "like $like | over $over | in $memory | circular $circular | at $offset | and $twin"
+        "like $like | over $over | in $memory | circular $circular | double $double | at $offset"
+        "| and $twin"
     )
+
+    @property
+    def is_double(self) -> bool:
+        stages = (loop.stages.data for loop in self.loops if loop.stages)
+        return self.double is not None or max(stages, default=1) > 1
 
     @property
     def level(self) -> str:
@@ -186,8 +255,9 @@ class BufferOp(lt.StorageOp):
         require(self.level in LEVELS, f"a memory is {', '.join(LEVELS)}; not {self.level}")
         pipelined = any(loop.kind_name == "pipelined" for loop in self.loops)
         require(
-            self.offset is None or self.twin is not None or not pipelined,
-            "a buffer in a pipelined loop has two addresses: `at` one `and` another",
+            self.offset is None or self.twin is not None or not (pipelined or self.double),
+            "a double buffer, or a buffer in a pipelined loop has two addresses: `at` one `and` "
+            "another",
         )
 
 
@@ -204,14 +274,35 @@ class PartialsOp(lt.StorageOp):
 
 
 @irdl.irdl_op_definition
-class DmaOp(lt.TransferOp):
-    """Moves a box of elements into, out of or within the scratchpad. Padding is not moved."""
+class DmaOp(lt.TransferOp, CommandOp):
+    """Moves a box of elements into, out of or within the scratchpad. Padding is not moved.
+
+    A `packed` one reads a weight that lies in DRAM tile by tile, each from the start of a burst.
+    """
 
     name = "accel.dma"
-    SYNTAX: ClassVar[str] = "$source | to $target"
+    packed = irdl.opt_prop_def(UnitAttr)
+    SYNTAX: ClassVar[str] = "$source | to $target | packed $packed" + _ORDERING
+
+    @property
+    def unit(self) -> str:
+        return LOAD if is_on_chip(self.target) else STORE
+
+    @property
+    def can_pack(self) -> bool:
+        view, dims = self.source.owner, [loop.dim.data for loop in self.loops]
+        if not (isinstance(view, lt.ViewOp) and is_packable(view)):
+            return False
+        users = [use.operation for use in view.result.uses]
+        sole = all(x is self or isinstance(x, lt.StorageOp) for x in users)
+        return sole and all(dims.count(dim) < 2 for dim in view.used_dims)
 
     def verify_in(self, nest: lt.NestOp) -> None:
         super().verify_in(nest)
+        require(
+            self.packed is None or self.can_pack,
+            "only the one transfer that reads a weight can be packed, if its tiles are disjoint",
+        )
         require(
             is_on_chip(self.source) or is_on_chip(self.target), "DMA cannot go from DRAM to DRAM"
         )
@@ -222,23 +313,37 @@ class DmaOp(lt.TransferOp):
 
 
 @irdl.irdl_op_definition
-class InvokeOp(lt.LeafOp):
-    """One compute instruction on the current ranges: fill, mac, reduce or vector."""
+class InvokeOp(lt.LeafOp, CommandOp):
+    """One compute instruction on the current ranges: fill, mac, reduce or vector.
+
+    With a `value`, a mac or a reduce starts from that and not from its target, on the visits where
+    the dimensions that it folds stand at their start.
+    """
 
     name = "accel.invoke"
     instruction = irdl.prop_def(WordAttr)
     function = irdl.opt_prop_def(WordAttr)
     value = irdl.opt_prop_def(NumberAttr)
     program = irdl.opt_region_def("single_block")
-    SYNTAX: ClassVar[str] = "$instruction | by $function | value $value | $inputs | into $target"
+    SYNTAX: ClassVar[str] = (
+        "$instruction | by $function | value $value | $inputs | into $target" + _ORDERING
+    )
+
+    @property
+    def unit(self) -> str:
+        return unit_of(self.instruction.data)
+
+    @property
+    def folded(self) -> list[str]:
+        return [dim for dim in self.nest.reduced if dim not in lt.tile_op(self.target).used_dims]
 
     def verify_in(self, nest: lt.NestOp) -> None:
         kind = self.instruction.data
         given = (self.value is not None, self.function is not None, self.program is not None)
         signatures = {
             "fill": (0, (True, False, False)),
-            "mac": (2, (False, False, False)),
-            "reduce": (1, (False, True, False)),
+            "mac": (2, (given[0], False, False)),
+            "reduce": (1, (given[0], True, False)),
             "vector": (len(self.inputs), (False, False, True)),
         }
         require(kind in signatures, f"the instruction is {', '.join(signatures)}; not {kind}")
@@ -250,6 +355,30 @@ class InvokeOp(lt.LeafOp):
         if self.program is not None:
             verify_body(self.program, [format_of(x) for x in self.inputs], format_of(self.target))
         verify_write(self, self.target, self.inputs, kind != "vector")
+
+
+@irdl.irdl_op_definition
+class ShiftOp(lt.NestedOp, CommandOp):
+    """Moves the rows of a band that the next iteration still needs to the band's start."""
+
+    name = "accel.shift"
+    rows = irdl.operand_def(lt.TileType)
+    SYNTAX: ClassVar[str] = "$rows" + _ORDERING
+
+    @property
+    def unit(self) -> str:
+        return VECTOR
+
+    def verify_in(self, nest: lt.NestOp) -> None:
+        view = self.rows.owner
+        require(
+            isinstance(view, lt.ViewOp) and is_band(view.source),
+            "only the view of a band can be shifted",
+        )
+        require(
+            self.next_op is None and self.parent_op() is nest.body.block.last_op,
+            "a shift ends the last loop of its nest",
+        )
 
 
 @irdl.irdl_op_definition
@@ -274,6 +403,6 @@ class WhenOp(lt.NestedOp):
 
 ACCEL = Dialect(
     "accel",
-    [FetchOp, SpillOp, BufferOp, PartialsOp, DmaOp, InvokeOp, WhenOp, *calls.OPS],
-    [ResidentAttr, BandAttr],
+    [FetchOp, SpillOp, BufferOp, PartialsOp, DmaOp, InvokeOp, ShiftOp, WhenOp, *calls.OPS],
+    [ResidentAttr, BandAttr, OrderAttr],
 )

@@ -89,7 +89,8 @@ class AccessAttr(Compact[tuple[Index, ...]]):
 
 @dataclass(frozen=True)
 class ParetoSet:
-    """With the `resident` tensors on chip, `space` bytes of buffers cost `traffic` bytes.
+    """With the `resident` tensors on chip, `space` bytes of buffers cost `traffic` bytes, and, if
+    those are modelled, `cycles` and `energy` in pJ.
 
     Tensors are numbered as `NestOp.tensors` lists them. The result takes the place of the tensor
     that it `overwrites`. `fuses` names a source whose nest runs band by band with this one, then a
@@ -101,6 +102,8 @@ class ParetoSet:
     traffic: tuple[int, ...]
     overwrites: int | None = None
     fuses: tuple[int, ...] = ()
+    cycles: tuple[int, ...] = ()
+    energy: tuple[int, ...] = ()
 
 
 @irdl_attr_definition
@@ -119,6 +122,12 @@ class ParetoSetsAttr(Compact[tuple[ParetoSet, ...]]):
             result = ParetoSet(column("resident"), column("space"), column("traffic"))
             if len(result.space) != len(result.traffic):
                 parser.raise_error("a Pareto set needs a traffic for each space")
+            if parser.parse_optional_keyword("cycles"):
+                result = replace(
+                    result, cycles=IntsAttr.parse_bare(parser), energy=column("energy")
+                )
+                if not len(result.space) == len(result.cycles) == len(result.energy):
+                    parser.raise_error("a Pareto set needs cycles and energy for each space")
             if parser.parse_optional_keyword("overwrites"):
                 result = replace(result, overwrites=parser.parse_integer(allow_boolean=False))
             if parser.parse_optional_keyword("fuses"):
@@ -130,6 +139,7 @@ class ParetoSetsAttr(Compact[tuple[ParetoSet, ...]]):
     def bare(self) -> str:
         candidates = (
             f"resident {list(o.resident)} space {list(o.space)} traffic {list(o.traffic)}"
+            + (f" cycles {list(o.cycles)} energy {list(o.energy)}" if o.cycles else "")
             + ("" if o.overwrites is None else f" overwrites {o.overwrites}")
             + (f" fuses {list(o.fuses)}" if o.fuses else "")
             for o in self.data

@@ -385,14 +385,15 @@ class BufferOp(StorageOp):
     """A buffer at the memory `level`. Its content starts undefined.
 
     It is split into `banks` that can be read in the same cycle. In a loop with `stages`, there is
-    one such buffer for each stage.
+    one such buffer for each stage. A `double` one has two copies, which take turns.
     """
 
     name = "looptree.buffer"
     level = irdl.prop_def(WordAttr)
     banks = irdl.opt_prop_def(IntAttr)
+    double = irdl.opt_prop_def(UnitAttr)
     SYNTAX: ClassVar[str] = (
-        "like $like | over $over | in $level | banks $banks | circular $circular"
+        "like $like | over $over | in $level | banks $banks | circular $circular | double $double"
     )
 
     def verify_in(self, nest: NestOp) -> None:

@@ -1,8 +1,9 @@
 """Chains of nests that can run band by band: how they link, and how they are posed to Shoehorn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
+from functools import cache
 
 from xdsl.ir import SSAValue
 
@@ -14,6 +15,13 @@ from accc.scheduling.bands import Link
 from accc.scheduling.shoehorn.fusion import Member
 from accc.targets.npu.bands import axis_walked, link_between
 from accc.targets.npu.chip import Chip
+
+Poser = Callable[[lt.NestOp, frozenset[SSAValue]], Posed]
+
+
+def poser(chip: Chip, operators: Mapping[lt.NestOp, Operator]) -> Poser:
+    """Poses a nest with some of its tensors on chip, once for all the chains that it is in."""
+    return cache(lambda nest, held: pose(operators[nest], held, nest.outputs[0] in held, chip))
 
 
 @dataclass(frozen=True)
@@ -40,12 +48,9 @@ class Chain:
                     break
                 cut, dim = [(dim, found[1]), *cut], found[0]
 
-    def posed(self, resident: AbstractSet[SSAValue], chip: Chip) -> list[Posed]:
+    def posed(self, resident: AbstractSet[SSAValue], pose: Poser) -> list[Posed]:
         on_chip = {*resident, *(nest.outputs[0] for nest in self.nests[:-1])}
-        return [
-            pose(operator, on_chip, nest.outputs[0] in on_chip, chip)
-            for nest, operator in zip(self.nests, self.operators, strict=True)
-        ]
+        return [pose(nest, frozenset(on_chip.intersection(nest.tensors))) for nest in self.nests]
 
     def members(
         self, posed: Sequence[Posed], cut: Sequence[tuple[str, Link | None]]

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
@@ -15,11 +14,13 @@ from xdsl.utils.exceptions import PassFailedException
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
 from accc.dialects.looptree.operator import NestBuilder, Operator, read_operator
-from accc.passes.looptree.chains import Chain
+from accc.passes.looptree.chains import Chain, poser
+from accc.passes.looptree.searches import Searches
 from accc.passes.looptree.tiling_problem import Posed, can_overwrite, is_tileable, pose
-from accc.scheduling.shoehorn import Operand, Stage, Tiling, solve
-from accc.scheduling.shoehorn.fusion import Banded, Fuser
-from accc.targets.npu.chip import UNLIMITED, Chip
+from accc.scheduling.objective import Cost, Measure, priced, total
+from accc.scheduling.shoehorn import Operand, Stage, Tiling
+from accc.scheduling.shoehorn.fusion import Banded
+from accc.targets.npu.chip import Chip, loops_digest
 
 SCRATCHPAD = accel.SCRATCHPAD
 
@@ -34,44 +35,65 @@ class TilePass(ModulePass, Chip):
     name = "looptree-tile"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        best = cache(lambda problem, space: solve(problem, [*self.memories(space).values()]).tiling)
-        fuser = Fuser([*self.memories(UNLIMITED).values()])
-        for nest in list(program.main_block(op).ops):
-            if not isinstance(nest, lt.NestOp) or nest.space is None:
-                continue
-            nests, space = accel.chain_of(nest), nest.space.data
-            chain = Chain(nests, [_untiled(member) for member in nests])
-            addresses = {x: accel.resident_address(x) for x in accel.chain_tensors(nests)}
-            resident = {x for x, address in addresses.items() if address is not None}
-            failure = PassFailedException(
-                f"in {program.describe(nest)}: no tiling fits {space} bytes"
+        schedule, block = program.note(op, program.SCHEDULE) or {}, program.main_block(op)
+        nests = [x for x in block.ops if isinstance(x, lt.NestOp) and x.space]
+        spaces = [nest.space.data for nest in nests if nest.space]
+        searches = Searches(self, max([schedule.get("capacity", 0), *spaces]))
+        measure = self.measures[len(self.measures) // 2]
+        measure = priced(schedule["price"]) if "price" in schedule else measure
+        costs = [Cost(*schedule.get("fetches_and_spills", ()))]
+        for nest, space in zip(nests, spaces, strict=True):
+            tile = self._fused if len(accel.chain_of(nest)) > 1 else self._alone
+            if (cost := tile(nest, searches, space, measure)) is None:
+                where = program.describe(nest)
+                raise PassFailedException(f"in {where}: no tiling fits {space} bytes")
+            costs.append(cost)
+        if "objective" in schedule:
+            modelled = total(costs)._asdict()
+            if not all(cost.cycles for cost in costs[1:]):  # the exact search knows only traffic
+                del modelled["cycles"], modelled["energy"]
+            program.extend_note(op, program.SCHEDULE, **modelled, loops=loops_digest(block))
+
+    def _alone(
+        self, nest: lt.NestOp, searches: Searches, space: int, measure: Measure
+    ) -> Cost | None:
+        operator, result = _untiled(nest), nest.outputs[0]
+        resident = _resident([nest])
+        address = accel.resident_address(result)
+        under = [x for x in resident - {result} if accel.resident_address(x) == address]
+        if not all(can_overwrite(operator, x) for x in under):
+            raise PassFailedException(
+                f"in {program.describe(nest)}: the result lies on an operand that it needs"
             )
-            if len(nests) > 1:
-                posed = chain.posed(resident, self)
-                ways = (chain.members(posed, cut) for cut in chain.cuts())
-                costs = [
-                    (moved, x) for x in ways for need, moved in fuser.front(x) if need <= space
-                ]
-                if not costs:
-                    raise failure
-                members = min(costs, key=lambda entry: entry[0])[1]
-                for old, x, member, banded in zip(
-                    nests, posed, members, fuser.best(members, space), strict=True
-                ):
-                    Rewriter.replace_op(
-                        old, _Tiler(_untiled(old), self).fused(x, member.dim, banded)
-                    )
-                continue
-            (operator,), result = chain.operators, nest.outputs[0]
-            under = [x for x in resident - {result} if addresses[x] == addresses[result]]
-            if not all(can_overwrite(operator, x) for x in under):
-                raise PassFailedException(
-                    f"in {program.describe(nest)}: the result lies on an operand that it needs"
-                )
-            alone = pose(operator, resident, result in resident, self, bool(under))
-            if (tiling := best(alone.problem, space)) is None:
-                raise failure
-            Rewriter.replace_op(nest, _Tiler(operator, self).tiled(alone, tiling))
+        posed = pose(operator, resident, result in resident, self, bool(under))
+        if (tiling := searches.best(posed.problem, space, measure)) is None:
+            return None
+        Rewriter.replace_op(nest, _Tiler(operator, self).tiled(posed, tiling))
+        return Cost(tiling.traffic, tiling.cycles or 0, tiling.energy or 0)
+
+    def _fused(
+        self, last: lt.NestOp, searches: Searches, space: int, measure: Measure
+    ) -> Cost | None:
+        nests = accel.chain_of(last)
+        chain = Chain(nests, [_untiled(nest) for nest in nests])
+        posed = chain.posed(
+            _resident(nests), poser(self, dict(zip(nests, chain.operators, strict=True)))
+        )
+        ways = [chain.members(posed, cut) for cut in chain.cuts()]
+        if (best := searches.best_fused(ways, space, measure)) is None:
+            return None
+        members, tilings, cost = best
+        for old, own, member, tiling in zip(nests, posed, members, tilings, strict=True):
+            tiler = _Tiler(_untiled(old), self)
+            if isinstance(tiling, Banded):
+                Rewriter.replace_op(old, tiler.fused(own, member.dim, tiling))
+            else:
+                Rewriter.replace_op(old, tiler.tiled(own, tiling))
+        return cost
+
+
+def _resident(nests: Sequence[lt.NestOp]) -> set[SSAValue]:
+    return {x for x in accel.chain_tensors(nests) if accel.resident_address(x) is not None}
 
 
 def _untiled(nest: lt.NestOp) -> Operator:
@@ -86,6 +108,7 @@ class _Tiler:
     def __init__(self, operator: Operator, chip: Chip) -> None:
         self.b, self.levels = NestBuilder(operator), list(chip.memories(0))
         self.inputs, self.epilogue_operands = list(self.b.inputs), list(self.b.epilogue_operands)
+        self.double = False  # whether the buffers of the stage that is being built are
 
     def fused(self, posed: Posed, dim: str, banded: Banded) -> lt.NestOp:
         operands = posed.problem.inputs + posed.problem.extras
@@ -112,10 +135,11 @@ class _Tiler:
         unstaged = dict(zip(posed.epilogue_operands, problem.extras, strict=True))
         if tiling.hoisted:
             self._stage_extras(unstaged, [i for i, x in unstaged.items() if problem.broadcasts(x)])
-        kind = ("pipelined", 2) if problem.double_buffered else (None, None)
+        kind = ("pipelined", 2) if problem.double_buffered and tiling.cycles is None else ()
         accumulator = None
         with ExitStack() as scopes:
             for node in tiling.nodes:
+                self.double = isinstance(node, Stage) and node.double
                 if not isinstance(node, Stage):
                     scopes.enter_context(b.loop(node, tiling.steps[node], *kind))
                 elif node.operand != problem.output:
@@ -129,7 +153,7 @@ class _Tiler:
                     if problem.accumulator_width:
                         level = self.levels[problem.accumulator_memory]
                         format = b.operator.accumulator
-                        accumulator = b.buffer_like(b.output, level, False, format, "acc")
+                        accumulator = self._buffer(b.output, level, False, format, "acc")
                     reduction = b.accumulate(accumulator)
                     with b.inside(reduction.epilogue):
                         self._finish(posed, tiling, unstaged, accumulator)
@@ -139,7 +163,15 @@ class _Tiler:
         return b.nest
 
     def _staged(self, view: SSAValue, operand: Operand, sliding: bool = False) -> SSAValue:
-        return self.b.copy(view, self.b.buffer_like(view, self.levels[operand.memory], sliding))
+        return self.b.copy(view, self._buffer(view, self.levels[operand.memory], sliding))
+
+    def _buffer(
+        self, like: SSAValue, level: str, circular: bool = False, format: str = "", hint: str = ""
+    ) -> SSAValue:
+        buffer = self.b.buffer_like(like, level, circular, format, hint)
+        assert isinstance(buffer.owner, lt.BufferOp)
+        buffer.owner.double = UnitAttr() if self.double else None
+        return buffer
 
     def _stage_extras(self, unstaged: dict[int, Operand], which: list[int]) -> None:
         for i in which:
@@ -161,7 +193,7 @@ class _Tiler:
             self._stage_extras(unstaged, list(unstaged))
             result = b.output
             if problem.result_width:
-                result = b.buffer_like(b.output, SCRATCHPAD)
+                result = self._buffer(b.output, SCRATCHPAD)
             elif problem.store_width and accumulator is not None:
                 result = accumulator
             if result is not accumulator or not b.operator.body.is_identity:

@@ -1,12 +1,14 @@
 """Poses an operator to Shoehorn, for the passes that list candidate tilings and that build them."""
 
+from collections.abc import Iterable
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, SSAValue
 
 from accc.dialects import accel, nn
+from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.index import flatten
 from accc.dialects.looptree.geometry import Axis
@@ -14,6 +16,7 @@ from accc.dialects.looptree.operator import MAC, Access, Operator
 from accc.runtime.formats import width
 from accc.scheduling import shoehorn
 from accc.targets.npu.chip import Chip, array_dims
+from accc.targets.npu.layouts import byte_strides
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,29 @@ def can_overwrite(operator: Operator, tensor: SSAValue) -> bool:
     )
 
 
-def _operand(access: Access, chip: Chip) -> shoehorn.Operand:
+def _on_chip(access: Access, type: Attribute) -> shoehorn.Operand:
     axes = map(Axis.of, access.indices, access.shape)
     return shoehorn.Operand(
         tuple(shoehorn.Axis(axis.terms, axis.low, axis.high) for axis in axes),
-        width(access.format),
-        chip.number(accel.WEIGHTS) if is_weight(access.source) else 0,
+        width(format_of(type)),
     )
+
+
+def _in_dram(access: Access, type: Attribute, chip: Chip) -> shoehorn.Operand:
+    axes, source = map(Axis.of, access.indices, access.shape), access.source
+    pairs = list(zip(axes, byte_strides(type, access.shape), strict=True))
+    views = (use.operation for use in (source.uses if source else ()))
+    return replace(
+        _on_chip(access, type),
+        memory=chip.number(accel.WEIGHTS) if is_weight(source) else 0,
+        strides=tuple(axis.scale * stride for axis, stride in pairs),
+        offset=sum(max(axis.offset, 0) * stride for axis, stride in pairs),
+        packed=any(isinstance(view, lt.ViewOp) and accel.is_packable(view) for view in views),
+    )
+
+
+def _typed(accesses: Iterable[Access]) -> list[tuple[Access, Attribute]]:
+    return [(access, access.source.type) for access in accesses if access.source]
 
 
 def _multiples(operator: Operator, chip: Chip) -> dict[str, int]:
@@ -87,16 +106,30 @@ def pose(
     sums_are_results = operator.function is not None and operator.accumulator == result
     in_output = sums_are_results and output_resident and not (overwrites or own_memory)
     accumulates_apart = operator.function is not None and not in_output
+    factors, operands = _typed(operator.inputs), _typed(operator.epilogue_operands)
+    made = operator.output, operator.result_type
+    is_done = operator.body.is_identity and (
+        in_output or (sums_are_results and not output_resident)
+    )
+    work = shoehorn.Work(
+        tuple(_on_chip(*x) for x in factors),
+        tuple(_on_chip(*x) for x in operands),
+        _on_chip(*made) if output_resident else _in_dram(*made, chip),
+        sum_width=width(operator.accumulator) if operator.function else 0,
+        has_epilogue=not is_done,
+    )
     problem = shoehorn.Problem(
         tuple(operator.dims.items()),
         tuple(operator.reductions.items()),
-        tuple(_operand(operator.inputs[i], chip) for i in inputs),
-        tuple(_operand(operator.epilogue_operands[i], chip) for i in epilogue_operands),
+        tuple(_in_dram(*factors[i], chip) for i in inputs),
+        tuple(_in_dram(*operands[i], chip) for i in epilogue_operands),
         accumulator_width=width(operator.accumulator) if accumulates_apart else 0,
         result_width=0 if sums_are_results or output_resident else width(result),
         store_width=0 if output_resident else width(result),
         multiples=tuple(_multiples(operator, chip).items()),
         accumulator_memory=own_memory,
-        double_buffered=chip.double_buffer,
+        double_buffered=bool(chip.double_buffer),
+        work=work,
+        may_double=chip.double_buffer is not False,
     )
     return Posed(problem, inputs, epilogue_operands)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any
 
 from xdsl.context import Context
@@ -18,11 +18,14 @@ from accc.dialects import looptree as lt
 from accc.dialects.attributes import IntAttr, bytes_of
 from accc.scheduling import cosma
 from accc.scheduling.arena import largest_gap
+from accc.scheduling.objective import Cost, priced, total, whole_transfer
+from accc.targets.npu.chip import Costs
+from accc.targets.npu.floor import floor_bytes
 from accc.targets.npu.settings import BUDGETS
 
 
 @dataclass(frozen=True)
-class CosmaPass(ModulePass):
+class CosmaPass(ModulePass, Costs):
     """Order the ops, pick from their Pareto sets, and keep tensors on chip at real addresses.
 
     A resident tensor gets an `#accel.at` type, with fetches and spills where it crosses. Each nest
@@ -47,21 +50,37 @@ class CosmaPass(ModulePass):
             sizes = {name: problem.aligned(getattr(found, name)) for name in BUDGETS}
             summary["budgets"] = sizes | {"peak_is_least": found.exact}
             problem = replace(problem, capacity=max(sizes[self.budget], self.bank))
-        solution = cosma.solve(problem, self.effort)
+        measures = self.measures
+        solution = cosma.solve(problem, self.effort, measures, self._floor(block))
         _rewrite(block, ops, tensors, problem, solution.plan)
+        measure = measures[0] if solution.price is None else priced(solution.price)
         alone = [
-            [o.traffic for o in x.options if not (o.resident or o.fuses)] for x in problem.operators
+            [o.parts for o in x.options if not (o.resident or o.fuses)] for x in problem.operators
         ]
         if all(alone):
-            summary["layer_by_layer_bytes"] = sum(map(min, alone))
+            summary["layer_by_layer_bytes"] = sum(min(x, key=measure.rank).traffic for x in alone)
+        if self.objective:
+            tiled = total([Cost(), *(step.option.parts for step in solution.plan.steps)])
+            moved = (a - b for a, b in zip(solution.plan.parts(problem), tiled, strict=True))
+            summary |= {"objective": self.objective, "fetches_and_spills": list(moved)}
+        if solution.price is not None:
+            summary["price"] = solution.price
+        bound = solution.lower_bound
         summary = {
             "traffic": solution.traffic,
-            "lower_bound": solution.lower_bound,
+            "lower_bound": bound if solution.price is None else float(bound),
             "stop_reason": solution.reason,
             "capacity": problem.capacity,
             **summary,
         }
         op.attributes[program.SCHEDULE] = program.to_attribute(summary)
+
+    def _floor(self, block: Block) -> Cost:
+        hardware, moved = self.hardware, floor_bytes(block).total()
+        macs = sum(program.note(op, program.MACS) or 0 for op in block.ops)
+        bursts = moved // hardware.burst
+        cycles = max(macs // (hardware.rows * hardware.columns), hardware.transfers(0, bursts))
+        return Cost(moved, int(cycles), int(hardware.energy(bursts, moved, macs)))
 
     def pose(self, block: Block) -> tuple[list[Operation], list[SSAValue], cosma.Problem]:
         """The ops and the tensors of a function, in the order in which the problem numbers them."""
@@ -78,7 +97,11 @@ class CosmaPass(ModulePass):
             operators[i] = replace(operators[i], writes=(*operators[i].writes, len(sizes)))
             operators[j] = replace(operators[j], reads=(*operators[j].reads, len(sizes)))
             sizes.append(0)
-        problem = cosma.Problem(tuple(sizes), tuple(operators), results, self.capacity, self.bank)
+        hardware = self.hardware
+        transfers = tuple(whole_transfer(size, hardware) for size in sizes)
+        problem = cosma.Problem(
+            tuple(sizes), tuple(operators), results, self.capacity, self.bank, transfers
+        )
         for x, operator in zip(ops, operators, strict=True):
             if not any(not o.fuses and problem.need(o) <= self.capacity for o in operator.options):
                 raise PassFailedException(
@@ -110,9 +133,14 @@ class CosmaPass(ModulePass):
                 else (tensors[-1], tensors[candidate.overwrites])
             )
             fuses = tuple(position[nest] for nest in chain[:-1])
+            if self.objective and not candidate.cycles:
+                raise PassFailedException(
+                    f"in {program.describe(op)}: the menu was made without an objective"
+                )
+            columns = candidate.space, candidate.traffic, candidate.cycles, candidate.energy
             options += [
-                cosma.Option(resident, space, traffic, pair, fuses)
-                for space, traffic in zip(candidate.space, candidate.traffic, strict=True)
+                cosma.Option(resident, space, traffic, pair, fuses, cycles, energy)
+                for space, traffic, cycles, energy in zip_longest(*columns, fillvalue=0)
             ]
         return cosma.Operator(reads, writes, tuple(options))
 

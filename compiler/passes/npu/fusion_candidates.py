@@ -9,11 +9,10 @@ from xdsl.passes import ModulePass
 
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
-from accc.dialects.attributes import bytes_of
 from accc.dialects.looptree.operator import Operator, read_operator
-from accc.passes.looptree.chains import Chain
+from accc.passes.looptree.chains import Chain, Poser, poser
+from accc.passes.looptree.searches import Searches
 from accc.passes.npu.residency import resident_choices, room_of
-from accc.scheduling.shoehorn.fusion import Fuser
 from accc.targets.npu.chip import Chip
 
 
@@ -21,8 +20,7 @@ from accc.targets.npu.chip import Chip
 class FusionCandidatesPass(ModulePass, Chip):
     """Add to each nest's Pareto sets the chains that end in its nest, and run band by band.
 
-    A chain has at most `longest` nests. Each tensor inside it has one consumer, and is larger than
-    a quarter of the scratchpad.
+    A chain has at most `longest` nests. Each tensor inside it has one consumer.
     """
 
     name = "looptree-offer-fusion"
@@ -32,12 +30,12 @@ class FusionCandidatesPass(ModulePass, Chip):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         nests = [x for x in program.main_block(op).ops if isinstance(x, lt.NestOp) and x.menu]
         operators = {nest: x for nest in nests if (x := read_operator(nest))}
-        fuser = Fuser(list(self.memories(self.capacity).values()))
+        searches, pose = Searches(self, self.capacity), poser(self, operators)
         for nest in operators:
             assert nest.menu is not None
             candidates = list(nest.menu.data)
             for path, chain in self._chains(Chain([nest], [operators[nest]]), (), operators):
-                candidates += self._candidates(fuser, chain, path)
+                candidates += self._candidates(searches, pose, chain, path)
             nest.menu = lt.ParetoSetsAttr(tuple(candidates))
 
     def _chains(
@@ -47,7 +45,7 @@ class FusionCandidatesPass(ModulePass, Chip):
         for i, x in enumerate(chain.nests[0].sources if len(chain.nests) < self.longest else ()):
             producer = x.owner
             private = isinstance(producer, lt.NestOp) and producer in operators and x.has_one_use()
-            if private and 4 * bytes_of(x) > self.capacity:
+            if private:
                 assert isinstance(producer, lt.NestOp)
                 longer = Chain([producer, *chain.nests], [operators[producer], *chain.operators])
                 if any(longer.cuts()):
@@ -55,20 +53,14 @@ class FusionCandidatesPass(ModulePass, Chip):
                     yield from self._chains(longer, (*path, i), operators)
 
     def _candidates(
-        self, fuser: Fuser, chain: Chain, path: tuple[int, ...]
+        self, searches: Searches, pose: Poser, chain: Chain, path: tuple[int, ...]
     ) -> Iterator[lt.ParetoSet]:
         tensors, cuts = accel.chain_tensors(chain.nests), list(chain.cuts())
         for chosen in resident_choices(chain.nests, self, self.capacity):
             room = self.capacity - sum(room_of(tensors[i], self.bank) for i in chosen)
             if room < 0:
                 continue
-            posed = chain.posed({tensors[i] for i in chosen}, self)
-            front: list[tuple[int, int]] = []
-            for space, traffic in sorted(
-                x for c in cuts for x in fuser.front(chain.members(posed, c))
-            ):
-                if space <= room and (not front or traffic < front[-1][1]):
-                    front.append((space, traffic))
-            if front:
-                spaces, traffics = zip(*front, strict=True)
-                yield lt.ParetoSet(chosen, spaces, traffics, fuses=path)
+            posed = chain.posed({tensors[i] for i in chosen}, pose)
+            ways = (chain.members(posed, cut) for cut in cuts)
+            if found := searches.fused(ways, room, resident=chosen, fuses=path):
+                yield found

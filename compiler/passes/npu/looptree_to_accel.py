@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block, Operation, Region
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -12,21 +12,27 @@ from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
+from accc.dialects.attributes import NumberAttr
 
 
 @dataclass(frozen=True)
 class LooptreeToAccelPass(ModulePass):
     """Turn buffers, copies and leaves into scratchpad buffers, DMA and instructions.
 
-    Where a loop over a reduced dimension encloses an accumulator, partial sums spill to DRAM.
+    Where a loop over a reduced dimension encloses an accumulator, partial sums spill to DRAM. A
+    weight that one transfer reads tile by tile is packed in that order.
     """
 
     name = "convert-looptree-to-accel"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for each in [x for x in op.walk() if isinstance(x, lt.NestedOp)]:
-            if each.dialect_name() == "looptree" and not isinstance(each, lt.WindowOp):
+            stays = isinstance(each, lt.WindowOp) or each.parent is None
+            if each.dialect_name() == "looptree" and not stays:
                 _convert(each)
+        for dma in [x for x in op.walk() if isinstance(x, accel.DmaOp) and x.can_pack]:
+            if any(loop.dim.data in lt.tile_op(dma.source).used_dims for loop in dma.loops):
+                dma.packed = UnitAttr()
 
 
 def _convert(op: lt.NestedOp) -> None:
@@ -40,17 +46,12 @@ def _convert(op: lt.NestedOp) -> None:
             return _expand_accumulate(op)
         case lt.BufferOp() if op.level.data in accel.LEVELS:
             memory = None if op.level.data == accel.SCRATCHPAD else op.level.data
-            new = accel.BufferOp.make(
-                op.result_types, like=op.like, over=op.over, circular=op.circular, memory=memory
-            )
+            kept = {name: getattr(op, name) for name in ("like", "over", "circular", "double")}
+            new = accel.BufferOp.make(op.result_types, memory=memory, **kept)
         case lt.CopyOp():
             new = accel.DmaOp.make(source=op.source, target=op.target)
-        case lt.ContractOp():
-            new = accel.InvokeOp.make(instruction="mac", inputs=op.inputs, target=op.target)
-        case lt.ReduceOp():
-            new = accel.InvokeOp.make(
-                instruction="reduce", function=op.function, inputs=op.inputs, target=op.target
-            )
+        case lt.ContractOp() | lt.ReduceOp():
+            new = _folding(op)
         case lt.MapOp():
             body = [op.detach_region(0)]
             new = accel.InvokeOp.make(
@@ -65,6 +66,25 @@ def _convert(op: lt.NestedOp) -> None:
     Rewriter.replace_op(op, new)
 
 
+def _folding(op: lt.ContractOp | lt.ReduceOp, value: NumberAttr | None = None) -> accel.InvokeOp:
+    function = op.function if isinstance(op, lt.ReduceOp) else None
+    name = "reduce" if function else "mac"
+    return accel.InvokeOp.make(
+        instruction=name, function=function, value=value, inputs=op.inputs, target=op.target
+    )
+
+
+def _sole_leaf(op: lt.AccumulateOp) -> lt.ContractOp | lt.ReduceOp | None:
+    """The one op of a reduction that uses its accumulator, if that can also start it."""
+    users = [x for x in op.body.walk() if op.accumulator in x.operands]
+    if len(users) != 1 or not isinstance(leaf := users[0], lt.ContractOp | lt.ReduceOp):
+        return None
+    own = lt.tile_op(op.accumulator).used_dims.union(op.nest.reduced)
+    between = [x for x in leaf.ancestors() if op.is_ancestor(x) and x is not op]
+    plain = all(isinstance(x, lt.ForOp) and x.dim.data in own and not x.conditions for x in between)
+    return leaf if plain and op.accumulator not in leaf.inputs else None
+
+
 def _expand_accumulate(op: lt.AccumulateOp) -> None:
     accumulator, nest = op.accumulator, op.nest
 
@@ -75,12 +95,14 @@ def _expand_accumulate(op: lt.AccumulateOp) -> None:
         return [accel.WhenOp.make((), [Region(Block(ops))], visit=visit)] if ops else []
 
     guarded, storage = revisited(op), lt.tile_op(accumulator)
+    start: list[Operation] = []
+    if leaf := _sole_leaf(op):
+        Rewriter.replace_op(leaf, _folding(leaf, op.initial))
+    else:
+        start.append(accel.InvokeOp.make(instruction="fill", value=op.initial, target=accumulator))
     body, epilogue = (
         [region.block.detach_op(x) for x in list(region.ops)] for region in op.regions
     )
-    start: list[Operation] = [
-        accel.InvokeOp.make(instruction="fill", value=op.initial, target=accumulator)
-    ]
     if guarded:
         start, epilogue = when("first", start), when("last", epilogue)
     if isinstance(storage, lt.StorageOp) and revisited(storage):

@@ -1,6 +1,6 @@
 """accel-place-buffers"""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -18,18 +18,22 @@ from accc.dialects.index import flatten
 from accc.dialects.looptree.geometry import buffer_bytes
 from accc.passes.npu.residency import room_of
 from accc.runtime.formats import width
-from accc.scheduling.arena import largest_gap
+from accc.runtime.integers import round_up
+from accc.scheduling.arena import gaps
 from accc.targets.npu.bands import band, band_loop
 from accc.targets.npu.chip import Memories, scratchpad_size
+
+Span = tuple[int, int]  # an address and a size
 
 
 @dataclass(frozen=True)
 class PlaceBuffersPass(ModulePass, Memories):
-    """Give each nest's buffers addresses in the largest gap between the resident tensors.
+    """Give each nest's buffers addresses in a gap between the resident tensors.
 
-    A buffer is in use from its declaration to its last use, so later ones reuse its room. One in a
-    pipelined loop gets two addresses. Fused nests keep their bands, and what they hold from one
-    band to the next, throughout.
+    A double buffer gets two. Buffers that share no room can be filled early, so they lie apart from
+    each other and from the layer before, as far as the gap allows. Otherwise a buffer is in use
+    from its declaration to its last use. Fused nests keep their bands, and what they hold from one
+    band to the next, throughout, and share the rest.
     """
 
     name = "accel-place-buffers"
@@ -42,6 +46,7 @@ class PlaceBuffersPass(ModulePass, Memories):
             if isinstance(buffer, accel.BufferOp) and buffer.level not in memories:
                 where = program.describe(buffer)
                 raise PassFailedException(f"in {where}: the chip has no memory for {buffer.level}")
+        before: dict[str, list[Span]] = {level: [] for level in memories}
         for each, live in accel.live_residents(program.main_block(op)):
             where = program.describe(each)
             if any(map(accel.is_band, each.results)):
@@ -60,14 +65,32 @@ class PlaceBuffersPass(ModulePass, Memories):
                     )
             for level, memory in memories.items() if isinstance(each, lt.NestOp) else ():
                 assert isinstance(each, lt.NestOp)
-                start, free = largest_gap(taken if level == accel.SCRATCHPAD else [], memory.size)
-                needed = _Placer(level, self.bank).chain(accel.chain_of(each), start) - start
-                if needed > free:
-                    place = "" if level == accel.SCRATCHPAD else f" in {level}"
-                    raise PassFailedException(
-                        f"in {where}: the buffers{place} take {needed} bytes, and {free} are free; "
-                        "use smaller tiles"
-                    )
+                own = taken if level == accel.SCRATCHPAD else []
+                before[level] = own + self._place(
+                    each, level, gaps(own, memory.size), before[level]
+                )
+
+    def _place(
+        self, nest: lt.NestOp, level: str, free: Sequence[Span], before: Sequence[Span]
+    ) -> list[Span]:
+        """The room that a nest's buffers take of one memory."""
+        chain, largest = accel.chain_of(nest), max((size for _, size in free), default=0)
+        placer = _Placer(chain, level, self.bank, shares=False)
+        if placer.size > largest:
+            placer = _Placer(chain, level, self.bank, shares=True)
+        if placer.size > largest:
+            place = "" if level == accel.SCRATCHPAD else f" in {level}"
+            raise PassFailedException(
+                f"in {program.describe(nest)}: the buffers{place} take {placer.size} bytes, and "
+                f"{largest} are free; use smaller tiles"
+            )
+        edges = {
+            x for at, size in (*free, *before) for x in (at, at + size, at + size - placer.size)
+        }
+        starts = [x for x in edges if any(at <= x <= at + size - placer.size for at, size in free)]
+        start = min(starts, key=lambda x: (placer.waiting(x, before), x), default=0)
+        placer.commit(start)
+        return [(start, placer.size)]
 
 
 def _overwritten(op: Operation, live: Sequence[SSAValue]) -> SSAValue | None:
@@ -96,40 +119,63 @@ def _overwritten(op: Operation, live: Sequence[SSAValue]) -> SSAValue | None:
 
 
 class _Placer:
-    """Places the buffers of one memory. Each method takes the first free address, and gives the
-    first that it never uses."""
+    """Places the buffers of a chain of nests in one memory, from 0 on, in `size` bytes.
 
-    def __init__(self, level: str, bank: int) -> None:
+    Each private method takes the first free offset, and gives the first that it never uses.
+    """
+
+    def __init__(self, nests: Sequence[lt.NestOp], level: str, bank: int, shares: bool) -> None:
         self._level, self._bank = level, bank
-        self._placed: set[Operation] = set()
+        self._buffers: dict[accel.BufferOp, Span] = {}
+        self._bands: dict[SSAValue, int] = {}
+        top = 0
+        for nest in nests[:-1] if level == accel.SCRATCHPAD else ():
+            self._bands[nest.outputs[0]] = top
+            top += round_up(band(nest.outputs[0]).size, bank)
+        for nest in nests if len(nests) > 1 else ():
+            inside = band_loop(nest).body.ops
+            sliding = [op for op in inside if isinstance(op, lt.StorageOp) and op.circular]
+            top = self._apart([*nest.body.ops, *sliding], top)
+        self.size = top
+        for nest in nests:
+            # With a double buffer, the next tile loads while this one finishes.
+            if shares and not any(map(_is_double, nest.walk())):
+                self.size = max(self.size, self._block(nest.body.block, top))
+            else:
+                self.size = max(self.size, self._apart(nest.walk(), top))
+
+    def waiting(self, start: int, busy: Sequence[Span]) -> int:
+        """From `start` on, how many bytes that DMA fills would lie on those that are `busy`."""
+        overlap = 0
+        for op, (offset, size) in self._buffers.items():
+            users = (use.operation for use in op.result.uses)
+            if any(isinstance(x, accel.DmaOp) and x.target is op.result for x in users):
+                low = start + offset
+                overlap += sum(max(min(low + size, at + n) - max(low, at), 0) for at, n in busy)
+        return overlap
+
+    def commit(self, start: int) -> None:
+        for op, (offset, size) in self._buffers.items():
+            op.offset = IntAttr(start + offset)
+            op.twin = IntAttr(start + offset + size) if op.is_double else None
+        for tensor, offset in self._bands.items():
+            Rewriter.replace_value_with_new_type(tensor, accel.band_type(tensor, start + offset))
 
     def _waits(self, op: Operation) -> bool:
-        return isinstance(op, accel.BufferOp) and op.level == self._level and op not in self._placed
+        return (
+            isinstance(op, accel.BufferOp) and op.level == self._level and op not in self._buffers
+        )
 
     def _buffer(self, op: Operation, top: int) -> int:
         assert isinstance(op, accel.BufferOp)
-        self._placed.add(op)
-        size = buffer_bytes(op) + -buffer_bytes(op) % self._bank
-        double = any(map(_is_double, op.loops))
-        op.offset, op.twin = IntAttr(top), IntAttr(top + size) if double else None
-        return top + size * (1 + double)
+        size = round_up(buffer_bytes(op), self._bank)
+        self._buffers[op] = top, size
+        return top + size * (1 + op.is_double)
 
-    def chain(self, nests: Sequence[lt.NestOp], top: int) -> int:
-        for nest in nests[:-1] if self._level == accel.SCRATCHPAD else ():
-            size = band(tensor := nest.outputs[0]).size
-            Rewriter.replace_value_with_new_type(tensor, accel.band_type(tensor, top))
-            top += size + -size % self._bank
-        for nest in nests:
-            lasting: list[Operation] = []
-            if any(map(_is_double, nest.walk())):  # the next tile loads while this one finishes
-                lasting = list(nest.walk())
-            elif len(nests) > 1:
-                inside = band_loop(nest).body.ops
-                sliding = [op for op in inside if isinstance(op, lt.StorageOp) and op.circular]
-                lasting = [*nest.body.ops, *sliding]
-            for op in filter(self._waits, lasting):
-                top = self._buffer(op, top)
-        return max(self._block(nest.body.block, top) for nest in nests)
+    def _apart(self, ops: Iterable[Operation], top: int) -> int:
+        for op in filter(self._waits, ops):
+            top = self._buffer(op, top)
+        return top
 
     def _block(self, block: Block, base: int) -> int:
         """The buffers of a block and of all within it form a stack."""
@@ -153,4 +199,4 @@ class _Placer:
 
 
 def _is_double(op: Operation) -> bool:
-    return isinstance(op, lt.ForOp) and op.stages is not None and op.stages.data > 1
+    return isinstance(op, accel.BufferOp) and op.is_double

@@ -1,8 +1,7 @@
 """looptree-shoehorn"""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -12,15 +11,16 @@ from xdsl.utils.exceptions import PassFailedException
 from accc.dialects import looptree as lt
 from accc.dialects import program
 from accc.dialects.looptree.operator import Operator, read_operator
+from accc.passes.looptree.searches import Searches
 from accc.passes.looptree.tiling_problem import can_overwrite, is_tileable, pose
-from accc.passes.npu.residency import resident_choices, room_of
-from accc.scheduling.shoehorn import Problem, Shoehorn
+from accc.passes.npu.residency import Bystanders, assured_space, resident_choices, room_of
+from accc.scheduling.shoehorn import Problem
 from accc.targets.npu.chip import SETTINGS, Chip
 
 
 @dataclass(frozen=True)
 class ShoehornPass(ModulePass, Chip):
-    """Give each untiled nest its Pareto sets of buffer space against traffic, as `menu`.
+    """Give each untiled nest its Pareto sets of buffer space against cost, as `menu`.
 
     There is one Pareto front for each choice of the tensors that lie whole on chip, and of the
     operand that the result overwrites. Without `residency`, no tensor does.
@@ -32,7 +32,8 @@ class ShoehornPass(ModulePass, Chip):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         memories = self.memories(self.capacity)
-        solve = cache(lambda problem: Shoehorn(problem, list(memories.values())))
+        searches = Searches(self, self.capacity)
+        bystanders = Bystanders(program.main_block(op), self.bank, self.capacity * self.residency)
         too_large: list[tuple[list[int], lt.NestOp]] = []
         for nest in [x for x in program.main_block(op).ops if isinstance(x, lt.NestOp)]:
             operator = read_operator(nest)
@@ -40,15 +41,15 @@ class ShoehornPass(ModulePass, Chip):
                 raise PassFailedException(
                     f"in {program.describe(nest)}: Shoehorn needs an untiled, linear nest"
                 )
-            candidates, needs = [], []
-            for chosen, overwritten, held, search in self._searches(nest, operator, solve):
-                if not chosen or not self.tiling:
-                    needs.append([held + search.least_space, *search.least_spaces[1:]])
-                if (fits := search.space <= self.capacity - held).any():
-                    space, traffic = (
-                        tuple(x[fits].tolist()) for x in (search.space, search.traffic)
-                    )
-                    candidates.append(lt.ParetoSet(chosen, space, traffic, overwritten))
+            candidates, needs, others = [], [], bystanders.rooms([nest])
+            for chosen, overwritten, held, problem in self._problems(nest, operator):
+                space, kind = self.capacity - held, {"resident": chosen, "overwrites": overwritten}
+                assured = assured_space(space, others, [nest.tensors[i] for i in chosen])
+                if found := searches.alone(problem, space, assured, **kind):
+                    candidates.append(found)
+                elif not chosen or not self.tiling:
+                    first, *rest = searches.least_spaces(problem)
+                    needs.append([held + first, *rest])
             if not candidates or (self.tiling and candidates[0].resident):
                 too_large.append((min(needs), nest))
             nest.menu = lt.ParetoSetsAttr(tuple(candidates))
@@ -67,10 +68,10 @@ class ShoehornPass(ModulePass, Chip):
                 f"no tiling of {where} fits all memories at once; enlarge one"
             )
 
-    def _searches(
-        self, nest: lt.NestOp, operator: Operator, solve: Callable[[Problem], Shoehorn]
-    ) -> Iterator[tuple[tuple[int, ...], int | None, int, Shoehorn]]:
-        """Resident tensors, the one that is overwritten, the bytes of them all, and the tilings."""
+    def _problems(
+        self, nest: lt.NestOp, operator: Operator
+    ) -> Iterator[tuple[tuple[int, ...], int | None, int, Problem]]:
+        """Resident tensors, the one that is overwritten, the bytes of them all, and the rest."""
         tensors = nest.tensors
         replaceable = [i for i, x in enumerate(nest.sources) if can_overwrite(operator, x)]
         for chosen in resident_choices([nest], self, self.capacity if self.residency else 0):
@@ -80,4 +81,4 @@ class ShoehornPass(ModulePass, Chip):
                 held = sum(room_of(tensors[i], self.bank) for i in chosen if i != overwritten)
                 if held <= self.capacity or not self.tiling:
                     posed = pose(operator, resident, made, self, overwritten is not None)
-                    yield chosen, overwritten, held, solve(posed.problem)
+                    yield chosen, overwritten, held, posed.problem

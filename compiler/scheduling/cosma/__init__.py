@@ -1,8 +1,8 @@
 """COSMA: operator order, scratchpad addresses and spills, chosen together."""
 
+from accc.scheduling.cosma.objectives import solve
 from accc.scheduling.cosma.orders import Budgets, budgets
 from accc.scheduling.cosma.problem import Operator, Option, Plan, Problem, Solution, Step
-from accc.scheduling.cosma.search import solve
 
 __all__ = [
     "Budgets",

@@ -62,10 +62,13 @@ _Layer: TypeAlias = dict[int, _Group]
 
 
 class Beam:
-    """With a `price` for each byte in the last fifth of the chip, costs are no longer traffic."""
+    """With a `price` for each byte in the last fifth of the chip, costs are no longer true."""
 
     def __init__(self, moves: Moves, price: float = 0) -> None:
-        self.moves, self._price = moves, price * moves.scale
+        self.moves = moves
+        self._price = (
+            price * moves.scale * sum(moves.problem.prices) / (sum(moves.problem.sizes) or 1)
+        )
         self._work = 0
         problem = moves.problem
         self._starting: list[list[Move]] = [[] for _ in moves.of]  # by the first operator to run
@@ -222,10 +225,13 @@ class Beam:
             return False
         if moves.room[chip & ~move.taken] + move.front.spaces[0] > move.free:
             return False
-        made = moves.size[move.made]
+        made = moves.room[move.made]
         return not made or (
             move.made.bit_count() == 1
-            and any(moves.size.each[t] >= made for t in bits(move.taken & dying & unsaved))
+            and any(
+                moves.room.each[t] >= made and moves.size.each[t] >= moves.size[move.made]
+                for t in bits(move.taken & dying & unsaved)
+            )
         )
 
     def _expand(

@@ -83,7 +83,7 @@ class _Chip:
         streamed = problem.reads(i, option) - option.resident
         saved = (evicted | fetched | streamed) & self.unsaved
         saved |= writes & option.resident & problem.results
-        cost = option.traffic + sum(problem.sizes[t] for t in (*fetched, *saved, *evicted))
+        cost = option.cost + sum(problem.prices[t] for t in (*fetched, *saved, *evicted))
         unsaved = (self.unsaved | (writes & option.resident)) - saved
         staying = {t: at for t, at in placed.items() if t in wanted}
         after = _Chip(problem, self.eviction, self.uses, staying, unsaved & wanted)
@@ -127,7 +127,7 @@ class _Chip:
                 edges = {0, *(x + rooms[t] for t, x in placed.items())}
                 windows = [(x, under(x, size)) for x in edges if x + size <= capacity]
                 costs = [
-                    (sum(self.problem.sizes[t] * (1 + (t in self.unsaved)) for t in victims), x)
+                    (sum(self.problem.prices[t] * (1 + (t in self.unsaved)) for t in victims), x)
                     for x, victims in windows
                     if not victims & own
                 ]

@@ -1,9 +1,9 @@
 """The steps of the relaxation, which limits the total on chip and gives nothing an address.
 
 Sets of tensors and of operators are bit masks. Costs are reduced, so that none is negative and
-their sum along a plan is its traffic less a constant: an operator pays only what it moves beyond
-its best option, and a tensor that leaves the chip pays for its return at once. A byte costs `scale`
-and a fused operator costs 1, so that fusion, with its many small tiles, loses ties.
+their sum along a plan is its cost less a constant: an operator pays only what it costs beyond
+its best option, and a tensor that leaves the chip pays for its return at once. Each unit counts
+`scale` and a fused operator counts 1, so that fusion, with its many small tiles, loses ties.
 """
 
 from collections.abc import Iterable, Sequence
@@ -64,14 +64,14 @@ class Moves:
     def __init__(self, problem: Problem, pareto_sets: ParetoSets) -> None:
         self.problem, self.work = problem, 0
         self.consumers = [mask_of(consumers) for consumers in problem.consumers.values()]
-        returns = [size if problem.consumers[t] else 0 for t, size in enumerate(problem.sizes)]
+        returns = [size if problem.consumers[t] else 0 for t, size in enumerate(problem.prices)]
         for i, fronts in enumerate(pareto_sets):
             for front in fronts.values():
                 best = front.options[-1]
                 for tensor in problem.reads(i, best) - best.resident:
-                    returns[tensor] = min(returns[tensor], best.traffic)
+                    returns[tensor] = min(returns[tensor], best.cost)
         self.scale = len(pareto_sets) + 1
-        self.size = Totals([size * self.scale for size in problem.sizes])
+        self.size = Totals([size * self.scale for size in problem.prices])
         self.back = Totals([size * self.scale for size in returns])
         self.room = Totals(problem.rooms)
         fused = {m for fronts in pareto_sets for _, _, fuses in fronts for m in fuses}
@@ -108,7 +108,7 @@ class Moves:
             unsaved=writes & resident & ~results,
             overwritten=1 << option.overwrites[1] if option.overwrites else 0,
             free=problem.capacity - problem.held(option),
-            costs=[option.traffic * self.scale + shift for option in front.options],
+            costs=[option.cost * self.scale + shift for option in front.options],
             sole=sole,
         )
 

@@ -1,4 +1,4 @@
-"""An operator's options, grouped into Pareto fronts of space against traffic."""
+"""An operator's options, grouped into Pareto fronts of space against cost."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ Kind: TypeAlias = tuple[frozenset[int], tuple[int, int] | None, tuple[int, ...]]
 
 
 def kind_of(option: Option) -> Kind:
-    """Options of one kind differ in space and traffic alone."""
+    """Options of one kind differ in space and cost alone."""
     return option.resident, option.overwrites, option.fuses
 
 
@@ -44,8 +44,8 @@ def pareto_sets_of(problem: Problem) -> ParetoSets:
         fronts = {}
         for kind, options in kinds.items():
             room, kept = problem.capacity - problem.held(options[0]), list[Option]()
-            for option in sorted(options, key=lambda o: (problem.aligned(o.space), o.traffic)):
-                better = not kept or option.traffic < kept[-1].traffic
+            for option in sorted(options, key=lambda o: (problem.aligned(o.space), o.cost)):
+                better = not kept or option.cost < kept[-1].cost
                 if better and problem.aligned(option.space) <= room:
                     kept.append(option)
             if kept:

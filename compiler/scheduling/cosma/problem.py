@@ -1,10 +1,11 @@
 """What COSMA is asked, and what it answers. Tensors and operators are known by their numbers."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from accc.scheduling.errors import expect
+from accc.scheduling.objective import Cost, total
 
 
 def bits(mask: int) -> Iterator[int]:
@@ -21,6 +22,8 @@ class Option:
     `overwrites` is a resident result and a resident operand of its size, whose place it takes.
     `fuses` are earlier operators that run as a part of this one. Their results never exist whole,
     and what else they read counts as read by this one.
+
+    It also takes `cycles` and `energy`. The solvers fill in the `weighted` sum that they minimise.
     """
 
     resident: frozenset[int]
@@ -28,6 +31,17 @@ class Option:
     traffic: int
     overwrites: tuple[int, int] | None = None
     fuses: tuple[int, ...] = ()
+    cycles: int = 0
+    energy: int = 0
+    weighted: int | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def cost(self) -> int:
+        return self.traffic if self.weighted is None else self.weighted
+
+    @property
+    def parts(self) -> Cost:
+        return Cost(self.traffic, self.cycles, self.energy)
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,8 @@ class Problem:
     """`operators` are in a valid default order. Tensors that none writes start in DRAM.
 
     `results` must end there. Addresses on chip are multiples of `alignment`, such as a bank's size.
+    `transfers` has what it takes to fetch or spill each tensor, by default just its bytes. With
+    `weights`, costs are those parts' weighted sums, and not traffic.
     """
 
     sizes: tuple[int, ...]
@@ -51,8 +67,11 @@ class Problem:
     results: frozenset[int]
     capacity: int
     alignment: int = 1
+    transfers: tuple[Cost, ...] = ()
+    weights: Cost = Cost(traffic=1)  # noqa: RUF009 (it is frozen)
 
     def __post_init__(self) -> None:
+        expect(len(self.transfers) in (0, len(self.sizes)), "each tensor has one transfer, or none")
         expect(min((self.capacity, *self.sizes)) >= 0, "sizes and the capacity cannot be negative")
         expect(self.alignment > 0, f"the alignment cannot be {self.alignment}")
         tensors = set(range(len(self.sizes)))
@@ -99,6 +118,14 @@ class Problem:
         members = [self.operators[member] for member in (*option.fuses, i)]
         inner = {t for op in members for t in op.writes}
         return frozenset(t for op in members for t in op.reads) - inner
+
+    def transfer(self, tensor: int) -> Cost:
+        return self.transfers[tensor] if self.transfers else Cost(self.sizes[tensor])
+
+    @cached_property
+    def prices(self) -> list[int]:
+        """What it costs to fetch or spill each tensor."""
+        return [self.transfer(t).weighed(self.weights) for t in range(len(self.sizes))]
 
     def aligned(self, size: int) -> int:
         return size + -size % self.alignment
@@ -179,16 +206,26 @@ class Plan:
     steps: tuple[Step, ...]
     spilled: frozenset[int]
 
+    def _crossing(self, problem: Problem, step: Step) -> frozenset[int]:
+        return step.fetched | self.spilled.intersection(problem.operators[step.operator].writes)
+
     def costs(self, problem: Problem) -> list[int]:
-        """The traffic of each step, with its fetches and the spills of its results."""
-        costs = []
-        for step in self.steps:
-            saved = self.spilled.intersection(problem.operators[step.operator].writes)
-            costs.append(step.option.traffic + sum(problem.sizes[t] for t in step.fetched | saved))
-        return costs
+        """The cost of each step, with its fetches and the spills of its results."""
+        return [
+            step.option.cost + sum(problem.prices[t] for t in self._crossing(problem, step))
+            for step in self.steps
+        ]
+
+    def cost(self, problem: Problem) -> int:
+        return sum(self.costs(problem))
+
+    def parts(self, problem: Problem) -> Cost:
+        moved = (problem.transfer(t) for step in self.steps for t in self._crossing(problem, step))
+        return total([Cost(), *(step.option.parts for step in self.steps), *moved])
 
     def traffic(self, problem: Problem) -> int:
-        return sum(self.costs(problem))
+        traffic: int = self.parts(problem).traffic
+        return traffic
 
     def on_chip(self, problem: Problem) -> list[dict[int, int]]:
         """For each step, the address of every tensor that is on chip and still needed there."""
@@ -208,9 +245,13 @@ class Plan:
 
 @dataclass(frozen=True)
 class Solution:
-    """`lower_bound` holds for every order, residency and option. `reason` says why search ended."""
+    """`value` is the plan's, by the objective, and `lower_bound` holds for that of every order,
+    residency and option. `reason` says why the search ended. For energy times delay, the plan
+    minimises energy when a cycle has the `price`."""
 
     plan: Plan
     traffic: int
     lower_bound: int
     reason: str
+    value: int
+    price: float | None = None

@@ -69,8 +69,8 @@ class Program:
         times, places, heights = zip(*self._rectangles, strict=True)
         self._model.add_no_overlap_2d(times, places)
         self._model.add_cumulative(times, heights, self._capacity)
-        self._traffic = cp_model.LinearExpr.sum(self._costs)
-        self._model.minimize(self._traffic)
+        self._cost = cp_model.LinearExpr.sum(self._costs)
+        self._model.minimize(self._cost)
         self._hint()
 
     def _crossing(self, on_chip: Sequence[Mapping[int, int]], time: int) -> dict[int, int]:
@@ -114,7 +114,7 @@ class Program:
         for i, options in self._options.items():
             picks = self._picks[i]
             for pick, option in zip(picks, options, strict=True):
-                self._costs.append(pick * option.traffic)
+                self._costs.append(pick * option.cost)
                 for member in ways.keys() & option.fuses:
                     ways[member].append(pick)
             spaces = [problem.aligned(option.space) // self._unit for option in options]
@@ -180,7 +180,7 @@ class Program:
             time = model.new_optional_interval_var(start, length, now + 1, present, "")
             fetch = self._fetches[i, tensor] = model.new_bool_var("")
             model.add(start == now).only_enforce_if(fetch)
-            self._costs.append(fetch * problem.sizes[tensor])
+            self._costs.append(fetch * problem.prices[tensor])
             for j in earlier:
                 links[j] = link = model.new_bool_var("")
                 model.add_implication(link, self._resident[j, tensor])
@@ -218,7 +218,7 @@ class Program:
             else:
                 continue
             spill = self._spills[tensor] = model.new_bool_var("")
-            self._costs.append(spill * problem.sizes[tensor])
+            self._costs.append(spill * problem.prices[tensor])
             for reason in [1] if tensor in outside else wanted.get(tensor, ()):
                 model.add(spill >= made + reason - 1)
 
@@ -247,8 +247,8 @@ class Program:
             hint(spill, tensor in self._plan.spilled)
 
     def solve(self, effort: float, at_least: int = 0) -> tuple[Plan, int, float]:
-        """The best plan found, a bound on the window's traffic, and the effort that was spent."""
-        self._model.add(self._traffic >= at_least)
+        """The best plan found, a bound on the window's cost, and the effort that was spent."""
+        self._model.add(self._cost >= at_least)
         solver = cp_model.CpSolver()
         solver.parameters.num_workers = 1  # several workers race, and so differ from run to run
         solver.parameters.max_deterministic_time = effort
@@ -267,4 +267,8 @@ class Program:
             self._plan.steps[self._window.stop :],
         )
         plan = settled(self._problem, (*before, *steps, *after))
-        return plan, ceil(solver.best_objective_bound - 1e-6), solver.deterministic_time
+        return (
+            plan,
+            ceil(solver.best_objective_bound * (1 - 1e-15) - 1e-6),
+            solver.deterministic_time,
+        )

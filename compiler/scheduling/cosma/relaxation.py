@@ -7,6 +7,7 @@ all, beams look for a good plan, and the bound gives up what the other states co
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import gcd, inf
+from typing import cast
 
 from accc.scheduling.cosma.beam import ALL, Beam, Reference, Scope, State
 from accc.scheduling.cosma.moves import Moves, mask_of
@@ -30,7 +31,7 @@ _LOOSENING = (Scope(64, 3, 5), Scope(128, 2, 9))
 
 @dataclass(frozen=True)
 class Relaxed:
-    """A plan without addresses. Its traffic equals `bound` unless the work limit was reached."""
+    """A plan without addresses. Its cost equals `bound` unless the work limit was reached."""
 
     plan: Plan
     bound: int
@@ -39,7 +40,9 @@ class Relaxed:
 def relax(problem: Problem, pareto_sets: ParetoSets, effort: float) -> Relaxed:
     moves = Moves(problem, pareto_sets)
     search, limit = _Search(moves), effort * _WORK_PER_SECOND
-    states, doubt, bound = [_START], 0.0, 0.0
+    doubt: float
+    bound: float
+    states, doubt, bound = [_START], 0, 0
     ahead = sum(len(segment) ** 2 for segment in problem.segments)
     for segment in problem.segments:
         share = max(limit - search.work, 0) * len(segment) ** 2 / ahead
@@ -54,7 +57,7 @@ def loosened(
 ) -> Plan:
     """A plan near this one that is easier to give addresses, since fewer steps fill the chip.
 
-    Each byte in the last fifth of the chip costs `price` bytes of traffic at each step.
+    Each byte in the last fifth of the chip costs, at each step, `price` times its transfer.
     """
     moves = Moves(problem, pareto_sets)
     beam, states = Beam(moves, price), [_START]
@@ -106,7 +109,7 @@ class _Search:
         a one could gain on them by the end of the graph."""
         beam, stop = self._beam, self.work + share
         exits: list[State] = []
-        enough, bound = inf, float(entries[0][0])
+        enough, bound = inf, cast(float, entries[0][0])  # a float would round it
 
         def run(scope: Scope, reference: Reference, part: float) -> None:
             nonlocal exits, enough, bound
@@ -151,6 +154,8 @@ class _Search:
             if len(problem.consumers[t]) + (t in problem.writer) > 1
         ]
         if problem.alignment > 1 or any(moves.back.each[t] < moves.size.each[t] for t in waiting):
+            return 0
+        if problem.prices != list(problem.sizes):
             return 0
         unit = gcd(*(problem.sizes[t] for t in waiting)) or 1
         saved = moves.size[

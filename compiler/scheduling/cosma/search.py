@@ -7,9 +7,10 @@ from accc.scheduling.cosma.orders import budgets
 from accc.scheduling.cosma.pareto_sets import ParetoSets, kind_of, pareto_sets_of
 from accc.scheduling.cosma.plans import most_addresses, packed, using_free_space
 from accc.scheduling.cosma.problem import Option, Plan, Problem, Solution, Step
-from accc.scheduling.cosma.relaxation import loosened, relax
+from accc.scheduling.cosma.relaxation import Relaxed, loosened, relax
 from accc.scheduling.cosma.validate import validate
-from accc.scheduling.errors import expect
+
+MET = "the plan meets the bound"
 
 # One program takes this many steps, and options and links between uses. A larger graph is taken in
 # windows.
@@ -20,28 +21,23 @@ _PRICES = (0, 0.01, 0.15, 0.6)
 _WINDOWS = (10, 20)
 # A deterministic second of CP-SAT lasts about this many real ones on these programs.
 _CP_SAT_SECOND = 5
+# CP-SAT counts in 64 bits.
+_LARGEST = 1 << 60
 
 
-def solve(problem: Problem, effort: float = 10) -> Solution:
-    """The plan of least traffic that `effort` finds: a deterministic limit, roughly in seconds.
-
-    With no effort, the plan is the default order with greedy eviction.
-    """
+def minimise(problem: Problem, effort: float, relaxed: Relaxed | None = None) -> Solution:
+    """The plan of least cost that `effort` finds. The relaxation may have been solved already."""
     pareto_sets = pareto_sets_of(problem)
-    for i, fronts in enumerate(pareto_sets):
-        if all(fuses for _, _, fuses in fronts):
-            need = min(problem.need(o) for o in problem.operators[i].options if not o.fuses)
-            expect(False, f"operator {i} needs {need} bytes, and there are {problem.capacity}")
-    relaxed = relax(problem, pareto_sets, 0.5 * effort)
+    relaxed = relaxed or relax(problem, pareto_sets, 0.5 * effort)
     search = _Search(problem, pareto_sets, relaxed.plan, relaxed.bound, 0.2 * effort)
     if effort > 0:
         plan, reason = search.run(effort), "the work limit was reached"
     else:
         plan = baseline(problem, pareto_sets, range(len(problem.operators)), "greedy")
         reason = "only the greedy plan was asked for"
-    traffic = validate(problem, plan)
-    reason = "the plan meets the bound" if traffic == search.bound else reason
-    return Solution(plan, traffic, search.bound, reason)
+    cost = validate(problem, plan)
+    reason = MET if cost == search.bound else reason
+    return Solution(plan, plan.traffic(problem), search.bound, reason, cost)
 
 
 class _Search:
@@ -55,10 +51,10 @@ class _Search:
 
     def _best(self, *plans: Plan) -> Plan:
         full = (using_free_space(self.problem, self.pareto_sets, plan) for plan in plans)
-        return min(full, key=lambda plan: plan.traffic(self.problem))
+        return min(full, key=lambda plan: plan.cost(self.problem))
 
     def _is_optimal(self, plan: Plan) -> bool:
-        return plan.traffic(self.problem) <= self.bound
+        return plan.cost(self.problem) <= self.bound
 
     def run(self, effort: float) -> Plan:
         problem, pareto_sets = self.problem, self.pareto_sets
@@ -92,7 +88,11 @@ class _Search:
     ) -> tuple[Plan, int]:
         from accc.scheduling.cosma.program import Program
 
-        if self._left <= 0:
+        worst = sum(option.cost for own in options.values() for option in own)
+        if (
+            self._left <= 0
+            or worst + plan.cost(self.problem) + len(options) * sum(self.problem.prices) > _LARGEST
+        ):
             return plan, 0
         at_least = self.bound if len(window) == len(plan.steps) else 0
         program = Program(self.problem, plan, window, options, reorder)
@@ -106,7 +106,7 @@ class _Search:
         for price in _PRICES:
             if price:
                 guide = loosened(problem, self.pareto_sets, guide, price, effort / 12)
-            if found and guide.traffic(problem) >= min(plan.traffic(problem) for plan in found):
+            if found and guide.cost(problem) >= min(plan.cost(problem) for plan in found):
                 break
             if plan := packed(problem, guide, effort / (8 if price else 20)):
                 return self._best(plan, *found)
@@ -114,7 +114,7 @@ class _Search:
         return self._best(*found)
 
     def _repaired(self, guide: Plan, effort: float) -> Plan:
-        """Addresses for a plan's order and residency, at the least extra traffic."""
+        """Addresses for a plan's order and residency, at the least extra cost."""
         steps = guide.steps
         agenda = [(step.operator, self._up_to(step)) for step in steps]
         wishes = most_addresses(self.problem, guide, effort)
@@ -144,7 +144,7 @@ class _Search:
         liked = {step.operator: self._up_to(step) for step in self.guide.steps}
         for start in range(0, len(plan.steps), length // 2):
             window = range(start, min(start + length, len(plan.steps)))
-            if plan.traffic(self.problem) <= sum(ideal.values()) or self._left <= 0:
+            if plan.cost(self.problem) <= sum(ideal.values()) or self._left <= 0:
                 break
             steps = plan.steps[window.start : window.stop]
             inside = _operators(steps)

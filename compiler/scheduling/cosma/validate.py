@@ -5,11 +5,11 @@ from accc.scheduling.errors import check
 
 
 def validate(problem: Problem, plan: Plan) -> int:
-    """The traffic of a plan in which every operator finds its data where it looks."""
+    """The cost of a plan in which every operator finds its data where it looks."""
     sizes = problem.sizes
     in_dram = set(range(len(sizes))) - {t for op in problem.operators for t in op.writes}
     on_chip: dict[int, int] = {}
-    traffic = 0
+    cost = 0
 
     def overwrite(address: int, size: int) -> None:
         check(address % problem.alignment == 0, f"the address {address} is not aligned")
@@ -43,6 +43,7 @@ def validate(problem: Problem, plan: Plan) -> int:
             check(on_chip[new] == step.addresses[new], f"{who} does not write {new} over {old}")
         spilled = set(op.writes) & resident & plan.spilled
         in_dram |= spilled | (set(op.writes) - resident)
-        traffic += step.option.traffic + sum(sizes[t] for t in (*step.fetched, *spilled))
+        for parts in (step.option.parts, *map(problem.transfer, (*step.fetched, *spilled))):
+            cost += sum(part * weight for part, weight in zip(parts, problem.weights, strict=True))
     check(problem.results <= in_dram, f"tensors {sorted(problem.results - in_dram)} never leave")
-    return traffic
+    return cost

@@ -1,6 +1,15 @@
 """Shoehorn: tile sizes, loop order and the memories' partition, chosen together."""
 
-from accc.scheduling.shoehorn.problem import Axis, Memory, Operand, Problem, Solution, Stage, Tiling
+from accc.scheduling.shoehorn.problem import (
+    Axis,
+    Memory,
+    Operand,
+    Problem,
+    Solution,
+    Stage,
+    Tiling,
+    Work,
+)
 from accc.scheduling.shoehorn.search import Shoehorn, solve
 
 __all__ = [
@@ -12,5 +21,6 @@ __all__ = [
     "Solution",
     "Stage",
     "Tiling",
+    "Work",
     "solve",
 ]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from math import isqrt, prod
 from typing import Any
 
@@ -76,15 +76,33 @@ def axis_loads(
     if coefficient == 1 and below == above == 0:
         whole = max(min(extent - 1, axis.high) - max(0, axis.low) + 1, 0)
         return whole, whole
+    return _window_loads(extent, step, coefficient, below, above, axis.low, axis.high)
+
+
+@lru_cache(1 << 14)
+def _window_loads(
+    extent: int, step: int, coefficient: int, below: int, above: int, low: int, high: int
+) -> tuple[int, int]:
     starts = np.arange(0, extent, step)
     ends = starts * coefficient, (np.minimum(starts + step, extent) - 1) * coefficient
-    first = np.maximum(ends[coefficient < 0] + below, axis.low)
-    last = np.minimum(ends[coefficient > 0] + above, axis.high)
+    first = np.maximum(ends[coefficient < 0] + below, low)
+    last = np.minimum(ends[coefficient > 0] + above, high)
     plain = int(np.maximum(last - first + 1, 0).sum())
     if coefficient < 0:
         return plain, plain
     first[1:] = np.maximum(first[1:], last[:-1] + 1)
     return plain, int(np.maximum(last - first + 1, 0).sum())
+
+
+def untiled_dims(extents: Mapping[str, int], operands: Iterable[Operand]) -> set[str]:
+    """The window of a sliding axis, and a dimension that walks several axes of one operand."""
+    fixed = set()
+    for operand in operands:
+        uses = Counter(dim for axis in operand.axes for dim, _ in axis.terms)
+        fixed |= {dim for dim, count in uses.items() if count > 1}
+        for axis in operand.axes:
+            fixed |= set([dim for dim in extents if dim in dict(axis.terms)][1:])
+    return fixed
 
 
 class CostModel:
@@ -93,13 +111,7 @@ class CostModel:
     def __init__(self, problem: Problem, memories: Sequence[Memory]) -> None:
         self.problem, self.memories = problem, memories
         self.extents = problem.extents
-        fixed = set()
-        for operand in problem.inputs + problem.extras:
-            uses = Counter(dim for axis in operand.axes for dim, _ in axis.terms)
-            fixed |= {dim for dim, count in uses.items() if count > 1}
-            for axis in operand.axes:
-                by_order = [dim for dim in self.extents if dim in dict(axis.terms)]
-                fixed |= set(by_order[1:])  # the window of a sliding axis
+        fixed = untiled_dims(self.extents, problem.inputs + problem.extras)
         self.steps = {
             dim: self._useful_steps(dim)
             for dim, extent in self.extents.items()
@@ -124,10 +136,15 @@ class CostModel:
                 reach = dict(axis.terms)[dim] * (extent - 1)
                 if axis.low <= below + min(reach, 0) and above + max(reach, 0) <= axis.high:
                     continue
+                padding = axis.low - below - min(reach, 0), above + max(reach, 0) - axis.high
+                near = above - below + 1 + coefficient + max(*padding, 0)
                 sizes = np.arange(unit, extent, unit)
+                sizes = sizes[((extent - 1) % sizes * coefficient <= near) | (sizes <= near)]
                 usual = least[np.searchsorted(least, sizes, "right") - 1]
-                loads = np.array([axis_loads(self.extents, axis, dim, int(size)) for size in sizes])
-                useful |= set(sizes[(loads < loads[usual // unit - 1]).any(1)].tolist())
+                for size, smaller in zip(sizes.tolist(), usual.tolist(), strict=True):
+                    ours, theirs = (axis_loads(self.extents, axis, dim, n) for n in (size, smaller))
+                    if ours[0] < theirs[0] or ours[1] < theirs[1]:
+                        useful.add(size)
         return np.array(sorted(useful), np.int64)
 
     def table(self, axis: Axis, dim: str | None) -> tuple[Array, Array, Array]:

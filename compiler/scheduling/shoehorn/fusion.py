@@ -122,7 +122,7 @@ class Fuser:
     def __init__(self, memories: Sequence[Memory]) -> None:
         self._memories = memories
         self._costs: Callable[[Member], _Costs] = cache(lambda member: _Costs(member, memories))
-        self._height = cache(lambda link, producer, consumer: link.turns(producer, consumer).height)
+        self._height = cache(lambda link, producer, consumer: link.height(producer, consumer)[0])
         self._workspace = cache(self._least_workspace)
         self._once = cache(self._space_to_load_once)
         self.front = cache(self._front)

@@ -1,7 +1,9 @@
 """What Shoehorn is asked, and what it answers."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
 
 from accc.scheduling.errors import expect
 
@@ -31,16 +33,61 @@ class Operand:
     """An array in DRAM whose elements take `width` bytes, staged in the memory of that number.
 
     With `stores_padding`, padding takes room in the buffer. It is never traffic.
+
+    Only time and energy depend on the rest. In DRAM, positions lie `strides` bytes apart, or else
+    in row-major order, from the byte `offset` on. A `packed` operand is stored tile by tile.
     """
 
     axes: tuple[Axis, ...]
     width: int
     memory: int = 0
     stores_padding: bool = False
+    strides: tuple[int, ...] = ()
+    offset: int = 0
+    packed: bool = False
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Searches look their results up by operands and problems, many times over."""
+        return hash((self.axes, self.width, self.strides))
+
+    @cached_property
     def dims(self) -> frozenset[str]:
         return frozenset(dim for axis in self.axes for dim, _ in axis.terms)
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        sizes = [axis.high - axis.low + 1 for axis in self.axes]
+        return self.strides or tuple(self.width * prod(sizes[i + 1 :]) for i in range(len(sizes)))
+
+
+@dataclass(frozen=True)
+class Work:
+    """What an operator computes, from operands in DRAM or on chip.
+
+    The array multiplies two `factors`, or the vector unit folds one, into sums of `sum_width`
+    bytes. If it `has_epilogue`, the vector unit makes the `result` from those and the `operands`.
+    """
+
+    factors: tuple[Operand, ...]
+    operands: tuple[Operand, ...]
+    result: Operand
+    sum_width: int
+    has_epilogue: bool
+
+    @property
+    def is_product(self) -> bool:
+        return len(self.factors) == 2
+
+    def roles(self, dims: Iterable[str]) -> tuple[list[str], list[str], list[str]]:
+        """A product's groups, which both factors use; the second's channels; and the positions."""
+        first, second = (factor.dims for factor in self.factors)
+        used = first & second, second - first
+        groups, channels = ([dim for dim in dims if dim in own] for own in used)
+        return groups, channels, [dim for dim in dims if dim not in second]
 
 
 @dataclass(frozen=True)
@@ -55,6 +102,8 @@ class Problem:
     A tile of a dimension in `multiples` is a multiple of that number, or the whole dimension.
     With `double_buffered`, a buffer inside a loop takes twice its room, and none shares room with
     another. `spills` lets partial sums go to DRAM, and `slides` lets a window keep its halo.
+
+    Time and energy need the `work`. If it `may_double`, each buffer is single or double by choice.
     """
 
     dims: tuple[tuple[str, int], ...]
@@ -70,6 +119,8 @@ class Problem:
     double_buffered: bool = False
     spills: bool = True
     slides: bool = True
+    work: Work | None = None
+    may_double: bool = True
 
     def __post_init__(self) -> None:
         extents, operands = self.extents, self.inputs + self.extras
@@ -87,6 +138,15 @@ class Problem:
     @property
     def extents(self) -> dict[str, int]:
         return dict(self.dims + self.reductions)
+
+    @cached_property
+    def untimed(self) -> "Problem":
+        """Without what traffic does not depend on."""
+        inputs, extras = (
+            tuple(Operand(x.axes, x.width, x.memory, x.stores_padding) for x in operands)
+            for operands in (self.inputs, self.extras)
+        )
+        return replace(self, inputs=inputs, extras=extras, work=None)
 
     @property
     def output(self) -> int:
@@ -119,10 +179,14 @@ class Problem:
 
 @dataclass(frozen=True)
 class Stage:
-    """A buffer for an operand. A `sliding` one keeps its halo along the loop just outside it."""
+    """A buffer for an operand. A `sliding` one keeps its halo along the loop just outside it.
+
+    A `double` one has two copies. For the output, so have the buffers of results and extras.
+    """
 
     operand: int
     sliding: bool = False
+    double: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,6 +196,8 @@ class Tiling:
     With `hoisted`, the extras that broadcast are loaded whole before all loops; otherwise each
     comes with every finished output tile. `drain` is the dimension and step of the loop in which
     a finished tile meets its full-size extras and leaves. `spaces` has the bytes of each memory.
+
+    A tiling with `cycles` and `energy` comes from the search for those. Its buffers share no room.
     """
 
     nodes: tuple[str | Stage, ...]
@@ -140,6 +206,8 @@ class Tiling:
     drain: tuple[str, int] | None
     spaces: tuple[int, ...]
     traffic: int
+    cycles: int | None = None
+    energy: int | None = None
 
     @property
     def space(self) -> int:

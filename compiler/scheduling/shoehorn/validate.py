@@ -44,11 +44,13 @@ def measure(
     extents, dims = problem.extents, dict(problem.dims)
     loops: list[tuple[str, int]] = []
     taken: Counter[tuple[int, str]] = Counter()
-    traffic, phase = 0, "held"
+    traffic, phase, double = 0, "held", False
 
     def take(memory: int, size: int, phase: str, looped: bool = True) -> None:
         size += -size % memories[memory].bank
-        if problem.double_buffered:
+        if tiling.cycles is not None:
+            phase, size = "held", size * (2 if looped and double else 1)
+        elif problem.double_buffered:
             phase, size = "held", size * (2 if looped and loops else 1)
         taken[memory, phase] += size
 
@@ -56,7 +58,7 @@ def measure(
         if isinstance(node, str):
             loops.append((node, tiling.steps[node]))
             continue
-        sizes = extents | dict(loops)
+        sizes, double = extents | dict(loops), node.double
         if node.operand != problem.output:
             operand = problem.inputs[node.operand]
             traffic += _count(operand, extents, loops, node.sliding)

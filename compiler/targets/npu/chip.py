@@ -1,13 +1,20 @@
 """The options that describe a scratchpad accelerator, for the passes that schedule for one."""
 
+import zlib
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
 from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import accel, program
+from accc.dialects import looptree as lt
+from accc.runtime.errors import Error
+from accc.runtime.npu.hardware import Hardware
+from accc.scheduling.objective import OBJECTIVES, Cost, Measure, measures
 from accc.scheduling.shoehorn import Memory
+from accc.targets import load_target
 
 # The setting of a target that gives each memory its size.
 SETTINGS = dict(zip(accel.LEVELS, ("buffer", "weight_buffer", "accumulator_buffer"), strict=True))
@@ -41,13 +48,49 @@ class Memories:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chip(Memories):
+class Costs:
+    """The `objective`, and the figures of a target file by which it is measured. Without one, only
+    traffic counts."""
+
+    objective: str | None = None
+    array: str = "16x16"
+    clock: float = Hardware.clock
+    bandwidth: float = Hardware.bandwidth
+    burst: int = Hardware.burst
+    transfer_cycles: int = Hardware.transfer_cycles
+    issue_cycles: int = Hardware.issue_cycles
+    dram_energy: float = Hardware.dram_energy
+    buffer_energy: float = Hardware.buffer_energy
+    mac_energy: float = Hardware.mac_energy
+
+    @property
+    def hardware(self) -> Hardware:
+        given = {x.name: getattr(self, x.name) for x in fields(Costs) if x.name != "objective"}
+        try:
+            return load_target("npu", given).settings.hardware  # type: ignore[no-any-return]
+        except Error as error:
+            raise PassFailedException(str(error)) from None
+
+    @property
+    def measures(self) -> tuple[Measure, ...]:
+        if self.objective is None:
+            return (Measure(Cost(traffic=1)),)
+        if self.objective not in OBJECTIVES:
+            raise PassFailedException(
+                f"an objective is {', '.join(OBJECTIVES)}; not {self.objective}"
+            )
+        return measures(self.objective, self.hardware)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chip(Memories, Costs):
     """Tiles of a product are multiples of `rows` along its reduction, and of `columns` along its
-    output channels. Without `tiling`, an operator is one tile."""
+    output channels. Without `tiling`, an operator is one tile. Buffers in loops are all double with
+    `double_buffer`, none with it off, and without it as the objective likes."""
 
     rows: int = 1
     columns: int = 1
-    double_buffer: bool = False
+    double_buffer: bool | None = None
     tiling: bool = True
 
 
@@ -66,3 +109,14 @@ def scratchpad_size(module: ModuleOp, setting: int | str) -> int:
     if not isinstance(size, int):
         raise PassFailedException(f"the budget {setting!r} has no size until accel-cosma has run")
     return size
+
+
+def loops_digest(block: Block) -> int:
+    """A number that tells if a function's loops and buffers are still those of its schedule."""
+    words: list[object] = []
+    for op in block.walk():
+        if isinstance(op, lt.ForOp):
+            words.append((op.dim.data, op.step.data, op.kind_name))
+        elif isinstance(op, lt.BufferOp | accel.BufferOp):
+            words.append((len(op.loops), op.circular is None, op.double is None))
+    return zlib.crc32(repr(words).encode())

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from accc.runtime.errors import suggestion
+from accc.runtime.npu.hardware import Hardware
+from accc.scheduling.objective import OBJECTIVES
 from accc.targets import numerics
 from accc.targets.settings import Settings, count, one_of, parse_size, setting
 
@@ -39,9 +41,22 @@ def _own_memory(value: object) -> int:
     return 0 if str(value).strip().lower() in ("0", "shared") else parse_size(value)
 
 
+def _burst(value: object) -> int:
+    if (size := parse_size(value)).bit_count() != 1 or size > 4096:
+        raise ValueError("expected a power of two, from 1 to 4096 bytes")
+    return size
+
+
 def _switch(value: object) -> bool:
     word = one_of("on", "off", "true", "false", "yes", "no", "1", "0")(value)
     return word in ("on", "true", "yes", "1")
+
+
+def _auto_or_switch(value: object) -> bool | str:
+    try:
+        return "auto" if str(value).strip().lower() == "auto" else _switch(value)
+    except ValueError:
+        raise ValueError("expected auto, on or off") from None
 
 
 def array_shape(value: object) -> tuple[int, int]:
@@ -74,7 +89,7 @@ class NpuSettings(Settings):
     weight_buffer: int = setting(_own_memory)
     accumulator_buffer: int = setting(_own_memory)
     bank: int = setting(parse_size)
-    double_buffer: bool = setting(_switch)
+    double_buffer: bool | str = setting(_auto_or_switch)
     array: str = setting(lambda value: "{}x{}".format(*array_shape(value)))
     align_tiles: bool = setting(_switch)
     format: str = setting(numerics.stored_format)
@@ -83,13 +98,22 @@ class NpuSettings(Settings):
     ops: list[str] = setting(_ops)
     clock: float = setting(_figure("MHz", 0.001))
     bandwidth: float = setting(_figure("GB/s", 0.001))
+    burst: int = setting(_burst)
+    transfer_cycles: int = setting(count(0))
+    issue_cycles: int = setting(count(1))
     dram_energy: float = setting(_figure("pJ", 0))
     buffer_energy: float = setting(_figure("pJ", 0))
     mac_energy: float = setting(_figure("pJ", 0))
+    objective: str = setting(one_of(*OBJECTIVES))
     tiling: bool = setting(_switch)
     residency: bool = setting(_switch)
     fusion: bool = setting(_switch)
     effort: int = setting(count(0))
+
+    @property
+    def hardware(self) -> Hardware:
+        shared = {x.name: vars(self)[x.name] for x in fields(Hardware) if x.name in vars(self)}
+        return Hardware(*array_shape(self.array), **shared)
 
     def as_dict(self) -> dict[str, Any]:
         words = {True: "on", False: "off"}

@@ -12,7 +12,7 @@ import numpy as np
 from accc.report.units import is_number
 from accc.tools.sweep.point import FAILED, Row
 
-_COSTS = ("dram_bytes", "seconds")
+_COSTS = ("dram_bytes", "seconds", "joules")
 # Of each of these kinds, only the first figure that every point has is an objective.
 _LAST_RESORTS = ("arena_bytes", "macs")
 _QUALITIES = ("accuracy", "relative_error")

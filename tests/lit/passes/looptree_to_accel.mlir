@@ -22,12 +22,10 @@ func.func @main(%x: tensor<4x6xf32>) -> tensor<4xf32> {
 // CHECK:      %partials = accel.partials like %out
 // CHECK-NEXT: looptree.for k step 2 {
 // CHECK-NEXT:   %acc = accel.buffer like %out
-// CHECK-NEXT:   accel.when first {
-// CHECK-NEXT:     accel.invoke fill value 0.0 into %acc
-// CHECK:        accel.when not_first {
+// CHECK-NEXT:   accel.when not_first {
 // CHECK-NEXT:     accel.dma %partials to %acc
 // CHECK:        accel.dma %a to %t
-// CHECK-NEXT:   accel.invoke mac %t, %t into %acc
+// CHECK-NEXT:   accel.invoke mac value 0.0 %t, %t into %acc
 // CHECK-NEXT:   accel.when not_last {
 // CHECK-NEXT:     accel.dma %acc to %partials
 // CHECK:        accel.when last {

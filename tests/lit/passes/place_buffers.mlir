@@ -1,4 +1,5 @@
-// RUN: accc-opt %s -p 'accel-place-buffers{capacity=160}' | filecheck %s
+// RUN: accc-opt %s -p 'accel-place-buffers{capacity=150}' | filecheck %s
+// RUN: accc-opt %s -p 'accel-place-buffers{capacity=160}' | filecheck %s --check-prefix=APART
 // RUN: accc-opt %s -p 'accel-place-buffers{capacity=140}' --verify-diagnostics | filecheck %s --check-prefix=FULL
 // RUN: accc-opt %s -p 'accel-place-buffers{capacity=64}' --verify-diagnostics | filecheck %s --check-prefix=OUTSIDE
 
@@ -24,6 +25,8 @@ func.func @main(%x: tensor<4x6xf32>) -> tensor<4xf32> {
 // CHECK: %acc = accel.buffer like %out at 96
 // CHECK: %t = accel.buffer like %a at 112
 // CHECK: %copy = accel.buffer like %out at 112
+
+// APART: %copy = accel.buffer like %out at 144
 
 // FULL: in 'sum': the buffers take 48 bytes, and 44 are free; use smaller tiles
 // OUTSIDE: the tensor at 0 ends at byte 96, but has room up to 64 only

@@ -1,0 +1,116 @@
+"""What a schedule costs, and how an objective ranks such costs. Costs may hold arrays."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accc.runtime.formats import Array
+from accc.runtime.integers import ceil_div
+from accc.runtime.npu.hardware import Hardware
+from accc.scheduling.errors import expect
+
+OBJECTIVES = EDP, TIME, ENERGY, TRAFFIC = "edp", "time", "energy", "traffic"
+
+
+class Cost(NamedTuple):
+    """Bytes across the chip's boundary, cycles, and pJ. All are whole numbers."""
+
+    traffic: Any = 0
+    cycles: Any = 0
+    energy: Any = 0
+
+    def weighed(self, weights: "Cost") -> Any:
+        return sum(part * weight for part, weight in zip(self, weights, strict=True) if weight)
+
+    def take(self, which: Any) -> "Cost":
+        return Cost(*(part[which] for part in self))
+
+    def as_integers(self) -> "Cost":
+        return Cost(*map(int, self))
+
+
+def total(costs: Iterable[Cost]) -> Cost:
+    return Cost(*map(sum, zip(*costs, strict=True)))
+
+
+def whole_transfer(size: int, hardware: Hardware, pieces: int = 1) -> Cost:
+    """The cost of moving so many bytes, which lie in so many pieces, between DRAM and the chip."""
+    bursts = ceil_div(size, hardware.burst) + pieces - 1
+    cycles, energy = hardware.transfers(pieces, bursts), hardware.energy(bursts, size, 0)
+    return Cost(size, round(cycles), round(energy)) if size else Cost()
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A weighted sum of a cost's parts. Another one may break its `ties`."""
+
+    weights: Cost
+    ties: Cost | None = None
+
+    def rank(self, cost: Cost) -> Any:
+        if self.ties is None:
+            return cost.weighed(self.weights)
+        return cost.weighed(self.weights) + np.log2(cost.weighed(self.ties) + 1.0) / 64
+
+
+_MEASURES = {
+    TIME: Measure(Cost(cycles=1), Cost(energy=1)),
+    ENERGY: Measure(Cost(energy=1), Cost(cycles=1)),
+    TRAFFIC: Measure(Cost(traffic=1), Cost(cycles=1)),
+}
+
+
+def priced(price: float) -> Measure:
+    """Energy, plus `price` pJ for each cycle."""
+    return Measure(Cost(cycles=price, energy=1))
+
+
+def measures(objective: str, hardware: Hardware) -> tuple[Measure, ...]:
+    """The measures of which a best schedule minimises one, or one between two neighbours.
+
+    A product is no sum over layers. But the schedule of least energy times delay also has the least
+    energy when a cycle is priced at that schedule's own power, which is seldom far from the peak.
+    """
+    expect(objective in OBJECTIVES, f"an objective is {', '.join(OBJECTIVES)}; not {objective}")
+    if objective == EDP and hardware.peak_power:
+        return tuple(priced(hardware.peak_power / part) for part in (64, 16, 4, 1, 1 / 4))
+    return (_MEASURES[TIME if objective == EDP else objective],)
+
+
+def front(space: Array, rank: Array) -> Array:
+    """The positions of the Pareto front of space against rank, by rising space."""
+    order = np.argsort(space, kind="stable")
+    ranks = rank[order]
+    better = order[ranks < np.minimum.accumulate(np.append(np.inf, ranks))[:-1]]
+    kept: Array = better[np.diff(space[better], append=np.inf) > 0]
+    return kept
+
+
+def undominated(space: Array, cost: Cost, among: Sequence[Measure], slack: Cost) -> Array:
+    """By rising space, all that are on the front of one of the measures, or of one in between.
+
+    What is worse than the best by more than `slack` is left out.
+    """
+    if not len(space):
+        return np.zeros(0, np.int64)
+    ranks = [measure.rank(cost) for measure in among]
+    fronts = [front(space, rank) for rank in ranks]
+    margins = [slack.weighed(measure.weights) for measure in among]
+    rivals = [own[np.searchsorted(space[own], space, "right") - 1] for own in fronts]
+    kept = np.zeros(len(space), bool)
+    for a, b in pairwise(range(len(among))) if len(among) > 1 else [(0, 0)]:
+        own = np.ones(len(space), bool)
+        for end in {a, b}:
+            rival, best = rivals[end], fronts[end][-1]
+            better = (ranks[a] < ranks[a][rival]) | (ranks[b] < ranks[b][rival])
+            own &= better | (rival == np.arange(len(space)))
+            own &= (ranks[a] <= ranks[a][best] + margins[a]) | (
+                ranks[b] <= ranks[b][best] + margins[b]
+            )
+        kept |= own
+    found = np.flatnonzero(kept)
+    by_space: Array = found[np.argsort(space[found], kind="stable")]
+    return by_space

@@ -1,0 +1,228 @@
+"""Tilings of a fused chain, for time and energy.
+
+Each member loops over its bands. An input that the band indexes has a buffer there, which keeps its
+halo. A member either holds all that the band does not index, or streams it again for each band.
+What is streamed, and the accumulators, take turns in a workspace that the members share.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from accc.runtime.formats import Array
+from accc.runtime.integers import round_up
+from accc.runtime.npu.hardware import Hardware
+from accc.scheduling.objective import Cost, Measure, undominated
+from accc.scheduling.shoehorn import space as search_space
+from accc.scheduling.shoehorn.flows import Flows
+from accc.scheduling.shoehorn.fusion import Member
+from accc.scheduling.shoehorn.overlap import Overlap, Staging, Tilings
+from accc.scheduling.shoehorn.problem import Memory, Problem, Tiling
+
+# A workspace is a power of two, from 2 ** 6 bytes on.
+_SMALLEST = 6
+# The rows of a table, after the three of a cost. What is kept in each memory follows them.
+_KEPT = 3
+
+
+class _Tilings:
+    """A member's best tilings. `table` has, for [holds, prefetches, step, workspace], the cost, the
+    room that is kept in each memory, and that in each workspace. It is infinite if none fits."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        dim: str,
+        memories: Sequence[Memory],
+        hardware: Hardware,
+        measure: Measure,
+        workspaces: int,
+    ) -> None:
+        self._problem, self._dim = problem, dim
+        along = search_space.array_multiples(problem, hardware)
+        self._steps = {
+            d: search_space.doublings(max(problem.unit(d), along.get(d, 1)), problem.extents[d])
+            for d in dict.fromkeys([dim, *search_space.tileable(problem)])
+        }
+        if dim not in search_space.tileable(problem):
+            self._steps[dim] = (problem.extents[dim],)
+        self.steps = np.array(self._steps[dim])
+        points = search_space.all_points(self._steps)
+        self._model = model = Flows(problem, memories, hardware, self._steps, points)
+        shape = 2, 2, len(self.steps), workspaces
+        self.table = np.full((_KEPT + 2 * len(memories), *shape), np.inf)
+        self._choices = np.zeros((3, *shape), np.int64)  # a staging, its double buffers, a point
+        self._stagings = self._list_stagings()
+        count = len(self._stagings)
+        pairs = np.indices((count, model.count)).reshape(2, -1)
+        self._keep_best(Overlap(model, self._stagings, dim).tilings(*pairs), measure)
+
+    def _keep_best(self, found: Tilings, measure: Measure) -> None:
+        inputs, shape = range(self._problem.output), self.table.shape[1:]
+        slides = np.array([[x.slides[i] is not None for x in self._stagings] for i in inputs], bool)
+        slides = slides.reshape(len(inputs), len(self._stagings))[:, found.staging]
+        holds = np.array([x.hoisted for x in self._stagings])[found.staging]
+        lasts = np.array([*(slides | holds), holds & False, holds])[:, None]
+        kept, shared = (found.rooms * lasts).sum(0), (found.rooms * ~lasts).sum(0)
+        level = np.maximum(np.ceil(np.log2(np.maximum(shared[0], 1))) - _SMALLEST, 0).astype(int)
+        prefetches = (found.double[:-1] & slides).any(0)
+        step = self._model.points[self._dim][found.point]
+        keys = np.ravel_multi_index((holds, prefetches, step, level), shape)
+        # The inputs that slide are all double, or none is.
+        order = np.flatnonzero((found.double[:-1] == slides & prefetches).all(0, where=slides))
+        order = order[np.lexsort((measure.rank(found.cost)[order], keys[order]))]
+        best = order[np.unique(keys[order], return_index=True)[1]]
+        double = (1 << np.arange(len(found.double))) @ found.double
+        for table, rows in (
+            (self.table, [*found.cost, *kept, *shared]),
+            (self._choices, [found.staging, double, found.point]),
+        ):
+            table.reshape(len(rows), -1)[:, keys[best]] = [row[best] for row in rows]
+        ranks = measure.rank(Cost(*self.table[:3]))
+        for level in range(1, shape[-1]):  # a smaller tiling serves a larger workspace too
+            same = ranks[..., level - 1] <= ranks[..., level]
+            for array in (ranks, self.table, self._choices):
+                array[..., level] = np.where(same, array[..., level - 1], array[..., level])
+        self.slides = any(self._dim in x.dims for x in self._problem.inputs)
+        single = np.isinf(self.table[0, :, 1]) & (
+            not self.slides or self.steps[:, None] >= self.steps[-1]
+        )
+        for array in (self.table, self._choices):  # where there is nothing to prefetch
+            array[:, :, 1] = np.where(single, array[:, :, 0], array[:, :, 1])
+
+    def _list_stagings(self) -> list[Staging]:
+        problem, band, found = (
+            replace(self._problem, spills=False, slides=False),
+            frozenset([self._dim]),
+            [],
+        )
+        stages = range(problem.output + 1)
+        sliding = [i for i, x in enumerate(problem.inputs) if self._dim in x.dims]
+        others = [i for i in stages[:-1] if i not in sliding]
+        self.may_hold = bool(others) or any(map(problem.broadcasts, problem.extras))
+        slides = tuple(self._dim if i in sliding else None for i in stages[:-1])
+        for holds in (False, True)[: 1 + self.may_hold]:
+            inner = [*others * (not holds), problem.output]
+            used = frozenset(dict(problem.dims)).union(
+                *(problem.inputs[i].dims for i in inner[:-1])
+            )
+            dims = [dim for dim in self._steps if dim in used - band]
+            for nesting in search_space.nestings(problem, dims, inner):
+                outside = dict.fromkeys(sliding, band) | {
+                    i: x | band for i, (x, _) in nesting.items()
+                }
+                loops = tuple(outside.get(i, frozenset()) for i in stages)
+                found.append(Staging(loops, slides, holds))
+        return list(dict.fromkeys(found))
+
+    def tiling(self, key: tuple[int, ...]) -> Tiling:
+        number, choice, point = self._choices.T[key[::-1]].tolist()
+        staging, row = self._stagings[number], self.table.T[key[::-1]]
+        looped = frozenset().union(*staging.loops)
+        sizes = {dim: int(n[point]) for dim, n in self._model.sizes.items() if dim in looped}
+        double = [choice >> i & 1 for i in range(self._problem.output + 1)]
+        spaces = [int(x) for x in row[_KEPT:].reshape(2, -1).sum(0)]
+        return search_space.as_tiling(
+            self._problem, staging, sizes, double, spaces, Cost(*row[:3]), self._dim
+        )
+
+
+@dataclass(frozen=True)
+class Chains:
+    """Tilings of a chain, by rising `space` in the first memory. `keys` has each member's."""
+
+    space: Array
+    cost: Cost
+    keys: Array
+
+
+class TimedFuser:
+    """Finds the tilings of chains in some memories. It remembers what chains have in common.
+
+    Within a workspace, a member takes its best tiling by the middle one of the `measures`.
+    """
+
+    def __init__(
+        self,
+        memories: Sequence[Memory],
+        hardware: Hardware,
+        measures: Sequence[Measure],
+        slack: Cost,
+    ) -> None:
+        self._memories, self._hardware, self._measures, self._slack = (
+            memories,
+            hardware,
+            measures,
+            slack,
+        )
+        self._workspaces = max((memories[0].size - 1).bit_length() - _SMALLEST, 0) + 1
+        middle = measures[len(measures) // 2]
+        self._tilings = cache(
+            lambda problem, dim: _Tilings(
+                problem, dim, memories, hardware, middle, self._workspaces
+            )
+        )
+        self._height = cache(lambda link, producer, consumer: link.height(producer, consumer))
+        self.front = cache(self._front)
+
+    def _paces(self, members: Sequence[Member], own: Sequence[_Tilings]) -> Array:
+        """A column for each step of the last member: the positions of the steps that keep up with
+        it. And one of everybody's least steps."""
+        paces = [np.arange(len(own[-1].steps))]
+        for consumer, theirs, producer in zip(members[:0:-1], own[:0:-1], own[-2::-1], strict=True):
+            assert consumer.link is not None
+            at = np.searchsorted(producer.steps, theirs.steps[paces[0]] * consumer.link.stride)
+            paces.insert(0, np.minimum(at, len(producer.steps) - 1))
+        return np.unique(
+            np.column_stack([*np.array(paces).T, np.zeros(len(own), np.int64)]), axis=1
+        )
+
+    def _bands(self, members: Sequence[Member], own: Sequence[_Tilings], paces: Array) -> Array:
+        """For each column of paces, the cycles and energy of the bands' shifts, and their room."""
+        hardware, figures = self._hardware, np.zeros((3, paces.shape[1]))
+        steps = [x.steps[at].tolist() for x, at in zip(own, paces, strict=True)]
+        for member, made, taken in zip(members[1:], steps, steps[1:], strict=False):
+            for column, pair in enumerate(zip(made, taken, strict=True)):
+                rows, shifts, shifted = self._height(member.link, *pair)
+                moved = shifted * member.row_bytes
+                room = round_up(rows * member.row_bytes, self._memories[0].bank)
+                cycles, energy = hardware.moves(shifts, moved), hardware.energy(0, 2 * moved, 0)
+                figures[:, column] += round(cycles), round(energy), room
+        return figures
+
+    def _front(self, members: tuple[Member, ...], capacity: int) -> Chains:
+        own = [self._tilings(member.problem, member.dim) for member in members]
+        paces, count = self._paces(members, own), len(self._memories)
+        sizes = np.array([capacity, *(memory.size for memory in self._memories[1:])])[:, None]
+        shape = 1 + any(x.slides for x in own), paces.shape[1], self._workspaces
+        # Rows of `keys`: prefetching, the column of paces, the workspace; who holds, as bits.
+        keys = np.concatenate(
+            [np.indices(shape).reshape(3, -1), np.zeros((1, np.prod(shape)), int)]
+        )
+        sums = np.zeros((_KEPT + 2 * count, keys.shape[1]))
+        sums[1 : _KEPT + 1] = self._bands(members, own, paces)[:, keys[1]]
+        for i, tilings in enumerate(own):
+            if tilings.may_hold:
+                sums, keys = np.tile(sums, 2), np.tile(keys, 2)
+                keys[3, keys.shape[1] // 2 :] |= 1 << i
+            added = tilings.table[:, keys[3] >> i & 1, keys[0], paces[i, keys[1]], keys[2]]
+            sums[:-count] += added[:-count]
+            sums[-count:] = np.maximum(sums[-count:], added[-count:])
+            fits = (sums[_KEPT:-count] + sums[-count:] <= sizes).all(0)
+            sums, keys = sums[:, fits], keys[:, fits]
+        # A workspace that is not half full repeats a smaller one.
+        fresh = (keys[2] == 0) | (sums[-count] > 2.0 ** (keys[2] + _SMALLEST - 1))
+        sums, keys = sums[:, fresh], keys[:, fresh]
+        space = (sums[_KEPT] + sums[-count]).astype(np.int64)
+        best = undominated(space, Cost(*sums[:3]), self._measures, self._slack)
+        prefetches, column, workspace, holders = keys[:, best]
+        each = [(holders >> i & 1, prefetches, at[column], workspace) for i, at in enumerate(paces)]
+        return Chains(space[best], Cost(*sums[:3, best]), np.array(each))
+
+    def tilings(self, members: Sequence[Member], chains: Chains, which: int) -> list[Tiling]:
+        return [
+            self._tilings(member.problem, member.dim).tiling(tuple(key[:, which].tolist()))
+            for member, key in zip(members, chains.keys, strict=True)
+        ]
