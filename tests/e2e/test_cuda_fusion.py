@@ -129,6 +129,19 @@ def embedding(g):
     return g.op("Add", rows, g.parameter([5, 16]))
 
 
+@case("conv", *["reduce"] * 4, "elementwise", "conv")
+def group_norm(g):
+    y = reshape(g, conv(g, image(g, size=7), 16, 24), 2, 4, -1)
+    y = g.op("InstanceNormalization", y, g.parameter([4], mean=1), g.parameter([4]))
+    y = g.op("Mul", reshape(g, y, 2, 24, 7, 7), g.parameter([24, 1, 1], mean=1))
+    return conv(g, g.op("Relu", y), 24, 8, 3)
+
+
+@case("reduce", "reduce")
+def long_row(g):
+    return g.op("ReduceMax", g.input("x", [1, 3, 2800]), g.constant([1, 2]))
+
+
 @case("reduce")
 def ragged_global_pool(g):
     return g.op("GlobalAveragePool", image(g, 24, 13, 3))

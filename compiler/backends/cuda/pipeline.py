@@ -16,6 +16,7 @@ from accc.passes.cuda.pack_operands import PackOperandsPass
 from accc.passes.cuda.pad_with_zeros import PadWithZerosPass
 from accc.passes.cuda.plan_launch import PlanLaunchPass
 from accc.passes.cuda.specialise_warps import SpecialiseWarpsPass
+from accc.passes.cuda.split_reductions import EVEN_LENGTH, LONGEST_SUM, SplitReductionsPass
 from accc.passes.cuda.tile_gpu import TileGpuPass
 from accc.passes.cuda.winograd import WinogradPass
 from accc.passes.looptree.assign_layouts import AssignLayoutsPass
@@ -44,8 +45,6 @@ from accc.targets.resources import Level, Resources
 
 _log = logging.getLogger("accc")
 
-# The lanes of a warp share a long sum.
-_LONGEST_SUM = 65536
 _RESOURCES = Resources(
     (Level("registers"), Level("shared"), Level(FRAGMENTS)),
     ("sequential", "pipelined", "unrolled", "grid", "thread"),
@@ -67,14 +66,14 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
     layouts: list[ModulePass] = [AssignLayoutsPass(), PackOperandsPass(gpu.has_wgmma)]
     layouts += [WinogradPass(gpu.arch, gpu.multiprocessors, tf32)]
     layouts += [ConcatenateInPlacePass(), JoinProductsPass()]
-    layouts += [FuseProloguesPass()] * gpu.has_wgmma
+    layouts += [SplitReductionsPass(gpu.multiprocessors), FuseProloguesPass(gpu.has_wgmma)]
     configure = ConfigurePass(target, tuning, options.tune)
     measure = MeasureSparsityPass(choose, layouts, configure, settings.precision)
     stages: dict[str, list[ModulePass]] = {
         "fused": [
             RecogniseAttentionPass(float64=False),
             DecomposePass(("attention",)),
-            SplitSumsPass(_LONGEST_SUM),
+            SplitSumsPass(LONGEST_SUM, EVEN_LENGTH),
             IndexSlicesPass(),
             ShareConcatenationsPass(),
             FusePass(),

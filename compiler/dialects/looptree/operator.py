@@ -69,7 +69,7 @@ class Softmax:
 
 @dataclass(frozen=True)
 class Prologue:
-    """A product multiplies `body(first input, *operands)` in place of that input."""
+    """A reduction takes `body(first input, *operands)` in place of that input."""
 
     body: Body
     operands: tuple[Access, ...]
@@ -171,12 +171,10 @@ def read_operator(nest: Operation) -> Operator | None:
         case [lt.BufferOp() as buffer, lt.AccumulateOp() as outer] if buffer.level.data == UNPLACED:
             work = list(outer.body.ops)
             match work:
-                case [
-                    lt.BufferOp() as changed,
-                    lt.MapOp() as first,
-                    lt.ContractOp() as product,
-                ] if first.inputs and first.target is product.inputs[0] is changed.result:
-                    prologue, work = first, [product]
+                case [lt.BufferOp() as changed, lt.MapOp() as first, lt.LeafOp() as main] if (
+                    first.inputs and main.inputs[:1] == (first.target,) == (changed.result,)
+                ):
+                    prologue, work = first, [main]
             match work, list(outer.epilogue.ops):
                 case [lt.ContractOp() | lt.ReduceOp() | lt.AttendOp() as leaf], [
                     lt.MapOp() as last

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import count, pairwise
 from math import prod
 
 from xdsl.ir import Operation, SSAValue
@@ -57,6 +57,49 @@ def simplified(access: Access, extents: Extents) -> Access:
     if not position.is_linear:
         return access
     return strided(access.source, position, prod(access.shape), extents)
+
+
+def with_own_axes(operator: Operator) -> Operator:
+    """With an axis for each dimension in those views that are linear and have no padding."""
+
+    def change(access: Access) -> Access:
+        position = None if access.lookups else offset(access, operator.extents)
+        if position is None or access.fill is not None or not position.is_linear:
+            return access
+        return strided(access.source, position, prod(access.shape), operator.extents)
+
+    return operator.map_accesses(change)
+
+
+def new_dim(operator: Operator, stem: str) -> str:
+    return next(name for n in count() if (name := f"{stem}{n}") not in operator.extents)
+
+
+def without_divisions(operator: Operator) -> Operator:
+    """With dimensions split where views divide them, if that makes all views linear."""
+    split = operator
+    while divisions := [
+        atom
+        for access in (*split.inputs, *split.epilogue_operands, split.output)
+        for index in access.indices
+        for atom, _ in index.terms
+        if isinstance(atom, Division)
+    ]:
+        atom = divisions[0]
+        while isinstance(inner := atom.operand.terms[0][0], Division):
+            atom = inner
+        dim, size = str(inner), atom.divisor
+        extent = split.extents.get(atom.operand.variable or "", 0)
+        if not 1 < size < extent or extent % size:
+            return operator
+        low = new_dim(split, dim)
+        halves = {dim: extent // size, low: size}
+        dims, reductions = (
+            {y: n for x in group for y, n in (halves if x == dim else {x: group[x]}).items()}
+            for group in (split.dims, split.reductions)
+        )
+        split = split.reindexed(dims, reductions, {dim: Index.of(dim) * size + low})
+    return operator if split is operator else with_own_axes(split.without_unit_dims())
 
 
 def point_at(

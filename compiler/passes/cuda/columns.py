@@ -9,11 +9,14 @@ from dataclasses import replace
 from itertools import product
 from math import gcd, prod
 
+from xdsl.ir import SSAValue
+
 from accc.dialects import looptree as lt
+from accc.dialects.attributes import format_of
 from accc.dialects.index import Index
-from accc.dialects.looptree.contraction import CHUNK_BYTES, own_axis
+from accc.dialects.looptree.contraction import CHUNK_BYTES
 from accc.dialects.looptree.operator import NestBuilder, Operator, fused_dims
-from accc.dialects.looptree.views import is_contiguous, is_inside, offset
+from accc.dialects.looptree.views import is_inside, offset
 from accc.dialects.nn.scalar import to_region
 from accc.passes.cuda.family import DRAM_BYTES_PER_CYCLE, Candidate, Config, soft_max
 from accc.passes.cuda.matrix import moved_bytes
@@ -38,12 +41,14 @@ def lanes_of(operator: Operator) -> int:
     (access,), extents = operator.inputs, operator.extents
     position, size = offset(access, extents), width(access.format)
     dim = next((x for x in operator.dims if position.coefficient(x) == 1), None)
-    if dim is None or access.fill is not None or extents[dim] * size < _SECTOR_BYTES // 2:
+    if dim is None or access.fill is not None or access.lookups or not position.is_linear:
         return 0
-    if not position.is_linear or prod(operator.reductions.values()) < _SHORTEST:
+    run = 1  # neighbouring dimensions may continue it
+    while dim := next((x for x in operator.dims if position.coefficient(x) == run), None):
+        run, position = run * extents[dim], position - Index.of(dim) * run
+    if run * size < _SECTOR_BYTES // 2 or prod(operator.reductions.values()) < _SHORTEST:
         return 0
-    widths = (n for n in (8, 4, 2, 1) if n * size <= CHUNK_BYTES)
-    return next((n for n in widths if is_contiguous(access, dim, n, extents)), 0)
+    return gcd(run, position.divisor, CHUNK_BYTES // size, 8)
 
 
 def _by_strides(operator: Operator) -> tuple[list[str], list[str]]:
@@ -65,17 +70,12 @@ def candidates(operator: Operator, gpu: Gpu) -> Iterator[Candidate]:
     if not (lanes := lanes_of(operator)):
         return
     (access,), length = operator.inputs, prod(operator.reductions.values())
-    slowest = _by_strides(operator)[1][0]
-    axis = own_axis(access, slowest)
-    # Rows past the end read as padding, if they leave an axis.
-    may_pad = axis is not None and access.shape[axis] == operator.extents[slowest]
     results, size = prod(operator.dims.values()), width(access.format)
     counts = {ceil_div(length, n) for n in range(1, _BATCH + 1)} | {8, 16, 32, 64, 128}
     for vectors, shares in product((2, 4, 8, 16, 32), sorted(counts)):
-        batches, batch = _rounds(length, shares)
+        batches, _ = _rounds(length, shares)
         threads, run = vectors * shares, vectors * lanes * size
-        fits = shares <= min(length, 128) and threads <= 512 and run >= _SECTOR_BYTES
-        if fits and (may_pad or batches * batch * shares == length):
+        if shares <= min(length, 128) and threads <= 512 and run >= _SECTOR_BYTES:
             each = ceil_div(ceil_div(results, vectors * lanes), gpu.multiprocessors)
             waiting = ceil_div(each, 1024 // round_up(threads, WARP)) * (
                 batches * _LATENCY + 5 * shares + 300
@@ -95,11 +95,14 @@ def build(operator: Operator, config: Config) -> lt.NestOp:
     rows = {"r": Index.of("u") * shares + "s"}
     fused = fused_dims(operator, {"i": dims}, {"r": reductions})
     operator = fused.reindexed(fused.dims, {"u": batches * batch, "s": shares}, rows)
-    (access,), function, format = operator.inputs, operator.function, operator.accumulator
+    function, format, extents = operator.function, operator.accumulator, operator.extents
     assert function is not None
-    if not is_inside(access, operator.extents):
-        fill = Step.constant(identity(function, access.format), access.format).literal
-        operator = replace(operator, inputs=(replace(access, fill=fill),))
+    # Rows past the end are loaded, or read as padding, and then skipped.
+    within = rows["r"] * -1 + (fused.reductions["r"] - 1)
+    ragged = [within] if within.range(extents)[0] < 0 else []
+    operator = operator.map_accesses(
+        lambda x: x if x.fill or is_inside(x, extents) else replace(x, fill=_zero(x.format))
+    )
     b = NestBuilder(operator, round_up(vectors * shares, WARP))
     start = Body((), (Step.constant(identity(function, format), format),))
     with b.loop("i", vectors * lanes, "grid"):
@@ -108,8 +111,12 @@ def build(operator: Operator, config: Config) -> lt.NestOp:
             part = b.buffer("si", "registers", format, "part")
             b.add(lt.MapOp.make((), [to_region(start)], target=part))
             with b.loop("u", batch):
-                loaded = b.copy(b.inputs[0], b.buffer("usi", "registers", access.format, "rows"))
-                b.leaf([loaded], part)
+                tiles = [_loaded(b, x) for x in (*b.inputs, *b.prologue_operands)]
+                with b.loop("u", 1, "unrolled", conditions=ragged):
+                    if prologue := operator.prologue:
+                        terms = b.buffer("usi", "registers", prologue.body.result, "terms")
+                        tiles = [b.prologue(tiles, terms)]
+                    b.leaf(tiles, part)
             b.copy(part, parts)
         with b.loop("i", 1, "thread"):
             total = b.buffer("i", "registers", format, "acc")
@@ -119,3 +126,14 @@ def build(operator: Operator, config: Config) -> lt.NestOp:
             with b.inside(reduction.epilogue):
                 add_epilogue(b, [total])
     return b.nest
+
+
+def _zero(format: str) -> str:
+    return Step.constant(0, format).literal
+
+
+def _loaded(b: NestBuilder, view: SSAValue) -> SSAValue:
+    over = [dim for dim in "usi" if dim in lt.tile_op(view).used_dims]
+    return b.copy(
+        view, b.buffer(over or "i", "registers", format_of(view), f"{view.name_hint}_reg")
+    )

@@ -3,8 +3,9 @@
 from math import prod
 
 from accc.dialects import looptree as lt
-from accc.dialects.looptree.contraction import is_chunked, matrix_roles
-from accc.dialects.looptree.operator import Operator
+from accc.dialects.looptree.contraction import is_chunked, matrix_roles, storage_order
+from accc.dialects.looptree.operator import Operator, fused_dims
+from accc.dialects.looptree.views import offset
 from accc.dialects.program import note
 from accc.passes.cuda import (
     attention,
@@ -79,7 +80,7 @@ def build(operator: Operator, config: Config, gpu: Gpu) -> list[lt.NestOp]:
 def _build_one(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
     kernel = config["kernel"]
     if kernel == "threads":
-        return on_threads(operator, gpu.multiprocessors)
+        return on_threads(_as_one_run(operator), gpu.multiprocessors)
     if kernel == "columns":
         return columns.build(operator, config)
     if kernel == "transform":
@@ -95,3 +96,13 @@ def _build_one(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
         return nest
     builder = hopper.build if kernel == "hopper" else staged.build
     return builder(as_matrix(operator, roles), config)
+
+
+def _as_one_run(operator: Operator) -> Operator:
+    """With one dimension, so that vectors may cross short rows, if large operands lie in step."""
+    extents, size = operator.extents, prod(operator.output.shape)
+    large = [x for x in operator.epilogue_operands if 2 * prod(x.shape) > size]
+    positions = {offset(x, extents) for x in (*large, operator.output)}
+    if operator.function or len(positions) > 1 or size != prod(extents.values()) or not extents:
+        return operator
+    return fused_dims(operator, {"i": storage_order(operator)}, {})

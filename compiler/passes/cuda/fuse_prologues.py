@@ -14,7 +14,7 @@ from accc.dialects.looptree import views
 from accc.dialects.looptree.config import is_weight
 from accc.dialects.looptree.contraction import is_chunked, matrix_roles
 from accc.dialects.looptree.operator import Operator, Prologue, build_untiled, read_operator
-from accc.passes.cuda import hopper
+from accc.passes.cuda import columns, hopper
 from accc.passes.cuda.matrix import as_matrix
 from accc.runtime.formats import width
 from accc.runtime.scalar import BodyBuilder
@@ -28,17 +28,21 @@ _MOST_STEPS = 8
 
 @dataclass(frozen=True)
 class FuseProloguesPass(ModulePass):
-    """Merge an elementwise nest into the narrow 16-bit pointwise product that consumes it.
+    """Merge an elementwise nest into the nest that consumes it, where that kernel can have one.
 
-    Those are a batch norm and ReLU before a convolution, and the scaling of squeeze-and-excite. The
-    kernel is Hopper's.
+    A reduction across rows takes a variance's squares. With `wgmma`, a narrow 16-bit pointwise
+    product takes a batch norm and ReLU, or the scaling of squeeze-and-excite.
     """
 
     name = "looptree-fuse-prologues"
+    wgmma: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for nest in list(program.main_block(op).ops):
-            if (product := read_operator(nest)) and (fused := _fused(product)):
+            product = read_operator(nest)
+            if product is None or (fused := _with_prologue(product)) is None:
+                continue
+            if columns.lanes_of(fused) or (self.wgmma and _suits_hopper(fused)):
                 assert product.inputs[0].source is not None
                 before = product.inputs[0].source.owner
                 assert isinstance(before, Operation)
@@ -47,36 +51,41 @@ class FuseProloguesPass(ModulePass):
                 Rewriter.erase_op(before)
 
 
-def _fused(product: Operator) -> Operator | None:
-    roles = matrix_roles(product)
-    if roles is None or product.prologue or sparse_kernel(product) != "dense":
+def _with_prologue(operator: Operator) -> Operator | None:
+    """The operator with the elementwise producer of its first input, which only it needs."""
+    if not operator.inputs or operator.prologue:
         return None
-    (a, weights), extents = product.inputs, product.extents
-    if (
-        len(product.reductions) > 1
-        or a.format not in WGMMA_PROLOGUE.formats
-        or not is_weight(weights)
-    ):
-        return None
+    a, extents = operator.inputs[0], operator.extents
     before = views.producer_of(a.source) if a.source and a.source.has_one_use() else None
     if before is None or before.function or not views.is_inside(a, extents):
         return None
-    work = sum(step.function not in ("cast", "literal") for step in before.body.steps)
-    if not 0 < work <= _MOST_STEPS or prod(extents[x] for x in roles.columns) > _MOST_COLUMNS:
-        return None
     found = (views.through(a, extents, before, x) for x in before.epilogue_operands)
-    (depth,), reads = product.reductions, [x for x in found if x and x.fill is None]
-    if len(reads) < len(before.epilogue_operands):
-        return None
-    # The others are broadcast. Operands of a whole row, as a norm's, would need a kernel each.
+    reads = [x for x in found if x and x.fill is None]
     full = [x for x in reads if x.dims == a.dims]
-    if len(full) != 1 or not all(is_chunked(product, x, depth) for x in reads):
+    if len(reads) < len(before.epilogue_operands) or len(full) != 1:  # the others are broadcast
         return None
     order = [*full, *(x for x in reads if x not in full)]
-    held = sum(width(x.format) * (2 if x.dims & {*roles.rows} else 1) for x in order[1:])
-    if held > PROLOGUE_BYTES or order[0].format != a.format:
-        return None
     builder = BodyBuilder([x.format for x in order])
     body = builder.finish(builder.inline(before.body, list(map(order.index, reads))))
-    fused = replace(product, inputs=(order[0], weights), prologue=Prologue(body, tuple(order[1:])))
-    return fused if hopper.depths(as_matrix(fused, roles), WGMMA_PROLOGUE.name) else None
+    inputs = (order[0], *operator.inputs[1:])
+    return replace(operator, inputs=inputs, prologue=Prologue(body, tuple(order[1:])))
+
+
+def _suits_hopper(product: Operator) -> bool:
+    roles, prologue = matrix_roles(product), product.prologue
+    if roles is None or prologue is None or sparse_kernel(product) != "dense":
+        return False
+    (a, weights), (depth, *taps) = product.inputs, product.reductions
+    work = sum(step.function not in ("cast", "literal") for step in prologue.body.steps)
+    held = sum(width(x.format) * (2 if x.dims & {*roles.rows} else 1) for x in prologue.operands)
+    return (
+        not taps
+        and is_weight(weights)
+        and a.format in WGMMA_PROLOGUE.formats
+        and 0 < work <= _MOST_STEPS
+        and held <= PROLOGUE_BYTES
+        and prod(product.dims[x] for x in roles.columns) <= _MOST_COLUMNS
+        # That leaves out a norm's last step, which is better done in the kernel of its sums.
+        and all(is_chunked(product, x, depth) for x in (a, *prologue.operands))
+        and bool(hopper.depths(as_matrix(product, roles), WGMMA_PROLOGUE.name))
+    )

@@ -23,6 +23,7 @@ from accc.dialects.looptree.operator import (
     fused_dims,
     in_registers,
 )
+from accc.dialects.looptree.views import offset
 from accc.passes.cuda import columns
 from accc.runtime.formats import width
 from accc.targets.cuda.gpu import WARP, team_size
@@ -36,13 +37,22 @@ Group = dict[Operation, Operator]
 
 def _reduction(operator: Operator) -> Operator | None:
     """The operator over `i` and `j`, if it is a reduction that a warp does better than a thread."""
-    if operator.function in (None, ATTEND) or operator.ordered or matrix_roles(operator):
+    if (
+        operator.function in (None, ATTEND)
+        or operator.ordered
+        or operator.prologue
+        or matrix_roles(operator)
+    ):
         return None
     rows, length = prod(operator.dims.values()), prod(operator.reductions.values())
-    fused = fused_dims(operator, {"i": storage_order(operator)}, {"j": list(operator.reductions)})
-    largest = max(fused.inputs, key=lambda access: prod(access.shape))
-    offset = flatten(largest.indices, largest.shape, fused.extents)
-    contiguous = offset.coefficient("j") == 1 and length >= 8 and largest.fill is None
+    largest = max(range(len(operator.inputs)), key=lambda i: prod(operator.inputs[i].shape))
+    strides = offset(operator.inputs[largest], operator.extents)
+    order = sorted(operator.reductions, key=lambda dim: -abs(strides.coefficient(dim)))
+    fused = fused_dims(operator, {"i": storage_order(operator)}, {"j": order})
+    access = fused.inputs[largest]
+    contiguous = (
+        offset(access, fused.extents).coefficient("j") == 1 and length >= 8 and access.fill is None
+    )
     few = length >= 256 and rows <= 8192 and not columns.lanes_of(operator)
     return fused if contiguous or few else None
 
@@ -70,8 +80,7 @@ def _is_in_step(access: Access, user: Operator, producer: Operator) -> bool:
     if not producer.dims.keys() <= user.extents.keys() or access.fill is not None:
         return False
     units = {dim: Index() for dim, extent in user.extents.items() if extent == 1}
-    offset = flatten(access.indices, access.shape, user.extents).substitute(units, user.extents)
-    return offset == _position(producer.dims)
+    return offset(access, user.extents).substitute(units, user.extents) == _position(producer.dims)
 
 
 def group_ending_at(last: Operation, operators: Mapping[Operation, Operator]) -> Group | None:

@@ -5,7 +5,6 @@ transpositions, where a box lets both the loads and the stores be wide.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from itertools import product
 from math import gcd, prod
 
@@ -23,7 +22,7 @@ from accc.targets.cuda.gpu import Gpu
 
 _THREADS = 128
 _MAX_TAPS = 81
-_MAX_WORK = 1024
+_MAX_WORK = 2560
 _MAX_WINDOW = 512
 _MANY = 1 << 20
 
@@ -92,7 +91,8 @@ def candidates(operator: Operator, gpu: Gpu) -> Iterator[Candidate]:
     taps = prod(operator.reductions.values())
     extents = [operator.dims[dim] for dim in dims]
     widest = gcd(store_lanes(operator), extents[0])
-    choices = [sorted({widest, max(widest // 2, 1)})]
+    # Large filters gain more from a larger box than from wider loads.
+    choices = [sorted({max(widest // n, 1) for n in (1, 2, 4) if n < 4 or taps > 9})]
     choices += [[n for n in range(1, 17) if extent % n == 0] for extent in extents[1:]]
     for box in product(*choices):
         sizes = {**dict(zip(dims, box, strict=True)), **operator.reductions}
@@ -108,6 +108,11 @@ def cycles(operator: Operator, sizes: Mapping[str, int], gpu: Gpu) -> float:
     loads, loaded = 0.0, 0.0
     for access in operator.inputs + operator.epilogue_operands:
         reach, size = _reach(access, sizes), width(access.format)
+        # Padding that all threads meet alike is known when the kernel is compiled.
+        whole = (
+            all(sizes.get(x) == operator.extents[x] for x in i.variables) for i in access.indices
+        )
+        reach = [min(n, x) if w else n for n, x, w in zip(reach, access.shape, whole, strict=True)]
         last = next(
             (n for n, x in zip(reach[::-1], access.indices[::-1], strict=True) if x.terms), 1
         )
@@ -124,12 +129,7 @@ def cycles(operator: Operator, sizes: Mapping[str, int], gpu: Gpu) -> float:
 def build(operator: Operator, config: Config) -> lt.NestOp:
     steps = (config[key] for key in ("lanes", "across", "down") if key in config)
     box = dict(zip(_boxed_dims(operator), steps, strict=True))
-    order, rolled = storage_order(operator), bool(config.get("rolled"))
-    if "team" not in config:
-        return _nest(operator, box, order, rolled=rolled)
-    # A block takes a few vectors of channels, over a patch whose windows overlap.
-    outer = [dim for dim in order if dim not in box]
-    return _nest(operator, box, [*outer, *box], (order[-1], config["team"]), rolled)
+    return _nest(operator, box, storage_order(operator))
 
 
 def build_transposing(operator: Operator) -> lt.NestOp:
@@ -146,12 +146,8 @@ def _nest(
     box: Mapping[str, int],
     order: Sequence[str],
     first: tuple[str, int] = ("", 1),
-    rolled: bool = False,
 ) -> lt.NestOp:
-    """Threads take the boxes in `order`, but before that a few along the dimension `first`.
-
-    A `rolled` thread holds the window of one row of the filter at a time.
-    """
+    """Threads take the boxes in `order`, but before that a few along the dimension `first`."""
     along, few = first
     counts = [
         operator.dims[dim] // box.get(dim, 1) // (few if dim == along else 1) for dim in order
@@ -182,9 +178,7 @@ def _nest(
             return b.nest
         accumulator = b.buffer(list(dims), "registers", operator.accumulator, "acc")
         reduction = b.accumulate(accumulator)
-        with b.inside(reduction.body), ExitStack() as loops:
-            if rolled:
-                loops.enter_context(b.loop(next(iter(operator.reductions)), 1))
+        with b.inside(reduction.body):
             b.leaf([b.copy(x, b.buffer_like(x, "registers")) for x in b.inputs], accumulator)
         with b.inside(reduction.epilogue):
             epilogue(accumulator)

@@ -1,6 +1,7 @@
 """looptree-assign-layouts"""
 
 from bisect import bisect
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import prod
@@ -16,9 +17,11 @@ from accc.dialects import looptree as lt
 from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of, tensor_type
 from accc.dialects.index import Extents, flatten, unflatten
+from accc.dialects.looptree import views
 from accc.dialects.looptree.contraction import chunk_elements, fastest_dim, matrix_roles, own_axis
 from accc.dialects.looptree.operator import (
     Access,
+    Operator,
     access_of,
     build_untiled,
     read_operator,
@@ -69,6 +72,8 @@ class AssignLayoutsPass(ModulePass):
             if operator.softmax:  # its kernels read and write whole rows
                 asked |= {x.source: None for x in operator.inputs[:3] if x.source}
                 asked[nest.results[0]] = None
+            elif _is_transposed_for(operator):
+                asked.setdefault(operator.inputs[0].source, None)  # type: ignore[arg-type]
             elif roles and wants_rows_last(operator, roles.depth):
                 assert operator.inputs[0].source is not None
                 asked[operator.inputs[0].source] = None
@@ -93,13 +98,16 @@ class AssignLayoutsPass(ModulePass):
                 return rotation.apply(access, extents) if rotation else access
 
             operator = current.map_accesses(rotated)
-            rotation = asked.get(result, _rotation(result, operator.output, fastest_dim(operator)))
-            if rotation and not _may_rotate(result, rotation, operator.output):
+            own = _rotation(result, operator.output, fastest_dim(operator))
+            rotation = asked.get(result, _inherited(current, rotations) or own)
+            if rotation and not _may_rotate(result, rotation, operator):
                 rotation = None
             if rotation:
                 output = rotation.apply(operator.output, extents)
                 type = tensor_type(output.shape, format_of(result))
                 operator = replace(operator, output=output, result_type=type)
+            if len(operator.inputs) < 2 and _is_linear(current):
+                operator = views.without_divisions(operator)
             Rewriter.replace_op(nest, new := build_untiled(operator))
             if rotation:
                 rotations[new.outputs[0]] = rotation
@@ -118,7 +126,33 @@ def _rotation(tensor: SSAValue, access: Access, dim: str | None) -> Rotation | N
     return Rotation(outer, end // outer, inner) if inner > 1 else None
 
 
-def _may_rotate(tensor: SSAValue, rotation: Rotation, written: Access) -> bool:
+def _is_transposed_for(operator: Operator) -> bool:
+    """Whether it reduces the last axis of a copy, which the model made so that rows are whole."""
+    if len(operator.inputs) != 1 or len(operator.reductions) != 1:
+        return False
+    (access,), (dim,) = operator.inputs, operator.reductions
+    producer = views.producer_of(access.source)
+    last = views.offset(access, operator.extents).coefficient(dim) == 1
+    return last and producer is not None and program.note(producer, program.KIND) == "transpose"
+
+
+def _inherited(operator: Operator, rotations: Mapping[SSAValue, Rotation]) -> Rotation | None:
+    """That of an operand which an elementwise nest reads just as it writes its result."""
+    extents, output = operator.extents, operator.output
+    for access in () if operator.function else operator.epilogue_operands:
+        alike = prod(access.shape) == prod(output.shape) and not access.lookups
+        in_step = alike and views.offset(access, extents) == views.offset(output, extents)
+        if in_step and access.source in rotations:
+            return rotations[access.source]
+    return None
+
+
+def _is_linear(operator: Operator) -> bool:
+    accesses = (*operator.inputs, *operator.epilogue_operands, operator.output)
+    return all(index.is_linear for access in accesses for index in access.indices)
+
+
+def _may_rotate(tensor: SSAValue, rotation: Rotation, producer: Operator) -> bool:
     for use in tensor.uses:
         view = use.operation
         if not isinstance(view, lt.ViewOp) or read_operator(view.nest) is None:
@@ -127,4 +161,4 @@ def _may_rotate(tensor: SSAValue, rotation: Rotation, written: Access) -> bool:
         # Padding is found axis by axis, so a view that has any must keep its axes.
         if access.fill is not None and rotation.axes(access.shape) is None:
             return False
-    return rotation.axes(written.shape) is not None
+    return producer.function is None or rotation.axes(producer.output.shape) is not None

@@ -69,8 +69,7 @@ def _merged(producer: Operator, consumer: Operator, link: Access) -> Operator | 
         for x in (*consumer.epilogue_operands, consumer.output)
         if x != link
     }
-    if not all(_is_cheap(x, producer) for x in moved.values()):
-        return None
+    cheap = all(_is_cheap(x, producer) for x in moved.values())
     output = moved.pop(consumer.output)
     if producer.softmax and (consumer.body.steps or not suits_attention(output, "e", producer)):
         return None
@@ -83,13 +82,19 @@ def _merged(producer: Operator, consumer: Operator, link: Access) -> Operator | 
     number = {x: len(lead) + i for i, x in enumerate(operands)}
     value = builder.inline(first, [*range(len(lead)), *(number[x] for x in own)])
     arguments = [value if x == link else number[moved[x]] for x in consumer.epilogue_operands]
-    return replace(
+    merged = replace(
         producer,
         epilogue_operands=tuple(operands),
         body=builder.finish(builder.inline(second, arguments)),
         output=output,
         result_type=consumer.result_type,
     )
+    if cheap:
+        return merged
+    # A group norm's channels and positions are one dimension, which its scale needs as two.
+    split = merged if producer.function else views.without_divisions(merged)
+    accesses = (*split.epilogue_operands, split.output)
+    return split if split is not merged and all(_is_cheap(x, split) for x in accesses) else None
 
 
 def _is_cheap(access: Access, producer: Operator) -> bool:

@@ -25,10 +25,12 @@ class SplitSumsPass(ModulePass):
     """Sum more than `longest` floats in blocks, and then sum the blocks' results.
 
     One float32 accumulator loses its terms' last bits as it grows, and all of them after 2^24.
+    A reduction whose length is a multiple of `unless_multiple` is left to a later pass.
     """
 
     name = "nn-split-sums"
     longest: int = 4096
+    unless_multiple: int = 0
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if self.longest < _BLOCK:
@@ -51,6 +53,11 @@ class SplitSumsPass(ModulePass):
         x: Value = op.operands[0]
         sizes = shape(x)
         if isinstance(op, nn.ReduceOp) and prod(sizes[i] for i in op.axes.data) > self.longest:
+            if (
+                self.unless_multiple
+                and prod(sizes[i] for i in op.axes.data) % self.unless_multiple == 0
+            ):
+                return None
             for axis in sorted(op.axes.data, reverse=True):
                 x = self._along(b, x, axis)
             return x
