@@ -137,6 +137,12 @@ def group_norm(g):
     return conv(g, g.op("Relu", y), 24, 8, 3)
 
 
+@case("elementwise", "reduce")
+def sum_of_a_broadcast(g):
+    repeated = g.op("Expand", g.input("x", [4, 1]), g.constant([4, 3]))
+    return g.op("ReduceSum", repeated, g.constant([1]))
+
+
 @case("reduce", "reduce")
 def long_row(g):
     return g.op("ReduceMax", g.input("x", [1, 3, 2800]), g.constant([1, 2]))

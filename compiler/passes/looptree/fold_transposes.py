@@ -59,6 +59,8 @@ def _into_consumers(nest: Operation, copy: Operator) -> bool:
         for access in views.reads_of(old, result):
             if not (found := views.through(access, old.extents, copy, copy.epilogue_operands[0])):
                 return False
+            if (access.dims - found.dims) & old.reductions.keys():
+                return False  # a leaf folds only the dimensions that its tiles have
             moved[access] = found
         new = old.map_accesses(lambda x, moved=moved: moved.get(x, x))  # type: ignore[misc]
         if not all(_suits(x, old, new) for x in moved.values()):
