@@ -104,6 +104,13 @@ def inception_block(g):
     return conv(g, g.op("Concat", *branches, axis=1), 56, 8)
 
 
+@case("conv", "conv", "conv")
+def projection_shortcut(g):
+    x = g.op("Relu", conv(g, image(g), 16, 8))
+    y = conv(g, g.op("Relu", conv(g, x, 8, 8, 3)), 8, 24)
+    return g.op("Relu", g.op("Add", y, conv(g, x, 8, 24)))
+
+
 @case("matmul", "concat")
 def class_token(g):
     y = g.linear(g.input("x", [2, 5, 16]), "fc", 16, 16)

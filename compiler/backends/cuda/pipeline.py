@@ -31,6 +31,7 @@ from accc.passes.nn.attention.recognise import RecogniseAttentionPass
 from accc.passes.nn.decompose import DecomposePass
 from accc.passes.nn.fuse import FusePass
 from accc.passes.nn.index_slices import IndexSlicesPass
+from accc.passes.nn.merge_shortcuts import MergeShortcutsPass
 from accc.passes.nn.quantize.fold import FoldQuantisationPass
 from accc.passes.nn.share_concatenations import ShareConcatenationsPass
 from accc.passes.nn.split_sums import SplitSumsPass
@@ -75,6 +76,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
             DecomposePass(("attention",)),
             SplitSumsPass(LONGEST_SUM, EVEN_LENGTH),
             IndexSlicesPass(),
+            MergeShortcutsPass(),
             ShareConcatenationsPass(),
             FusePass(),
             FoldQuantisationPass(),

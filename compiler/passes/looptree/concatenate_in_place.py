@@ -26,7 +26,7 @@ class ConcatenateInPlacePass(ModulePass):
     """Let the producers of a concatenation's parts write them where they belong.
 
     Other consumers of a part then read it there. A part that cannot move, such as a weight, is
-    copied. A concatenation stays if those would be most of it.
+    copied. A concatenation stays if several such parts would be most of it.
     """
 
     name = "looptree-concatenate-in-place"
@@ -43,9 +43,8 @@ def _join(nest: Operation, operator: Operator) -> lt.JoinOp | None:
     pieces = _pieces(nest, operator)
     movable = [_is_movable(nest, operator, copy, part) for copy, part in pieces]
     lengths = [part.stop - part.start for _, part in pieces]
-    if not pieces or 2 * sum(n for n, moves in zip(lengths, movable, strict=True) if moves) < sum(
-        lengths
-    ):
+    saved = sum(n for n, moves in zip(lengths, movable, strict=True) if moves)
+    if not saved or (movable.count(False) > 1 and 2 * saved < sum(lengths)):
         return None
     join = lt.JoinOp.make([operator.result_type])
     for number, ((copy, part), moves) in enumerate(zip(pieces, movable, strict=True)):
