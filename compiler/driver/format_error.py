@@ -159,7 +159,11 @@ def _layer_errors(
     errors, saturating = {}, list[str]()
     for key in (key for key in rounded.layers if key in runs[0][0].layers):
         expected, actual = (np.stack([run[i].layers[key] for run in runs]) for i in (0, 1))
-        if spec := _stored_format(rounded.layers[key]):
+        if "smoothed" in (program.note(rounded.layers[key], program.FORMATS) or {}):
+            continue
+        if (spec := _stored_format(rounded.layers[key])) and spec.is_float:
+            actual = actual.astype(np.float32) * spec.step
+        elif spec:
             clipped = np.isin(actual, saturated_codes(spec))
             if clipped.mean() > _SATURATES_ANYWAY:
                 saturating += key[0]

@@ -14,14 +14,19 @@ _EDGES = (np.arange(_BINS, dtype=np.uint32) << _SHIFT).view(np.float32).astype(n
 _CENTRES = _EDGES * (1 + 1 / 48)
 _LARGEST = 3e38
 _MASK_GAP = 32
+_SHORTEST_ROW = 64
 
 
 @dataclass
 class Distribution:
-    """A histogram of magnitudes. NaN is left out, and an infinity counts as the largest float."""
+    """A histogram of magnitudes. NaN is left out, and an infinity counts as the largest float.
+
+    `spreads` has, for each run that was observed by rows, the deviation within a typical row.
+    """
 
     counts: Array = field(default_factory=lambda: np.zeros(_BINS, np.int64))
     largest: float = 0.0
+    spreads: list[float] = field(default_factory=list)
 
     @staticmethod
     def of(x: Array) -> "Distribution":
@@ -29,8 +34,10 @@ class Distribution:
         distribution.observe(x)
         return distribution
 
-    def observe(self, x: Array) -> None:
-        with np.errstate(over="ignore"):
+    def observe(self, x: Array, rows: bool = False) -> None:
+        with np.errstate(all="ignore"):
+            if rows and x.ndim and x.shape[-1] >= _SHORTEST_ROW:
+                self.spreads.append(float(np.median(np.asarray(x, np.float32).std(-1))))
             sizes = np.abs(np.asarray(x, np.float32)).ravel()
         if not sizes.max() <= _LARGEST:
             sizes = np.minimum(sizes[~np.isnan(sizes)], np.float32(_LARGEST))

@@ -117,6 +117,8 @@ def _errors(value: Array, expected: Array, layer: Mapping[str, Any]) -> Iterator
     """One for each layout in which `value` may hold `expected`; none if it cannot hold it."""
     if not isinstance(expected, np.ndarray) or value.size != expected.size:
         return
+    if "smoothed" in layer.get("formats", {}):  # its channels have scales of their own
+        return
     if expected.dtype.name in FLOATS and (stored := layer.get("formats", {}).get("output")):
         value = value.astype(np.float64) * Spec.parse(stored).step
     elif (expected.dtype.name in FLOATS) != (value.dtype.name in FLOATS):

@@ -12,9 +12,10 @@ from accc.dialects.attributes import format_of
 from accc.dialects.nn.evaluation import Evaluator, Kernel, Override, tensor_ops
 from accc.dialects.weights import Weights
 from accc.runtime.deviation import relative_error
-from accc.runtime.formats import Array
+from accc.runtime.formats import FLOAT8, Array
 from accc.runtime.numbers.spec import Spec
 from accc.runtime.scalar import Body, BodyBuilder, Step
+from accc.targets.cuda.settings import QUANTISED
 from accc.targets.numerics import NodeFormats
 
 EXACT = 1e-4
@@ -31,6 +32,7 @@ _TIE_MARGIN, _MOST_FOR_TIES = 3, _STEPS / 256
 def of_floats(manifest: Mapping[str, Any], module: ModuleOp) -> float:
     """What the order of sums and the rounding of floats can explain."""
     names = [manifest["target"].get(key) for key in ("format", "accumulator", "precision")]
+    names += ["float16"] if manifest["target"].get("precision") in QUANTISED else []
     names += [spec["dtype"] for spec in manifest["inputs"] + manifest["outputs"]]
     names += [spec.family for spec in _stored(manifest)]
     names += [format_of(op.result) for op in tensor_ops(module)]
@@ -42,6 +44,8 @@ def of_formats(manifest: Mapping[str, Any]) -> float | None:
     """What a folder's integer formats may lose, if it has any."""
     if "accelerators" in manifest["target"]:
         return _OFFLOAD_LOSS
+    if manifest["target"].get("precision") in QUANTISED:
+        return _STEPS / 2**8
     steps = (_STEPS / 2**spec.bits for spec in _stored(manifest) if spec.is_integer)
     return max((min(max(share, 1e-2), 0.5) for share in steps), default=None)
 
@@ -64,7 +68,7 @@ def with_ties(
     runs with everything that it rounds moved a little up, and then a little down.
     """
     bodies = (body for op in tensor_ops(module) if (body := op.scalar_body))
-    if not any(step.function == "round" for body in bodies for step in body.steps):
+    if not any(x.function == "round" or x.format == FLOAT8 for body in bodies for x in body.steps):
         return tolerance
 
     def outputs(nudge: float) -> list[Array]:
@@ -88,5 +92,8 @@ def _nudged(body: Body, nudge: float) -> Body:
         if step.function == "round":
             amount = builder.add(Step.constant(nudge, step.format))
             operands = (builder.apply("add", operands[0], amount),)
+        elif step.function == "cast" and step.format == FLOAT8:  # its steps are about an eighth
+            amount = builder.add(Step.constant(1 + nudge / 8, builder.formats[operands[0]]))
+            operands = (builder.apply("mul", operands[0], amount),)
         values.append(builder.add(replace(step, operands=operands)))
     return builder.finish(values[-1])

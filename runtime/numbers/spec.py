@@ -75,7 +75,7 @@ class Spec:
     @property
     def is_open(self) -> bool:
         """Whether it takes data to complete the format."""
-        return self.parameter is None and not self.is_float
+        return self.parameter is None and not (self.is_float and self.bits > 8)
 
     @property
     def signed(self) -> bool:
@@ -110,7 +110,7 @@ class Spec:
         elif self.family == "adaptivfloat":
             parameter = AdaptivFloat.covering(largest, self.bits).bias
         else:
-            top = (1 << max(self.bits - self.signed, 1)) - 1
+            top = self.largest if self.is_float else (1 << max(self.bits - self.signed, 1)) - 1
             # The scale survives being written as text, and both it and its inverse as float32.
             wanted = largest / top if 0 < largest < math.inf else 1 / top
             parameter = float(f"{max(wanted, 1e-30):.6g}")

@@ -15,7 +15,15 @@ from accc.runtime.formats import width
 from accc.targets.cuda.notes import CYCLES, GENERIC, SPARSITY
 from accc.targets.cuda.product import has_fragments, product_unit
 from accc.targets.cuda.settings import CudaSettings
-from accc.targets.cuda.units import MMA, MMA_3XTF32, MMA_TF32, WGMMA_3XTF32, Family
+from accc.targets.cuda.units import (
+    MMA,
+    MMA_3XTF32,
+    MMA_FP8,
+    MMA_INT8,
+    MMA_TF32,
+    WGMMA_3XTF32,
+    Family,
+)
 
 _DIRECT = {Family.TILED: "tiled", Family.FEW_ROWS: "tiled", Family.BLOCKED: "blocked"}
 
@@ -53,7 +61,8 @@ def _needed(nest: lt.NestOp, tensor: SSAValue) -> int:
 
 def totals(layers: Sequence[Mapping[str, Any]], settings: CudaSettings) -> dict[str, Any]:
     exact = WGMMA_3XTF32 if settings.gpu.has_wgmma else MMA_3XTF32
-    unit = {"float32": exact, "tf32": MMA_TF32}.get(settings.precision, MMA)
+    units = {"float32": exact, "tf32": MMA_TF32, "int8": MMA_INT8, "fp8": MMA_FP8}
+    unit = units.get(settings.precision, MMA)
     return {
         "seconds": sum(layer.get("seconds", layer["bound_seconds"]) for layer in layers),
         "bound_seconds": sum(layer["bound_seconds"] for layer in layers),

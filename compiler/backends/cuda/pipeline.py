@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 
 from xdsl.passes import ModulePass
 
@@ -33,15 +34,16 @@ from accc.passes.nn.fuse import FusePass
 from accc.passes.nn.index_slices import IndexSlicesPass
 from accc.passes.nn.merge_shortcuts import MergeShortcutsPass
 from accc.passes.nn.quantize.fold import FoldQuantisationPass
+from accc.passes.nn.quantize.only_products import QuantizeProductsPass
 from accc.passes.nn.share_concatenations import ShareConcatenationsPass
 from accc.passes.nn.split_sums import SplitSumsPass
 from accc.runtime import artifact
 from accc.runtime.cuda.nvrtc import compile_plan
-from accc.runtime.errors import UnavailableError
+from accc.runtime.errors import Error, UnavailableError
 from accc.targets import Target
 from accc.targets.cuda.product import FRAGMENTS
-from accc.targets.cuda.settings import CudaSettings
-from accc.targets.cuda.units import UNITS
+from accc.targets.cuda.settings import QUANTISED, CudaSettings
+from accc.targets.cuda.units import MMA_FP8, UNITS
 from accc.targets.resources import Level, Resources
 
 _log = logging.getLogger("accc")
@@ -80,7 +82,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
             ShareConcatenationsPass(),
             FusePass(),
             FoldQuantisationPass(),
-            rounding := AssignFormatsPass(format),
+            rounding := _rounding(settings, format, options),
             FusePass(),
         ],
         "untiled": [
@@ -108,6 +110,15 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
         tuning,
         rounding=None if format == "float32" else rounding,
     )
+
+
+def _rounding(settings: CudaSettings, format: str, options: Options) -> ModulePass:
+    if format not in QUANTISED:
+        return AssignFormatsPass(format)
+    if format == "fp8" and not MMA_FP8.runs_on(settings.gpu):
+        raise Error(f"{settings.gpu.arch} has no fp8 tensor cores; use precision=int8")
+    data = None if options.calibrate is None else os.fspath(options.calibrate)
+    return QuantizeProductsPass(QUANTISED[format], data)
 
 
 def _build_kernels(emitted: Emitted) -> None:

@@ -3,37 +3,94 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from math import ceil
 from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import ReturnOp
 from xdsl.ir import SSAValue
 
 from accc.dialects import program
-from accc.dialects.attributes import format_of
+from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.nn.builder import compact
 from accc.dialects.nn.evaluation import Evaluator, input_specs, work_of
+from accc.dialects.nn.samples import MixesSamples, Samples
 from accc.dialects.weights import Weights
 from accc.passes.nn.drawing import Drawer
 from accc.runtime.data import Choice, drawn, read_data
 from accc.runtime.formats import FLOATS, Array
-from accc.targets.distribution import (
-    Distribution,
-)
+from accc.targets.distribution import Distribution
 
 _LOG = logging.getLogger(__name__)
 
-MOST_SAMPLES = 256
+_LEAST_SAMPLES, MOST_SAMPLES = 4, 256
+# In about multiply-accumulates: some 20 seconds of one core.
+_MOST_WORK = 300_000_000_000
 # Seeded inputs are only a stand-in, so a large model gets few. `accc run` counts its seeds from 0.
 _SEEDED_WORK = 2_000_000_000
 _SEEDED_RUNS = range(2, 33)
 _FIRST_SEED = 1 << 40
 
 
+class Runs:
+    """A function's tensors on the samples of a data file, or else on seeded inputs.
+
+    A large model gets fewer samples, so that the work stays within `share` of a limit, and takes
+    them one at a time if they are independent.
+    """
+
+    def __init__(
+        self,
+        module: ModuleOp,
+        weights: Weights,
+        path: str | os.PathLike[str] | None,
+        share: float = 1.0,
+    ) -> None:
+        specs, work = input_specs(module), max(work_of(module), 1)
+        samples = _independent(module, weights) if path and work > _SEEDED_WORK else None
+        self._evaluator = Evaluator(module, weights, samples=samples)
+        if path is None:
+            self.feeds = list(calibration_feeds(module, weights, None))
+            return
+        batch = next((spec.shape[0] for spec in specs if spec.shape), 1) if samples else 1
+        affordable = min(max(_MOST_WORK * batch // work, _LEAST_SAMPLES), MOST_SAMPLES)
+        most = ceil(affordable * share)
+        choice = partial(calibration_samples, most=most) if share == 1 else drawn(most)
+        defaults = program.note(program.main_function(module), program.DEFAULTS)
+        data = read_data(path, specs, choice, defaults)
+        if samples and all(data.inputs[x.name].shape[1:] == x.shape[1:] for x in specs):
+            self.feeds = [
+                {x.name: np.broadcast_to(data.inputs[x.name][i], x.shape) for x in specs}
+                for i in range(len(data))
+            ]
+        else:
+            self._evaluator, self.feeds = Evaluator(module, weights), list(data.feeds(specs))
+
+    def tensors(self) -> Iterator[tuple[SSAValue, Array]]:
+        for feed in self.feeds:
+            yield from self._evaluator.tensors(list(feed.values()))
+
+
+def _independent(module: ModuleOp, weights: Weights) -> Samples | None:
+    function = program.main_function(module)
+    whole = len(program.note(function, program.INDEPENDENT) or ()) == len(function.args) > 0
+    if whole and shape_of(function.args[0])[0] > 1:
+        with suppress(MixesSamples):  # calls hide their batch
+            return Samples(function.body.block, weights, function.args)
+    return None
+
+
 def calibrate(
-    module: ModuleOp, weights: Weights, path: str | os.PathLike[str] | None
+    module: ModuleOp,
+    weights: Weights,
+    path: str | os.PathLike[str] | None,
+    only: Collection[SSAValue] | None = None,
 ) -> dict[SSAValue, Distribution]:
-    """The values of each float tensor but the weights, on a data file or else on seeded inputs.
+    """The values of the float tensors but the weights, on a data file or else on seeded inputs.
 
     It notes on the module what the inputs were like.
     """
@@ -43,23 +100,17 @@ def calibrate(
             "size; give --calibrate DATA.npz"
         )
     names = [x.name for x in input_specs(module) if x.dtype in (*FLOATS, "int8", "uint8")]
-    runs: dict[str, list[tuple[float, ...]]] = {name: [] for name in names}
-
-    def noted(feed: dict[str, Array]) -> dict[str, Array]:
-        for name in names:
-            x = np.nan_to_num(np.asarray(feed[name], np.float32)).astype(np.float64)
-            runs[name].append((x.mean(), x.var(), x.min(), x.max()))
-        return feed
-
-    feeds = calibration_feeds(module, weights, path, calibration_samples)
-    seen = observe(module, weights, map(noted, feeds))
-    inputs = {name: _statistics(np.array(figures)) for name, figures in runs.items()}
+    runs = Runs(module, weights, path)
+    seen = _distributions(runs.tensors(), only)
+    inputs = {name: _statistics(feed[name] for feed in runs.feeds) for name in names}
     program.extend_note(module, program.CALIBRATION, guessed=path is None, inputs=inputs)
     return seen
 
 
-def _statistics(figures: Array) -> dict[str, float]:
-    """From each run's mean, variance and ends. `peak` is the largest magnitude in a typical run."""
+def _statistics(runs: Iterable[Array]) -> dict[str, float]:
+    """Of one input. `peak` is the largest magnitude in a typical run."""
+    values = (np.nan_to_num(np.asarray(compact(x), np.float32)).astype(np.float64) for x in runs)
+    figures = np.array([(x.mean(), x.var(), x.min(), x.max()) for x in values])
     return {
         "mean": float(figures[:, 0].mean()),
         "deviation": float(np.sqrt(figures[:, 1].mean() + figures[:, 0].var())),
@@ -90,11 +141,16 @@ def observe(
 ) -> dict[SSAValue, Distribution]:
     """`calibrate`, on given inputs, which are in the function's order."""
     evaluator = Evaluator(module, weights)
+    return _distributions(x for feed in feeds for x in evaluator.tensors(list(feed.values())))
+
+
+def _distributions(
+    tensors: Iterable[tuple[SSAValue, Array]], only: Collection[SSAValue] | None = None
+) -> dict[SSAValue, Distribution]:
     seen: dict[SSAValue, Distribution] = defaultdict(Distribution)
-    for feed in feeds:
-        for x, value in evaluator.tensors(list(feed.values())):
-            if format_of(x) in FLOATS:
-                seen[x].observe(value)
+    for x, value in tensors:
+        if format_of(x) in FLOATS and (only is None or x in only):
+            seen[x].observe(value, rows=any(isinstance(use.operation, ReturnOp) for use in x.uses))
     return dict(seen)
 
 
@@ -103,7 +159,7 @@ def recorded(module: ModuleOp, key: str) -> Any:
     return (program.note(module, program.CALIBRATION) or {}).get(key)
 
 
-def calibration_samples(count: int) -> Array:
-    if count > MOST_SAMPLES:
-        _LOG.info(f"calibrating on {MOST_SAMPLES} of the {count:,} samples, drawn with a seed")
-    return drawn(MOST_SAMPLES)(count)
+def calibration_samples(count: int, most: int = MOST_SAMPLES) -> Array:
+    if count > most:
+        _LOG.info(f"calibrating on {most} of the {count:,} samples, drawn with a seed")
+    return drawn(most)(count)

@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from accc.runtime.cuda.device import OLDEST_CAPABILITY, PresentGpu, best_arch, present_gpu
+from accc.runtime.formats import FLOAT8
 from accc.targets.cuda.gpu import Gpu
 from accc.targets.settings import Settings, count, one_of, setting
 
 AUTO = "auto"
+# The precisions that quantise products, and the formats of their operands.
+QUANTISED = {"int8": "int8", "fp8": FLOAT8}
 _HOPPER = PresentGpu(90, 132)
 
 
@@ -34,7 +37,7 @@ class CudaSettings(Settings):
     BACKEND = DEFAULTS = "cuda"
 
     arch: str = setting(parse_arch)
-    precision: str = setting(one_of("float32", "tf32", "float16", "bfloat16"))
+    precision: str = setting(one_of("float32", "tf32", "float16", "bfloat16", *QUANTISED))
     sparse: str = setting(sparse_choice)
     multiprocessors: int | str = setting(_multiprocessors)
     clock_mhz: int = setting(count(1))

@@ -14,6 +14,7 @@ import numpy as np
 
 from accc.backends.backend import PORTABLE_STAGE, Options, pipeline_for
 from accc.dialects.attributes import shape_of
+from accc.dialects.program import CALIBRATION, to_attribute
 from accc.dialects.text import new_context
 from accc.dialects.weights import attach_weights
 from accc.driver.compile import compile
@@ -22,6 +23,7 @@ from accc.driver.workers import Workers
 from accc.frontend.onnx.file import read_model
 from accc.frontend.onnx.importer import import_onnx
 from accc.passes.nn.calibration import calibration_samples, observe
+from accc.passes.nn.quantize.outliers import move_outliers
 from accc.passes.npu.formats import float_passes
 from accc.runtime.artifact import REPORT, Artifact
 from accc.runtime.data import Data, first
@@ -30,7 +32,7 @@ from accc.runtime.formats import Array
 from accc.targets import Target, load_target
 from accc.targets.loader import SETTINGS
 from accc.targets.npu.settings import NpuSettings
-from accc.targets.numerics import NodeFormats
+from accc.targets.numerics import NodeFormats, node_formats
 from accc.targets.offload.settings import OffloadSettings
 from accc.tools.diagnosis.design import Choice, Design, Proposal
 from accc.tools.diagnosis.emulation import Formats, Graph, Trial
@@ -110,21 +112,32 @@ def diagnose(
     step("import")
     program = _Program(artifact.manifest, Path(model))
     graph, layers = program.graph(by_node), artifact.json(REPORT)["layers"]
-    if any(not _describes(layer, graph) for layer in layers if by_node and "formats" in layer):
+    decided = artifact.manifest.get("calibration", {})
+    # A proposal names every node, and the outliers of a node with a format are not moved.
+    compiled = program.graph(by_node, decided) if "outliers" in decided else graph
+    if any(not _describes(layer, compiled) for layer in layers if by_node and "formats" in layer):
         raise Error(f"{folder} was not compiled from {model} by this accc; compile it again")
     scored, calibration = _split(artifact.manifest, data, calibrate, limit)
     step("calibrate")
-    seen = observe(graph.module, graph.weights, calibration.feeds(list(graph.inputs.values())))
-    design = (NpuDesign if by_node else OffloadDesign)(
-        graph, seen, layers, program.target.describe()
-    )
+
+    def design_of(each: Graph) -> Design:
+        seen = observe(each.module, each.weights, calibration.feeds(list(each.inputs.values())))
+        return (NpuDesign if by_node else OffloadDesign)(
+            each, seen, layers if each is compiled else [], program.target.describe()
+        )
+
+    design = design_of(graph)
     if not design.knobs():
         raise Error("the accelerator rounds no float tensor of this model: nothing to diagnose")
 
     step("rank the tensors")
     few = _Samples(graph, artifact.manifest, scored, _RANKING)
-    result = {"ranked_on": len(few.data), **rank(graph, design.current, few.feeds)}
-    result["together_error"] = few.figures(design.current, None, labelled=False)["relative_error"]
+    current, own = design.current, few
+    if compiled is not graph:
+        current = design_of(compiled).current
+        own = _Samples(compiled, artifact.manifest, scored, _RANKING)
+    result = {"ranked_on": len(own.data), **rank(compiled, current, own.feeds)}
+    result["together_error"] = own.figures(current, None, labelled=False)["relative_error"]
     step("measure how sensitive each tensor is")
     chain = candidates(design, few.feeds)
     many = _Samples(graph, artifact.manifest, scored, _SEARCH)
@@ -273,13 +286,17 @@ class _Program:
         whole = names == [output.name for output in read_model(model)[0].graph.output]
         self._outputs = None if whole else names
 
-    def graph(self, fused: bool) -> Graph:
+    def graph(self, fused: bool, calibration: Mapping[str, Any] | None = None) -> Graph:
+        """With the outliers moved as a `calibration` records."""
         module, weights = import_onnx(self._model, self._shapes, self._outputs)
         attach_weights(ctx := new_context(), weights)
         # Every target shares this stage, and a user's own may not be at hand.
         passes = pipeline_for(load_target(DEFAULT_TARGET), Options()).stages[PORTABLE_STAGE]
         for each in [*passes, *(float_passes(self.target.settings) if fused else ())]:
             each.apply(ctx, module)
+        if calibration:
+            module.attributes[CALIBRATION] = to_attribute(calibration)
+            move_outliers(module, weights, node_formats(self.target.describe()), None)
         return Graph(module, weights)
 
     def evaluate(

@@ -105,10 +105,15 @@ class NpuDesign(Design):
         for site, width in bits.items():
             op = site.result.owner
             assert isinstance(op, nn.AccumulatingOp)
+            operands = [
+                (by_tensor.get(x) or by_operand[site.result, i]).format
+                for i, x in enumerate(op.main_operands)
+            ]
+            integers = [format for format in operands if isinstance(format, Fixed | Scaled)]
+            if len(integers) < len(operands):  # such as a norm's, which are floats
+                continue
             step: Any = 1.0
-            for i, x in enumerate(op.main_operands):
-                format = (by_tensor.get(x) or by_operand[site.result, i]).format
-                assert isinstance(format, Fixed | Scaled)
+            for format in integers:
                 step = step * (2.0**-format.fraction if isinstance(format, Fixed) else format.scale)
             if isinstance(op, nn.ConvOp) and np.ndim(step):
                 step = step.swapaxes(0, 1)
@@ -202,4 +207,5 @@ class NpuDesign(Design):
         trial = Trial(self.graph, {**formats, **sums})
         for feed in feeds:
             trial.run(feed, watch=watch)
-        return {name: math.frexp(peak)[1] + 3 for name, peak in peaks.items()}
+        floats = {name for x in self._sums if x not in sums for name in self._names[x.result]}
+        return {x: math.frexp(peak)[1] + 3 for x, peak in peaks.items() if x not in floats}

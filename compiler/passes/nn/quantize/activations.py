@@ -1,6 +1,6 @@
 """Chooses the format and the scale of each tensor that a function computes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +8,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from accc.dialects import nn, program
-from accc.dialects.attributes import format_of
+from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.nn.evaluation import input_specs, tensor_ops
 from accc.dialects.nn.masks import MASK, feeds_softmax
 from accc.dialects.weights import Weights
+from accc.passes.nn.quantize.interiors import interiors
 from accc.runtime.formats import FLOATS, parse_number
 from accc.runtime.numbers import limits
 from accc.runtime.numbers.spec import Spec
@@ -23,7 +24,12 @@ from accc.targets.numerics import NodeFormats
 # still vanishes. Anywhere else, a tensor with a mask stays in float32.
 _MASKED_RANGE = 16.0
 _INFINITE = 1e38
-_FLOAT32 = Spec("float32", 32)
+_FLOAT32, _FLOAT16 = Spec("float32", 32), Spec("float16", 16)
+_WIDE_BITS = 16
+# float16 serves a tensor whose largest value lies in this range, clear of both its ends.
+_HALF_RANGE = 2.0**-4, 2.0**13
+# Normal values of up to 5 deviations get steps of 0.04 deviations.
+_COARSE = 0.06
 
 
 def moved_operands(op: nn.TensorOp) -> Sequence[SSAValue]:
@@ -59,25 +65,49 @@ def choose_formats(
     weights: Weights,
     formats: NodeFormats,
     seen: Callable[[], Mapping[SSAValue, Distribution]],
+    wide: Collection[SSAValue] = (),
 ) -> dict[SSAValue, Spec]:
     """Where tensors that share a format ask for different ones, they get the widest.
 
-    `seen` is called only if some scale is open.
+    Unless its node has a format, a tensor that is `wide`, or inside a norm or a softmax, gets 16
+    bits or more. `seen` is called only if some scale is open.
     """
     names, unsigned = names_of(module), never_negative(module, weights)
+    inside, results = interiors(module), {name: x for x in names for name in names[x]}
     chosen: dict[SSAValue, Spec] = {}
     for group in scale_groups(module):
-        asked = [text for x in group if (text := formats.given(names[x], "activations"))]
+        own = ([n for n in names[x] if x not in inside or results[n] is x] for x in group)
+        asked = [text for each in own if (text := formats.given(each, "activations"))]
         spec = max(map(Spec.parse, asked or [formats.default["activations"]]), key=_width)
-        if spec.is_open and _needs_floats(group, seen()):
+        if spec.is_open and needs_floats(group, seen()):
             spec = _FLOAT32
+        elif spec.is_open and not asked and not inside.isdisjoint(group):
+            spec = _interior_format(group, seen())
         elif spec.is_open:
+            widens = any(x in wide or _hides_rows(spec, seen()[x]) for x in group) and not asked
+            spec = replace(spec, bits=_WIDE_BITS) if widens else spec
+        if spec.is_open:
             spec = fitted(spec, group, seen(), unsigned.issuperset(group))
         chosen.update(dict.fromkeys(group, spec))
     return chosen
 
 
-def _needs_floats(group: Sequence[SSAValue], seen: Mapping[SSAValue, Distribution]) -> bool:
+def _interior_format(group: Sequence[SSAValue], seen: Mapping[SSAValue, Distribution]) -> Spec:
+    """Scores need an even step, and the rest a float. Statistics are too few to matter."""
+    if any(map(feeds_softmax, group)):
+        return Spec("int", _WIDE_BITS)
+    largest = max(seen[x].largest for x in group)
+    statistic = all(1 in shape_of(x)[-1:] for x in group)
+    return _FLOAT32 if statistic or not _HALF_RANGE[0] <= largest <= _HALF_RANGE[1] else _FLOAT16
+
+
+def _hides_rows(spec: Spec, output: Distribution) -> bool:
+    """Whether a step is coarse beside what tells an output's entries apart, as with logits."""
+    step = output.largest / limits(spec.bits)[1]
+    return spec.bits == 8 and bool(output.spreads) and step > _COARSE * np.median(output.spreads)
+
+
+def needs_floats(group: Sequence[SSAValue], seen: Mapping[SSAValue, Distribution]) -> bool:
     """A pool's infinite border does not count, unless it gets out of the group."""
 
     def leaves(x: SSAValue) -> bool:
@@ -107,14 +137,15 @@ def fitted(
     if spec.family == "int" and unsigned:
         spec = replace(spec, family="uint")
     sources = [x for x in group if not (isinstance(x.owner, nn.TensorOp) and _only_moves(x.owner))]
-    if spec.family != "fixed" and spec.bits >= 8 and sources and all(map(_holds_bytes, sources)):
+    if "int" in spec.family and spec.bits >= 8 and sources and all(map(_holds_bytes, sources)):
         return replace(spec, parameter=1.0)
     everything = sum((seen[x] for x in sources or group), Distribution())
     values = without_mask(everything, group)
     least = 0.0 if values is everything else _MASKED_RANGE
     # Clipping the outputs would tie the very classes that score highest.
     returned = any(use.operation.name == "func.return" for x in group for use in x.uses)
-    largest = values.largest if returned else values.clip(limits(spec.bits, spec.signed)[1])
+    whole = returned or spec.is_float  # a float's steps do not shrink with its range
+    largest = values.largest if whole else values.clip(limits(spec.bits, spec.signed)[1])
     return spec.covering(max(min(largest * values.headroom, 3e38), least))
 
 

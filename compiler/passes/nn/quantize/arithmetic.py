@@ -53,15 +53,20 @@ def integer_body(body: Body, ports: Sequence[Port], result: Spec | None) -> Body
         return None
 
 
-def float_body(body: Body, ports: Sequence[Port], result: Spec | None) -> Body:
-    """`body` between conversions. Without a `result` format, its own stays."""
+def float_body(
+    body: Body, ports: Sequence[Port], result: Spec | None, clears_nan: bool = True
+) -> Body:
+    """`body` between conversions. Without a `result` format, its own stays.
+
+    What NaN casts to depends on the processor, unless the body `clears_nan` first.
+    """
     builder = BodyBuilder([port.holder for port in ports])
     arguments = []
     for i, (port, format) in enumerate(zip(ports, body.arguments, strict=True)):
         x = _argument(builder, i, port)
         arguments.append((x if port.step == 1 else x.to("float32") * port.step).to(format).number)
     y = Scalar(builder, builder.inline(body, arguments))
-    return builder.finish((y if result is None else _encoded(y, result)).number)
+    return builder.finish((y if result is None else _encoded(y, result, clears_nan)).number)
 
 
 def _argument(builder: BodyBuilder, number: int, port: Port) -> Scalar:
@@ -69,11 +74,12 @@ def _argument(builder: BodyBuilder, number: int, port: Port) -> Scalar:
     return x if port.bits is None else _wrapped(x.to("int64"), *limits(port.bits))
 
 
-def _encoded(y: Scalar, spec: Spec) -> Scalar:
+def _encoded(y: Scalar, spec: Spec, clears_nan: bool) -> Scalar:
+    y = y if spec.step == 1 else y.to("float32") * (1 / spec.step)
     if spec.is_float:
         return y.to(spec.holder)
-    y = y.to("float32") if spec.step == 1 else y.to("float32") * (1 / spec.step)
-    y = select(y.equals(y), y, 0)  # what NaN casts to depends on the processor
+    y = y.to("float32")
+    y = select(y.equals(y), y, 0) if clears_nan else y
     if spec.rounding in ("half_even", "floor") and spec.overflow in ("saturate", "symmetric"):
         whole = call("floor" if spec.rounding == "floor" else "round", y)
         return clamp(whole, *limits(spec.bits, spec.signed, spec.overflow)).to(spec.holder)

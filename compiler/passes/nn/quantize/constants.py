@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from accc.dialects import nn
-from accc.runtime.formats import Array, numpy_type
+from accc.runtime.formats import Array, converted
 from accc.runtime.numbers import NumberFormat, Scaled, limits
 from accc.runtime.numbers.spec import Spec
 from accc.targets.distribution import Distribution
@@ -13,11 +13,12 @@ from accc.targets.distribution import Distribution
 # Channels get scales of their own where the typical one gains this factor of precision.
 _WORTHWHILE_GAIN = 2.0
 _MULTIPLIER_STEPS = 255
+_LEAST_SHARE = np.float32(2.0**-24)
 
 
 @dataclass(frozen=True, eq=False)
 class WeightFormat:
-    """A channel's scale is that of `spec` times its byte in `multipliers`, if there are any."""
+    """A channel's scale is that of `spec` times its number in `multipliers`, if there are any."""
 
     spec: Spec
     multipliers: Array | None = None
@@ -32,8 +33,9 @@ class WeightFormat:
     def encode(self, w: Array) -> Array:
         if not self.spec.is_float:
             return self.format().encode(w)
+        scale = np.float32(self.spec.step) * (1 if self.multipliers is None else self.multipliers)
         with np.errstate(over="ignore"):
-            return w.astype(numpy_type(self.spec.holder))
+            return converted(w if self.spec.parameter is None else w / scale, self.spec.holder)
 
 
 def channel_axis(op: nn.TensorOp, operand: int) -> int | None:
@@ -60,6 +62,14 @@ def weight_format(spec: Spec, w: Array, axis: int | None = None) -> WeightFormat
     if spec.is_integer and spec.bits < 8:  # with few codes, the rare large weights must give way
         largest = Distribution.of(sizes).clip(limits(spec.bits, spec.signed)[1])
     return WeightFormat(spec.covering(largest), multipliers)
+
+
+def by_channel(spec: Spec, w: Array, axis: int) -> WeightFormat:
+    """`spec` with a float multiplier for each channel along `axis`."""
+    sizes = np.abs(np.nan_to_num(np.asarray(w, np.float32), posinf=0, neginf=0))
+    peaks = sizes.max(tuple(i for i in range(w.ndim) if i != axis % w.ndim), keepdims=True)
+    largest = peaks.max() or np.float32(1)
+    return WeightFormat(spec.covering(float(largest)), np.maximum(peaks / largest, _LEAST_SHARE))
 
 
 def is_vector(w: Array) -> bool:

@@ -1,7 +1,7 @@
 """nn-quantize"""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -24,6 +24,7 @@ from accc.passes.nn.calibration import calibrate, recorded
 from accc.passes.nn.quantize.activations import choose_formats, moved_operands, names_of
 from accc.passes.nn.quantize.arithmetic import Port, float_body, integer_body
 from accc.passes.nn.quantize.constants import WeightFormat, channel_axis, is_vector, weight_format
+from accc.passes.nn.quantize.outliers import move_outliers
 from accc.passes.nn.quantize.packing import PACKED_BITS, pack_weights
 from accc.runtime.errors import suggestion
 from accc.runtime.formats import FLOATS, Array, parse_number
@@ -41,7 +42,8 @@ _FLOAT32 = Spec("float32", 32)
 class QuantizePass(ModulePass):
     """Store float tensors as integers with scales, and compute on those integers.
 
-    Scales come from the data file `calibrate`, or else from seeded inputs. `formats` has entries
+    The insides of norms and softmaxes stay wide, and outliers move into the weights. Scales come
+    from the data file `calibrate`, or else from seeded inputs. `formats` has entries
     `NODE.ROLE=FORMAT`. The function keeps its signature: conversions stand at its boundary,
     and around the host's ops. With the scratchpad's `capacity`, weights of up to four bits are
     packed.
@@ -66,16 +68,12 @@ class QuantizePass(ModulePass):
                 f"the formats name {name!r}, which is no input or node that the program computes; "
                 + suggestion(name, known)
             )
-        floats = [x for x in names_of(op) if format_of(x) in FLOATS]
-        if (texts := recorded(op, "formats")) is None:
-            seen = cache(lambda: calibrate(op, weights, self.calibrate))
-            chosen = choose_formats(op, weights, formats, seen)
-            program.extend_note(op, program.CALIBRATION, formats=[str(chosen[x]) for x in floats])
-        elif len(texts) == len(floats):
-            chosen = dict(zip(floats, map(Spec.parse, texts), strict=True))
-        else:
-            raise PassFailedException(f"there are {len(texts)} formats for {len(floats)} tensors")
-        rewriter = _Rewriter(op, weights, formats, chosen)
+        moved = move_outliers(op, weights, formats, self.calibrate)
+        seen = cache(lambda: calibrate(op, weights, self.calibrate))
+        chosen = recorded_formats(
+            op, lambda: choose_formats(op, weights, formats, seen, moved.wide)
+        )
+        rewriter = CodeRewriter(op, weights, formats, chosen, moved.smoothed)
         rewriter.run()
         if wrapping := rewriter.wrapping:
             _LOG.warning(
@@ -95,11 +93,28 @@ class QuantizePass(ModulePass):
         program.erase_unused(program.main_block(op))
 
 
-class _Rewriter:
+def recorded_formats(
+    module: ModuleOp, choose: Callable[[], Mapping[SSAValue, Spec]]
+) -> Mapping[SSAValue, Spec]:
+    """The formats that the module records, or else the chosen ones, which it then records."""
+    floats = [x for x in names_of(module) if format_of(x) in FLOATS]
+    if (texts := recorded(module, "formats")) is None:
+        chosen = choose()
+        texts = [str(chosen.get(x, "")) for x in floats]
+        program.extend_note(module, program.CALIBRATION, formats=texts)
+        return chosen
+    if len(texts) != len(floats):
+        raise PassFailedException(f"there are {len(texts)} formats for {len(floats)} tensors")
+    return {x: Spec.parse(text) for x, text in zip(floats, texts, strict=True) if text}
+
+
+class CodeRewriter:
     """Builds the new ops before the old ones, which stay for `erase_unused`.
 
     An old tensor may have two new ones: its codes, and its own values where the host has those.
     """
+
+    _CLEARS_NAN = True
 
     def __init__(
         self,
@@ -107,7 +122,9 @@ class _Rewriter:
         weights: Weights,
         formats: NodeFormats,
         chosen: Mapping[SSAValue, Spec],
+        smoothed: Collection[SSAValue],
     ) -> None:
+        self._smoothed = smoothed
         self._module, self._weights, self._formats, self._chosen = module, weights, formats, chosen
         self._numbers = {x: i for i, x in enumerate(names_of(module))}
         self._plain: dict[SSAValue, SSAValue] = {x: x for x in program.main_block(module).args}
@@ -121,8 +138,7 @@ class _Rewriter:
         for op in tensor_ops(self._module):
             self._at = op
             free = isinstance(op, nn.ReshapeOp) and op.input not in self._codes
-            touched = any(format_of(x) in FLOATS for x in (*op.operands, op.result))
-            if program.HOST in op.attributes or free or not touched:
+            if free or self._keeps_floats(op):
                 operands = [self._decoded(x) for x in op.operands]
                 new = op.rebuilt(operands, format_of(op.result), op.scalar_body)
                 self._plain[op.result] = self._insert(new)
@@ -137,13 +153,24 @@ class _Rewriter:
         self._at = last
         last.operands = [self._decoded(x) for x in last.operands]
 
+    def _keeps_floats(self, op: nn.TensorOp) -> bool:
+        touched = any(format_of(x) in FLOATS for x in (*op.operands, op.result))
+        return program.HOST in op.attributes or not touched
+
+    def _sums_codes(self, op: nn.AccumulatingOp) -> bool:
+        return format_of(op.operands[0]) in FLOATS  # or else the model has its own integers here
+
+    def _weight_format(self, spec: Spec, w: Array, axis: int | None) -> WeightFormat:
+        return weight_format(spec, w, axis)
+
     def _insert(self, op: nn.TensorOp | nn.WeightOp) -> SSAValue:
         Rewriter.insert_op(op, InsertPoint.before(self._at))
         return op.result
 
     def _note(self, op: Operation, old: SSAValue, notes: Mapping[str, str]) -> None:
         output = {"output": str(self._chosen[old])} if old in self._chosen else {}
-        described = {**notes, **output, "tensor": self._numbers[old]}
+        described: dict[str, object] = {**notes, **output, "tensor": self._numbers[old]}
+        described |= {"smoothed": True} if old in self._smoothed else {}
         op.attributes[program.FORMATS] = program.to_attribute(described)
 
     def _convert(self, x: SSAValue, body: Body, spec: Spec) -> nn.ElementwiseOp:
@@ -165,7 +192,7 @@ class _Rewriter:
             spec, format = self._chosen[x], format_of(x)
             self._codes[x] = self._plain[x]
             if spec.holder != format:
-                body = float_body(Body((format,)), [Port(format)], spec)
+                body = float_body(Body((format,)), [Port(format)], spec, self._CLEARS_NAN)
                 op = self._convert(self._plain[x], body, spec)
                 self._note(op, x, {})
                 self._codes[x] = op.result
@@ -176,7 +203,7 @@ class _Rewriter:
     ) -> tuple[SSAValue, WeightFormat]:
         if (x, spec, axis) not in self._constants:
             w = self._array(x)
-            format = weight_format(spec, w, axis)
+            format = self._weight_format(spec, w, axis)
             stored = self._insert(self._weights.add(format.encode(w)))
             self._constants[x, spec, axis] = stored, format
         return self._constants[x, spec, axis]
@@ -210,7 +237,7 @@ class _Rewriter:
             return op.rebuilt(epilogue_operands, body.result, body), {}
         if not isinstance(op, nn.AccumulatingOp):
             raise PassFailedException(f"in {program.describe(op)}: {op.name} has no integer form")
-        if format_of(op.operands[0]) not in FLOATS:  # the model has its own integers here
+        if not self._sums_codes(op):
             lead = [Port(format_of(op.accumulator))]
             epilogue_operands, body = self._body(op, op.full_epilogue, lead, op.epilogue_operands)
             main = [self._decoded(x) for x in op.main_operands]
@@ -237,7 +264,7 @@ class _Rewriter:
             rank, axis = len(shape_of(op.result)), 1 if isinstance(op, nn.ConvOp) else -1
             shape = [-1 if i == axis % rank else 1 for i in range(rank)]
             main.append(self._insert(self._weights.add(multipliers.reshape(shape))))
-            lead, body = [total, Port("uint8", bound=255)], _scaled_first(body)
+            lead, body = [total, Port(multipliers.dtype.name, bound=255)], _scaled_first(body)
         epilogue_operands, body = self._body(op, body, lead, op.epilogue_operands)
         accumulator = element_type(total.holder)
         new = op.rebuilt([*main, *epilogue_operands], body.result, body, accumulator=accumulator)

@@ -1,0 +1,278 @@
+"""Moves the outliers of the products' inputs into their weights, or spares those inputs.
+
+The float function keeps its meaning. What changes is the tensor that will be rounded.
+"""
+
+import base64
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint
+from xdsl.utils.exceptions import PassFailedException
+
+from accc.dialects import nn, program
+from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.nn.builder import MAX_OPERANDS, NnBuilder, Value
+from accc.dialects.nn.evaluation import tensor_ops
+from accc.dialects.nn.expression import Scalar, call
+from accc.dialects.weights import Weights
+from accc.passes.nn.calibration import Runs, recorded
+from accc.passes.nn.quantize.activations import moved_operands, names_of, scale_groups
+from accc.passes.nn.quantize.affine import refold
+from accc.passes.nn.quantize.interiors import interiors
+from accc.passes.nn.quantize.products import Factor, by_group, is_weighted, scaled_inputs
+from accc.passes.nn.quantize.smoothing import Channels, Smoothing, Trial, trials
+from accc.runtime.formats import Array, converted
+from accc.runtime.numbers.spec import Spec
+from accc.runtime.scalar import Body, BodyBuilder
+from accc.targets.numerics import NodeFormats
+
+# Of the samples that the scales come from.
+_SHARE = 0.4
+# Smoothing adds constants, so it must shrink the error to this share, from at least this much.
+_WORTHWHILE, _NEGLIGIBLE = 0.8, 0.01
+# Beyond these relative errors, at eight bits: other consumers keep the tensor as it was, and the
+# products get a copy; and not even the products get it narrow.
+_COPIED, _SPARED = 0.04, 0.12
+# A scale, a shift and the multipliers of the weights' channels may join an epilogue's operands.
+_ROOM = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is done about a `Factor`. With `copied`, only its products see the change."""
+
+    smoothing: Smoothing | None = None
+    copied: bool = False
+    spared: bool = False
+
+    def to_note(self) -> dict[str, Any]:
+        note: dict[str, Any] = {"copied": self.copied, "spared": self.spared}
+        if each := self.smoothing:
+            numbers = np.stack([each.scales, each.shifts]).astype("<f4").tobytes()
+            note |= {"unsigned": each.unsigned, "channels": base64.b64encode(numbers).decode()}
+        return note
+
+    @staticmethod
+    def from_note(note: Mapping[str, Any]) -> "Plan":
+        smoothing = None
+        if "channels" in note:
+            scales, shifts = np.frombuffer(base64.b64decode(note["channels"]), "<f4").reshape(2, -1)
+            smoothing = Smoothing(scales, shifts, note["unsigned"])
+        return Plan(smoothing, note["copied"], note["spared"])
+
+
+@dataclass
+class Moved:
+    """The tensors that must stay `wide`, and those that are `smoothed`."""
+
+    wide: set[SSAValue] = field(default_factory=set)
+    smoothed: set[SSAValue] = field(default_factory=set)
+
+
+def move_outliers(
+    module: ModuleOp, weights: Weights, formats: NodeFormats, data: str | os.PathLike[str] | None
+) -> Moved:
+    """Decides from `data`, or repeats what the module records. With neither, it does nothing."""
+    products = [op for op in tensor_ops(module) if is_weighted(op)]
+    factors = list(dict.fromkeys(map(Factor.of, products)))
+    if (notes := recorded(module, "outliers")) is not None:
+        plans = list(map(Plan.from_note, notes))
+        if len(plans) != len(factors):
+            raise PassFailedException(
+                f"{len(plans)} activations were calibrated, not {len(factors)}"
+            )
+    elif data is None or recorded(module, "formats") is not None:
+        return Moved()
+    else:
+        plans = _Planner(module, weights, formats).plans(factors, data)
+        if any(plan != Plan() for plan in plans):
+            program.extend_note(module, program.CALIBRATION, outliers=[x.to_note() for x in plans])
+    mover = _Mover(weights)
+    for factor, plan in zip(factors, plans, strict=True):
+        mover.apply(factor, plan)
+    program.erase_unused(program.main_block(module))
+    return Moved(*({*map(mover.current, each)} for each in (mover.wide, mover.smoothed)))
+
+
+def _takes_constants(op: object) -> bool:
+    if not isinstance(op, nn.ElementwiseOp | nn.AccumulatingOp) or program.HOST in op.attributes:
+        return False
+    room = len(op.operands) + _ROOM <= MAX_OPERANDS
+    return room and not moved_operands(op)
+
+
+def _computes_with(op: Operation, position: int) -> bool:
+    """Whether an operand goes straight into a scalar body."""
+    main = op.MAIN_OPERANDS if isinstance(op, nn.AccumulatingOp) else 0
+    return _takes_constants(op) and position >= main
+
+
+class _Planner:
+    def __init__(self, module: ModuleOp, weights: Weights, formats: NodeFormats) -> None:
+        self._module, self._weights, self._formats = module, weights, formats
+        self._groups = {x: group for group in scale_groups(module) for x in group}
+        self._names, self._interiors = names_of(module), interiors(module)
+        self._specs = tuple(Spec.parse(formats.default[x]) for x in ("activations", "weights"))
+
+    def plans(self, factors: Sequence[Factor], data: str | os.PathLike[str]) -> list[Plan]:
+        free = [factor for factor in factors if self._is_free(factor)]
+        if not free:
+            return [Plan()] * len(factors)
+        runs = Runs(self._module, self._weights, data, _SHARE)
+        seen = {factor: Channels(len(runs.feeds)) for factor in free}
+        for x, value in runs.tensors():
+            for factor in {Factor(x, 1), Factor(x, -1)} & seen.keys():
+                seen[factor].observe(value, factor.axis)
+        with np.errstate(all="ignore"):
+            return [self._plan(x, seen[x]) if x in seen else Plan() for x in factors]
+
+    def _is_free(self, factor: Factor) -> bool:
+        """Formats that are given, for a node or with a scale, mean the tensor as it is."""
+        own, group = self._specs[0], self._groups[factor.source]
+        named = [name for x in group for name in self._names[x]]
+        fixed = self._formats.given(named, "activations") or self._formats.given(
+            program.node_names(*factor.products), "weights"
+        )
+        return own.is_open and own.bits <= 8 and self._specs[1].is_open and not fixed
+
+    def _plan(self, factor: Factor, seen: Channels) -> Plan:
+        if not (np.isfinite(seen.low).all() and np.isfinite(seen.high).all()):
+            return Plan()
+        products, group = factor.products, self._groups[factor.source]
+        arrays = [by_group(op, _array(self._weights, op.operands[1])) for op in products]
+        shifts = factor.axis == -1 and all(
+            map(_takes_constants, products)
+        )  # padding is not shifted
+        found = trials(seen, arrays, (self._specs[0], self._specs[1]), shifts)
+        # Everything else that reads these codes, across data movement too.
+        others = [
+            (use.operation, use.index)
+            for use in (use for x in group for use in x.uses)
+            if not (use.index == 0 and is_weighted(use.operation))
+            and not (isinstance(use.operation, nn.TensorOp) and moved_operands(use.operation))
+        ]
+        needs_floats = any(x in self._interiors for x in group) or any(
+            not isinstance(op, nn.ElementwiseOp | nn.AccumulatingOp) for op, _ in others
+        )
+        in_place = _takes_constants(factor.source.owner) and all(
+            _computes_with(*use) for use in factor.other_uses
+        )
+        coarser = 2.0 ** (8 - min(spec.bits for spec in self._specs))
+        if not needs_floats:
+            best = _best(found if in_place else found[:1], shared=bool(others))
+            harmless = not others or best.in_itself <= _COPIED * 2.0 ** (8 - self._specs[0].bits)
+            if harmless and best.in_products <= _SPARED * coarser:
+                return Plan(None if best is found[0] else best.smoothing)
+        best = _best(found, shared=False)
+        if best.in_products > _SPARED * coarser:
+            return Plan(spared=True)
+        return Plan(None if best is found[0] else best.smoothing, copied=True)
+
+
+def _best(found: Sequence[Trial], shared: bool) -> Trial:
+    def error(trial: Trial) -> float:
+        return float(np.hypot(trial.in_products, trial.in_itself * shared))
+
+    best, plain = min(found, key=error), found[0]
+    return (
+        best if error(best) < _WORTHWHILE * error(plain) and error(plain) > _NEGLIGIBLE else plain
+    )
+
+
+def _array(weights: Weights, x: SSAValue) -> Array:
+    assert isinstance(x.owner, nn.WeightOp)
+    return weights.of(x.owner)
+
+
+class _Mover:
+    """Ops are replaced as it goes, so it keeps track of what became of their results."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._successors: dict[SSAValue, SSAValue] = {}
+        self.wide: list[SSAValue] = []
+        self.smoothed: list[SSAValue] = []
+
+    def current(self, x: SSAValue) -> SSAValue:
+        while x in self._successors:
+            x = self._successors[x]
+        return x
+
+    def apply(self, old: Factor, plan: Plan) -> None:
+        factor, smoothing = Factor(self.current(old.source), old.axis), plan.smoothing
+        if smoothing and len(smoothing.scales) != shape_of(factor.source)[factor.axis]:
+            raise PassFailedException("the calibrated channels are not those of this model")
+        self.wide += [factor.source] * (plan.copied or plan.spared)
+        if plan.copied:
+            factor = self._copy(factor)
+        if smoothing is None:
+            return
+        self.smoothed += factor.views
+        scales, shifts = smoothing.scales, smoothing.shifts
+        for op in factor.products:
+            w = _array(self._weights, op.operands[1])
+            b = NnBuilder(InsertPoint.before(op), self._weights)
+            op.operands[1] = b.materialise(converted(scaled_inputs(op, w, scales), w.dtype.name))
+            if shifts.any():
+                bias = shifts @ by_group(op, w)[0, :, :, 0].astype(np.float32, copy=False)
+                self._adapt(op, [0], np.ones(1), factor.along(bias, op.result))
+        for user in dict.fromkeys(op for op, _ in factor.other_uses):
+            assert isinstance(user, nn.ElementwiseOp | nn.AccumulatingOp)
+            first = user.MAIN_OPERANDS - 1 if isinstance(user, nn.AccumulatingOp) else 0
+            places = [i - first for op, i in factor.other_uses if op is user]
+            self._adapt(user, places, *(factor.along(x, user.result) for x in (scales, shifts)))
+        producer = factor.source.owner
+        assert isinstance(producer, nn.ElementwiseOp | nn.AccumulatingOp)
+        vectors = (factor.along(x, factor.source) for x in (1 / scales, -shifts / scales))
+        self._adapt(producer, [], *vectors, unsigned=smoothing.unsigned and bool(shifts.any()))
+
+    def _copy(self, factor: Factor) -> Factor:
+        products, x = factor.products, factor.source
+        owner = x.owner
+        point = (
+            InsertPoint.at_start(owner) if isinstance(owner, Block) else InsertPoint.after(owner)
+        )
+        b = NnBuilder(point, self._weights)
+        copy = b.materialise(b.elementwise(Body((format_of(x),)), [x]))
+        for op in products:
+            op.operands[0] = b.materialise(b.reshape(copy, shape_of(op.operands[0])))
+        return Factor(copy, factor.axis)
+
+    def _adapt(
+        self,
+        op: nn.ElementwiseOp | nn.AccumulatingOp,
+        places: Sequence[int],
+        scales: Array,
+        shifts: Array,
+        unsigned: bool = False,
+    ) -> None:
+        """Scale and shift the arguments of the body at `places`, or without any, its result."""
+        body, own = (
+            (op.full_body, op.inputs)
+            if isinstance(op, nn.ElementwiseOp)
+            else (op.full_epilogue, op.epilogue_operands)
+        )
+        steps = {"mul": scales, "add": shifts}
+        vectors = {name: x.astype(np.float32) for name, x in steps.items() if np.ptp(x)}
+        builder, count = (
+            BodyBuilder([*body.arguments, *["float32"] * len(vectors)]),
+            len(body.arguments),
+        )
+
+        def adapted(number: int) -> int:
+            x = Scalar(builder, number).to("float32")
+            arguments = {name: Scalar(builder, i) for i, name in enumerate(vectors, count)}
+            for name, constant in steps.items():
+                x = call(name, x, arguments.get(name, float(constant.flat[0])))
+            return (call("max", x, 0) if unsigned else x).to(builder.formats[number]).number
+
+        result = builder.inline(body, [adapted(i) if i in places else i for i in range(count)])
+        operands: list[Value] = [*own, *vectors.values()]
+        old, body = op.result, builder.finish(result if places else adapted(result))
+        self._successors[old] = refold(op, self._weights, body, operands, exact=True).result

@@ -1,0 +1,112 @@
+"""What `--calibrate` does by itself: wide interiors, moved outliers, and 8-bit products on CUDA."""
+
+import json
+
+import numpy as np
+import pytest
+from models import SMALL
+from networks import Graph
+from support import command, expected_of, normal
+
+import accc
+from accc.dialects.interpreter import interpret
+from accc.driver.compile import Observer, compile_observed
+from accc.runtime.deviation import relative_error
+
+WIDTH, ROWS = 64, 24
+CUDA = [("cuda", {"precision": "int8"}), ("cuda", {"precision": "fp8"})]
+NPU = ("npu", {"format": "int8", "effort": 0})
+
+
+def block():
+    """A transformer's feed-forward half, whose norm has one channel 60 times the others."""
+    g, gains = Graph(), np.ones(WIDTH, np.float32)
+    gains[5] = 60
+    x = g.input("x", ["batch", ROWS, WIDTH])
+    x = g.op("LayerNormalization", x, g.constant(gains), g.constant(gains - 1))
+    first = g.constant(normal(WIDTH, 2 * WIDTH) / gains[:, None] / 8)
+    y = g.op("Gelu", g.op("Add", g.op("MatMul", x, first), g.parameter([2 * WIDTH])))
+    y = g.op("Add", g.linear(y, "second", 2 * WIDTH, WIDTH), x)
+    y = g.op("Mul", y, g.constant(1 / gains))
+    return g.model(g.layer_norm(y, "norm", WIDTH), opset=20)
+
+
+def quantised(model, folder, target, settings, data):
+    """The text of the fused IR, and its error on the first sample, which calibration lacks."""
+    np.savez(folder / "data.npz", x=data[1:])
+    last, feed = [], {"x": data[:1]}
+    observer = Observer(after=lambda _, *program: last.append(program))
+    options = {"emit": "fused", "calibrate": folder / "data.npz"}
+    compile_observed(observer, model, folder / "ir", target, settings, **options)
+    (actual,), (expected,) = interpret(*last[-1], [data[:1]]), expected_of(model, feed)
+    return (folder / "ir" / "fused.mlir").read_text(), relative_error(actual, expected)
+
+
+@pytest.mark.parametrize(("target", "settings"), [*CUDA, NPU])
+def test_outliers_move_into_the_weights(target, settings, tmp_path):
+    text, error = quantised(block(), tmp_path, target, settings, normal(9, ROWS, WIDTH))
+    fp8 = "fp8" in settings.values()
+    assert error < (0.05 if fp8 else 0.035)
+    assert text.count('weights = "float8_e4m3fn' if fp8 else 'weights = "int8') == 2
+
+
+@pytest.mark.parametrize(("target", "settings"), [CUDA[0], NPU])
+def test_an_input_whose_outliers_cannot_move_is_spared(target, settings, tmp_path):
+    g, data = Graph(), normal(9, ROWS, WIDTH)
+    data[1:, 0] *= 1000
+    model = g.model(g.linear(g.input("x", ["batch", ROWS, WIDTH]), "only", WIDTH, WIDTH))
+    assert quantised(model, tmp_path, target, settings, data)[1] < 0.05
+
+
+def test_a_norm_survives_an_outlying_input(tmp_path):
+    g, data = Graph(), normal(9, ROWS, WIDTH)
+    data[:, 3, 7] = 500
+    model = g.model(g.layer_norm(g.input("x", ["batch", ROWS, WIDTH]), "norm", WIDTH))
+    assert quantised(model, tmp_path, *NPU, data)[1] < 0.03
+
+
+def test_logits_with_an_offset_get_16_bits(tmp_path):
+    g = Graph()
+    y = g.linear(g.input("x", ["batch", ROWS, WIDTH]), "head", WIDTH, WIDTH)
+    model = g.model(g.op("Add", y, g.number(-100)))
+    text, _ = quantised(model, tmp_path, *NPU, normal(9, ROWS, WIDTH))
+    assert f"tensor<1x{ROWS}x{WIDTH}xi16>" in text
+
+
+@pytest.mark.slow
+def test_check_and_diagnose_repeat_the_moves(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(block().SerializeToString())
+    np.savez(data := tmp_path / "data.npz", x=normal(8, ROWS, WIDTH))
+    accc.compile(tmp_path / "model.onnx", tmp_path / "out", *NPU, calibrate=data)
+    options = tmp_path / "out", "--model", tmp_path / "model.onnx"
+    checked = command("check", *options, "--layers")
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+    assert "only the loss" not in checked.stdout + checked.stderr
+    diagnosed = command("eval", *options, "--data", data, "--diagnose", "--json")
+    assert diagnosed.returncode == 0, diagnosed.stdout + diagnosed.stderr
+    assert 0 < json.loads(diagnosed.stdout)["diagnosis"]["together_error"] < 0.04
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_producer_quantises_its_own_result(precision, tmp_path):
+    model, settings = SMALL["inverted_residual"](), {"precision": precision, "arch": "sm_90a"}
+    text, error = quantised(model, tmp_path, "cuda", settings, normal(17, 8, 9, 9))
+    assert error < (0.1 if precision == "fp8" else 0.04)
+    assert text.count("nn.elementwise") == 1  # the input's
+
+
+def test_cuda_refuses_what_it_cannot_quantise(tmp_path):
+    with pytest.raises(accc.Error, match="give --calibrate"):
+        accc.compile(block(), tmp_path / "out", *CUDA[0])
+    with pytest.raises(accc.Error, match="sm_80 has no fp8"):
+        accc.compile(block(), tmp_path / "out", "cuda", {"precision": "fp8", "arch": "sm_80"})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("target", "settings"), CUDA)
+def test_on_a_gpu(target, settings, tmp_path):
+    np.savez(tmp_path / "data.npz", x=normal(8, ROWS, WIDTH))
+    accc.compile(block(), tmp_path / "out", target, settings, calibrate=tmp_path / "data.npz")
+    feed = {"x": normal(1, ROWS, WIDTH, seed=1)}
+    (actual,) = accc.runtime.load(tmp_path / "out").run(None, feed)
+    assert relative_error(actual, expected_of(block(), feed)[0]) < 0.05
