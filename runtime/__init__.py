@@ -3,5 +3,6 @@
 from accc.runtime.errors import Error
 from accc.runtime.loader import load
 from accc.runtime.session import Session
+from accc.runtime.state import StatefulSession
 
-__all__ = ["Error", "Session", "load"]
+__all__ = ["Error", "Session", "StatefulSession", "load"]

@@ -15,11 +15,17 @@ from safetensors.numpy import save_file
 from accc.runtime.errors import Error
 from accc.runtime.formats import FLOAT8, Array, numpy_type, width
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Keys of a manifest: the folders of its programs; for one of those, its weights' names in the
+# folder above; and the state. A folder with none of them has version 1.
+PROGRAMS, SHARED, STATE = "programs", "shared_weights", "state"
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 PLAN = "plan.json"
 REPORT = "report.json"
+# The input of a decoder's program that says how many tokens its cache holds.
+CACHE_LENGTH = "accc.cache_length"
+_SIGNED = ("independent_inputs", "guessed", PROGRAMS, SHARED, STATE)
 _F8 = "F8_E4M3"  # safetensors' name for float8_e4m3fn
 
 # Text that users may change by hand. Every other file must keep its recorded digest.
@@ -57,8 +63,12 @@ def digest(path: Path) -> str:
 def signature_digest(manifest: Mapping[str, Any]) -> str:
     """Of the manifest's inputs and outputs, which must go on agreeing with the program."""
     parts = [manifest.get(key) for key in ("inputs", "outputs", "batched_inputs", "empty")]
-    parts += [manifest[key] for key in ("independent_inputs", "guessed") if key in manifest]
+    parts += [manifest[key] for key in _SIGNED if key in manifest]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def version_of(manifest: Mapping[str, Any]) -> int:
+    return 1 if manifest.keys().isdisjoint((PROGRAMS, SHARED, STATE)) else FORMAT_VERSION
 
 
 def damaged(folder: Path, cause: object) -> Error:
@@ -82,7 +92,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
                 f"{folder} has format version {version}, and this accc reads up to "
                 f"{FORMAT_VERSION}; upgrade accc, or compile the model again"
             )
-        for name, _ in manifest["files"].items():
+        for name in (*manifest["files"].keys(), *manifest.get(PROGRAMS, ())):
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise ValueError(f"{name!r} lies outside it")
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -91,10 +101,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 class Artifact:
-    """A compiled folder, opened for running."""
+    """A compiled folder, opened for running.
+
+    The sessions of the programs of one folder keep in `shared` what they have in common.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.shared: dict[str, Any] = {}
         self.manifest = read_manifest(folder)
         if self.manifest.get("signature") != signature_digest(self.manifest):
             raise damaged(folder, f"the inputs or outputs in {MANIFEST} have changed")
@@ -111,8 +125,25 @@ class Artifact:
     def json(self, name: str) -> Any:
         return json.loads(self.path(name).read_bytes())
 
+    def programs(self) -> list["Artifact"]:
+        """Those of a folder with several, or else the folder itself."""
+        found = [Artifact(self.folder / name) for name in self.manifest.get(PROGRAMS, ())]
+        for each in found:
+            each.shared = self.shared
+        return found or [self]
+
+    def stored_name(self, handle: str) -> str:
+        """Equal weights of the programs of a folder have one name."""
+        return str(self.manifest[SHARED][handle]) if SHARED in self.manifest else handle
+
     def weights(self) -> dict[str, Array]:
-        return read_weights(self.path(WEIGHTS))
+        if SHARED not in self.manifest:
+            return read_weights(self.path(WEIGHTS))
+        if WEIGHTS not in self.shared:
+            self.shared[WEIGHTS] = Artifact(self.folder.resolve().parent).weights()
+        return {
+            handle: self.shared[WEIGHTS][name] for handle, name in self.manifest[SHARED].items()
+        }
 
 
 def read_weights(path: Path) -> dict[str, Array]:

@@ -4,9 +4,11 @@ import os
 from importlib import import_module
 from pathlib import Path
 
-from accc.runtime.artifact import Artifact, damaged
+from accc.runtime.artifact import STATE, Artifact, damaged
 from accc.runtime.errors import Error
 from accc.runtime.session import Session
+from accc.runtime.sizes import SizedSession
+from accc.runtime.state import StatefulSession
 
 
 def load(folder: str | os.PathLike[str]) -> Session:
@@ -18,10 +20,14 @@ def load(folder: str | os.PathLike[str]) -> Session:
             f"`accc {Path(folder, f'{stage}.mlir')} -o DIR`"
         )
     try:
-        session: Session = session_class(artifact.manifest["backend"])(artifact)
+        parts = artifact.programs()
+        # The largest comes first, so that the others find room in its buffers.
+        programs = [session_class(part.manifest["backend"])(part) for part in parts[::-1]][::-1]
+        if STATE in parts[0].manifest:
+            return StatefulSession(parts, programs)
+        return programs[0] if parts == [artifact] else SizedSession(artifact, programs)
     except (KeyError, TypeError, ValueError, OSError) as error:
         raise damaged(artifact.folder, f"{type(error).__name__}: {error}") from error
-    return session
 
 
 def session_class(backend: str) -> type[Session]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,21 @@ def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
+@dataclass(frozen=True)
+class Store:
+    """After a run, the `rows` of an output, of `width` bytes, go into an input that is held.
+
+    There they lie `pitch` apart, and `step` further on for each token in the cache.
+    """
+
+    output: int
+    input: int
+    rows: int
+    width: int
+    pitch: int
+    step: int
+
+
 class Session(ABC):
     """A loaded program. `counters` describes the last run.
 
@@ -29,6 +45,8 @@ class Session(ABC):
     """
 
     WATCHES = False
+    # Whether a run takes a simulator's time, and not the target's.
+    SIMULATED = False
     watch: Watcher | None = None
 
     def __init__(self, artifact: Artifact) -> None:
@@ -77,7 +95,7 @@ class Session(ABC):
         return [results[known.index(name)] for name in output_names] if output_names else results
 
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
-        arrays = [_converted(spec, x) for spec, x in zip(self._inputs, inputs, strict=True)]
+        arrays = [converted(spec, x) for spec, x in zip(self._inputs, inputs, strict=True)]
         runs = self._count_runs([x.shape for x in arrays])
         stacks = [
             np.broadcast_to(x, (runs, *spec.shape))
@@ -96,6 +114,31 @@ class Session(ABC):
             for spec, stack in zip(self._inputs, stacks, strict=True):
                 self._guessed.check_input(spec, stack)
         return self._run_stacks(stacks, runs)
+
+    @property
+    def programs(self) -> Sequence["Session"]:
+        """A session for each compiled size. State is among their inputs and outputs."""
+        return [self]
+
+    def device_seconds(self) -> tuple[float, list[float]] | None:
+        """The time of the last run's kernels and of each layer, where the device has a clock."""
+        return None
+
+    def hold(self, x: Array) -> Any:
+        """A copy that stays where the program runs. A simulator's main memory is the host's."""
+        return np.array(x, order="C")
+
+    def fetch(self, held: Any, spec: TensorSpec) -> Array:
+        return np.asarray(held)
+
+    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], length: int) -> list[Any]:
+        """One run, with the inputs of the `stores` held. Their outputs may come back as None."""
+        outputs = [x[0, ...] for x in self.run_each([x[None] for x in inputs], 1)]
+        for each in stores:
+            new = np.ascontiguousarray(outputs[each.output]).reshape(each.rows, -1).view(np.uint8)
+            rows = inputs[each.input].reshape(each.rows, -1).view(np.uint8)
+            rows[:, length * each.step :][:, : each.width] = new
+        return outputs
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the runs that have not finished, and raise any error that they met."""
@@ -143,7 +186,7 @@ class Session(ABC):
         return spec.shape if runs == 1 else (runs * spec.shape[0], *spec.shape[1:])
 
 
-def _converted(spec: TensorSpec, value: Any) -> Array:
+def converted(spec: TensorSpec, value: Any) -> Array:
     """`value` in the input's format. Floats may be rounded; integers must survive exactly."""
     try:
         array = np.asarray(value)
@@ -152,10 +195,10 @@ def _converted(spec: TensorSpec, value: Any) -> Array:
     if array.dtype.kind not in "biuf" and array.dtype.name not in FLOATS:
         raise Error(f"the input {spec.name!r} holds {array.dtype}, not numbers")
     with np.errstate(all="ignore"):
-        converted = array.astype(numpy_type(spec.dtype), copy=False)
-    if spec.dtype not in FLOATS and not np.array_equal(converted, array):
+        result = array.astype(numpy_type(spec.dtype), copy=False)
+    if spec.dtype not in FLOATS and not np.array_equal(result, array):
         raise Error(
             f"the input {spec.name!r} takes {spec.dtype}, which cannot hold these "
             f"{array.dtype} values; convert them first"
         )
-    return converted
+    return result

@@ -12,6 +12,7 @@ from accc.frontend.onnx.importer import import_onnx
 from accc.passes.nn.attention.recognise import RecogniseAttentionPass
 from accc.passes.nn.simplify import SimplifyPass
 
+_ORT = "com.microsoft"
 LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -50,7 +51,7 @@ def attention(on_scores, rows=6, columns=6, on_shares=None, groups=4, opset=17, 
     return g.model(g.op("MatMul", on_shares(g, shares) if on_shares else shares, v), opset=opset)
 
 
-def fused(kind, inputs, outputs=1, domain="com.microsoft", opset=17, **attributes):
+def fused(kind, inputs, outputs=1, domain=_ORT, opset=17, **attributes):
     """One node. A tuple is the shape of a float input, and an array is a constant.
 
     An array in a list is an input's value. Also gives the values of the inputs.
@@ -86,3 +87,58 @@ class Recognised:
     def run(self, feed):
         inputs = [feed[spec.name] for spec in input_specs(self.module)]
         return Evaluator(self.module, self.weights).outputs(inputs)
+
+
+def decoder(grouped=False, window=None, width=16, layers=2, vocabulary=50):
+    """With a growing past. Positions and the mask come from its length, as in `transformers`.
+
+    A `grouped` one is as onnxruntime's model builder writes it.
+    """
+    g, hidden = Graph(), 4 * width
+    ids = g.input("input_ids", ["batch", "tokens"], "int64")
+    mask = g.input("attention_mask", ["batch", "total"], "int64")
+    names = [[f"{i}.key", f"{i}.value"] for i in range(layers)]
+    pasts = [
+        [g.input(f"past_key_values.{x}", ["batch", 2, "past", width]) for x in y] for y in names
+    ]
+    zero, one = (g.constant(np.int64(n)) for n in (0, 1))
+    past = g.op("Gather", g.op("Shape", pasts[0][0]), g.constant(np.int64(2)))
+    total = g.op("Add", past, g.op("Gather", g.op("Shape", ids), one))
+    places, table = g.op("Range", past, total, one), g.parameter([vocabulary, hidden])
+    x = g.op("Add", g.op("Gather", table, ids), g.op("Gather", g.parameter([600, hidden]), places))
+    ahead = g.op("Sub", g.op("Range", zero, total, one), g.op("Unsqueeze", places, ints(g, 1)))
+    seen = g.op("LessOrEqual", ahead, zero)
+    seen = g.op("And", seen, g.op("Greater", ahead, ints(g, -window))) if window else seen
+    seen = g.op("And", seen, g.op("Cast", g.op("Unsqueeze", mask, ints(g, 1, 2)), to=9))
+    bias = g.op("Where", seen, g.number(0), g.number(LOWEST))
+    last = g.op("Sub", g.op("ReduceSum", mask, ints(g, 1), keepdims=0), one)
+    lengths = [g.op("Cast", each, to=6) for each in (last, total)]
+
+    def by_head(y):
+        return g.op("Transpose", g.op("Reshape", y, ints(g, 0, 0, -1, width)), perm=[0, 2, 1, 3])
+
+    for old, own in zip(pasts, names, strict=True):
+        presents = [f"present.{name}" for name in own]
+        q, *new = (g.op("MatMul", x, g.parameter([hidden, n * width])) for n in (4, 2, 2))
+        if grouped:
+            y, sizes = f"attended.{own[0]}", {"num_heads": 4, "kv_num_heads": 2}
+            inputs, kind = [q, *new, *old, *lengths], "GroupQueryAttention"
+            g.nodes.append(
+                onnx.helper.make_node(kind, inputs, [y, *presents], domain=_ORT, **sizes)
+            )
+        else:
+            k, v = (
+                repeated(g, g.op("Concat", before, by_head(added), name=name, axis=2), 2)
+                for before, added, name in zip(old, new, presents, strict=True)
+            )
+            scores = g.op("MatMul", by_head(q), g.op("Transpose", k, perm=[0, 1, 3, 2]))
+            y = g.op("MatMul", guarded(g, g.op("Softmax", g.op("Add", scores, bias))), v)
+            y = g.op("Reshape", g.op("Transpose", y, perm=[0, 2, 1, 3]), ints(g, 0, 0, -1))
+        x = g.op("Tanh", g.op("Add", x, g.op("MatMul", y, g.parameter([hidden, hidden]))))
+    logits = g.op("MatMul", x, g.op("Transpose", table), name="logits")
+    outputs = [
+        onnx.ValueInfoProto(name=x) for x in (logits, *(f"present.{x}" for y in names for x in y))
+    ]
+    graph = onnx.helper.make_graph(g.nodes, "decoder", g.inputs, outputs, g.initializers)
+    opsets = [onnx.helper.make_opsetid(*x) for x in (("", 17), (_ORT, 1))]
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=9)

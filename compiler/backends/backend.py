@@ -16,6 +16,7 @@ from accc.passes.looptree.configure import Budget, ConfigurePass, Tunable
 from accc.passes.nn.fold_scales import FoldScalesPass
 from accc.passes.nn.simplify import SimplifyPass
 from accc.runtime.errors import Error
+from accc.runtime.formats import Array
 from accc.targets import Target
 from accc.targets.loader import SETTINGS
 from accc.targets.resources import Resources
@@ -67,13 +68,18 @@ class Backend(Generic[S]):
     """`channel_step` gives the multiple of channels that its kernels use fully, for `accc prune`.
 
     It takes whether time is the measure. A back end that `fills_machine` gains nothing from running
-    several sessions side by side.
+    several sessions side by side. In a folder of several sizes, programs read one weights file if
+    the back end `shares_weights`, and `join` may change the files, given each program's manifest.
     """
 
     settings: type[S]
     pipeline: Callable[[Target[S], Options], Pipeline]
     channel_step: Callable[[S, bool], int] = field(default=lambda settings, timed: 1)
     fills_machine: bool = False
+    shares_weights: bool = True
+    join: (
+        Callable[[Mapping[str, Any], dict[str, str | bytes], Mapping[str, Array]], None] | None
+    ) = None
 
 
 def backend_of(name: str) -> Backend[Any]:

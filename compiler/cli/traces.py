@@ -8,9 +8,11 @@ from accc.runtime.artifact import read_manifest
 from accc.runtime.formats import Array
 from accc.runtime.loader import session_class
 from accc.runtime.offload.session import OffloadSession
+from accc.tools.folders import only_program
 
 
 def check_trace_folder(program: Path, folder: Path) -> None:
+    only_program(program, "--trace")
     if not issubclass(session_class(read_manifest(program)["backend"]), OffloadSession):
         raise Error("--trace needs a program for vta, flexasr, hlscnn or your own accelerator")
     try:

@@ -23,6 +23,8 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.utils.exceptions import PassFailedException
 
+from accc.dialects.attributes import format_of, shape_of
+
 # Attributes of the module.
 TARGET = "accc.target"
 WEIGHTS = "accc.weights"
@@ -41,6 +43,10 @@ INDEPENDENT = "accc.independent_inputs"
 MIXING = "accc.mixing"
 # A digest of each of the model's inputs that has an initializer, and so has become a constant.
 DEFAULTS = "accc.defaults"
+# The values of the inputs that --fix holds constant.
+FIXED = "accc.fixed"
+# Which outputs are the next run's inputs, and how those grow.
+STATE = "accc.state"
 # The model's empty inputs, which the function lacks, and outputs, for which it returns zeros.
 EMPTY = "accc.empty"
 # On an `nn` op: why it runs on the host.
@@ -69,6 +75,16 @@ def main_block(module: ModuleOp) -> Block:
 
 def returned(block: Block) -> Sequence[SSAValue]:
     return block.last_op.operands if isinstance(block.last_op, ReturnOp) else ()
+
+
+def specs(module: ModuleOp, key: str) -> list[dict[str, Any]]:
+    """The name, shape and format of each of the `INPUTS` or `OUTPUTS`."""
+    function = main_function(module)
+    values = function.args if key == INPUTS else returned(function.body.block)
+    return [
+        {"name": name, "shape": shape_of(value), "dtype": format_of(value)}
+        for name, value in zip(note(function, key) or [""] * len(values), values, strict=True)
+    ]
 
 
 def to_attribute(data: Any) -> Attribute:

@@ -4,29 +4,32 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import DiagnosticException, PassFailedException
 
 from accc.backends.backend import TILED_STAGE, Options, Pipeline, pipeline_for
 from accc.dialects import program
-from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.text import diagnostic, new_context, to_text
 from accc.dialects.weights import Weights, attach_weights
+from accc.driver import sizes
 from accc.driver.format_error import guessed_scales, measure
 from accc.driver.output import check_destination, publish
 from accc.driver.source import Source, UpstreamModule, ir_path, open_source
 from accc.driver.tuning import bench, programs
+from accc.frontend.binding import Binding
 from accc.frontend.onnx.file import Model
 from accc.passes.looptree.configure import Budget
 from accc.report.build import build_report
 from accc.report.page import PAGE, to_html
 from accc.runtime import artifact
 from accc.runtime.errors import Error, suggestion
+
+_MOST_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Observer:
     """`step` hears of each step as it starts. `after` sees the IR after import and each pass."""
 
     step: Callable[[str], None] = lambda _: None
-    after: Callable[[str, ModuleOp, Weights], None] = lambda *_: None
+    after: Callable[[str, ModuleOp, Weights], None] | None = None
 
 
 def compile(
@@ -56,6 +59,10 @@ def compile(
     emit: str | None = None,
     calibrate: str | os.PathLike[str] | None = None,
     tune: float | None = None,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | None = None,
+    cache: int | None = None,
 ) -> Program:
     """Compile `model` (a path, a ModelProto or an MLIR module) into the folder `output`.
 
@@ -64,10 +71,64 @@ def compile(
     With `emit`, compilation stops after that stage and the folder holds its IR and weights.
     `calibrate` is a data file that gives quantised formats their scales. `tune` is how many seconds
     to spend measuring kernels on the device.
+
+    `dims` gives symbolic dimensions one size or several, and `fixed` holds inputs constant. `state`
+    names, for an input, the output that is its next value. `cache` is the number of tokens that a
+    decoder's cache holds.
     """
-    return compile_observed(
-        Observer(), model, output, target, settings, shapes, outputs, emit, calibrate, tune
-    )
+    options = {"outputs": outputs, "emit": emit, "calibrate": calibrate, "tune": tune}
+    held = {"dims": dims, "fixed": fixed, "state": state, "cache": cache}
+    return compile_sizes(Observer(), model, output, target, settings, shapes, **options, **held)
+
+
+def compile_sizes(
+    observer: Observer,
+    model: Model | UpstreamModule,
+    output: str | os.PathLike[str],
+    target: str | os.PathLike[str] | None,
+    settings: Mapping[str, Any] | None,
+    shapes: Mapping[str, Sequence[int]] | None,
+    *,
+    dims: Mapping[str, int | Sequence[int]] | None,
+    fixed: Mapping[str, Any] | None,
+    state: Mapping[str, str] | None,
+    cache: int | None,
+    **options: Any,
+) -> Program:
+    """One program, or one for each size. Those share the time for tuning, and run one by one."""
+    if cache is not None and not (hasattr(cache, "__index__") and 1 < cache <= _MOST_TOKENS):
+        raise Error(f"--cache takes from 2 to {_MOST_TOKENS:,} tokens, not {cache}")
+    every = sizes.combinations(dims or {})
+    bindings = [Binding(x, fixed or {}, state or {}, cache and int(cache)) for x in every]
+    check_destination(folder := Path(output))
+    if cache and not (options["emit"] or ir_path(model) or isinstance(model, UpstreamModule)):
+        observer.step("import")
+        bindings = sizes.with_caches(model, shapes, options["outputs"], bindings)
+    options |= {"target": target, "settings": settings, "shapes": shapes}
+    if len(bindings) == 1:
+        return compile_observed(observer, model, output, **options, binding=bindings[0])
+    if options["emit"]:
+        raise Error("--emit writes the IR of one program; give --dim one size")
+    _check_apart(ir_path(model), folder)
+    options["tune"] = options["tune"] and options["tune"] / len(bindings)
+    parallel = not (options["tune"] or observer.after or isinstance(model, UpstreamModule))
+    compiler = partial(_compile_size, None if parallel else observer, model, options)
+    return Program(folder, sizes.compile_all(compiler, bindings, folder, parallel, observer.step))
+
+
+def _compile_size(
+    observer: Observer | None,
+    model: Model | UpstreamModule,
+    options: Mapping[str, Any],
+    binding: Binding,
+    folder: Path,
+) -> None:
+    compile_observed(observer or Observer(), model, folder, **options, binding=binding)
+
+
+def _check_apart(text: Path | None, folder: Path) -> None:
+    if text and text.resolve().is_relative_to(folder.resolve()):
+        raise Error(f"{folder} holds {text.name} and its weights, which would be lost; change -o")
 
 
 def compile_observed(
@@ -81,15 +142,15 @@ def compile_observed(
     emit: str | None = None,
     calibrate: str | os.PathLike[str] | None = None,
     tune: float | None = None,
+    binding: Binding | None = None,
 ) -> Program:
     if tune is not None and not 0 < tune < float("inf"):
         raise Error(f"--tune takes a positive number of seconds, not {tune}")
     folder, ctx, text = Path(output), new_context(), ir_path(model)
     check_destination(folder)
-    if text and text.resolve().is_relative_to(folder.resolve()):
-        raise Error(f"{folder} holds {text.name} and its weights, which would be lost; change -o")
+    _check_apart(text, folder)
     observer.step("import")
-    source = open_source(ctx, model, target, settings or {}, shapes, outputs)
+    source = open_source(ctx, model, target, settings or {}, shapes, outputs, binding)
     budget = None if tune is None else Budget(tune, bench.open_bench, programs.open_programs)
     module, pipeline = source.module, pipeline_for(source.target, Options(calibrate, budget))
     module.attributes[program.TARGET] = program.to_attribute(source.target.describe())
@@ -102,7 +163,7 @@ def compile_observed(
                 f"--tune acts on the stage {TILED_STAGE!r}, which this compilation does not run"
             )
         _lower(ctx, source, stages, pipeline, observer, calibrate)
-        manifest |= _signature(module)
+        manifest |= _signature(module) | {"dims": dict(binding.dims if binding else {})}
         observer.step("emit")
         emitted = None if emit else pipeline.emit(module, source.target, source.weights)
     except DiagnosticException as error:
@@ -159,7 +220,8 @@ def _lower(
 ) -> None:
     module = source.module
     attach_weights(ctx, source.weights)
-    observer.after("import", module, source.weights)
+    after = observer.after or (lambda *_: None)
+    after("import", module, source.weights)
     names = list(pipeline.stages)
     if pipeline.resources and source.stage in names[names.index(TILED_STAGE) :]:
         pipeline.resources.check(module)
@@ -177,7 +239,7 @@ def _lower(
             source.weights.drop_unused(module)
             if each is pipeline.stages[stage][-1]:
                 module.attributes[program.STAGE] = program.to_attribute(stage)
-            observer.after(each.name, module, source.weights)
+            after(each.name, module, source.weights)
         if pipeline.resources and stage == TILED_STAGE:
             pipeline.resources.check(module)
     module.verify()
@@ -185,21 +247,15 @@ def _lower(
 
 def _signature(module: ModuleOp) -> dict[str, Any]:
     function = program.main_function(module)
-
-    def specs(key: str, values: Sequence[SSAValue]) -> list[dict[str, Any]]:
-        names = program.from_attribute(function.attributes[key])
-        return [
-            {"name": name, "shape": shape_of(value), "dtype": format_of(value)}
-            for name, value in zip(names, values, strict=True)
-        ]
-
+    held = {artifact.STATE: program.STATE, "fixed": program.FIXED}
     proven = not function.attributes.keys().isdisjoint((program.INDEPENDENT, program.MIXING))
     proof = {"mixing": program.note(function, program.MIXING)} if proven else {}
     return {
-        "inputs": specs(program.INPUTS, function.args),
-        "outputs": specs(program.OUTPUTS, program.returned(function.body.block)),
+        "inputs": program.specs(module, program.INPUTS),
+        "outputs": program.specs(module, program.OUTPUTS),
         "independent_inputs": program.note(function, program.INDEPENDENT) or [],
         **proof,
+        **{key: x for key, name in held.items() if (x := program.note(function, name))},
         "defaults": program.note(function, program.DEFAULTS) or {},
         "empty": program.from_attribute(function.attributes.get(program.EMPTY)) or [],
     }

@@ -33,12 +33,18 @@ def check_destination(folder: Path) -> Mapping[str, str]:
     except OSError as error:
         raise Error(f"cannot use {folder}: {error.strerror}") from error
     try:
-        files: Mapping[str, str] = artifact.read_manifest(folder)["files"]
+        manifest = artifact.read_manifest(folder)
     except Error:
         raise Error(
             f"{folder} exists, and is not a compiled folder that this accc can replace; "
             "give -o a new or empty folder"
         ) from None
+    files: dict[str, str] = manifest["files"]
+    for name in manifest.get(artifact.PROGRAMS, ()):  # accc may have amended one's report since
+        with suppress(Error):
+            own = artifact.read_manifest(folder / name)["files"]
+            own[artifact.MANIFEST] = artifact.digest(folder / name / artifact.MANIFEST)
+            files |= {f"{name}/{file}": digest for file, digest in own.items()}
     return files
 
 
@@ -52,7 +58,7 @@ def publish(
     folder = folder.resolve()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with _scratch_beside(folder) as scratch:
+        with scratch_beside(folder) as scratch:
             draft = Path(scratch, "new")
             _write(draft, manifest, files, weights)
             written = check_destination(folder)
@@ -74,7 +80,7 @@ def amend(folder: Path, files: Mapping[str, str]) -> None:
     check_destination(folder := folder.resolve())
     opened = artifact.Artifact(folder)
     try:
-        with _scratch_beside(folder) as scratch:
+        with scratch_beside(folder) as scratch:
             draft = shutil.copytree(folder, scratch / "new", symlinks=True)
             for name, content in files.items():
                 path = draft / opened.path(name).relative_to(folder)
@@ -89,7 +95,7 @@ def amend(folder: Path, files: Mapping[str, str]) -> None:
 
 
 @contextmanager
-def _scratch_beside(folder: Path) -> Iterator[Path]:
+def scratch_beside(folder: Path) -> Iterator[Path]:
     """A folder to work in, locked while in use. What killed compilations left is removed."""
     for lock in folder.parent.glob(f"{_SCRATCH}*/{_LOCK}"):
         # After a kill between the two renames of `_swap`, `old` is the only copy of the output.
@@ -113,14 +119,17 @@ def _write(
 ) -> None:
     draft.mkdir()
     for name, content in files.items():
-        (draft / name).parent.mkdir(exist_ok=True)
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).write_bytes(content.encode() if isinstance(content, str) else content)
     artifact.write_weights(draft / artifact.WEIGHTS, weights)
     digests = {name: artifact.digest(draft / name) for name in sorted([*files, artifact.WEIGHTS])}
-    versions = {"format_version": artifact.FORMAT_VERSION, "accc_version": __version__}
+    (draft / artifact.MANIFEST).write_text(manifest_text(manifest, digests), "utf-8")
+
+
+def manifest_text(manifest: Mapping[str, Any], digests: Mapping[str, str]) -> str:
+    versions = {"format_version": artifact.version_of(manifest), "accc_version": __version__}
     checks = {"signature": artifact.signature_digest(manifest), "files": digests}
-    text = json.dumps({**versions, **manifest, **checks}, indent=1)
-    (draft / artifact.MANIFEST).write_text(text + "\n", "utf-8")
+    return json.dumps(versions | dict(manifest) | versions | checks, indent=1) + "\n"
 
 
 def _keep_others(folder: Path, draft: Path, written: Mapping[str, str]) -> None:

@@ -18,6 +18,7 @@ from accc.dialects.nn.samples import MixesSamples
 from accc.dialects.text import diagnostic, from_text
 from accc.dialects.weights import Weights
 from accc.frontend.batches import samples_of
+from accc.frontend.binding import Binding
 from accc.frontend.linalg import import_linalg
 from accc.frontend.onnx.file import Model
 from accc.frontend.onnx.importer import import_onnx
@@ -62,22 +63,28 @@ def open_source(
     settings: Mapping[str, Any],
     shapes: Mapping[str, Sequence[int]] | None,
     outputs: Sequence[str] | None,
+    binding: Binding | None = None,
 ) -> Source:
+    binding = binding or Binding()
     if isinstance(model, UpstreamModule):
         text, origin = model.operation.get_asm(enable_debug_info=True), "the module"
     elif (path := ir_path(model)) is None:
         chosen = load_target(target or DEFAULT_TARGET, settings)
-        return Source(*import_onnx(model, shapes, outputs), chosen, None)
+        return Source(*import_onnx(model, shapes, outputs, binding), chosen, None)
     else:
         text, origin = _read_text(path), str(path)
         if _OWN_IR.search(text):
             if shapes or outputs:
                 raise Error("--shape and --outputs apply to models; emitted IR has its own")
+            if binding:
+                raise Error("--dim, --fix, --state and --cache apply to models, not to emitted IR")
             return _resume(ctx, path, text, target, settings)
     if outputs:
         raise Error("--outputs applies to ONNX models; change what the function returns")
+    if binding.fixed or binding.state or binding.capacity:
+        raise Error("--fix, --state and --cache apply to ONNX models")
     chosen = load_target(target or DEFAULT_TARGET, settings)
-    return Source(*import_linalg(text, origin, shapes), chosen, None)
+    return Source(*import_linalg(text, origin, shapes, binding.dims), chosen, None)
 
 
 def _read_text(path: Path) -> str:

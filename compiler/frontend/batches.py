@@ -12,7 +12,7 @@ from xdsl.dialects.func import FuncOp
 
 from accc.dialects import program
 from accc.dialects.attributes import shape_of
-from accc.dialects.nn.samples import MixesSamples, Samples
+from accc.dialects.nn.samples import BatchDim, MixesSamples, Samples
 from accc.dialects.weights import Weights
 from accc.runtime.errors import Error
 
@@ -91,4 +91,4 @@ def samples_of(module: ModuleOp, weights: Weights, inputs: Sequence[str]) -> Sam
     function: FuncOp = program.main_function(module)
     names = program.from_attribute(function.attributes[program.INPUTS])
     arguments = [x for x, name in zip(function.args, names, strict=True) if name in inputs]
-    return Samples(function.body.block, weights, arguments)
+    return Samples(function.body.block.ops, weights, dict.fromkeys(arguments, BatchDim(0)))

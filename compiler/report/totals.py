@@ -75,6 +75,12 @@ def other_totals(report: Report) -> Iterator[Total]:
         yield Total(label(name), quantity(name, used), notes, min(share, 1))
     if measured := report.get("format_error"):
         yield _format_error(measured)
+    if timed := report.get("bench"):
+        title = "Time of the simulator" if timed["simulated"] else "Time, measured"
+        notes = [f"99th percentile: {metric(timed['p99_seconds'], 's')}"]
+        if "device_seconds" in timed:
+            notes.append(f"on the device: {metric(timed['device_seconds'], 's')}")
+        yield Total(title, metric(timed["median_seconds"], "s"), notes)
     accuracy = report.get("accuracy", {})
     for entry in accuracy.get("metrics", ()):
         name, reference = entry["name"], entry.get("reference")

@@ -30,6 +30,7 @@ from accc.runtime.formats import FLOATS, Array, numpy_type
 from accc.runtime.integers import ceil_div
 from accc.targets import Target, load_target
 from accc.tools import tolerances
+from accc.tools.folders import as_compiled
 from accc.tools.reference import NoReference, Runner, float64_runner, reference_runner
 
 Feed = dict[str, Array]
@@ -86,8 +87,9 @@ class Verdict:
 
 class Check:
     def __init__(self, folder: Path, session: Session, model: Model) -> None:
-        self._artifact, self._session, self._model = Artifact(folder), session, model
+        self._artifact, self._session = Artifact(folder), session
         self._manifest = manifest = self._artifact.manifest
+        self._model = model = as_compiled(model, manifest)
         self._names = [spec.name for spec in session.get_outputs()]
         specs = map(TensorSpec.from_json, manifest.get("empty", ()))
         self._empty = {

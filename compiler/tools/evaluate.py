@@ -18,6 +18,7 @@ from accc.runtime.data import Choice, Data, first, read_data, samples_per_run
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 from accc.runtime.integers import ceil_div
+from accc.tools.folders import as_compiled, only_program
 from accc.tools.metrics import (
     Figures,
     Metric,
@@ -72,7 +73,7 @@ def evaluate(
     step: Callable[[str], None] = lambda _: None,
 ) -> Figures:
     """The figures of `accc eval`. Without `workers`, all runs in the calling process."""
-    artifact = Artifact(Path(folder))
+    artifact = Artifact(only_program(Path(folder), "accc eval"))
     if not isinstance(data, Data):
         data = read_samples(artifact.manifest, data, first(limit))
     function = load_metric(metric) if isinstance(metric, str) else metric
@@ -143,7 +144,8 @@ def _run(files: Paths, task: tuple[Data, bool]) -> Scored:
     data, keep = task
     session, manifest = load(files["folder"]), read_manifest(files["folder"])
     inputs, outputs = session.get_inputs(), session.get_outputs()
-    reference = reference_runner(files["model"], list(data.inputs), [s.name for s in outputs])
+    model = as_compiled(files["model"], manifest)
+    reference = reference_runner(model, list(data.inputs), [s.name for s in outputs])
     size = run_size(manifest, data)
     runs = max(_BATCH_BYTES // sum(spec.nbytes for spec in inputs + outputs), 1)
     parts = []

@@ -58,6 +58,16 @@ def read_inputs(
     return inputs
 
 
+def read_one(name: str, path: Path) -> Array:
+    """For --fix: the array of that name, or a file's only one."""
+    if not path.exists():
+        raise Error(f"--fix: the value of {name!r} is neither numbers nor a file: {str(path)!r}")
+    arrays = _read_arrays(path)
+    if name not in arrays and len(arrays) != 1:
+        raise Error(f"--fix: {path} holds no array that is named {name!r}")
+    return arrays[name] if name in arrays else next(iter(arrays.values()))
+
+
 def _read_arrays(path: Path) -> dict[str, Array]:
     """By their names. A file's content says what it is, whatever its suffix."""
     try:

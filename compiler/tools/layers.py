@@ -24,6 +24,7 @@ from accc.runtime.artifact import REPORT, Artifact
 from accc.runtime.deviation import relative_error
 from accc.runtime.formats import FLOATS, Array
 from accc.runtime.numbers.spec import Spec
+from accc.tools.folders import as_compiled
 from accc.tools.reference import reference
 
 _log = logging.getLogger("accc")
@@ -52,7 +53,8 @@ def compare_layers(
     folder: Path, session: Session, model: Model, inputs: Mapping[str, Array]
 ) -> list[LayerError]:
     """The error of each layer that can be observed, in the model's order, on the first batch."""
-    artifact, graph = Artifact(folder), read_model(model)[0].graph
+    artifact = Artifact(folder)
+    graph = read_model(model := as_compiled(model, artifact.manifest)).proto.graph
     shapes = {spec.name: spec.shape for spec in session.get_inputs()}
     feed = {k: x[: shapes[k][0]] if shapes.get(k) else x for k, x in inputs.items()}
     outputs = [spec.name for spec in session.get_outputs()]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from accc.runtime import Session
-from accc.runtime.artifact import PLAN, REPORT, Artifact
+from accc.runtime.artifact import PLAN, REPORT, STATE, Artifact
 from accc.runtime.formats import Array
 
 
@@ -18,6 +18,7 @@ def first_overflow(folder: Path, session: Session, inputs: Mapping[str, Array]) 
     artifact = Artifact(folder)
     if (
         PLAN not in artifact.manifest["files"]
+        or STATE in artifact.manifest
         or b'"float16"' not in artifact.path(PLAN).read_bytes()
     ):
         return None

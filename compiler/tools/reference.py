@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,7 +13,9 @@ from onnx.reference import ReferenceEvaluator
 
 from accc.frontend.element_types import PLAIN_TYPES
 from accc.frontend.onnx import graph as onnx_graph
+from accc.frontend.onnx import noise
 from accc.frontend.onnx.file import Model, read_model, read_tensor, with_data
+from accc.frontend.onnx.walker import opsets_of
 from accc.runtime.errors import Error, suggestion
 from accc.runtime.formats import Array
 
@@ -22,6 +25,7 @@ Runner = Callable[[Mapping[str, Array]], list[Array]]
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 # Larger weights are fed like inputs, since a model that holds them may not exceed 2 GiB.
 _INLINE_BYTES = 1 << 16
+_FIRST_IR_WITH_FUNCTIONS = 8
 
 
 class NoReference(Error):
@@ -33,11 +37,19 @@ def reference(model: Model, inputs: Mapping[str, Array], outputs: Sequence[str])
     return reference_runner(model, inputs, outputs)(inputs)
 
 
-def reference_runner(model: Model, inputs: Collection[str], outputs: Sequence[str]) -> Runner:
-    """`reference`, for many sets of inputs. bfloat16, which it lacks, is computed in float32."""
+def reference_runner(
+    model: Model, inputs: Collection[str], outputs: Sequence[str], optimised: bool = False
+) -> Runner:
+    """`reference`, for many sets of inputs. bfloat16, which it lacks, is computed in float32.
+
+    An `optimised` one is for timing: it runs the model as users do, with its weights as constants.
+    """
     proto, weights = _prepared(model, inputs, outputs, {TensorProto.BFLOAT16: TensorProto.FLOAT})
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if optimised:
+        held = _as_constants(proto.graph, weights, options)
+    else:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # a worker's share of cores
         options.intra_op_num_threads = int(threads)
@@ -45,6 +57,9 @@ def reference_runner(model: Model, inputs: Collection[str], outputs: Sequence[st
         session = onnxruntime.InferenceSession(
             proto.SerializeToString(), options, ["CPUExecutionProvider"]
         )
+    if optimised:
+        held.clear()  # the session has copied them
+        weights = {}
 
     def run(feed: Mapping[str, Array]) -> list[Array]:
         given = {
@@ -54,6 +69,21 @@ def reference_runner(model: Model, inputs: Collection[str], outputs: Sequence[st
             return list(session.run(list(outputs), weights | given))
 
     return run
+
+
+def _as_constants(graph: onnx.GraphProto, weights: Mapping[str, Array], options: Any) -> list[Any]:
+    """Hands onnxruntime the large weights as side data. They must live until it has loaded."""
+    values = [onnxruntime.OrtValue.ortvalue_from_numpy(x) for x in weights.values()]
+    for i in reversed(range(len(graph.input))):
+        if (value := graph.input[i]).name in weights:
+            kind, sizes = value.type.tensor_type.elem_type, weights[value.name].shape
+            tensor = graph.initializer.add(name=value.name, data_type=kind, dims=sizes)
+            tensor.data_location = TensorProto.EXTERNAL
+            tensor.external_data.add(key="location", value="weights")
+            del graph.input[i]
+    if weights:
+        options.add_external_initializers(list(weights), values)
+    return values
 
 
 def float64_runner(model: Model, inputs: Collection[str], outputs: Sequence[str]) -> Runner:
@@ -98,6 +128,7 @@ def _prepared(
             value.type.tensor_type.ClearField("shape")
     _drop_unused(graph, outputs, inputs)
     _check_fed(graph, inputs)
+    _seed_noise(proto)
 
     def converted(tensor: TensorProto) -> Array:
         wanted = types.get(tensor.data_type, tensor.data_type)
@@ -125,6 +156,22 @@ def _prepared(
         if attribute.name in _TYPE_ATTRIBUTES and attribute.i in types:
             attribute.i = types[attribute.i]
     return proto, weights
+
+
+def _seed_noise(proto: onnx.ModelProto) -> None:
+    """Random ops draw the numbers that they draw in accc."""
+    opset = opsets_of(proto.opset_import).get("", 0)
+    nodes = onnx_graph.messages_in(proto, "NodeProto")
+    for i, node in enumerate([x for x in nodes if onnx_graph.kind_of(x) in noise.KINDS]):
+        attributes, name = {x.name: x for x in node.attribute}, onnx_graph.node_name(node)
+        function = noise.definition(node.op_type, name, attributes, opset)
+        node.op_type = function.name = f"{function.name}{i}"
+        node.domain = function.domain
+        del node.attribute[:]
+        proto.functions.append(function)
+        if not i:
+            proto.opset_import.add(domain=function.domain, version=1)
+            proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_FUNCTIONS)
 
 
 def _check_names(graph: onnx.GraphProto, inputs: Collection[str], outputs: Sequence[str]) -> None:

@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from accc.runtime.artifact import PLAN, Artifact
+from accc.runtime.artifact import CACHE_LENGTH, PLAN, Artifact, TensorSpec
 from accc.runtime.cuda.callers import caller_of, on_device
 from accc.runtime.cuda.device import OLDEST_CAPABILITY, best_arch
 from accc.runtime.cuda.launcher import OUT_OF_MEMORY, DriverError, Kernel, captured
 from accc.runtime.cuda.nvrtc import compile_plan
+from accc.runtime.cuda.stores import store_kernel
 from accc.runtime.cuda.timing import Stopwatch
 from accc.runtime.errors import Error, UnavailableError
 from accc.runtime.formats import Array, numpy_type
-from accc.runtime.session import Session, Watcher
+from accc.runtime.session import Session, Store, Watcher
 
 _VECTOR_BYTES = 16  # kernels assume that every tensor starts on a multiple of this
+_MOST_HELD_GRAPHS = 64
 _EARLIER = ", in an earlier run on device tensors"
 
 
@@ -67,6 +69,14 @@ def _unload(device: Any, kernels: Sequence[Kernel], *_still_in_use: Any) -> None
             kernel.unload()
 
 
+def _open_arena(cuda: Any, size: int) -> tuple[Any, Any, Any]:
+    """Its memory, its stream, and the event of its last run on another stream."""
+    arena, stream = cuda.Memory(max(size, 1)), cuda.Stream(non_blocking=True)
+    # `--tune` compares whole results, also of a kernel that writes only a part of its own.
+    cuda.runtime.memsetAsync(arena.ptr, 0, arena.size, stream.ptr)
+    return arena, stream, cuda.Event(disable_timing=True)
+
+
 class CudaSession(Session):
     """Takes host arrays and returns NumPy's, or takes device tensors and returns such."""
 
@@ -75,12 +85,14 @@ class CudaSession(Session):
         self._cupy = cupy = _import_cupy()
         self._plan = plan = artifact.json(PLAN)
         self._device = cupy.cuda.Device()
-        self._lock = threading.Lock()
+        self._lock = artifact.shared.setdefault("lock", threading.Lock())
         with self._using_device():  # even this question makes a context
-            arch = _compile_arch(plan["arch"], int(self._device.compute_capability))
+            self._arch = arch = _compile_arch(plan["arch"], int(self._device.compute_capability))
         cubins = compile_plan(plan, lambda name: artifact.path(name).read_text("utf-8"), arch)
         with self._using_device():
-            self._arena = cupy.cuda.Memory(max(plan["arena_bytes"], 1))
+            if "arena" not in artifact.shared:
+                artifact.shared["arena"] = _open_arena(cupy.cuda, plan["arena_bytes"])
+            self._arena, self._stream, self._idle = artifact.shared["arena"]
             # Kernels report bad indices straight into the host's memory, so no run waits for that.
             self._errors: list[str] = plan.get("faults", [])
             self._pinned = cupy.cuda.alloc_pinned_memory(4 * len(self._errors) + 4)
@@ -91,13 +103,13 @@ class CudaSession(Session):
                 self, _unload, self._device, self._kernels, self._pinned
             ).atexit = False
             self._kernels += map(Kernel, plan["kernels"], cubins)
-            self._stream = cupy.cuda.Stream(non_blocking=True)
-            # `--tune` compares whole results, also of a kernel that writes only a part of its own.
-            cupy.cuda.runtime.memsetAsync(self._arena.ptr, 0, self._arena.size, self._stream.ptr)
+            uploaded = artifact.shared.setdefault("uploaded", set())
             for handle, weight in artifact.weights().items():
-                self._upload(plan["weights"][handle], weight)
+                if (name := artifact.stored_name(handle)) not in uploaded:
+                    self._upload(plan["weights"][handle], weight)
+                    uploaded.add(name)
             self._graph = captured(self._stream, lambda: self._launch_own(plan["launches"]))
-            self._idle = cupy.cuda.Event(disable_timing=True)
+            self._held_graphs: dict[tuple[int, ...], tuple[Any, Any]] = {}
             self._stream.synchronize()
 
     @contextmanager
@@ -148,6 +160,9 @@ class CudaSession(Session):
         with self._stopwatch() as stopwatch:
             return stopwatch.added_seconds(self._plan["launches"])
 
+    def device_seconds(self) -> tuple[float, list[float]]:
+        return self._program_seconds(), self._added_seconds()
+
     def _copy(self, target: int, source: int, size: int, stream: Any) -> None:
         runtime = self._cupy.cuda.runtime
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
@@ -178,6 +193,69 @@ class CudaSession(Session):
         self._raise_fault()
         self._count(runs)
         return outputs
+
+    def hold(self, x: Array) -> Any:
+        with self._using_device():
+            return self._copied(x)
+
+    def _copied(self, x: Array) -> Any:
+        memory, x = self._cupy.cuda.Memory(x.nbytes), np.asarray(x, order="C")
+        self._copy(memory.ptr, x.ctypes.data, x.nbytes, self._stream)
+        self._stream.synchronize()
+        return memory
+
+    def fetch(self, held: Any, spec: TensorSpec) -> Array:
+        x = np.empty(spec.shape, numpy_type(spec.dtype))
+        with self._using_device():
+            self._copy(x.ctypes.data, held.ptr, x.nbytes, self._stream)
+            self._stream.synchronize()
+        return x
+
+    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], length: int) -> list[Any]:
+        plan, stored = self._plan, {each.output for each in stores}
+        held = {plan["inputs"][each.input]: inputs[each.input].ptr for each in stores}
+        pairs = zip(plan["inputs"], inputs, strict=True)
+        fed = {tensor: np.asarray(x, order="C") for tensor, x in pairs if tensor not in held}
+        outputs = [
+            None if i in stored else np.empty(spec.shape, numpy_type(spec.dtype))
+            for i, spec in enumerate(self._outputs)
+        ]
+        with self._using_device():
+            graph = self._held_graph(held, stores)
+            for tensor, x in fed.items():
+                self._copy(self._address(tensor), x.ctypes.data, x.nbytes, self._stream)
+            graph.launch(self._stream)
+            for tensor, y in zip(plan["outputs"], outputs, strict=True):
+                if y is not None:
+                    self._copy(y.ctypes.data, self._address(tensor), y.nbytes, self._stream)
+            self._stream.synchronize()
+        self._raise_fault()
+        self._count(1)
+        return outputs
+
+    def _held_graph(self, held: Mapping[int, int], stores: Sequence[Store]) -> Any:
+        """The kernels on state at these addresses, and then the one that stores its next value."""
+        key, plan = tuple(held.values()), self._plan
+        if key not in self._held_graphs:
+            if len(self._kernels) == len(plan["kernels"]):
+                sizes = [x.rows * x.width for x in stores]
+                self._kernels.append(Kernel(*store_kernel(sizes, len(self._errors), self._arch)))
+            rows = [
+                (self._address(plan["outputs"][x.output]), target, x.rows, x.width, x.pitch, x.step)
+                for x, target in zip(stores, key, strict=True)
+            ]
+            table, names = self._copied(np.array(rows, np.uint64)), [x.name for x in self._inputs]
+            length = plan["inputs"][names.index(CACHE_LENGTH) if CACHE_LENGTH in names else 0]
+
+            def enqueue() -> None:
+                self._launch(plan["launches"], held, self._stream)
+                addresses = [table.ptr, self._address(length), self._pinned.ptr]
+                self._kernels[-1].launch(addresses, (), self._stream.ptr)
+
+            if len(self._held_graphs) >= _MOST_HELD_GRAPHS:
+                del self._held_graphs[next(iter(self._held_graphs))]
+            self._held_graphs[key] = captured(self._stream, enqueue), table
+        return self._held_graphs[key][0]
 
     def _launch_watched(self, watch: Watcher) -> None:
         for layer, launch in enumerate(self._plan["launches"]):

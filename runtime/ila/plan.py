@@ -106,6 +106,8 @@ class PlanRunner(ABC):
 
 
 class IlaSession(Session, ABC):
+    SIMULATED = True
+
     def __init__(self, artifact: Artifact, runner: PlanRunner) -> None:
         super().__init__(artifact)
         self._runner = runner

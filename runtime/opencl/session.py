@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from accc.runtime.artifact import PLAN, Artifact
+from accc.runtime.artifact import PLAN, Artifact, TensorSpec
 from accc.runtime.errors import Error, UnavailableError
 from accc.runtime.formats import Array, numpy_type
 from accc.runtime.opencl.device import (
@@ -18,8 +18,9 @@ from accc.runtime.opencl.device import (
     import_opencl,
     kind_of,
 )
-from accc.runtime.session import Session
+from accc.runtime.session import Session, Store
 
+_TIMED_ROUNDS = 5
 # Before a kernel, this makes it work in groups of any size that divides its own.
 _REGROUPED = """\
 #undef get_group_id
@@ -38,17 +39,17 @@ class OpenclSession(Session):
         self._cl = cl = import_opencl()
         self._plan = plan = artifact.json(PLAN)
         self._device = device = find_device(plan["device"], plan["kind"])
-        self._lock = threading.Lock()
+        self._lock = artifact.shared.setdefault("lock", threading.Lock())
         if plan["float64"] and not device.double_fp_config:
             raise UnavailableError(f"the program uses float64, which {device.name.strip()} lacks")
         with self._using_device():
             programs = self._build(artifact)
             context = context_of(device)
             profiling = cl.command_queue_properties.PROFILING_ENABLE
-            self._queue = cl.CommandQueue(context, properties=profiling)
-            self._buffers = [cl.Buffer(context, cl.mem_flags.READ_WRITE, n) for n in plan["bytes"]]
-            for handle, weight in artifact.weights().items():
-                self._upload(plan["weights"][handle], weight)
+            if "queue" not in artifact.shared:
+                artifact.shared["queue"] = cl.CommandQueue(context, properties=profiling)
+            self._queue = artifact.shared["queue"]
+            self._buffers = self._allocate(artifact)
             self._launches = [self._bind(x, *programs[x["kernel"]]) for x in plan["launches"]]
 
     @contextmanager
@@ -61,6 +62,27 @@ class OpenclSession(Session):
                 f"{self._device.name.strip()} cannot run the program, which needs "
                 f"{sum(self._plan['bytes']):,} bytes: {error}"
             ) from error
+
+    def _buffer(self, size: int, content: Array | None = None) -> Any:
+        buffer = self._cl.Buffer(self._queue.context, self._cl.mem_flags.READ_WRITE, size)
+        if content is not None:
+            self._cl.enqueue_copy(self._queue, buffer, _bytes(content))
+        return buffer
+
+    def _allocate(self, artifact: Artifact) -> list[Any]:
+        """The programs of a folder share their weights, and take turns in the other buffers."""
+        sizes, buffers = self._plan["bytes"], {}
+        stored, pool = (artifact.shared.setdefault(key, {}) for key in ("stored", "pool"))
+        for handle, weight in artifact.weights().items():
+            if (name := artifact.stored_name(handle)) not in stored:
+                stored[name] = self._buffer(weight.nbytes, weight)
+            buffers[self._plan["weights"][handle]] = stored[name]
+        others = sorted(set(range(len(sizes))) - set(buffers), key=lambda i: -sizes[i])
+        for rank, i in enumerate(others):
+            if rank not in pool or pool[rank].size < sizes[i]:
+                pool[rank] = self._buffer(sizes[i])
+            buffers[i] = pool[rank]
+        return [buffers[i] for i in range(len(sizes))]
 
     def _build(self, artifact: Artifact) -> list[tuple[Any, int]]:
         """For each kernel, its program and the size of its work-groups.
@@ -122,8 +144,7 @@ class OpenclSession(Session):
         return kernel, (entry["blocks"] * entry["threads"],), (group,)
 
     def _upload(self, buffer: int, array: Array) -> None:
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        self._cl.enqueue_copy(self._queue, self._buffers[buffer], data)
+        self._cl.enqueue_copy(self._queue, self._buffers[buffer], _bytes(array))
 
     def _launch_kernels(self) -> list[Any]:
         enqueue = self._cl.enqueue_nd_range_kernel
@@ -137,26 +158,84 @@ class OpenclSession(Session):
                 self.watch(layer, data)
         return events
 
+    def _launch_checked(self) -> None:
+        faults, word = self._plan.get("faults", ()), np.zeros(1, np.int32)
+        for buffer, _ in faults:
+            self._upload(buffer, word)
+        self._launch_kernels()
+        for buffer, error in faults:
+            self._cl.enqueue_copy(self._queue, word, self._buffers[buffer])
+            if word[0]:
+                raise Error(error)
+
+    def hold(self, x: Array) -> Any:
+        with self._using_device():
+            return self._buffer(x.nbytes, x)
+
+    def fetch(self, held: Any, spec: TensorSpec) -> Array:
+        with self._using_device():
+            return self._download(held, spec)
+
+    def _download(self, buffer: Any, spec: TensorSpec) -> Array:
+        x = np.empty(spec.shape, numpy_type(spec.dtype))
+        self._cl.enqueue_copy(self._queue, _bytes(x), buffer)
+        return x
+
+    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], length: int) -> list[Any]:
+        plan, stored = self._plan, {each.output for each in stores}
+        with self._using_device():
+            self._rebind({plan["inputs"][each.input]: inputs[each.input] for each in stores})
+            for buffer, x in zip(plan["inputs"], inputs, strict=True):
+                if isinstance(x, np.ndarray):
+                    self._upload(buffer, x)
+            self._launch_checked()
+            results = [self._buffers[buffer] for buffer in plan["outputs"]]
+            outputs = [
+                None if i in stored else self._download(results[i], spec)
+                for i, spec in enumerate(self._outputs)
+            ]
+            for each in stores:
+                self._cl.enqueue_copy(
+                    self._queue,
+                    inputs[each.input],
+                    results[each.output],
+                    src_origin=(0, 0),
+                    dst_origin=(length * each.step, 0),
+                    region=(each.width, each.rows),
+                    src_pitches=(each.width,),
+                    dst_pitches=(each.pitch,),
+                )
+        self.counters = {"kernel_launches": len(self._launches)}
+        return outputs
+
+    def _rebind(self, buffers: Mapping[int, Any]) -> None:
+        """Let the kernels use these in place of the plan's buffers."""
+        changed = {i: x for i, x in buffers.items() if self._buffers[i] is not x}
+        for (kernel, *_), launch in zip(self._launches, self._plan["launches"], strict=True):
+            for position, buffer in enumerate(launch["buffers"] if changed else ()):
+                if buffer in changed:
+                    kernel.set_arg(position, changed[buffer])
+        self._buffers = [changed.get(i, x) for i, x in enumerate(self._buffers)]
+
     def _run_stacks(self, inputs: Sequence[Array], runs: int) -> list[Array]:
         outputs = [np.empty((runs, *spec.shape), numpy_type(spec.dtype)) for spec in self._outputs]
-        faults = self._plan.get("faults", ())
         with self._using_device():
             for run in range(runs):
                 for buffer, stack in zip(self._plan["inputs"], inputs, strict=True):
                     self._upload(buffer, stack[run, ...])
-                word = np.zeros(1, np.int32)
-                for buffer, _ in faults:
-                    self._upload(buffer, word)
-                self._launch_kernels()
-                for buffer, error in faults:
-                    self._cl.enqueue_copy(self._queue, word, self._buffers[buffer])
-                    if word[0]:
-                        raise Error(error)
+                self._launch_checked()
                 for buffer, stack in zip(self._plan["outputs"], outputs, strict=True):
                     part = stack[run, ...].reshape(-1).view(np.uint8)
                     self._cl.enqueue_copy(self._queue, part, self._buffers[buffer])
         self.counters = {"kernel_launches": runs * len(self._launches)}
         return outputs
+
+    def device_seconds(self) -> tuple[float, list[float]]:
+        with self._using_device():
+            rounds = [self._launch_kernels() for _ in range(_TIMED_ROUNDS)]
+            self._queue.finish()
+        each = np.median([list(map(_seconds, events)) for events in rounds], axis=0)
+        return float(each.sum()), each.tolist()
 
     def _kernel_seconds(self) -> list[float]:
         """Run again on the last inputs, and give each launch's time by the device's own clock.
@@ -168,12 +247,20 @@ class OpenclSession(Session):
             events = self._launch_kernels()
             self._queue.finish()
             used = time.process_time() - start
-        times = [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+        times = list(map(_seconds, events))
         if kind_of(self._device) != "cpu" or not used:
             return times
         blocks = np.array([total // each for _, (total,), (each,) in self._launches])
         cores = blocks / np.ceil(blocks / self._device.max_compute_units)
         return [sum(times) * used / max(float(cores @ times), used)]
+
+
+def _seconds(event: Any) -> float:
+    return float(event.profile.end - event.profile.start) * 1e-9
+
+
+def _bytes(x: Array) -> Array:
+    return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
 
 
 def _numbered(artifact: Artifact, name: str) -> str:

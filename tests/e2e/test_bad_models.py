@@ -111,7 +111,7 @@ def test_a_download_cache_may_link_its_files(tmp_path):
 
 _POSITIVE = "m = ReduceMax <keepdims = 0> (x) c = Cast <to = 9> (m)"
 _BRANCHES = (
-    "then_branch = a () => (float t) {t = Neg(x)}, else_branch = b () => (float e) {e = Abs(x)}"
+    "then_branch = a () => (float t) {t = Neg(x)}, else_branch = b () => (float e) {e = Size(x)}"
 )
 
 

@@ -1,12 +1,14 @@
 """The C library of a CUDA folder."""
 
+import ctypes
+import json
 import subprocess
 
 import numpy as np
 import pytest
 from layers import pruned
 from networks import Graph
-from support import inputs_for
+from support import inputs_for, normal
 
 import accc
 from accc.backends.cuda.host import c_string
@@ -56,3 +58,52 @@ def test_the_c_example_gives_the_sessions_outputs(sparse, tmp_path):
     (folder / "weights.safetensors").write_bytes(b"short")
     failure = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert failure.returncode == 1 and "damaged" in failure.stderr
+
+
+def sized(folder):
+    g = Graph()
+    x = g.op("Relu", g.linear(g.input("x", ["batch", 32]), "dense", 32, 16))
+    return accc.compile(
+        g.model(g.op("Add", x, g.input("shift", [16]))), folder, "cuda", dims={"batch": [1, 8]}
+    ).path
+
+
+@pytest.mark.slow
+def test_sizes_share_one_arena_and_one_library(tmp_path):
+    folder = sized(tmp_path / "out")
+    plans = [json.loads(path.read_text()) for path in sorted(folder.glob("*/plan.json"))]
+    places = [{plan["offsets"][n] for n in plan["weights"].values()} for plan in plans]
+    assert places[0] & places[1] and plans[0]["arena_bytes"] == plans[1]["arena_bytes"]
+    assert min(places[0] | places[1]) > max(x["offsets"][n] for x in plans for n in x["outputs"])
+    listed = {line.split()[1] for line in (folder / "host/kernels.txt").read_text().splitlines()}
+    assert listed == {str(path.relative_to(folder)) for path in folder.rglob("*.cu")}
+    assert list(folder.rglob("host")) == [folder / "host"]
+
+
+@pytest.mark.gpu
+def test_the_library_serves_any_batch(tmp_path):
+    import cupy
+
+    session = accc.runtime.load(folder := sized(tmp_path / "out"))
+    subprocess.run(["sh", folder / "host/build.sh", tmp_path], check=True)
+    link = ["nvcc", "-shared", "-cudart", "none", "-o", "model.so", "accc_model.o", "-lcuda"]
+    subprocess.run(link, cwd=tmp_path, check=True)
+    library, model = ctypes.CDLL(str(tmp_path / "model.so")), ctypes.c_void_p()
+    assert library.accc_create(bytes(folder), ctypes.byref(model)) == 0
+
+    def run(*inputs):
+        shapes = [np.array(x.shape, np.int64) for x in inputs]
+        tensors = [*map(cupy.asarray, inputs), cupy.zeros((len(inputs[0]), 16), "float32")]
+        addresses = (
+            [x.ctypes.data for x in shapes],
+            *([x.data.ptr for x in y] for y in (tensors[:2], tensors[2:])),
+        )
+        lists = [(ctypes.c_void_p * len(x))(*x) for x in addresses]
+        failed = library.accc_run_shaped(model, *lists, None) or library.accc_wait(model)
+        return None if failed else tensors[2].get()
+
+    for batch in (1, 8, 3, 13, 17):
+        feed = {"x": normal(batch, 32), "shift": normal(16)}
+        assert np.array_equal(run(*feed.values()), session.run(None, feed)[0])
+    assert run(normal(8, 31), normal(16)) is None
+    library.accc_destroy(model)

@@ -53,7 +53,7 @@ def test_functions_pass_attributes_and_omit_inputs():
         # Only the branch that is taken has to be supported.
         """s = Size(x) n = Constant <value_int = 48> () c = Equal(s, n)
         y = If (c) <then_branch = a () => (t) { t = Relu(x) },
-                    else_branch = b () => (e) { e = RandomNormalLike(x) }>""",
+                    else_branch = b () => (e) { e = Unique(x) }>""",
         """n = Constant <value_int = 3> () go = Constant <value = bool {1}> ()
         last, y = Loop (n, go, x) <body = b (int64 i, bool c, float[2,3,8] s)
             => (bool d, t, u) { d = Identity(c) f = Cast <to = 1> (i)

@@ -17,7 +17,8 @@ from accc.backends.cuda.blocked import BlockedKernel
 from accc.backends.cuda.few_rows import FewRowsKernel
 from accc.backends.cuda.general import GeneralKernel
 from accc.backends.cuda.hopper import HopperKernel
-from accc.backends.cuda.host import host_files
+from accc.backends.cuda.host import Size, host_files
+from accc.backends.cuda.joining import ALIGNMENT
 from accc.backends.cuda.kernel import ENTRY, CudaKernel, Printed
 from accc.backends.cuda.prologue import PrologueKernel
 from accc.backends.cuda.staged import StagedKernel
@@ -38,7 +39,6 @@ from accc.targets.cuda.product import has_fragments, product_unit
 from accc.targets.cuda.settings import CudaSettings
 from accc.targets.cuda.units import WGMMA_PROLOGUE, Family
 
-_ALIGNMENT = 256
 _PRINTERS: Mapping[Family, type[CudaKernel]] = {
     Family.STAGED: StagedKernel,
     Family.SPECIALISED: HopperKernel,
@@ -108,7 +108,10 @@ def emit(module: ModuleOp, target: Target[CudaSettings], weights: Weights) -> Em
         "weights": memory.handles,
     }
     emitted.files[PLAN], emitted.weights = json.dumps(plan), memory.stored
-    emitted.files |= host_files(module, plan, memory.stored)
+    signature = (program.specs(module, key) for key in (program.INPUTS, program.OUTPUTS))
+    independent = program.note(program.main_function(module), program.INDEPENDENT) or []
+    stored = [(x, memory.offsets[n], memory.stored[x].nbytes) for x, n in memory.handles.items()]
+    emitted.files |= host_files([Size(plan, next(signature), next(signature), independent)], stored)
     emitted.totals = {"kernel_launches": len(launches), "arena_bytes": memory.size}
     emitted.totals |= bounds.totals(list(emitted.layers.values()), target.settings)
     return emitted
@@ -126,7 +129,7 @@ class _Memory:
     """Numbers the tensors of one arena: the activations, and then the weights that kernels read."""
 
     def __init__(self, block: Block, weights: Weights) -> None:
-        arena, self._weights = Arena(block, _ALIGNMENT, with_weights=False), weights
+        arena, self._weights = Arena(block, ALIGNMENT, with_weights=False), weights
         self._numbers: dict[object, int] = {x: i for i, x in enumerate(arena.tensors)}
         self.offsets, self.size = [arena.address(x) for x in arena.tensors], arena.size
         self.stored: dict[str, Array] = {}
@@ -147,6 +150,6 @@ class _Memory:
             handle = f"w{len(self.stored)}"
             self._numbers[key] = self.handles[handle] = len(self.offsets)
             self.stored[handle] = array
-            self.offsets.append(round_up(self.size, _ALIGNMENT))
+            self.offsets.append(round_up(self.size, ALIGNMENT))
             self.size = self.offsets[-1] + array.nbytes
         return self._numbers[key]

@@ -8,6 +8,7 @@ from xdsl.passes import ModulePass
 
 from accc.backends.backend import Backend, Options, Pipeline
 from accc.backends.cuda.emit import emit
+from accc.backends.cuda.joining import join
 from accc.backends.emitted import Emitted
 from accc.passes.cuda.choose_sparse import ChooseSparsePass
 from accc.passes.cuda.distribute import DistributePass
@@ -130,4 +131,4 @@ def _build_kernels(emitted: Emitted) -> None:
         _log.info("NVRTC is not installed, so the kernels will be compiled where they run")
 
 
-BACKEND = Backend(CudaSettings, pipeline, lambda settings, timed: 8, fills_machine=True)
+BACKEND = Backend(CudaSettings, pipeline, lambda settings, timed: 8, fills_machine=True, join=join)

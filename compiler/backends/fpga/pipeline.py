@@ -41,4 +41,4 @@ def pipeline(target: Target[FpgaSettings], options: Options) -> Pipeline:
     return Pipeline(stages, emit, "fpga", _RESOURCES, rounding=rounding)
 
 
-BACKEND = Backend(FpgaSettings, pipeline)
+BACKEND = Backend(FpgaSettings, pipeline, shares_weights=False)

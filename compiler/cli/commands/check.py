@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,22 +31,63 @@ def _errors(errors: Mapping[str, float]) -> dict[str, float | None]:
 
 def execute(arguments: argparse.Namespace) -> int:
     from accc.cli.console import progress, show
-    from accc.runtime import Error, load
-    from accc.tools.check import Check
-    from accc.tools.inputs import read_inputs
+    from accc.runtime import Error
+    from accc.tools.folders import program_folders
 
-    tolerance, folder = arguments.tolerance, Path(arguments.folder)
+    tolerance, whole = arguments.tolerance, Path(arguments.folder)
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise Error(f"--tolerance takes a number that is not negative, not {tolerance}")
     if arguments.seed < 0:
         raise Error("--seed must not be negative")
     with progress() as step:
-        step("load")
-        session = load(folder)
+        checked = {
+            x: _check(x, arguments, step) for x in _taking(arguments, program_folders(whole))
+        }
+    result, lines = max(checked.values(), key=lambda x: not x[0]["passed"])
+    if whole not in checked:
+        result = result | {"programs": {x.name: each for x, (each, _) in checked.items()}}
+        lines = [f"{x.name}: {line}" for x, (_, own) in checked.items() for line in own]
+    show(arguments.json, result, "\n".join(lines))
+    return 0 if result["passed"] else 1
+
+
+def _taking(arguments: argparse.Namespace, folders: list[Path]) -> list[Path]:
+    """With --input, the program that has its shapes."""
+    from accc.runtime import Error
+    from accc.runtime.artifact import Artifact, TensorSpec
+    from accc.tools.inputs import read_inputs
+
+    if not arguments.input or len(folders) == 1:
+        return folders
+    for folder in folders:
+        manifest = Artifact(folder).manifest
+        specs = list(map(TensorSpec.from_json, manifest["inputs"]))
+        given = read_inputs(arguments.input, specs, manifest.get("defaults"))
+        if all(given[x.name].shape == x.shape for x in specs if x.name in given):
+            return [folder]
+    raise Error("--input must have the shapes of one of the folder's programs")
+
+
+def _check(
+    folder: Path, arguments: argparse.Namespace, step: Callable[[str], None]
+) -> tuple[dict[str, Any], list[str]]:
+    """Of one program: the result, and its text."""
+    from accc.runtime import Error, StatefulSession, load
+    from accc.tools.check import Check
+    from accc.tools.check_state import check_state
+    from accc.tools.inputs import read_inputs
+
+    step("load")
+    session = load(folder)
+    step("run")
+    if not isinstance(session, StatefulSession):
         check = Check(folder, session, arguments.model)
         given = read_inputs(arguments.input, session.get_inputs(), check.defaults)
-        step("run")
-        verdict = check.run(given, arguments.seed, tolerance, arguments.target)
+        verdict = check.run(given, arguments.seed, arguments.tolerance, arguments.target)
+    elif arguments.input or arguments.layers:
+        raise Error("--input and --layers need a program without state")
+    else:
+        verdict = check_state(folder, session, arguments.model, arguments.seed, arguments.tolerance)
     model, formats = verdict.model, verdict.formats
     result: dict[str, Any] = {
         "passed": verdict.passed,
@@ -91,7 +132,4 @@ def execute(arguments: argparse.Namespace) -> int:
         last = "DIFFERS from the model: its formats do not explain the error"
     else:
         last = f"DIFFERS from onnxruntime (tolerance {model.tolerance:.3g})"
-    show(
-        arguments.json, result | {"notes": verdict.notes}, "\n".join([*lines, *verdict.notes, last])
-    )
-    return 0 if verdict.passed else 1
+    return result | {"notes": verdict.notes}, [*lines, *verdict.notes, last]

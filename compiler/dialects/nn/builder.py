@@ -1,13 +1,14 @@
 """Builds `nn` ops with NumPy's conventions, and folds those whose operands are all constant."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 from xdsl.builder import Builder
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import VariadicDef
 from xdsl.rewriter import InsertPoint
 
@@ -103,10 +104,31 @@ class NnBuilder:
     def __init__(self, point: InsertPoint, weights: Weights, limited: bool = False) -> None:
         self.location: LocationAttr = UnknownLoc()
         self._builder = Builder(point)
-        self._weights = weights
+        self.weights = weights
         self._handles: dict[int, SSAValue] = {}
         self._views: dict[tuple[Any, ...], tuple[Array, Array]] = {}
         self._budget = 2 * MAX_FOLDED_BYTES if limited else None
+        self._records: list[list[Operation]] = []
+        self._taken: Value | None = None
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Operation]]:
+        """A list that gets the ops which are emitted meanwhile."""
+        self._records.append([])
+        try:
+            yield self._records[-1]
+        finally:
+            self._records.pop()
+
+    @contextmanager
+    def only_if(self, taken: Value) -> Iterator[None]:
+        """For a branch that is computed either way: its indices are checked only if it counts."""
+        outer = self._taken
+        self._taken = taken if outer is None else self.apply("and", outer, taken)
+        try:
+            yield
+        finally:
+            self._taken = outer
 
     def allow(self, given: Value) -> None:
         """The budget grows with each constant that the model gives."""
@@ -128,12 +150,12 @@ class NnBuilder:
         require(value.size, "an empty tensor is not supported here")
         if id(value) not in self._handles:  # the weights keep the array, and so its id, alive
             self._spend(value.nbytes)
-            self._handles[id(value)] = self._builder.insert(self._weights.add(value)).result
+            self._handles[id(value)] = self._builder.insert(self.weights.add(value)).result
         return self._handles[id(value)]
 
     def known(self, value: SSAValue) -> Value:
         """The array behind a weight, so that what is built from it folds."""
-        array = self._weights.constant(value)
+        array = self.weights.constant(value)
         return value if array is None else array
 
     def folded(self, x: Value) -> Value:
@@ -170,6 +192,8 @@ class NnBuilder:
         new = kind.make([tensor_type(result_shape, result)], regions, **fields, **attributes)
         new.location = self.location
         new.verify_()
+        for record in self._records:
+            record.append(new)
         return self._builder.insert(new).result
 
     def _folds(self, kind: type[nn.TensorOp], operands: Sequence[Value], op: HostOp) -> bool:
@@ -420,4 +444,6 @@ class NnBuilder:
             if step and (np.diff(flat) == step).all():
                 kept = range(int(flat[0]), int(flat[-1]) + step, step)
                 return self.reshape(self.along(x, axis, kept), result)
+        elif self._taken is not None and isinstance(indices, SSAValue):
+            indices = self.apply("select", self._taken, indices, 0)
         return self._emit(nn.GatherOp, [x, indices], axis=axis)

@@ -143,8 +143,7 @@ def fold_all(block: Block, weights: Weights) -> None:
         if (b.deferred.issuperset(own) if own else starts) and size <= min(room, MAX_FOLDED_BYTES):
             room -= size
             b.deferred.add(op.result)
-    for op in list(block.ops) if b.deferred else ():
-        if b.deferred.isdisjoint(op.results):
-            op.operands = [b.materialise(b.folded(x)) for x in op.operands]
     if b.deferred:
+        for user in [x for x in block.ops if b.deferred.isdisjoint(x.results)]:
+            user.operands = [b.materialise(b.folded(x)) for x in user.operands]
         program.erase_unused(block)

@@ -5,13 +5,13 @@ which must be above 1: an axis of one element cannot be told from any other.
 """
 
 import zlib
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 from xdsl.dialects.func import ReturnOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from accc.dialects import nn, program
 from accc.dialects.attributes import shape_of
@@ -38,15 +38,17 @@ class Samples:
     `picks` has, for a slice or gather along the batch dimension, the indices within one sample.
     """
 
-    def __init__(self, block: Block, weights: Weights, inputs: Collection[SSAValue]) -> None:
-        self.batch = shape_of(next(iter(inputs)))[0]
-        self.dims = dict.fromkeys(inputs, BatchDim(0))
+    def __init__(
+        self, ops: Iterable[Operation], weights: Weights, inputs: Mapping[SSAValue, BatchDim]
+    ) -> None:
+        self.dims = dict(inputs)
+        self.batch = next(shape_of(x)[dim.axis] for x, dim in inputs.items())
         self.tiled: dict[tuple[Operation, int], BatchDim] = {}
         self.picks: dict[Operation, Array] = {}
-        self._block, self._weights = block, weights
+        self._ops, self._weights = list(ops), weights
         # Indices into a flattened batch: they grow by this much from one sample to the next.
         self._drifts: dict[SSAValue, int] = {}
-        for op in block.ops:
+        for op in self._ops:
             if isinstance(op, ReturnOp):
                 self._check_results(op)
             elif any(x in self.dims for x in op.operands):
@@ -66,7 +68,7 @@ class Samples:
     def signature(self) -> list[Hashable]:
         """What is computed for one sample. It must not depend on the batch size either."""
         entries: list[Hashable] = []
-        for op in self._block.ops:
+        for op in self._ops:
             if isinstance(op, nn.TensorOp):
                 picked = op in self.picks
                 settings = _digest(self.picks[op]) if picked else str(op.plain_attributes)

@@ -17,6 +17,7 @@ from accc.dialects.nn.builder import NnBuilder
 from accc.dialects.syntax import require
 from accc.dialects.weights import Weights
 from accc.frontend.batches import Batches, Shapes
+from accc.frontend.binding import BATCH
 from accc.frontend.linalg import bodies, extensions, functions, literals, named, reader, scalars
 from accc.frontend.linalg.bodies import Evaluator, Node
 from accc.frontend.linalg.reader import Op, Ref, Text, Typed, refs
@@ -54,7 +55,7 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, StopIteration,
 
 
 def import_linalg(
-    text: str, origin: str, shapes: Mapping[str, Sequence[int]] | None = None
+    text: str, origin: str, shapes: Shapes | None = None, dims: Mapping[str, int] | None = None
 ) -> tuple[ModuleOp, Weights]:
     """The module of the text's entry point, and its weights. `origin` names the text in errors."""
     file = reader.read(text, origin)
@@ -62,7 +63,7 @@ def import_linalg(
     entry = functions.entry_point(defined, origin)
     try:
         inputs = functions.inputs(entry)
-        sizes = _input_shapes(inputs, shapes or {})
+        sizes = _input_shapes(inputs, {**_batches(inputs, dims or {}), **(shapes or {})})
     except (VerifyException, RecursionError, *_MALFORMED) as error:
         raise _refusal(entry, error) from error
 
@@ -109,6 +110,14 @@ def _refusal(op: Op, error: Exception) -> Error:
     if not isinstance(error, VerifyException):
         problem = f"it is malformed ({error!r}); check the file with mlir-opt"
     return Error(f"line {op.line} ({op.name}): {problem}")
+
+
+def _batches(inputs: Sequence[functions.Input], dims: Mapping[str, int]) -> Shapes:
+    """Dynamic sizes have no names. The first one of each input is the batch."""
+    dynamic = [x for x in inputs if x.type.shape[:1] == (None,) and None not in x.type.shape[1:]]
+    for name in (x for x in dims if x != BATCH or not dynamic):
+        raise Error(f"--dim: {name!r} is unknown; in linalg, {BATCH!r} is an only, first `?`")
+    return {x.name: [size or dims[BATCH] for size in x.type.shape] for x in dynamic if dims}
 
 
 def _input_shapes(

@@ -3,6 +3,7 @@
 import os
 from math import prod
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -15,7 +16,15 @@ from accc.frontend.limits import MAX_FILE_BYTES, MAX_NESTING
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array, numpy_type
 
-Model = str | os.PathLike[str] | onnx.ModelProto
+
+class Opened(NamedTuple):
+    """A model without its side files' data, and the folder in which those are."""
+
+    proto: onnx.ModelProto
+    folder: Path | None
+
+
+Model = str | os.PathLike[str] | onnx.ModelProto | Opened
 
 _LFS_POINTER = b"version https://git-lfs"
 # How files start that people mistake for ONNX.
@@ -28,8 +37,9 @@ _LOOKALIKES = {
 }
 
 
-def read_model(model: Model) -> tuple[onnx.ModelProto, Path | None]:
-    """The model without its side files' data, and the folder in which those are."""
+def read_model(model: Model) -> Opened:
+    if isinstance(model, Opened):
+        return model
     if isinstance(model, onnx.ModelProto):
         proto, path = model, None
     elif isinstance(model, str | os.PathLike):
@@ -41,7 +51,7 @@ def read_model(model: Model) -> tuple[onnx.ModelProto, Path | None]:
             f"{path or 'the model'} is empty or not an ONNX model: it has no outputs; "
             "export or download it again"
         )
-    return proto, path and path.parent
+    return Opened(proto, path and path.parent)
 
 
 def _parse(path: Path) -> onnx.ModelProto:

@@ -14,19 +14,17 @@ from xdsl.rewriter import InsertPoint
 from xdsl.utils.exceptions import VerifyException
 
 from accc.dialects import program
-from accc.dialects.attributes import tensor_type
-from accc.dialects.nn.builder import check_size
 from accc.dialects.nn.deferred import DeferringBuilder
 from accc.dialects.weights import Weights
 from accc.frontend.batches import Batches, Shapes
-from accc.frontend.element_types import ElementType
+from accc.frontend.binding import Binding, to_text
 from accc.frontend.onnx import graph as onnx_graph
+from accc.frontend.onnx.arguments import Arguments, add_arguments
 from accc.frontend.onnx.file import Model, read_model, read_tensor
 from accc.frontend.onnx.graph import node_name
-from accc.frontend.onnx.ops.entries import depends_on_data, tensor_of, typed
+from accc.frontend.onnx.ops.entries import depends_on_data, tensor_of
 from accc.frontend.onnx.ops.node import NotConstantError, schema_of
 from accc.frontend.onnx.refusal import Refusal
-from accc.frontend.onnx.signature import input_shapes
 from accc.frontend.onnx.walker import (
     Scope,
     Shared,
@@ -35,9 +33,9 @@ from accc.frontend.onnx.walker import (
     initializers,
     opsets_of,
 )
+from accc.runtime.artifact import CACHE_LENGTH
 from accc.runtime.data import value_digest
 from accc.runtime.errors import Error
-from accc.runtime.formats import Array, numpy_type
 
 __all__ = ["import_onnx", "node_name"]
 
@@ -51,20 +49,30 @@ def import_onnx(
     model: Model,
     shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
+    binding: Binding | None = None,
 ) -> tuple[ModuleOp, Weights]:
     """The module that computes `outputs`, or else the model's own, and its weights."""
-    proto, folder = read_model(model)
-    module, weights, sizes, symbolic = _import(proto, folder, shapes, outputs)
+    (proto, folder), binding = read_model(model), binding or Binding()
+    module, weights, arguments = _import(proto, folder, shapes, outputs, binding)
 
     def at_other_sizes(shapes: Shapes) -> tuple[ModuleOp, Weights]:
-        return _import(proto, folder, {**sizes, **shapes}, outputs, quiet=True)[:2]
+        others = {name: x for name, x in arguments.sizes.items() if name not in binding.fixed}
+        held = Binding(fixed=binding.fixed)
+        return _import(proto, folder, {**others, **shapes}, outputs, held, quiet=True)[:2]
 
     function = program.main_function(module)
-    fed = {name: sizes[name] for name in program.note(function, program.INPUTS)}
-    kinds = {node.op_type for node in onnx_graph.messages_in(proto, "NodeProto")}
-    Batches(fed, symbolic, bool(kinds & {"Shape", "Size"}), at_other_sizes).mark(module, weights)
-    if defaults := default_digests(proto.graph, folder):
-        function.attributes[program.DEFAULTS] = program.to_attribute(defaults)
+    fed = {name: arguments.sizes.get(name, ()) for name in arguments.names.values()}
+    if arguments.state.pairs:
+        notes = {program.STATE: arguments.state.described()}
+    else:
+        kinds = {node.op_type for node in onnx_graph.messages_in(proto, "NodeProto")}
+        reads_shapes = bool(kinds & {"Shape", "Size"})
+        Batches(fed, arguments.symbolic, reads_shapes, at_other_sizes).mark(module, weights)
+        notes = {}
+    digests = {name: value_digest(x) for name, x in arguments.fixed.items()}
+    notes[program.DEFAULTS] = default_digests(proto.graph, folder) | digests
+    notes[program.FIXED] = {name: to_text(x) for name, x in arguments.fixed.items()}
+    function.attributes.update({key: program.to_attribute(x) for key, x in notes.items() if x})
     return module, weights
 
 
@@ -84,13 +92,18 @@ def _import(
     folder: Path | None,
     shapes: Shapes | None,
     outputs: Sequence[str] | None,
+    binding: Binding,
     quiet: bool = False,
-) -> tuple[ModuleOp, Weights, Shapes, list[str]]:
-    """Also gives the inputs' shapes, and the inputs whose first dimension is symbolic."""
+    selecting: bool = True,
+) -> tuple[ModuleOp, Weights, Arguments]:
+    """Where what a mask selects cannot be followed, the refusal is that of a second try without."""
     graph, opsets = proto.graph, opsets_of(proto.opset_import)
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
     onnx_graph.check_size(graph, functions)
     scope = initializers(graph)
+    for value in graph.input:  # an initializer is only the default of such an input
+        if value.name in binding.fixed or value.name in binding.state:
+            scope.pop(value.name, None)
     inputs = [value for value in graph.input if value.name not in scope]
     given = {*scope, *(value.name for value in inputs)}
     names = _cut_names(outputs, graph) if outputs else [output.name for output in graph.output]
@@ -101,35 +114,41 @@ def _import(
     _check_opset(opsets.get(""), nodes)
     if outputs:  # a cut may leave inputs that nothing reads
         read = {*names, *(name for node in nodes for name in onnx_graph.reads(node))}
+        read.update(binding.fixed)
         unread = {value.name for value in inputs} - read
         inputs = [value for value in inputs if value.name in read]
         shapes = {name: shape for name, shape in (shapes or {}).items() if name not in unread}
 
     block, weights = Block(), Weights()
     b = DeferringBuilder(InsertPoint.at_end(block), weights, limited=True)
-    walker = Walker(Shared(b, functions, folder), opsets)
+    walker = Walker(Shared(b, functions, folder, selections={} if selecting else None), opsets)
     try:
-        sizes, symbolic = input_shapes(inputs, shapes or {})
-        arguments, empty = _add_arguments(block, inputs, sizes, scope)
+        arguments = add_arguments(block, inputs, names, shapes or {}, binding)
     except Error as error:
         raise _with_unsupported(error, nodes, Refusal(functions)) from error
-    with np.errstate(all="ignore"):
-        _import_nodes(walker, nodes, names, scope, arguments)
-        results = [_result(walker, scope, name, empty) for name in names]
+    scope |= arguments.entries
+    try:
+        with np.errstate(all="ignore"):
+            _import_nodes(walker, nodes, names, scope, arguments.names)
+            results = [_result(walker, scope, name, arguments) for name in names]
+    except Error:
+        if not walker.shared.selections:
+            raise
+        return _import(proto, folder, shapes, outputs, binding, quiet, selecting=False)
     block.add_op(ReturnOp(*results))
     program.erase_unused(block)
 
     function = FuncOp("main", (block.arg_types, [x.type for x in results]), Region(block))
-    for key, value in ((program.INPUTS, arguments.values()), (program.OUTPUTS, names)):
+    for key, value in ((program.INPUTS, arguments.names.values()), (program.OUTPUTS, names)):
         function.attributes[key] = program.to_attribute(list(value))
-    if empty:
+    if empty := arguments.empty:
         function.attributes[program.EMPTY] = program.to_attribute(
             {"name": name, "shape": x.shape, "dtype": x.dtype.name} for name, x in empty.items()
         )
     weights.drop_unused(module := ModuleOp([function]))
     for message in () if quiet else walker.shared.warnings:
         _log.warning("%s", message)
-    return module, weights, sizes, symbolic
+    return module, weights, arguments
 
 
 def _cut_names(pieces: Sequence[str], graph: onnx.GraphProto) -> list[str]:
@@ -163,31 +182,6 @@ def _check_opset(opset: int | None, nodes: Sequence[onnx.NodeProto]) -> None:
         )
 
 
-def _add_arguments(
-    block: Block,
-    inputs: Sequence[onnx.ValueInfoProto],
-    sizes: Mapping[str, tuple[int, ...]],
-    scope: Scope,
-) -> tuple[dict[SSAValue, str], dict[str, Array]]:
-    """The names of the new arguments, and the inputs that have no elements and so need none."""
-    arguments: dict[SSAValue, str] = {}
-    empty: dict[str, Array] = {}
-    for value in inputs:
-        name, shape = value.name, sizes[value.name]
-        try:
-            element = ElementType.of(value.type.tensor_type.elem_type)
-            check_size(shape)
-        except Error as error:
-            raise Error(f"the input {name!r}: {error}") from error
-        if 0 in shape:
-            empty[name] = np.empty(shape, numpy_type(element.format))
-            scope[name] = typed(empty[name], element)
-        else:
-            argument = block.insert_arg(tensor_type(shape, element.format), len(block.args))
-            scope[name], arguments[argument] = typed(argument, element), name
-    return arguments, empty
-
-
 def _with_unsupported(error: Error, nodes: Sequence[onnx.NodeProto], refusal: Refusal) -> Error:
     """Nobody should have to fix shapes only to learn that ops are missing."""
     for node in nodes:
@@ -215,6 +209,7 @@ def _import_nodes(
             refusal.problems.append(str(error))
         if isinstance(error, NotConstantError) and len(refusal.problems) < 100:
             refusal.deciding_inputs.update(arguments[x] for x in _arguments_behind(error.value))
+            refusal.deciding_inputs.discard(CACHE_LENGTH)
 
     walker.run(nodes, outputs, scope, on_failure)
     if refusal:
@@ -230,14 +225,15 @@ def _arguments_behind(value: SSAValue) -> list[SSAValue]:
     return [x for x in seen if isinstance(x.owner, Block)]
 
 
-def _result(walker: Walker, scope: Scope, name: str, empty: dict[str, Array]) -> SSAValue:
-    """An output without elements is added to `empty`, and zeros stand in for it."""
+def _result(walker: Walker, scope: Scope, name: str, arguments: Arguments) -> SSAValue:
+    """An output without elements is added to the empty tensors, and zeros stand in for it."""
     b = walker.shared.builder
     try:
         entry = walker.look_up(scope, name)
         assert entry is not None
+        entry = arguments.state.result(b, name, entry, arguments.entries)
         if isinstance(value := b.folded(tensor_of(b, entry)), np.ndarray) and not value.size:
-            empty[name] = value
+            arguments.empty[name] = value
             value = np.broadcast_to(np.zeros((), value.dtype), value.shape[0] or 1)
         return b.materialise(value)
     except (Error, VerifyException) as error:

@@ -10,11 +10,11 @@ from accc.frontend.onnx import graph as onnx_graph
 from accc.frontend.onnx.ops import IMPORTERS
 from accc.runtime.errors import Error
 
-_LISTED = 10
+# How many problems, nodes of an op, and tensors of a cut are spelt out.
+_LISTED, _LONGEST_CUT = 3, 8
+_MOST_KINDS = 20
 _REASONS = {
     **dict.fromkeys(("NonMaxSuppression", "Unique"), "its result's shape depends on the data"),
-    **dict.fromkeys(("RandomNormal", "RandomNormalLike", "Bernoulli"), "it is random"),
-    **dict.fromkeys(("RandomUniform", "RandomUniformLike", "Multinomial"), "it is random"),
     "SequenceMap": "control flow",
 }
 
@@ -60,17 +60,26 @@ class Refusal:
             lines.append(f"and {len(self.problems) - _LISTED} more nodes")
         if self.unsupported:
             lines.append("unsupported ops (`accc ops` lists the supported ones):")
-        for kind, names in self.unsupported.items():
+        for kind, names in list(self.unsupported.items())[:_MOST_KINDS]:
             reason = f" ({_REASONS[kind]})" if kind in _REASONS else ""
             more = f" and {len(names) - _LISTED} more" if names[_LISTED:] else ""
             lines.append(f"  {kind!r}{reason} in {', '.join(map(repr, names[:_LISTED]))}{more}")
+        if others := list(self.unsupported)[_MOST_KINDS:]:
+            lines.append(f"  and {len(others)} more ops")
         return lines
 
     def error(self, cut: Sequence[str]) -> RefusedModelError:
         """`cut` names the last tensors that can be computed."""
         lines = self.lines()
+        if 0 < len(self.deciding_inputs) <= _LISTED and not self.unsupported:
+            options = " ".join(
+                f"--fix {shlex.quote(x)}=VALUE" for x in sorted(self.deciding_inputs)
+            )
+            lines.append(f"it may compile with its deciding inputs held constant: {options}")
         if cut:
-            lines.append(f"what comes before compiles with --outputs {shlex.quote(','.join(cut))}")
+            names = shlex.quote(",".join(cut[:_LONGEST_CUT]))
+            what = "a part of what" if cut[_LONGEST_CUT:] else "what"
+            lines.append(f"{what} comes before compiles with --outputs {names}")
         elif self.unsupported:
             lines.append("export the model without them; --outputs has nothing to keep before them")
         error = RefusedModelError("\n".join(lines))

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx
+from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from accc.dialects import program
-from accc.dialects.nn.builder import LimitError, NnBuilder
+from accc.dialects.nn.builder import LimitError, NnBuilder, Value
 from accc.frontend.limits import check_nesting, check_nodes
 from accc.frontend.onnx import graph as onnx_graph
+from accc.frontend.onnx import ragged
 from accc.frontend.onnx.ops import IMPORTERS, Node
 from accc.frontend.onnx.ops.entries import Entry, carrier, stored
+from accc.frontend.onnx.ops.lengths import Count
+from accc.frontend.onnx.ops.selections import counted, source_of
 from accc.runtime.errors import Error
 
 # Tensors by name. An initializer is read when it is first used. None is an omitted argument.
@@ -49,6 +54,8 @@ class Shared:
     folder: Path | None
     nodes: int = 0
     warnings: list[str] = field(default_factory=list)
+    # For each mask that NonZero has read at run time, unless that is refused.
+    selections: dict[SSAValue, Count] | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,14 @@ class Walker:
 
     def warn(self, message: str) -> None:
         self.shared.warnings.append(f"{self.name!r} {message}")
+
+    def count_of(self, mask: Value) -> Count | None:
+        found = self.shared.selections
+        if found is None or not isinstance(mask, SSAValue):
+            return None
+        if (source := source_of(mask)) not in found:
+            found[source] = counted(self.shared.builder, source)
+        return found[source]
 
     def look_up(self, scope: Scope, name: str) -> Entry | None:
         entry = scope[name]
@@ -138,7 +153,9 @@ class Walker:
             if function is not None and (kind not in IMPORTERS or proto.domain):
                 return inner.call(function, operands, attributes, needed)
             opset = self.opsets.get(onnx_graph.domain_of(proto), 1)
-            node = Node(self.shared.builder, inner, kind, opset, operands, attributes, needed)
+            node = Node(self.shared.builder, inner, kind, opset, operands, attributes, needed, own)
+            if ragged.applies(operands):
+                return node.imported(partial(ragged.imported, IMPORTERS[kind]))
             return node.imported(IMPORTERS[kind])
         except Error as error:
             if not str(error).startswith("node "):  # else a node within this one has been named

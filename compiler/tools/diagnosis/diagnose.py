@@ -49,6 +49,7 @@ from accc.tools.evaluate import (
     score,
     specs_of,
 )
+from accc.tools.folders import as_compiled, fixed_inputs
 from accc.tools.metrics import Figures, Metric
 
 _LOG = logging.getLogger(__name__)
@@ -279,7 +280,8 @@ class _Program:
     """How a folder was compiled, so that it can be done again."""
 
     def __init__(self, manifest: Mapping[str, Any], model: Path) -> None:
-        self._model = model
+        self._path, self._model = model, as_compiled(model, manifest)
+        self._fixed = fixed_inputs(manifest)
         self.target = Target.from_description(manifest["target"], "the manifest")
         self._shapes = {s.name: s.shape for s in specs_of(manifest, "inputs") if s.shape}
         names = [spec.name for spec in specs_of(manifest, "outputs")]
@@ -320,12 +322,13 @@ class _Program:
             calibration.save(scales)
             calibrated = pipeline_for(target, Options()).rounding is not None
             compile(
-                self._model,
+                self._path,
                 folder,
                 described,
                 target.settings.as_dict(),
                 self._shapes,
                 outputs=self._outputs,
                 calibrate=scales if calibrated else None,
+                fixed=self._fixed,
             )
-            return evaluate(folder, self._model, data, metric=metric, workers=workers)
+            return evaluate(folder, self._path, data, metric=metric, workers=workers)

@@ -1,11 +1,13 @@
-"""Control flow and sequences, as far as they fold: a known branch, or a known number of rounds."""
+"""Control flow and sequences: branches that are known or alike, and a known number of rounds."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
+import onnx
 
-from accc.dialects.nn.builder import LimitError, NnBuilder, Value, shape
+from accc.dialects.nn.builder import LimitError, NnBuilder, Value, format, shape
 from accc.frontend.limits import MAX_OPEN_ITERATIONS
 from accc.frontend.onnx.ops.entries import Entry, TensorList, tensor_of
 from accc.frontend.onnx.ops.movement import split
@@ -35,7 +37,31 @@ def _entry_at(b: NnBuilder, x: Value, axis: int, position: int) -> Value:
 @imports("If")
 def _if(b: NnBuilder, node: Node) -> Results:
     branches = node.attribute("else_branch"), node.attribute("then_branch")
-    return node.place.subgraph(branches[bool(_decided(b, node.entry(0), "condition"))], [])
+    if not isinstance(test := b.folded(node[0]), np.ndarray):
+        with suppress(_Unlike):
+            return _either(b, node, b.reshape(test, ()), branches)
+    return node.place.subgraph(branches[bool(_decided(b, test, "condition"))], [])
+
+
+class _Unlike(Exception):
+    """One branch cannot stand in for the other."""
+
+
+def _either(b: NnBuilder, node: Node, test: Value, branches: Sequence[onnx.GraphProto]) -> Results:
+    """On data, both branches are computed."""
+    sides = []
+    for branch, taken in zip(branches, (b.apply("xor", test, True), test), strict=True):
+        try:
+            with b.only_if(taken):
+                sides.append([tensor_of(b, x) for x in node.place.subgraph(branch, [])])
+        except LimitError:
+            raise
+        except Error as error:
+            raise _Unlike from error
+    no, yes = ([(shape(x), format(x)) for x in side] for side in sides)
+    if no != yes:
+        raise _Unlike
+    return [b.apply("select", test, x, y) for y, x in zip(*sides, strict=True)]
 
 
 @imports("Loop")

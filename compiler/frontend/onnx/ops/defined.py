@@ -5,6 +5,7 @@ import onnx
 from onnx import helper
 
 from accc.dialects.nn.builder import NnBuilder
+from accc.frontend.onnx import noise
 from accc.frontend.onnx.ops.entries import type_of
 from accc.frontend.onnx.ops.node import Node, Results, imports
 from accc.runtime.errors import Error
@@ -65,3 +66,11 @@ def _defined(b: NnBuilder, node: Node) -> Results:
     }
     attributes = defaults | dict(node.attributes)
     return node.place.call(_definition(node, schema), node.operands, attributes, node.needed, True)
+
+
+@imports(*noise.KINDS)
+def _random(b: NnBuilder, node: Node) -> Results:
+    function = noise.definition(node.op_type, node.name, node.attributes, node.opset)
+    node.ignore(*node.attributes)
+    node.place.warn("is random, and draws the same numbers in every run, from its seed or its name")
+    return node.place.call(function, node.operands, {}, node.needed, True)

@@ -12,6 +12,7 @@ from accc.dialects import program
 from accc.dialects.nn.builder import NnBuilder, Value, format, shape
 from accc.frontend.element_types import ElementType
 from accc.frontend.onnx.file import read_sparse_tensor, read_tensor
+from accc.frontend.onnx.ops.lengths import Ragged, Varying
 from accc.runtime.errors import Error
 
 
@@ -96,7 +97,7 @@ class TensorList:
     items: tuple[Value, ...]
 
 
-Entry: TypeAlias = Value | Narrow | Dequantised | TensorList
+Entry: TypeAlias = Value | Narrow | Dequantised | TensorList | Ragged | Varying
 
 
 def typed(value: Value, element: ElementType) -> Entry:
@@ -113,10 +114,16 @@ def carrier(entry: Entry) -> Value:
     """The tensor that gives an entry its shape."""
     if isinstance(entry, TensorList):
         raise Error("it is a sequence where a tensor is needed; join it with ConcatFromSequence")
-    return entry.value if isinstance(entry, Narrow | Dequantised) else entry
+    if isinstance(entry, Varying):
+        return np.asarray(entry.table[-1])
+    return entry.value if isinstance(entry, Narrow | Dequantised | Ragged) else entry
 
 
 def tensor_of(b: NnBuilder, entry: Entry) -> Value:
+    if isinstance(entry, Ragged):
+        raise Error("its shape depends on the data, or on the length of the cache")
+    if isinstance(entry, Varying):
+        return entry.at_run_time(b)
     return entry.in_floats(b) if isinstance(entry, Dequantised) else carrier(entry)
 
 

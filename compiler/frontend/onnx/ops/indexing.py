@@ -19,6 +19,8 @@ from accc.frontend.indexing import (
     take_along,
     wrapped,
 )
+from accc.frontend.onnx.ops.entries import Entry
+from accc.frontend.onnx.ops.lengths import Ragged
 from accc.frontend.onnx.ops.node import Node, axis_of, imports, known, moves
 from accc.runtime.errors import Error
 
@@ -129,7 +131,14 @@ def _triangle(b: NnBuilder, node: Node) -> Value:
 
 
 @imports("NonZero")
-def _non_zero(b: NnBuilder, node: Node) -> Value:
+def _non_zero(b: NnBuilder, node: Node) -> Entry:
+    if node.shape(0) and (count := node.place.count_of(b.folded(node[0]))):
+        sizes = node.shape(0)
+        check_folded_size([len(sizes), *sizes], "int64")
+        every = np.indices(sizes, np.int64).reshape(len(sizes), -1)
+        return Ragged(
+            every, 1, count, count.values * (prod(sizes) // count.most), coordinates=sizes
+        )
     x = np.atleast_1d(known(b, node[0], "its result has a data-dependent shape"))
     check_folded_size([x.ndim, x.size], "int64")
     return np.array(np.nonzero(x), np.int64)

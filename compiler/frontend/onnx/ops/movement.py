@@ -6,14 +6,17 @@ from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from accc.dialects.nn.builder import NnBuilder, Value, check_folded_size, format, shape
+from accc.dialects.nn.expression import select
 from accc.frontend.onnx.ops.constants import sizes_in
+from accc.frontend.onnx.ops.differences import difference
 from accc.frontend.onnx.ops.entries import Dequantised, Entry, type_of, typed
 from accc.frontend.onnx.ops.linear import transposed
 from accc.frontend.onnx.ops.node import Node, Results, axis_of, imports, moves
 from accc.runtime.errors import Error
-from accc.runtime.formats import numpy_type
+from accc.runtime.formats import Array, numpy_type
 from accc.runtime.integers import ceil_div
 
 
@@ -134,6 +137,8 @@ def _split(b: NnBuilder, node: Node) -> Sequence[Value]:
 @moves
 def _slice(b: NnBuilder, node: Node) -> Value:
     sizes = shape(node[0])
+    if node.has(2) and isinstance(node[1], SSAValue) and (part := _slice_at(b, node)) is not None:
+        return part
     starts, ends = node.integers("starts", 1) or [], node.integers("ends", 2) or []
     axes = node.integers("axes", 3) or range(len(starts))
     steps = node.integers("steps", 4) or [1] * len(starts)
@@ -147,6 +152,29 @@ def _slice(b: NnBuilder, node: Node) -> Value:
         # Unlike Python, ONNX starts a backward slice at 0 if it is asked to start before that.
         ranges[axis] = range(size)[max(start, -size) : stop : step]
     return b.slice(node[0], ranges)
+
+
+def _slice_at(b: NnBuilder, node: Node) -> Value | None:
+    """A part of one size from a start on data. Where ONNX would cut it short, it is an error."""
+    x, count = node[0], node.shape(1)[0]
+    axes, steps = node.integers("axes", 3) or range(count), node.integers("steps", 4) or [1] * count
+    for i, (given, step) in enumerate(zip(axes, steps, strict=True)):
+        size = shape(x)[axis := axis_of(given, len(shape(x)))]
+        first, last = (difference(b, node[n], np.zeros(count, np.int64), i) for n in (1, 2))
+        if first is not None and last is not None and step > 0:
+            x = b.along(x, axis, range(size)[first:last:step])
+            continue
+        length = difference(b, node[2], node[1], i)
+        if length is None or not 0 < length <= size or step < 1:
+            return None
+        start = b.cast(b.along(node[1], 0, range(i, i + 1)), "int64")
+        x = b.gather(x, _places(b, start, np.arange(0, length, step), length, size), axis)
+    return x
+
+
+def _places(b: NnBuilder, start: Value, steps: Array, length: int, size: int) -> Value:
+    """A negative start counts from the end, if the part's end is negative too."""
+    return b.compute(lambda at, step: select(at < -length, at + size, at) + step, start, steps)
 
 
 def _bordered(b: NnBuilder, x: Value, axis: int, before: int, after: int, mode: str) -> Value:

@@ -15,6 +15,7 @@ from accc.dialects.nn.builder import NnBuilder, Value, shape
 from accc.dialects.nn.ops import Shape
 from accc.frontend.onnx.graph import text
 from accc.frontend.onnx.ops.entries import Dequantised, Entry, Narrow, carrier, stored, tensor_of
+from accc.frontend.onnx.ops.lengths import Count
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 
@@ -45,6 +46,9 @@ class Place(Protocol):
 
     def warn(self, message: str) -> None:
         """Tell the user something of this node."""
+
+    def count_of(self, mask: Value) -> Count | None:
+        """The one count of all that this mask selects, or None if selections are refused."""
 
     def reserve(self, nodes: int) -> None:
         """Refuse now if this many more nodes would pass the limit."""
@@ -110,8 +114,9 @@ class Node:
         operands: Sequence[Entry | None],
         attributes: Mapping[str, AttributeProto],
         needed: Sequence[bool],
+        name: str = "",
     ) -> None:
-        self.place, self.op_type, self.opset = place, op_type, opset
+        self.place, self.name, self.op_type, self.opset = place, name, op_type, opset
         self.operands = list(operands)
         self.attributes = attributes
         self.needed = needed
@@ -165,7 +170,7 @@ class Node:
     def __getitem__(self, position: int) -> Value:
         entry = self.entry(position)
         if not isinstance(entry, Dequantised):
-            return carrier(entry)
+            return tensor_of(self._builder, entry)
         if entry not in self._tensors:
             self._tensors[entry] = tensor_of(self._builder, entry)
         return self._tensors[entry]

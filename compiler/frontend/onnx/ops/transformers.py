@@ -11,6 +11,7 @@ import numpy as np
 from accc.dialects.nn.builder import NnBuilder, Value, format, shape
 from accc.dialects.nn.expression import Scalar, call, select
 from accc.frontend.indexing import positions, take_along
+from accc.frontend.onnx.ops.lengths import Ragged
 from accc.frontend.onnx.ops.movement import split
 from accc.frontend.onnx.ops.node import Node, Results, imports
 from accc.frontend.onnx.ops.normalisation import rms_normalised
@@ -169,7 +170,7 @@ def _rotary(b: NnBuilder, node: Node) -> Value:
     return _joined(b, y) if len(sizes) == 3 else y
 
 
-def grouped_operands(b: NnBuilder, node: Node, start: Value) -> Sequence[Value]:
+def _grouped_operands(b: NnBuilder, node: Node, start: Value) -> Sequence[Value]:
     """The queries, keys and values of `GroupQueryAttention`, whose tokens count from `start`."""
     _refuse_inputs(node, (12, "k_scale"), (13, "v_scale"), (16, "query_seqlens"))
     for name in ("sliding_window_cache", "qk_output", "kv_cache_bit_width"):
@@ -193,7 +194,7 @@ def grouped_operands(b: NnBuilder, node: Node, start: Value) -> Sequence[Value]:
     return q, k, v
 
 
-def grouped_result(
+def _grouped_result(
     b: NnBuilder, node: Node, qkv: Sequence[Value], start: Value, places: Value
 ) -> Value:
     """`places` has the position of each key. Those from a sample's length on are not seen."""
@@ -222,9 +223,27 @@ def grouped_result(
     return _weighted(b, shares, v)
 
 
+def _with_cache(b: NnBuilder, node: Node) -> Results:
+    """All samples must be as long as the cache, or else its length is looked up out of range."""
+    pasts, rows = [x for x in node.operands[3:5] if isinstance(x, Ragged)], node.shape(0)[1]
+    count = pasts[0].count
+    if isinstance(bias := node.entry(10) if node.has(10) else None, Ragged):
+        node.operands[10] = bias.laid_out(b, False).value
+    lengths = b.compute(
+        lambda last, n: select((last + 1 - rows).equals(n), n, -1), node[5], count.value
+    )
+    start = b.gather(count.values.astype(np.int32), lengths, 0)
+    q, *new = _grouped_operands(b, node, start)
+    k, v = (past.followed_by(b, x) for past, x in zip(pasts, new, strict=True))
+    places = b.apply("select", b.reshape(k.valid(b), [k.size]), k.places(b), k.size)
+    return _grouped_result(b, node, (q, k.value, v.value), start, places), k, v
+
+
 @imports("com.microsoft.GroupQueryAttention")
 def _group_query_attention(b: NnBuilder, node: Node) -> Results:
     """Each sample's new keys follow its past ones, of which a prompt has none."""
+    if node.has(3) and isinstance(node.entry(3), Ragged):
+        return _with_cache(b, node)
     (batch, rows, _), past = node.shape(0), node.shape(3)[2] if node.has(3) else 0
     total = node[6] if past else np.asarray(rows, np.int32)
     if past and (node.wants(1) or node.wants(2)):
@@ -236,7 +255,7 @@ def _group_query_attention(b: NnBuilder, node: Node) -> Results:
         return select(total.equals(rows), 0, last + 1 - rows)
 
     start = np.zeros(1, np.int32) if prompt else b.compute(first, node[5], total)
-    q, k, v = grouped_operands(b, node, start)
+    q, k, v = _grouped_operands(b, node, start)
 
     def source(j: Scalar, start: Scalar) -> Scalar:
         return select(j < start, j, call("min", j - start, rows) + past)
@@ -249,7 +268,7 @@ def _group_query_attention(b: NnBuilder, node: Node) -> Results:
         return take_along(b, table, b.expand(at, (*shape(new)[:2], columns, shape(new)[3])), 2)
 
     k, v = present(3, k), present(4, v)
-    return grouped_result(b, node, (q, k, v), start, positions([columns], 0)), k, v
+    return _grouped_result(b, node, (q, k, v), start, positions([columns], 0)), k, v
 
 
 @imports("com.microsoft.EmbedLayerNormalization")

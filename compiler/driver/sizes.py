@@ -1,0 +1,165 @@
+"""Compiles a model for several sizes into one folder, with one copy of the weights."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from accc.backends.backend import backend_of
+from accc.dialects import program
+from accc.dialects.attributes import bytes_of
+from accc.driver.output import manifest_text, publish, scratch_beside
+from accc.driver.workers import Paths
+from accc.driver.workers.local import LocalWorkers
+from accc.frontend.binding import Binding
+from accc.frontend.onnx.file import Model
+from accc.frontend.onnx.importer import import_onnx
+from accc.runtime import artifact
+from accc.runtime.artifact import Artifact
+from accc.runtime.errors import Error
+from accc.runtime.formats import Array
+from accc.runtime.integers import ceil_div
+
+MOST_PROGRAMS = 64
+# A step reads its whole cache, filled or not. Smaller caches keep what it reads for nothing within
+# this share of the weights, unless that takes over `_MOST_CACHES`, or steps under `_LEAST_STEP`.
+_SPARE, _MOST_CACHES, _LEAST_STEP = 0.09, 8, 128
+_TOTALS = ("macs", "seconds", "dram_bytes", "floor_bytes", "kernel_launches", "arena_bytes")
+
+# Compiles with this binding into this folder.
+Compiler = Callable[[Binding, Path], object]
+
+
+def combinations(dims: Mapping[str, int | Sequence[int]]) -> list[dict[str, int]]:
+    """Smaller sizes first."""
+    choices = {}
+    for name, given in dims.items():
+        sizes: list[Any] = list(given) if hasattr(given, "__iter__") else [given]
+        if not sizes or not all(hasattr(n, "__index__") and n > 0 for n in sizes):
+            raise Error(f"--dim: the sizes of {name!r} must be positive integers, not {given}")
+        choices[name] = sorted(set(map(int, sizes)))
+    _check_count(prod(map(len, choices.values())))
+    return [dict(zip(choices, x, strict=True)) for x in itertools.product(*choices.values())]
+
+
+def _check_count(count: int) -> None:
+    if count > MOST_PROGRAMS:
+        raise Error(
+            f"{count:,} programs exceed the limit of {MOST_PROGRAMS}; give --dim fewer sizes"
+        )
+
+
+def with_caches(
+    model: Model,
+    shapes: Mapping[str, Sequence[int]] | None,
+    outputs: Sequence[str] | None,
+    bindings: Sequence[Binding],
+) -> list[Binding]:
+    """Each binding at each capacity through which a cache grows. The largest sizes decide those."""
+    module, weights = import_onnx(model, shapes, outputs, bindings[-1])
+    function = program.main_function(module)
+    state, names = (program.note(function, key) for key in (program.STATE, program.INPUTS))
+    cached = state["pairs"].keys() & state["axes"].keys()
+    size = sum(bytes_of(x) for x, name in zip(function.args, names, strict=True) if name in cached)
+    stored, most = sum(x.nbytes for x in weights.used_by(module).values()), state["capacity"]
+    step = max(int(_SPARE * stored * most / size), _LEAST_STEP, state["tokens"])
+    count = min(ceil_div(most, step), most // max(state["tokens"], 1), _MOST_CACHES)
+    count = min(count, MOST_PROGRAMS // len(bindings))
+    capacities = [most * (i + 1) // count for i in range(count)]
+    return [replace(x, capacity=capacity) for capacity in capacities for x in bindings]
+
+
+def _compile(paths: Paths, task: tuple[Compiler, Binding, str]) -> None:
+    compiler, binding, name = task
+    try:
+        compiler(binding, paths["scratch"] / name)
+    except Error as error:
+        sizes = " ".join(f"{key}={n}" for key, n in binding.dims.items())
+        raise type(error)(f"with {sizes}: {error}" if sizes else str(error)) from None
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    try:
+        folder.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with scratch_beside(folder.resolve()) as scratch:
+            yield scratch
+    except OSError as error:
+        raise Error(f"cannot write {folder}: {error.strerror or error}") from error
+
+
+def compile_all(
+    compiler: Compiler,
+    bindings: Sequence[Binding],
+    folder: Path,
+    parallel: bool,
+    step: Callable[[str], None],
+) -> dict[str, Any]:
+    """Writes the folder, and gives its report."""
+    names = [f"program_{i}" for i in range(len(bindings))]
+    tasks = [(compiler, *pair) for pair in zip(bindings, names, strict=True)]
+    step(f"compile {len(tasks)} programs")
+    with _scratch(folder) as scratch:
+        paths = {"scratch": scratch}
+        if parallel:
+            list(LocalWorkers().map(_compile, tasks[::-1], paths))
+        else:
+            for task in tasks:
+                _compile(paths, task)
+        step("write")
+        parts = [Artifact(scratch / name) for name in names]
+        programs = [
+            {"folder": name, "dims": dict(x.dims)}
+            | ({"cache": x.capacity} if x.capacity else {})
+            | {key: value for key, value in part.json(artifact.REPORT).items() if key in _TOTALS}
+            for name, x, part in zip(names, bindings, parts, strict=True)
+        ]
+        files, weights = _joined(parts)
+    first = parts[0].manifest
+    size = sum(x.nbytes for x in weights.values())
+    report = {"target": first["target"], "programs": programs, "weight_bytes": size}
+    files[artifact.REPORT] = json.dumps(report, indent=1) + "\n"
+    keys = ("backend", "target", "inputs", "outputs", "defaults", "empty")
+    publish(folder, {key: first[key] for key in keys} | {"programs": names}, files, weights)
+    return report
+
+
+def _joined(parts: Sequence[Artifact]) -> tuple[dict[str, str | bytes], dict[str, Array]]:
+    """The files of the whole folder, and its weights."""
+    backend, weights = backend_of(parts[0].manifest["backend"]), dict[str, Array]()
+    files: dict[str, str | bytes] = {}
+    stored: dict[object, str] = {}
+    for part in parts:
+        own = set(part.manifest["files"])
+        if backend.shares_weights:
+            own.remove(artifact.WEIGHTS)
+            arrays, names = part.weights(), part.manifest.setdefault(artifact.SHARED, {})
+            for handle, x in arrays.items():
+                key = (
+                    x.dtype.name,
+                    x.shape,
+                    hashlib.sha256(x.reshape(-1).view("uint8").data).digest(),
+                )
+                names[handle] = stored.setdefault(key, f"w{len(stored)}")
+                weights.setdefault(names[handle], x)
+        files |= {
+            f"{part.folder.name}/{name}": part.path(name).read_bytes() for name in sorted(own)
+        }
+    if backend.join:
+        backend.join({x.folder.name: x.manifest for x in parts}, files, weights)
+    for part in parts:
+        prefix = f"{part.folder.name}/"
+        digests = {
+            name.removeprefix(prefix): hashlib.sha256(
+                x.encode() if isinstance(x, str) else x
+            ).hexdigest()
+            for name, x in files.items()
+            if name.startswith(prefix)
+        }
+        files[prefix + artifact.MANIFEST] = manifest_text(part.manifest, digests)
+    return files, weights
