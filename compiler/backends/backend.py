@@ -15,6 +15,7 @@ from accc.dialects.weights import Weights
 from accc.passes.looptree.configure import Budget, ConfigurePass, Tunable
 from accc.passes.nn.fold_scales import FoldScalesPass
 from accc.passes.nn.simplify import SimplifyPass
+from accc.passes.nn.widen_float8 import WidenFloat8Pass
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 from accc.targets import Target
@@ -61,6 +62,7 @@ class Pipeline:
     completion: ModulePass | None = None
     rounding: ModulePass | None = None
     calls: Callable[[bool], Override] = lambda specified: lambda op: None
+    multiplies_float8: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,8 @@ def pipeline_for(target: Target[Any], options: Options) -> Pipeline:
         if getattr(options, name) is not None and used is None:
             raise Error(f"--{name} has no effect on the target {target.name!r} as it is set")
     stages = {PORTABLE_STAGE: [SimplifyPass(), FoldScalesPass()], **own.stages}
+    first = next(iter(own.stages))
+    stages[first] = [WidenFloat8Pass(own.multiplies_float8), *stages[first]]
     if own.tuning:
         stages[TILED_STAGE] = [
             ConfigurePass(target, own.tuning, options.tune),

@@ -1,25 +1,27 @@
 """ONNX's element types as number formats. A type of under 16 bits may be held in a wider one."""
 
 from dataclasses import dataclass
-from math import log
 
 import ml_dtypes
 import onnx
 
-from accc.dialects.nn.expression import Scalar, call, clamp, select
+from accc.dialects.nn.expression import Scalar, select
+from accc.dialects.nn.small_floats import rounded_to
 from accc.runtime.errors import Error
-from accc.runtime.formats import FLOATS, FORMATS, identity
+from accc.runtime.formats import FLOAT8, FLOATS, FORMATS, identity
 
 # The format that holds every value of each narrow type exactly.
 _CARRIERS = {
     **dict.fromkeys(("int4", "int2"), "int8"),
     **dict.fromkeys(("uint4", "uint2"), "uint8"),
-    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float4_e2m1fn"), "float16"),
+    **dict.fromkeys(("float8_e4m3fnuz", "float4_e2m1fn"), "float16"),
     **dict.fromkeys(("float8_e5m2", "float8_e5m2fnuz"), "float16"),
     "float8_e8m0fnu": "float32",
 }
-# The types that are imported as themselves.
-PLAIN_TYPES = tuple(name for name in FORMATS if name not in _CARRIERS)
+# The types that every program takes and gives as themselves.
+PLAIN_TYPES = tuple(name for name in FORMATS if name != FLOAT8)
+# Beyond this, halfway from 448 to what would come next, float8 overflows.
+_FLOAT8_REACH = 464
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,9 @@ class ElementType:
 
     def convert(self, x: Scalar, saturate: bool) -> Scalar:
         """As Cast: integers wrap around, and floats round to the nearest even."""
+        if self.name == FLOAT8:
+            x = x.to("float32")
+            x = x if saturate else select(abs(x) > _FLOAT8_REACH, float("nan"), x)
         if not self.is_narrow:
             return x.to(self.format)
         if "int" in self.name:
@@ -70,21 +75,4 @@ class ElementType:
             return (((x.to("int32") - low) & (high - low)) + low).to(self.format)
         if self.name == "float8_e8m0fnu":
             raise Error("converting to FLOAT8E8M0 is not supported; store the scales converted")
-        return self._rounded(x.to("float32"), saturate).to(self.format)
-
-    def _rounded(self, x: Scalar, saturate: bool) -> Scalar:
-        info = ml_dtypes.finfo(self.name)  # type: ignore[no-untyped-call]
-        largest, has_nan = float(info.max), self.name != "float4_e2m1fn"
-        bound = largest if saturate or not has_nan else 2 * largest
-        x = clamp(x, -bound, bound)
-        # Beside a power of two the exponent may be off by one. Either step rounds to that power.
-        exponent = call("floor", call("log", abs(x)) / log(2))
-        above = call("max", exponent - int(info.minexp), 0).to("int64")
-        step = call("shl", 1, above).to("float32") * float(info.smallest_subnormal)
-        y = call("round", x / step) * step
-        if bound > largest:
-            beyond = y * float("inf") if self.name == "float8_e5m2" else float("nan")
-            y = select(abs(y) > largest, beyond, y)
-        if not has_nan:
-            return select(y.equals(y), y, -0.0)
-        return y + 0.0 if self.name.endswith("uz") else y  # those have no negative zero
+        return rounded_to(self.name, x.to("float32"), saturate).to(self.format)

@@ -2,11 +2,12 @@
 
 import json
 
+import networks
 import numpy as np
 import pytest
 from models import SMALL
 from networks import Graph
-from support import command, expected_of, normal
+from support import command, expected_of, normal, session_of
 
 import accc
 from accc.dialects.interpreter import interpret
@@ -95,6 +96,21 @@ def test_a_producer_quantises_its_own_result(precision, tmp_path):
     assert text.count("nn.elementwise") == 1  # the input's
 
 
+def attention_layer():
+    g = Graph()
+    x = g.layer_norm(g.input("x", ["batch", ROWS, WIDTH]), "norm", WIDTH)
+    mixed = networks._attention(g, [g.linear(x, name, WIDTH, WIDTH) for name in "qkv"], 2, WIDTH)
+    return g.model(g.linear(mixed, "out", WIDTH, WIDTH))
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_quantising_takes_no_kernel_of_its_own(precision, tmp_path):
+    np.savez(data := tmp_path / "data.npz", x=normal(8, ROWS, WIDTH))
+    settings = {"precision": precision, "arch": "sm_90a"}
+    program = accc.compile(attention_layer(), tmp_path / "out", "cuda", settings, calibrate=data)
+    assert len(program.report["layers"]) == 4  # the norm, Q K and V, attention, and the output
+
+
 def test_cuda_refuses_what_it_cannot_quantise(tmp_path):
     with pytest.raises(accc.Error, match="give --calibrate"):
         accc.compile(block(), tmp_path / "out", *CUDA[0])
@@ -103,10 +119,11 @@ def test_cuda_refuses_what_it_cannot_quantise(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("build", [block, attention_layer])
 @pytest.mark.parametrize(("target", "settings"), CUDA)
-def test_on_a_gpu(target, settings, tmp_path):
-    np.savez(tmp_path / "data.npz", x=normal(8, ROWS, WIDTH))
-    accc.compile(block(), tmp_path / "out", target, settings, calibrate=tmp_path / "data.npz")
+def test_on_a_gpu(build, target, settings, tmp_path):
+    np.savez(data := tmp_path / "data.npz", x=normal(8, ROWS, WIDTH))
+    session = session_of(build(), tmp_path, target, settings, calibrate=data)
     feed = {"x": normal(1, ROWS, WIDTH, seed=1)}
-    (actual,) = accc.runtime.load(tmp_path / "out").run(None, feed)
-    assert relative_error(actual, expected_of(block(), feed)[0]) < 0.05
+    error = relative_error(session.run(None, feed)[0], expected_of(build(), feed)[0])
+    assert error < (0.12 if "fp8" in settings.values() else 0.05)

@@ -7,10 +7,12 @@ from models import conv
 from networks import Graph
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
+from support import assert_runs_right, normal
 from targets import every_target
 
 import accc
 from accc.runtime.deviation import relative_error
+from accc.runtime.formats import FLOAT8, converted
 from accc.tools.reference import reference
 
 IMAGES = np.random.default_rng(0).normal(0.3, 1, (4, 2, 3, 12, 12)).astype(np.float32)
@@ -122,3 +124,29 @@ def test_a_transposed_convolution_is_in_integers(tmp_path):
     path = quantised(model, tmp_path / "model.onnx", QuantFormat.QDQ, per_channel=True)
     assert_within_a_step(accc.compile(path, tmp_path / "out"), path)
     assert [" in i32" in line for line in products(path, tmp_path / "ir")] == [True]
+
+
+def float8_layers():
+    """Two products, with the result of the first rounded to float8 on the way."""
+    g, x = Graph(), "x"
+    g.input(x, [5, 32])
+    zero = g.constant(converted(0, FLOAT8))
+    for seed, scale in enumerate((0.01, 0.07)):
+        w = g.constant(converted(normal(32, 32, seed=seed) * 100, FLOAT8))
+        x = g.op("QuantizeLinear", x, step := g.number(scale), zero)
+        scales = g.constant(np.linspace(0.01, 0.02, 32, dtype=np.float32))
+        pair = g.op("DequantizeLinear", x, step), g.op("DequantizeLinear", w, scales, axis=1)
+        x = g.op("MatMul", *pair)
+    return g.model(x, opset=19)
+
+
+@every_target
+def test_float8_products(target, settings, tmp_path):
+    program = accc.compile(float8_layers(), tmp_path / "out", target, settings)
+    assert_runs_right(program, float8_layers(), 5e-3)
+
+
+@pytest.mark.parametrize(("arch", "held"), [("sm_90a", "f8E4M3FN"), ("sm_80", "f16")])
+def test_float8_stays_narrow_where_it_can_be_multiplied(arch, held, tmp_path):
+    accc.compile(float8_layers(), tmp_path / "ir", "cuda", {"arch": arch}, emit="fused")
+    assert (tmp_path / "ir" / "fused.mlir").read_text().count(f"tensor<5x32x{held}>") == 2

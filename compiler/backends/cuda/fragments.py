@@ -15,7 +15,7 @@ from accc.dialects.attributes import format_of
 from accc.dialects.index import Index
 from accc.dialects.nn.scalar import to_body
 from accc.dialects.weights import Weights
-from accc.runtime.formats import identity, width, working_format
+from accc.runtime.formats import identity, width
 from accc.runtime.integers import round_up
 from accc.runtime.scalar import Body, Step
 from accc.targets.cuda.fragments import GRANULE, MAX_SIDE, row_dimension, sides
@@ -197,7 +197,7 @@ class FragmentKernel(CudaKernel):
         if unused or (body.is_identity and self._store_runs(inputs[0], target, columns)):
             return
         last = body.steps[-1] if body.steps else None
-        rounds = working_format(result) != result and body.formats[-2:-1] == ("float32",)
+        rounds = result in ("float16", "bfloat16") and body.formats[-2:-1] == ("float32",)
         rounds = rounds and bool(columns) and last == Step("cast", result, (len(body.formats) - 2,))
         if rounds:
             body = Body(body.arguments, body.steps[:-1])

@@ -110,6 +110,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
         _build_kernels,
         tuning,
         rounding=None if format == "float32" else rounding,
+        multiplies_float8=MMA_FP8.runs_on(gpu),
     )
 
 

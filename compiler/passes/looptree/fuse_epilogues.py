@@ -14,6 +14,7 @@ from accc.dialects.looptree.contraction import fastest_dim, suits_attention
 from accc.dialects.looptree.operator import Access, Operator, build_untiled, read_operator
 from accc.dialects.nn.builder import MAX_OPERANDS
 from accc.passes.nn.fuse import MAX_STEPS
+from accc.runtime.formats import BYTES
 from accc.runtime.scalar import BodyBuilder
 
 _VECTOR = 8
@@ -71,7 +72,9 @@ def _merged(producer: Operator, consumer: Operator, link: Access) -> Operator | 
     }
     cheap = all(_is_cheap(x, producer) for x in moved.values())
     output = moved.pop(consumer.output)
-    if producer.softmax and (consumer.body.steps or not suits_attention(output, "e", producer)):
+    # Attention's threads hold few columns of a row, which only quantising makes up for.
+    computes = consumer.body.steps and consumer.body.result not in BYTES
+    if producer.softmax and (computes or not suits_attention(output, "e", producer)):
         return None
     own, first, second = producer.epilogue_operands, producer.body, consumer.body
     operands = list(dict.fromkeys([*own, *moved.values()]))

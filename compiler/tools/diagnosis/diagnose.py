@@ -24,6 +24,7 @@ from accc.frontend.onnx.file import read_model
 from accc.frontend.onnx.importer import import_onnx
 from accc.passes.nn.calibration import calibration_samples, observe
 from accc.passes.nn.quantize.outliers import move_outliers
+from accc.passes.nn.widen_float8 import WidenFloat8Pass
 from accc.passes.npu.formats import float_passes
 from accc.runtime.artifact import REPORT, Artifact
 from accc.runtime.data import Data, first
@@ -294,7 +295,11 @@ class _Program:
         attach_weights(ctx := new_context(), weights)
         # Every target shares this stage, and a user's own may not be at hand.
         passes = pipeline_for(load_target(DEFAULT_TARGET), Options()).stages[PORTABLE_STAGE]
-        for each in [*passes, *(float_passes(self.target.settings) if fused else ())]:
+        for each in [
+            *passes,
+            WidenFloat8Pass(),
+            *(float_passes(self.target.settings) if fused else ()),
+        ]:
             each.apply(ctx, module)
         if calibration:
             module.attributes[CALIBRATION] = to_attribute(calibration)

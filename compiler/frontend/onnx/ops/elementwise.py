@@ -8,7 +8,7 @@ from accc.dialects import nn
 from accc.dialects.attributes import format_of
 from accc.dialects.nn.builder import NnBuilder, Value, format
 from accc.dialects.nn.expression import Scalar, call, select
-from accc.frontend.element_types import ElementType
+from accc.frontend.element_types import PLAIN_TYPES, ElementType
 from accc.frontend.onnx.ops.entries import Entry, type_of, typed
 from accc.frontend.onnx.ops.node import Node, imports
 from accc.runtime.formats import FLOATS, identity, working_format
@@ -148,7 +148,7 @@ def _cast(b: NnBuilder, node: Node) -> Entry:
     to = type_of(node.entry(1)) if like else ElementType.of(node.attribute("to"))
     saturate = node.flag("saturate", True)
     node.ignore("round_mode")  # it concerns FLOAT8E8M0 alone, to which nothing converts
-    if not to.is_narrow:
+    if to.name in PLAIN_TYPES:
         return b.cast(node[0], to.format)
     return typed(b.compute(lambda x: to.convert(x, saturate), node[0], to=to.format), to)
 

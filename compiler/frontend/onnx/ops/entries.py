@@ -14,6 +14,7 @@ from accc.frontend.element_types import ElementType
 from accc.frontend.onnx.file import read_sparse_tensor, read_tensor
 from accc.frontend.onnx.ops.lengths import Ragged, Varying
 from accc.runtime.errors import Error
+from accc.runtime.formats import FLOAT8
 
 
 def _same(a: Value, b: Value) -> bool:
@@ -51,6 +52,11 @@ class Dequantised:
     @property
     def is_in_bytes(self) -> bool:
         return format(self.value) in ("int8", "uint8")
+
+    @property
+    def is_in_float8(self) -> bool:
+        centred = isinstance(self.zero, np.ndarray) and not self.zero.any()
+        return format(self.value) == FLOAT8 and centred
 
     @property
     def keeps_order(self) -> bool:

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products of quantised tensors, as products of the integers themselves.
+"""Convolutions and matrix products of quantised tensors, as products of the codes themselves.
 
 (x - zx)(w - zw) = xw - zw x - zx (w - zw): zero points only add terms to the epilogue.
 """
@@ -15,6 +15,7 @@ from accc.dialects.nn.builder import NnBuilder, Value, format, shape
 from accc.frontend.onnx.ops.entries import Dequantised, Entry, carrier, tensor_of
 from accc.frontend.onnx.ops.node import Node
 from accc.runtime.errors import Error
+from accc.runtime.formats import FLOAT8
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Integers:
     @property
     def is_centred(self) -> bool:
         return isinstance(self.zero, np.ndarray) and not self.zero.any()
+
+    @property
+    def accumulator(self) -> str:
+        return "float32" if format(self.value) == FLOAT8 else "int32"
 
     def centred(self, b: NnBuilder) -> Value:
         return b.compute(lambda x, zero: x.to("int32") - zero.to("int32"), self.value, self.zero)
@@ -53,7 +58,7 @@ def _corrected(
     bias: Value | None,
 ) -> Value:
     for operand in (x, w):
-        if format(operand.value) not in ("int8", "uint8", "int16"):
+        if format(operand.value) not in ("int8", "uint8", "int16", FLOAT8):
             raise Error(f"it multiplies 8-bit integers, not {format(operand.value)}")
 
     def less(y: Value, zero: Value, sums: Value) -> Value:
@@ -71,7 +76,7 @@ def _corrected(
 
 
 def matmul(b: NnBuilder, x: Integers, w: Integers, bias: Value | None = None) -> Value:
-    """In int32. Zero points may vary by row of `x`, and by column of `w`."""
+    """In int32, or float32 for float8. Zero points may vary by row of `x` and column of `w`."""
     left, right = shape(x.value), shape(w.value)
     if min(len(left), len(right)) == 1:
         rows = Integers(b.to_rank(x.value, max(len(left), 2)), x.zero)
@@ -81,7 +86,7 @@ def matmul(b: NnBuilder, x: Integers, w: Integers, bias: Value | None = None) ->
     w = w.recentred(b)
     return _corrected(
         b,
-        b.matmul(x.value, w.value, "int32"),
+        b.matmul(x.value, w.value, x.accumulator),
         x,
         w,
         lambda: b.reduce("add", x.value, [len(left) - 1], "int32"),
@@ -114,7 +119,9 @@ def conv(
     if isinstance(x.zero, np.ndarray) and not x.is_centred:
         value = b.pad(value, [0, 0, *pads[:rank], 0, 0, *pads[rank:]], x.zero.item())
         pads = [0] * 2 * rank
-    convolve = partial(b.conv, strides=strides, dilations=dilations, pads=pads, accumulator="int32")
+    convolve = partial(
+        b.conv, strides=strides, dilations=dilations, pads=pads, accumulator=x.accumulator
+    )
 
     def input_sums() -> Value:
         ones = np.ones((1 if groups == 1 else filters, *window), np.int8)
@@ -144,9 +151,9 @@ def quantised_pair(
     x, w = node.entry(0), node.entry(1)
     if not (isinstance(x, Dequantised) and isinstance(w, Dequantised)):
         return None
-    pairs = zip((x, w), reduced, strict=True)
-    fits = all(each.is_in_bytes and not each.varies_along(*axes) for each, axes in pairs)
-    return (x, w) if fits else None
+    alike = (x.is_in_bytes and w.is_in_bytes) or (x.is_in_float8 and w.is_in_float8)
+    varies = x.varies_along(*reduced[0]) or w.varies_along(*reduced[1])
+    return (x, w) if alike and not varies else None
 
 
 def scaled_product(
@@ -161,7 +168,7 @@ def scaled_product(
     x, w = pair
     b.location = program.location([*program.names_in(b.location), *x.names, *w.names])
     scale = b.compute(lambda first, second: first * second, x.scale, weight_scale, to="float32")
-    shared = isinstance(bias, Dequantised) and _shares_scale(bias, scale)
+    shared = x.is_in_bytes and isinstance(bias, Dequantised) and _shares_scale(bias, scale)
     integer = place_bias(carrier(bias)) if bias is not None and shared else None
     total = multiply(Integers(x.value, x.zero), Integers(w.value, w.zero), integer)
     y = b.compute(lambda total, scale: total.to("float32") * scale, total, scale, to=x.format)
