@@ -15,7 +15,6 @@ SMOLLM2 = {
     "vocab_size": 49152,
     "hidden_size": 576,
     "intermediate_size": 1536,
-    "num_hidden_layers": 30,
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
     "max_position_embeddings": 8192,
@@ -23,11 +22,12 @@ SMOLLM2 = {
 }
 
 
-def decoder(name: str | None = None) -> torch.nn.Module:
+def decoder(name: str | None = None, layers: int = 30) -> torch.nn.Module:
     torch.manual_seed(0)
     if name:
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMOLLM2)).eval()
+    config = transformers.LlamaConfig(num_hidden_layers=layers, **SMOLLM2)
+    return transformers.LlamaForCausalLM(config).eval()
 
 
 class _WithPast(torch.nn.Module):
