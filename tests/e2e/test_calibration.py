@@ -1,6 +1,7 @@
 """What `--calibrate` does by itself: wide interiors, moved outliers, and 8-bit products on CUDA."""
 
 import json
+import re
 
 import networks
 import numpy as np
@@ -57,6 +58,18 @@ def test_an_input_whose_outliers_cannot_move_is_spared(target, settings, tmp_pat
     data[1:, 0] *= 1000
     model = g.model(g.linear(g.input("x", ["batch", ROWS, WIDTH]), "only", WIDTH, WIDTH))
     assert quantised(model, tmp_path, target, settings, data)[1] < 0.05
+
+
+def test_a_large_batch_is_calibrated_one_sample_at_a_time(tmp_path, monkeypatch):
+    np.savez(data := tmp_path / "data.npz", x=normal(4, ROWS, WIDTH))
+    scales = []
+    for work in (1 << 40, 0):
+        monkeypatch.setattr("accc.passes.nn.calibration._SEEDED_WORK", work)
+        model, shapes = attention_layer(), {"x": (4, ROWS, WIDTH)}
+        accc.compile(model, tmp_path / "ir", *CUDA[1], shapes, emit="fused", calibrate=data)
+        text = (tmp_path / "ir" / "fused.mlir").read_text()
+        scales.append([float(x) for x in re.findall(r'output = "float8_e4m3fn\*(.*?)"', text)])
+    assert scales[0] and scales[0] == pytest.approx(scales[1], rel=0.2)
 
 
 def test_a_norm_survives_an_outlying_input(tmp_path):

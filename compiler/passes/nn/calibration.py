@@ -18,7 +18,7 @@ from accc.dialects import program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.nn.builder import compact
 from accc.dialects.nn.evaluation import Evaluator, input_specs, work_of
-from accc.dialects.nn.samples import MixesSamples, Samples
+from accc.dialects.nn.samples import BatchDim, MixesSamples, Samples
 from accc.dialects.weights import Weights
 from accc.passes.nn.drawing import Drawer
 from accc.runtime.data import Choice, drawn, read_data
@@ -80,7 +80,9 @@ def _independent(module: ModuleOp, weights: Weights) -> Samples | None:
     whole = len(program.note(function, program.INDEPENDENT) or ()) == len(function.args) > 0
     if whole and shape_of(function.args[0])[0] > 1:
         with suppress(MixesSamples):  # calls hide their batch
-            return Samples(function.body.block, weights, function.args)
+            return Samples(
+                function.body.block.ops, weights, dict.fromkeys(function.args, BatchDim(0))
+            )
     return None
 
 

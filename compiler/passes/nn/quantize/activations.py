@@ -104,7 +104,7 @@ def _interior_format(group: Sequence[SSAValue], seen: Mapping[SSAValue, Distribu
 def _hides_rows(spec: Spec, output: Distribution) -> bool:
     """Whether a step is coarse beside what tells an output's entries apart, as with logits."""
     step = output.largest / limits(spec.bits)[1]
-    return spec.bits == 8 and bool(output.spreads) and step > _COARSE * np.median(output.spreads)
+    return bool(spec.bits == 8 and output.spreads and step > _COARSE * np.median(output.spreads))
 
 
 def needs_floats(group: Sequence[SSAValue], seen: Mapping[SSAValue, Distribution]) -> bool:

@@ -7,6 +7,7 @@ import base64
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -226,11 +227,18 @@ class _Mover:
             assert isinstance(user, nn.ElementwiseOp | nn.AccumulatingOp)
             first = user.MAIN_OPERANDS - 1 if isinstance(user, nn.AccumulatingOp) else 0
             places = [i - first for op, i in factor.other_uses if op is user]
-            self._adapt(user, places, *(factor.along(x, user.result) for x in (scales, shifts)))
+            along = partial(factor.along, like=user.result)
+            self._adapt(user, places, along(scales), along(shifts))
         producer = factor.source.owner
         assert isinstance(producer, nn.ElementwiseOp | nn.AccumulatingOp)
-        vectors = (factor.along(x, factor.source) for x in (1 / scales, -shifts / scales))
-        self._adapt(producer, [], *vectors, unsigned=smoothing.unsigned and bool(shifts.any()))
+        along = partial(factor.along, like=factor.source)
+        self._adapt(
+            producer,
+            [],
+            along(1 / scales),
+            along(-shifts / scales),
+            smoothing.unsigned and bool(shifts.any()),
+        )
 
     def _copy(self, factor: Factor) -> Factor:
         products, x = factor.products, factor.source
