@@ -9,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from accc.backends.cfamily import scalars
 from accc.backends.cfamily.addressing import LANE, Element, Point, Span, condition, unproven
 from accc.backends.cuda import tensor_cores
+from accc.backends.cuda.approximations import approximations
 from accc.backends.cuda.kernel import CudaKernel
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
@@ -196,14 +197,14 @@ class FragmentKernel(CudaKernel):
         columns, result = self._columns([*inputs, target]), body.result
         if unused or (body.is_identity and self._store_runs(inputs[0], target, columns)):
             return
-        last = body.steps[-1] if body.steps else None
+        last, quick = body.steps[-1] if body.steps else None, approximations(body)
         rounds = result in ("float16", "bfloat16") and body.formats[-2:-1] == ("float32",)
         rounds = rounds and bool(columns) and last == Step("cast", result, (len(body.formats) - 2,))
         if rounds:
             body = Body(body.arguments, body.steps[:-1])
         lanes = 2 if columns else 1
         # One instruction, which flushes results below 2^-126 to zero.
-        quick = {i: "quick_exp2" for i, step in enumerate(body.steps) if step.function == "exp2"}
+        quick |= {i: "quick_exp2" for i, step in enumerate(body.steps) if step.function == "exp2"}
         with self._own_rows() as row, self._own_pairs(row, columns) as pair:
             loaded = {x: self._load_pair(x, pair) for x in inputs if x not in self._fragments}
             self.out.line(f"alignas(16) {scalars.type_name(body.result)} values[{lanes}];")

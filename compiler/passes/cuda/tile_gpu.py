@@ -17,7 +17,7 @@ from accc.dialects.looptree.config import config_of, task_key
 from accc.dialects.looptree.contraction import matrix_roles, why_no_matrix
 from accc.dialects.looptree.operator import MAC, Operator, read_operator
 from accc.dialects.program import note
-from accc.passes.cuda import families, rows, transforms
+from accc.passes.cuda import families, mlps, rows, transforms
 from accc.passes.cuda.family import CYCLES_PER_SECOND
 from accc.passes.cuda.matrix import as_matrix, moved_bytes
 from accc.targets.cuda.gpu import Gpu
@@ -56,8 +56,9 @@ class TileGpuPass(ModulePass):
 
     A contraction becomes an implicit matrix product on tensor cores or a direct sparse convolution,
     fed by a pipeline of asynchronous copies. A warp shares a long reduction, with the elementwise
-    nests around it. In any other nest a thread computes a vector or a small box of results. A nest
-    takes the configuration that tuning left on it, or else the one with the best estimate.
+    nests around it. A narrow MLP is one kernel, as are a gated MLP's first two products. In any
+    other nest a thread computes a vector or a small box of results. A nest takes the configuration
+    that tuning left on it, or else the one with the best estimate.
     """
 
     name = "looptree-tile-gpu"
@@ -74,6 +75,9 @@ class TileGpuPass(ModulePass):
             if group := rows.group_ending_at(last, operators):
                 new = rows.build(group)
                 cycles = max(families.plain_cycles(operators[nest], gpu) for nest in group)
+            elif pair := mlps.pair_ending_at(last, gpu):
+                group, tile = {x: operators[x] for x in pair.nests}, mlps.best_tile(pair, gpu)
+                new, cycles = mlps.build(pair, tile), mlps.cycles(pair, tile, gpu)
             else:
                 new, cycles = self._tiled(last, operators[last], gpu)
             new.attributes[CYCLES] = program.to_attribute(round(cycles))
@@ -109,7 +113,9 @@ class TileGpuPass(ModulePass):
             nest, {nest: operator}
         ):
             return None
-        listed = families.candidates(operator, Gpu(self.arch, self.multiprocessors), self.tf32)
+        if mlps.is_member(nest, gpu := Gpu(self.arch, self.multiprocessors)):
+            return None
+        listed = families.candidates(operator, gpu, self.tf32)
         first = listed[0]
         alike = [x for x in listed if x.config.keys() == first.config.keys()]
         if len(alike) < 2:

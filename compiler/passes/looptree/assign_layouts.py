@@ -142,7 +142,7 @@ def _inherited(operator: Operator, rotations: Mapping[SSAValue, Rotation]) -> Ro
     for access in () if operator.function else operator.epilogue_operands:
         alike = prod(access.shape) == prod(output.shape) and not access.lookups
         in_step = alike and views.offset(access, extents) == views.offset(output, extents)
-        if in_step and access.source in rotations:
+        if in_step and access.source and access.source in rotations:
             return rotations[access.source]
     return None
 

@@ -1,5 +1,6 @@
 """looptree-fold-transposes"""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 
@@ -23,6 +24,7 @@ from accc.passes.looptree.fuse_epilogues import into_producer
 from accc.passes.looptree.rolls import as_roll
 
 _VECTOR = 8
+_TMA_RANK = 5
 
 
 @dataclass(frozen=True)
@@ -47,37 +49,67 @@ class FoldTransposesPass(ModulePass):
             changed = False
             for nest in list(block.ops):
                 if nest.parent and (operator := read_operator(nest)) and operator.is_copy:
-                    changed |= _into_consumers(nest, operator) or bool(into_producer(nest))
+                    changed |= _fold(nest, operator)
 
 
-def _into_consumers(nest: Operation, copy: Operator) -> bool:
-    result, changed = nest.results[0], {}
-    if (consumers := views.consumers_of(result)) is None:
+def _fold(nest: Operation, copy: Operator) -> bool:
+    """A view with divisions cannot be merged any further, so it is the last choice."""
+    return (
+        _into_consumers(nest, copy, linear=True)
+        or into_producer(nest) is not None
+        or _into_consumers(nest, copy, linear=False)
+    )
+
+
+def _into_consumers(nest: Operation, copy: Operator, linear: bool) -> bool:
+    consumers = views.consumers_of(nest.results[0])
+    if consumers is None or not all(_reading(x, nest, copy, linear) for x in consumers.values()):
         return False
-    for user, old in consumers.items():
-        moved: dict[Access, Access] = {}
-        for access in views.reads_of(old, result):
-            if not (found := views.through(access, old.extents, copy, copy.epilogue_operands[0])):
-                return False
-            if (access.dims - found.dims) & old.reductions.keys():
-                return False  # a leaf folds only the dimensions that its tiles have
-            moved[access] = found
-        new = old.map_accesses(lambda x, moved=moved: moved.get(x, x))  # type: ignore[misc]
-        if not all(_suits(x, old, new) for x in moved.values()):
-            return False
-        changed[user] = moved
-    for user, moved in changed.items():
+    for user in consumers:
         consumer = read_operator(user)  # again, since its other sources may be new
-        assert consumer is not None
-        new = consumer.map_accesses(lambda x, moved=moved: moved.get(x, x))  # type: ignore[misc]
+        new = consumer and _reading(consumer, nest, copy, linear)
+        assert new is not None
         Rewriter.replace_op(user, build_untiled(new))
     Rewriter.erase_op(nest)
     return True
 
 
+def _reading(old: Operator, nest: Operation, copy: Operator, linear: bool) -> Operator | None:
+    """A consumer of the copy, which reads its source instead."""
+    moved: dict[Access, Access] = {}
+    for access in views.reads_of(old, nest.results[0]):
+        found = views.through(access, old.extents, copy, copy.epilogue_operands[0])
+        # A leaf folds only the dimensions that its tiles have.
+        if found is None or (access.dims - found.dims) & old.reductions.keys():
+            return None
+        moved[access] = found
+    new = old.map_accesses(lambda x: moved.get(x, x))
+    places = [i for i, x in enumerate(_accesses(old)) if x in moved]
+    if new.softmax:  # its heads may be any number of dimensions
+        split = views.without_divisions(new)
+        if all(split.extents[x] == new.extents[x] for x in "ijde") and _fits_tma(split):
+            new = split
+    changed = [_accesses(new)[i] for i in places]
+    if linear and (old.is_copy or _are_linear(moved)) and not _are_linear(changed):
+        return None
+    return new if all(_suits(x, old, new) for x in changed) else None
+
+
+def _accesses(operator: Operator) -> tuple[Access, ...]:
+    return operator.inputs + operator.epilogue_operands
+
+
+def _are_linear(accesses: Iterable[Access]) -> bool:
+    return all(index.is_linear for access in accesses for index in access.indices)
+
+
+def _fits_tma(attention: Operator) -> bool:
+    return all(len(x.dims) <= _TMA_RANK for x in attention.inputs[:3])
+
+
 def _suits(access: Access, old: Operator, new: Operator) -> bool:
     """Whether a nest's kernel is as fast with this view as with a copy."""
-    linear = all(index.is_linear for index in access.indices)
+    linear = _are_linear([access])
     if access not in new.inputs:
         dim = next(reversed(storage_order(new)), None)
         return (
