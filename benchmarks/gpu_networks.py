@@ -4,7 +4,7 @@
 
 The names are those of `torch_networks.py`, or `table` and `others` for its two sets. accc compiles
 PyTorch's export, untuned. Its time includes converting float32 inputs and outputs, and its output
-is checked against PyTorch's in float32.
+is checked against PyTorch's in float32: its error is within the tolerance, or PyTorch's own.
 
 The peer has `cudnn.benchmark` on, and an input that is already in its precision and channels-last.
 torch.compile has freezing, and eager has batch norm folded. Attention gets no mask, and the kernel
@@ -14,7 +14,6 @@ its own, and then timed alone.
 
 import argparse
 import fcntl
-import json
 import multiprocessing
 import os
 import statistics
@@ -47,6 +46,10 @@ def network_of(name: str) -> Network:
     return replace(network, shape=(int(batch), *network.shape[1:])) if batch else network
 
 
+def dtype_of(precision: str) -> torch.dtype:
+    return getattr(torch, "float32" if precision == "tf32" else precision)
+
+
 def ours(name: str, options: argparse.Namespace, take_gpu: Callable[[], None]) -> Figures:
     network = network_of(name)
     module, settings = network.module(), {"precision": options.precision, "arch": options.arch}
@@ -57,14 +60,17 @@ def ours(name: str, options: argparse.Namespace, take_gpu: Callable[[], None]) -
         compiling = time.perf_counter() - start
         x, session = network.input().cuda(), accc.runtime.load(program.path)
     tools.allow_tf32(False)
-    error = tools.relative_error(session.run(None, {"x": x})[0], module.cuda()(x).double())
+    expected = module.cuda()(x).double()
+    error = tools.relative_error(session.run(None, {"x": x})[0], expected)
+    dtype = dtype_of(options.precision)
+    rounded = module.to(dtype)(x.to(dtype) if x.is_floating_point() else x)
+    allowed = max(TOLERANCES[options.precision], tools.relative_error(rounded, expected))
     take_gpu()
     figures = {"us": tools.microseconds(lambda: session.run(None, {"x": x}), 1, 31)}
     if options.layers:
-        layers = zip(program.report["layers"], session._added_seconds(), strict=True)
-        text = json.dumps([{**layer, "measured": seconds} for layer, seconds in layers])
-        (options.layers / f"{name.replace(':', '_')}.json").write_text(text)
-    return {**figures, "seconds": compiling, "error": error}
+        path = options.layers / f"{name.replace(':', '_')}.json"
+        tools.write_profile(path, program.report, lambda: session.run(None, {"x": x}))
+    return {**figures, "seconds": compiling, "error": error, "allowed": allowed}
 
 
 def without_mask() -> str:
@@ -82,8 +88,7 @@ def theirs(name: str, options: argparse.Namespace, take_gpu: Callable[[], None])
 
     torch.backends.cudnn.benchmark = config.freezing = True
     tools.allow_tf32(options.precision == "tf32")
-    dtype = getattr(torch, "float32" if options.precision == "tf32" else options.precision)
-    network = network_of(name)
+    network, dtype = network_of(name), dtype_of(options.precision)
     tokens = len(network.shape) == 2
     module = network.module(attention=without_mask() if tokens else "sdpa")
     module = (fuse(module) if options.peer == "eager" else module).cuda().to(dtype)
@@ -156,11 +161,12 @@ def main() -> int:
             shape = " x ".join(map(str, network_of(name).shape))
             times = own["us"], peer["us"], peer["us"] / own["us"]
             rows.append([name, shape, *times, own["seconds"], own["error"]])
+            failed |= not own["error"] <= own["allowed"]
     print(tools.machine(), "\n")
     mean = ["Geometric mean", *[""] * 3, statistics.geometric_mean(x[4] for x in rows), "", ""]
     head = ["Network", "Input", "accc, us", "Peer, us", "Speed-up", "Compile, s", "Error"]
     tools.table(head, [*rows, mean])
-    return int(failed or not all(row[-1] <= TOLERANCES[options.precision] for row in rows))
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -97,9 +97,10 @@ def timed(built: Built, profile: Path | None) -> tuple[float, float]:
     session: Any = accc.runtime.load(folder)
     actual = session.run(None, inputs)[0][: len(expected)].astype(np.float32)
     if profile:
-        layers = json.loads((folder / "report.json").read_text())["layers"]
-        pairs = zip(layers, session._added_seconds(), strict=True)
-        profile.write_text(json.dumps([{**layer, "measured": x} for layer, x in pairs]))
+        import gpu_tools as tools
+
+        report = json.loads((folder / "report.json").read_text())
+        tools.write_profile(profile, report, lambda: session.run(None, inputs))
     error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
     return session._program_seconds() * 1e6, float(error)
 

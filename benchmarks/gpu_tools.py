@@ -1,5 +1,6 @@
 """What the GPU benchmarks share: timing under a CUDA graph, and tables."""
 
+import json
 import statistics
 import tempfile
 from collections.abc import Callable, Iterable
@@ -45,6 +46,12 @@ def kernel_microseconds(function: Callable[[], Any], rounds: int = 5) -> list[fl
     count = len(spans) // rounds
     added = [x.end - (spans[i - 1].end if i % count else x.start) for i, x in enumerate(spans)]
     return [statistics.median(added[i::count]) for i in range(count)]
+
+
+def write_profile(path: Path, report: dict[str, Any], function: Callable[[], Any]) -> None:
+    """The report's layers as JSON, each with its `measured` seconds."""
+    layers = zip(report["layers"], kernel_microseconds(function), strict=True)
+    path.write_text(json.dumps([{**layer, "measured": time / 1e6} for layer, time in layers]))
 
 
 def allow_tf32(allowed: bool) -> None:

@@ -20,13 +20,17 @@ LAYOUTS = ("row_major", "swizzle32", "swizzle64", "swizzle128", "planes", "bands
 
 @irdl.irdl_op_definition
 class LaunchOp(lt.NestedOp):
-    """The kernel's grid has `blocks` thread blocks, each with `shared` bytes of shared memory."""
+    """The kernel's grid has `blocks` thread blocks, each with `shared` bytes of shared memory.
+
+    With `backwards`, the first blocks take the last tiles.
+    """
 
     name = "cuda.launch"
+    backwards = irdl.opt_prop_def(UnitAttr)
     blocks = irdl.prop_def(IntAttr)
     shared = irdl.prop_def(IntAttr)
     traits = irdl.traits_def(HasParent(lt.NestOp))
-    SYNTAX: ClassVar[str] = "blocks $blocks | shared $shared"
+    SYNTAX: ClassVar[str] = "blocks $blocks | shared $shared | backwards $backwards"
 
     def verify_in(self, nest: lt.NestOp) -> None:
         require(0 < self.blocks.data < 1 << 31, "a grid has from 1 to 2^31 - 1 blocks")

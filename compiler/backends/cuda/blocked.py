@@ -29,6 +29,8 @@ class BlockedKernel(BlockedStages):
 
     def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
         super().__init__(nest, gpu, weights)
+        if self.backwards:
+            raise self.refuse("BLOCKED takes its tiles forwards")
         epilogue, extents = self.sum.epilogue.block.first_op, nest.extents
         self.require(
             isinstance(self.accumulator, lt.BufferOp)

@@ -99,6 +99,10 @@ class CudaKernel(KernelPrinter):
                 f"the grid loops make {self.blocks} tiles, so the launch has that many blocks; "
                 "only a persistent kernel has fewer"
             )
+        self.backwards = launch.backwards is not None
+        for loop, digit in self.grid.items():
+            if self.backwards and loop.dim.data not in nest.reduced:
+                self.grid[loop] = digit * -1 + loop.trips - 1
         self.declarations: list[str] = []
         self._addressed: set[SSAValue] = set(nest.outputs)
         self.windows: dict[SSAValue, tuple[str, list[Index], list[int]]] = {}

@@ -33,6 +33,8 @@ _FEW_QUERIES = 64
 # The keys and values of the heads that run side by side should stay in L2.
 _CACHED_BYTES = 24 << 20
 _MERGING_THREADS = 128
+# Writing and merging the parts' sums takes as long as so many passes over them.
+_PARTIAL_PASSES = 6
 
 
 @dataclass(frozen=True)
@@ -59,17 +61,17 @@ class Tile:
     def bands(self) -> int:
         return self.rows // (self.warps * GRANULE)
 
-    def fits_registers(self, gpu: Gpu, wide: bool) -> bool:
+    def fits_registers(self, gpu: Gpu, operator: Operator) -> bool:
         groups, rest = divmod(self.warps, 4)
         rebalances = gpu.has_wgmma and self.resident == 1 and not rest and groups in REBALANCED
         start = gpu.registers((self.warps + (4 if rebalances else 1)) * WARP, self.resident)
         unit, held = UNITS[self.unit], self.bands * (self.keys + self.width) // 2
         if unit.instructions and unit.least_registers(0, max(self.keys, self.width)) > start:
             return False
-        spare = 40 if unit.instructions else 64 if wide else 44
-        return held + spare + 8 * (self.bands - 1) <= (
-            REBALANCED[groups][1] if rebalances else start
-        )
+        # Beyond these, the assembler spills, or waits for each wgmma in turn.
+        spare = 28 if unit.instructions else 64 if operator.inputs[0].format == "float32" else 36
+        spare += self.bands * self.keys // 8 * (1 + bool(operator.inputs[3:]))
+        return held + spare <= (REBALANCED[groups][1] if rebalances else start)
 
 
 def with_shared_keys(operator: Operator) -> Operator:
@@ -122,7 +124,7 @@ def _tiles(operator: Operator, unit: str, gpu: Gpu) -> Iterator[Tile]:
             stages = min(room // (key + value), _MOST_STAGES, count)
             tile = Tile(unit, warps, rows, keys, part, parts, stages, resident)
             roomy = stages >= min(count, 1 if keys == GRANULE else 2)
-            if roomy and resident <= max(each, 2) and tile.fits_registers(gpu, size == 4):
+            if roomy and resident <= max(each, 2) and tile.fits_registers(gpu, operator):
                 yield tile
 
 
@@ -181,7 +183,7 @@ def cycles(tile: Tile, operator: Operator, gpu: Gpu, costs: AttentionCosts | Non
     else:
         mean = tiles / slots * (steps.mean() * step + ending)
         total = max(steps.max() * step + ending, mean + c.imbalance * steps.mean() * step)
-    partial = tile.parts * prod(operator.dims.values()) * 8 / DRAM_BYTES_PER_CYCLE
+    partial = tile.parts * prod(operator.dims.values()) * 4 * _PARTIAL_PASSES / DRAM_BYTES_PER_CYCLE
     merging = (c.merge + c.merge_part * tile.parts + partial) * (tile.parts > 1)
     return c.launch + merging + soft_max(total, moved_bytes(operator) / DRAM_BYTES_PER_CYCLE)
 

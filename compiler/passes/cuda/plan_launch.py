@@ -11,7 +11,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from accc.dialects import cuda, program
 from accc.dialects import looptree as lt
-from accc.dialects.attributes import IntAttr, format_of
+from accc.dialects.attributes import IntAttr, bytes_of, format_of
 from accc.dialects.weights import Weights, weights_of
 from accc.passes.cuda.tile_gpu import checked_gpu
 from accc.runtime.formats import width
@@ -31,6 +31,8 @@ from accc.targets.cuda.sparse import SPARSE_PRODUCTS, blocks_of_each
 from accc.targets.cuda.units import Family
 
 _VECTOR_BYTES = 16
+# Beside a kernel's other tensors, one of this size does not stay in L2 as a whole.
+_LARGE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class PlanLaunchPass(ModulePass):
 
     A nest with `spread` asks for so much shared memory that a multiprocessor holds only its share
     of the blocks. Otherwise a kernel that starts early piles them on those that were free first.
+
+    A kernel starts at the end of a large tensor that was touched last, which L2 still holds.
     """
 
     name = "cuda-plan-launch"
@@ -48,6 +52,7 @@ class PlanLaunchPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         gpu = checked_gpu(self.arch, self.multiprocessors)
         nests = [x for x in program.main_block(op).ops if isinstance(x, lt.NestOp)]
+        ends: dict[SSAValue, bool] = {}
         for nest in nests:
             if any(isinstance(x, cuda.LaunchOp) for x in nest.body.ops):
                 continue
@@ -66,8 +71,24 @@ class PlanLaunchPass(ModulePass):
             if (share := next(shares, 0)) and nest is not nests[0]:  # which finds the GPU idle
                 size = max(size, gpu.shared_share(share + 1) + 128)
             nest.spread = None
-            launch = cuda.LaunchOp.make(blocks=blocks, shared=size)
+            launch = cuda.LaunchOp.make(blocks=blocks, shared=size, backwards=_turns(nest, ends))
             Rewriter.insert_op(launch, InsertPoint.at_start(nest.body.block))
+
+
+def _turns(nest: lt.NestOp, ends: dict[SSAValue, bool]) -> bool:
+    """Whether to run backwards. `ends` says of the last kernel's tensors if it did."""
+    large = [x for x in nest.sources if x in ends and bytes_of(x) >= _LARGE_BYTES]
+    unit = product_unit(nest)
+    free = not (unit and unit.family in SPARSE_PRODUCTS) and not any(
+        isinstance(x, cuda.PersistentOp) and x.snake for x in nest.walk()
+    )
+    backwards = free and bool(large) and not ends[max(large, key=bytes_of)]
+    ends.clear()
+    for tensor in nest.tensors:
+        ends[tensor] = backwards
+        if join := lt.join_of(tensor):
+            ends[join.result] = backwards
+    return backwards
 
 
 def _grid(nest: lt.NestOp, gpu: Gpu) -> tuple[int, int]:
