@@ -47,6 +47,8 @@ PROGRAMS = {
     "cuda_int8": ("cuda", {"precision": "int8"}),
     "cuda_fp8": ("cuda", {"precision": "fp8"}),
     "npu_int8": ("npu", {"format": "int8"}),
+    "cuda_int4": ("cuda", {"precision": "float16", "weights": "int4"}),
+    "npu_int8_int4": ("npu", {"format": "int8", "weights": "int4"}),
     "vta": ("vta", {}),
 }
 Data = dict[str, Array]
@@ -179,7 +181,7 @@ def measure(name: str, programs: list[str], count: int | None) -> bool:
         ours = [network.kept(evaluator.outputs(list(feed.values()))[0], feed) for feed in feeds]
         text, good = network.score(np.stack(ours), exact, data)
         print(f"{name} {program}, {len(feeds)} samples: {text}; {share:.0%} in 8 bits", flush=True)
-        passed &= bool(good) or "int8" not in program
+        passed &= bool(good) or not program.endswith("int8")
     return passed
 
 

@@ -20,6 +20,7 @@ from accc.runtime.formats import (
     parse_number,
     working_format,
 )
+from accc.runtime.narrow import NarrowWeights
 from accc.runtime.scalar import Body, fold
 from accc.runtime.tiles import multiply
 
@@ -70,7 +71,7 @@ def _padded(x: Array, pads: Sequence[int], value: Number) -> Array:
     return np.pad(x, widths, constant_values=np.asarray(value, x.dtype)) if any(pads) else x
 
 
-def _windows(op: HostOp, x: Array, window: Sequence[int], fill: Number) -> Array:
+def windows(op: HostOp, x: Array, window: Sequence[int], fill: Number) -> Array:
     """A view of shape [n, c, *positions, *window]."""
     strides, dilations = op.attributes["strides"], op.attributes["dilations"]
     spans = tuple((w - 1) * d + 1 for w, d in zip(window, dilations, strict=True))
@@ -82,8 +83,8 @@ def _windows(op: HostOp, x: Array, window: Sequence[int], fill: Number) -> Array
 
 def _conv(op: HostOp, x: Array, w: Array) -> Array:
     rank, groups = x.ndim - 2, op.attributes["groups"]
-    windows = _windows(op, x, w.shape[2:], 0)
-    columns = windows.transpose(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
+    patches = windows(op, x, w.shape[2:], 0)
+    columns = patches.transpose(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
     filters = w.reshape(groups, w.shape[0] // groups, -1)
     product = _matmul(op, filters, columns.reshape(x.shape[0], groups, filters.shape[2], -1))
     return product.reshape(op.shape)
@@ -96,9 +97,9 @@ def _matmul(op: HostOp, a: Array, b: Array) -> Array:
 
 def _pool(op: HostOp, x: Array) -> Array:
     function = op.attributes["function"]
-    windows = _windows(op, x, op.attributes["window"], identity(function, x.dtype.name))
-    axes = tuple(range(x.ndim, windows.ndim))
-    return fold(function, windows, axes, op.attributes["accumulator"]).reshape(op.shape)
+    patches = windows(op, x, op.attributes["window"], identity(function, x.dtype.name))
+    axes = tuple(range(x.ndim, patches.ndim))
+    return fold(function, patches, axes, op.attributes["accumulator"]).reshape(op.shape)
 
 
 def _reduce(op: HostOp, x: Array) -> Array:
@@ -169,6 +170,11 @@ def _slice(op: HostOp, x: Array) -> Array:
     return np.asarray(from_start[tuple(slice(size) for size in op.shape)])
 
 
+def _dequantize(op: HostOp, *arrays: Array) -> Array:
+    bits, axis, blocks = (op.attributes[key] for key in ("bits", "axis", "blocks"))
+    return NarrowWeights(op.shape, bits, axis, tuple(blocks), *arrays).values(op.format)
+
+
 def index_error(size: int) -> str:
     return f"a gather index is out of range for an axis of {size} elements"
 
@@ -199,4 +205,5 @@ _KERNELS: dict[str, tuple[int | None, Callable[..., Array]]] = {
     ),
     "concat": (None, lambda op, *parts: np.concatenate(parts, op.attributes["axis"])),
     "gather": (2, _gather),
+    "dequantize": (None, _dequantize),
 }

@@ -14,12 +14,15 @@ from accc.dialects.nn.evaluation import Override
 from accc.dialects.weights import Weights
 from accc.passes.looptree.configure import Budget, ConfigurePass, Tunable
 from accc.passes.nn.fold_scales import FoldScalesPass
+from accc.passes.nn.quantize.narrowing import NarrowWeightsPass
 from accc.passes.nn.simplify import SimplifyPass
 from accc.passes.nn.widen_float8 import WidenFloat8Pass
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
+from accc.runtime.numbers.spec import Spec
 from accc.targets import Target
 from accc.targets.loader import SETTINGS
+from accc.targets.numerics import AUTO
 from accc.targets.resources import Resources
 from accc.targets.settings import Settings
 
@@ -64,6 +67,10 @@ class Pipeline:
     calls: Callable[[bool], Override] = lambda specified: lambda op: None
     multiplies_float8: bool = False
 
+    def is_lossy(self, step: ModulePass) -> bool:
+        """Weights may be narrowed some passes before the `rounding`, which comes last."""
+        return step is self.rounding or isinstance(step, NarrowWeightsPass)
+
 
 @dataclass(frozen=True)
 class Backend(Generic[S]):
@@ -82,6 +89,14 @@ class Backend(Generic[S]):
     join: (
         Callable[[Mapping[str, Any], dict[str, str | bytes], Mapping[str, Array]], None] | None
     ) = None
+
+
+def narrowing_of(settings: Any, options: Options) -> list[ModulePass]:
+    """The pass, if any, that the settings `weights` and `weight_block` ask for."""
+    if settings.weights == AUTO:
+        return []
+    data = None if options.calibrate is None else os.fspath(options.calibrate)
+    return [NarrowWeightsPass(Spec.parse(settings.weights).bits, settings.weight_block, data)]
 
 
 def backend_of(name: str) -> Backend[Any]:

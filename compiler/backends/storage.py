@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from accc.dialects import accel, nn
+from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import bytes_of
 from accc.scheduling import arena
@@ -40,7 +40,9 @@ class Arena:
                 if tensor in spans:
                     spans[tensor][1] = max(spans[tensor][1], step)
             for result in op.results if with_weights or not isinstance(op, nn.WeightOp) else ():
-                if not isinstance(op, nn.ReshapeOp) and accel.resident_address(result) is None:
+                on_chip = isinstance(op, nn.DequantizeOp) and program.HOST not in op.attributes
+                stored = not (isinstance(op, nn.ReshapeOp) or on_chip)
+                if stored and accel.resident_address(result) is None:
                     span = [0, len(ops)] if isinstance(op, nn.WeightOp) else [step, step]
                     spans.setdefault(storage_of(result), span)
         blocks: dict[SSAValue | Operation, arena.Block] = {

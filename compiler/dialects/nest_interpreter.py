@@ -193,6 +193,10 @@ class _Interpreter:
             function = op.function.data
             return apply(function, format, [old, fold(function, inputs[0], axes, format)])
         a, b = inputs
+        if isinstance(op, lt.ContractOp | accel.InvokeOp) and op.widens:
+            axis = list(scope.ranges).index
+            onto = {axis(dim): n for dim, n in lt.record_dims(op).items()}
+            b = op.widens.data.decode(b, axis(lt.BYTE), onto)
         return apply(
             "add", format, [old, plan_dot(a.shape, b.shape, axes, format)(a[None], b[None])[0]]
         )

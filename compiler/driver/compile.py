@@ -227,15 +227,17 @@ def _lower(
         pipeline.resources.check(module)
     if pipeline.completion and source.stage == names[-1]:
         pipeline.completion.apply(ctx, module)
+    exact = None
     for stage in stages:
         for each in pipeline.stages[stage]:
             observer.step(each.name)
-            rounds = each is pipeline.rounding
-            exact = (program.copy(module), source.weights.copy()) if rounds else None
+            if exact is None and pipeline.is_lossy(each):
+                exact = program.copy(module), source.weights.copy()
             each.apply(ctx, module)
-            if exact:
+            if exact and each is pipeline.rounding:
                 observer.step("measure what the formats lose")
                 measure(exact, (module, source.weights), pipeline.calls(False), calibrate)
+                exact = None
             source.weights.drop_unused(module)
             if each is pipeline.stages[stage][-1]:
                 module.attributes[program.STAGE] = program.to_attribute(stage)

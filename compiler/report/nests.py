@@ -16,6 +16,9 @@ def outline(nest: lt.NestOp) -> str:
     return "\n".join(_Outline().lines(nest))
 
 
+_WEIGHTS = nn.WeightOp | nn.DequantizeOp
+
+
 class _Outline:
     def __init__(self) -> None:
         self._names: dict[SSAValue, str] = {}
@@ -42,7 +45,7 @@ class _Outline:
     def _head(self, op: Operation) -> str:
         if isinstance(op, lt.WindowOp):
             role = "output" if isinstance(op, lt.OutputOp) else "input"
-            role = "weights" if isinstance(op.tensor.owner, nn.WeightOp) else role
+            role = "weights" if isinstance(op.tensor.owner, _WEIGHTS) else role
             address = accel.resident_address(op.tensor)
             place = "" if address is None else f", on chip at {address}"
             element = f"{role}{op.access.bare()}"

@@ -10,6 +10,7 @@ from typing import Any
 
 from accc.runtime.errors import Error, suggestion
 from accc.runtime.numbers.spec import Spec
+from accc.targets.settings import one_of
 
 FORMAT_VERSION = 1
 ROLES = ("weights", "activations", "accumulator")
@@ -140,4 +141,14 @@ def node_formats(settings: Mapping[str, Any]) -> NodeFormats:
     """The formats that a target's settings add up to. Every role has a default."""
     stored = settings["format"]
     defaults = NodeFormats(dict(zip(ROLES, (stored, stored, settings["accumulator"]), strict=True)))
-    return NodeFormats.from_entries([*defaults.entries(), *settings["formats"]])
+    return NodeFormats.from_entries(
+        [*defaults.entries(), *weights_entry(settings), *settings["formats"]]
+    )
+
+
+def weights_entry(settings: Mapping[str, Any]) -> list[str]:
+    """What the setting `weights` says, as an entry of `NodeFormats`."""
+    return [f"weights={x}" for x in [settings.get("weights", AUTO)] if x != AUTO]
+
+
+narrow_format = one_of(AUTO, *(f"int{bits}" for bits in range(2, 9)))

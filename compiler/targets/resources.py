@@ -24,12 +24,16 @@ class Level:
 
 @dataclass(frozen=True)
 class Resources:
-    """With `masks`, the back end has code for `looptree.mask` and for loops that skip tiles."""
+    """With `masks`, the back end has code for `looptree.mask` and for loops that skip tiles.
+
+    With `records`, its contractions can widen narrow weights.
+    """
 
     levels: Sequence[Level]
     loop_kinds: Collection[str]
     units: Collection[str] = ()
     masks: bool = False
+    records: bool = False
 
     def check(self, module: ModuleOp) -> None:
         for op in module.walk():
@@ -51,6 +55,8 @@ class Resources:
             yield f"the target has no {kind} loops; {suggestion(kind, self.loop_kinds)}"
         elif isinstance(op, lt.ForOp | lt.MaskOp) and op.conditions and not self.masks:
             yield "the target has no masks, and no loops that skip tiles"
+        elif isinstance(op, lt.ContractOp) and op.widens and not self.records:
+            yield "the target does not widen records"
         elif isinstance(op, lt.AttendOp):
             yield "looptree.attend stands only in an untiled nest"
         elif isinstance(op, lt.ContractOp) and op.unit and (unit := op.unit.data) not in self.units:

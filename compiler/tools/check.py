@@ -29,6 +29,7 @@ from accc.runtime.deviation import relative_error
 from accc.runtime.formats import FLOATS, Array, numpy_type
 from accc.runtime.integers import ceil_div
 from accc.targets import Target, load_target
+from accc.targets.numerics import weights_entry
 from accc.tools import tolerances
 from accc.tools.folders import as_compiled
 from accc.tools.reference import NoReference, Runner, float64_runner, reference_runner
@@ -227,7 +228,11 @@ class Check:
 
     def _in_formats(self, named: str | None) -> tuple[ModuleOp, Weights, Override]:
         """The model as the folder's formats say it should be computed, with no schedule."""
-        if "formats" not in (calibration := self._manifest.get("calibration", {})):
+        calibration, settings = self._manifest.get("calibration", {}), self._manifest["target"]
+        if calibration.get("compensated"):
+            raise Error("its weights were rounded to suit the calibration data")
+        only_weights = settings.get("format", "float32") in FLOATS and not settings.get("formats")
+        if "formats" not in calibration and not (only_weights and weights_entry(settings)):
             raise Error("the folder does not record its formats; compile the model again")
         nodes = {name for layer in self._artifact.json(REPORT)["layers"] for name in layer["nodes"]}
         if nodes and nodes.isdisjoint(program.node_names(*self._module.walk())):

@@ -16,7 +16,7 @@ from accc.runtime.formats import FLOAT8, Array
 from accc.runtime.numbers.spec import Spec
 from accc.runtime.scalar import Body, BodyBuilder, Step
 from accc.targets.cuda.settings import QUANTISED
-from accc.targets.numerics import NodeFormats
+from accc.targets.numerics import NodeFormats, weights_entry
 
 EXACT = 1e-4
 # The relative error that is allowed where the narrowest float in use is this one.
@@ -52,7 +52,8 @@ def of_formats(manifest: Mapping[str, Any]) -> float | None:
 
 def _stored(manifest: Mapping[str, Any]) -> list[Spec]:
     by_node = NodeFormats.from_entries(manifest["target"].get("formats", ())).stored()
-    return [Spec.parse(manifest["target"].get("format") or "float32"), *by_node]
+    narrow = NodeFormats.from_entries(weights_entry(manifest["target"])).stored()
+    return [Spec.parse(manifest["target"].get("format") or "float32"), *narrow, *by_node]
 
 
 def with_ties(

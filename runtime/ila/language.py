@@ -105,6 +105,18 @@ class Slide(Arithmetic):
 
 
 @dataclass(frozen=True)
+class Widen(Arithmetic):
+    """The values of `records` of narrow weights.
+
+    `axes` has that of their bytes, and a list of the axis and the size of each of their values.
+    """
+
+    tile: Vector
+    records: Control
+    axes: Control
+
+
+@dataclass(frozen=True)
 class Apply(Arithmetic):
     """A scalar function on every element; operands broadcast."""
 
@@ -181,6 +193,7 @@ Vector: TypeAlias = (
     | Bytes
     | Pad
     | Slide
+    | Widen
     | Apply
     | Dot
     | Fold
@@ -374,7 +387,22 @@ _NODES: dict[str, Any] = {
     node.__name__: node
     for node in (
         *(Field, Equal, Peek, Compute),
-        *(Tile, Splat, Bytes, Pad, Slide, Apply, Dot, Fold, Run, Opaque, Lookup, Argument, Call),
+        *(
+            Tile,
+            Splat,
+            Bytes,
+            Pad,
+            Slide,
+            Widen,
+            Apply,
+            Dot,
+            Fold,
+            Run,
+            Opaque,
+            Lookup,
+            Argument,
+            Call,
+        ),
         *(Write, Let, Set, If, For, Require, Command),
         *(OpaqueFunction, Function, Memory, Port, Instruction, Ila),
     )

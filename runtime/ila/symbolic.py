@@ -254,6 +254,8 @@ class SymbolicState:
                 points = np.moveaxis(np.indices(control(node.shape)), 0, -1)
                 at = points @ np.array(control(node.steps), int) + control(node.origin)
                 return Symbolic(x.format, x.elements[tuple(np.moveaxis(at, -1, 0))])
+            case ila.Widen():
+                raise Error("proofs have no floats, in which narrow weights are widened")
             case ila.Apply():
                 operands = [value(operand) for operand in node.operands]
                 return _apply(control(node.function), control(node.format), operands)

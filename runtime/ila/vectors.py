@@ -7,6 +7,7 @@ command's `words`, such as its addresses, and every tile in them has a leading l
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from accc.runtime import scalar
 from accc.runtime.errors import SimulationError
 from accc.runtime.formats import INTEGERS, Array, numpy_type, parse_number
 from accc.runtime.ila import language as ila
+from accc.runtime.records import Records
 from accc.runtime.tiles import plan_dot
 
 Words = Sequence[Any]
@@ -78,6 +80,9 @@ class VectorCompiler(ABC):
                 return _slide(
                     self._vector(node.tile), shape, control(node.origin), control(node.steps)
                 )
+            case ila.Widen():
+                records = Records(**control(node.records))
+                return _widen(self._vector(node.tile), records, *control(node.axes))
             case ila.Apply():
                 operands = [self._vector(operand) for operand in node.operands]
                 indices = tuple(range(len(operands)))
@@ -142,6 +147,16 @@ def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 def _reduced(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def _widen(x: Value, records: Records, along: int, onto: Sequence[Sequence[int]]) -> Value:
+    sizes = {pair[0]: pair[1] for pair in onto}
+    found = x.format, x.shape[along], prod(sizes.values()), prod(x.shape[axis] for axis in sizes)
+    if found != ("uint8", records.size, records.count, 1):
+        raise SimulationError(f"{x.format}{list(x.shape)} is not records of {records.size} bytes")
+    shape = tuple({along: 1, **sizes}.get(i, n) for i, n in enumerate(x.shape))
+    after_lanes = {axis + 1: size for axis, size in sizes.items()}
+    return Value(shape, records.format, lambda w: records.decode(x.get(w), along + 1, after_lanes))
 
 
 def _pad(x: Value, before: Sequence[int], after: Sequence[int], value: str) -> Value:

@@ -72,7 +72,7 @@ def _product(fields: Mapping[str, Any], hardware: Hardware) -> tuple[int, int]:
     terms = groups = channels = positions = 1
     for axis, (a, b) in enumerate(zip(fields["in0.extents"], fields["in1.extents"], strict=True)):
         if axis in fields["axes"]:
-            terms *= max(a, b)
+            terms *= a if "records" in fields else max(a, b)
         elif a == b:
             groups *= a
         else:

@@ -2,7 +2,8 @@
 
 A command names its operands `out`, `in0`, `in1` and so on. Each is a strided tile. The compute
 units read an input through an address generator that pads it and slides a window over it, so
-padding and im2col take no room in the scratchpad.
+padding and im2col take no room in the scratchpad. Narrow weights stay packed there too, and a
+decoder widens them on their way into the array.
 """
 
 from accc.runtime.ila.language import (
@@ -20,6 +21,7 @@ from accc.runtime.ila.language import (
     Splat,
     Tile,
     Vector,
+    Widen,
     Write,
 )
 from accc.runtime.npu.hardware import ARRAY, LOAD, STORE, VECTOR
@@ -28,7 +30,8 @@ DRAM = "dram"
 SCRATCHPAD = "scratchpad"
 VECTOR_PORTS = 8
 
-_UNITS = {"load": LOAD, "move": LOAD, "store": STORE, "mac": ARRAY, "first_mac": ARRAY}
+_PRODUCTS = ("mac", "first_mac", "narrow_mac", "narrow_first_mac")
+_UNITS = {"load": LOAD, "move": LOAD, "store": STORE} | dict.fromkeys(_PRODUCTS, ARRAY)
 _IN_DRAM = {"load": "in0", "store": "out"}
 
 
@@ -41,7 +44,7 @@ def memory_of(instruction: str, port: str) -> str:
 
 
 def reads_output(instruction: str) -> bool:
-    return instruction in ("mac", "reduce")
+    return instruction in ("mac", "narrow_mac", "reduce")
 
 
 def _tile(memory: str, port: str) -> Tile:
@@ -58,6 +61,8 @@ def _window(port: str) -> Vector:
 def npu(scratchpad_bytes: int, dram_bytes: int) -> Ila:
     out, format = _tile(SCRATCHPAD, "out"), Field("out.format")
     products = Dot(_window("in0"), _window("in1"), Field("axes"), format)
+    widened = Widen(_window("in1"), Field("records"), Field("record_axes"))
+    narrow = Dot(_window("in0"), widened, Field("axes"), format)
     folded = Fold(Field("function"), _window("in0"), Field("axes"), format)
     ports = tuple(_window(f"in{i}") for i in range(VECTOR_PORTS))
     value = Splat(Field("value"), format)
@@ -69,6 +74,8 @@ def npu(scratchpad_bytes: int, dram_bytes: int) -> Ila:
         "fill": Write(out, value),
         "mac": Write(out, Apply("add", format, (out, products))),
         "first_mac": Write(out, Apply("add", format, (value, products))),
+        "narrow_mac": Write(out, Apply("add", format, (out, narrow))),
+        "narrow_first_mac": Write(out, Apply("add", format, (value, narrow))),
         "reduce": Write(out, Apply(Field("function"), format, (out, folded))),
         "first_reduce": Write(out, Apply(Field("function"), format, (value, folded))),
         "vector": Write(out, Run(Field("program"), ports)),

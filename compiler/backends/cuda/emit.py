@@ -20,6 +20,7 @@ from accc.backends.cuda.hopper import HopperKernel
 from accc.backends.cuda.host import Size, host_files
 from accc.backends.cuda.joining import ALIGNMENT
 from accc.backends.cuda.kernel import ENTRY, CudaKernel, Printed
+from accc.backends.cuda.narrow import NarrowKernel
 from accc.backends.cuda.prologue import PrologueKernel
 from accc.backends.cuda.staged import StagedKernel
 from accc.backends.cuda.streamed import StreamedKernel
@@ -45,6 +46,7 @@ _PRINTERS: Mapping[Family, type[CudaKernel]] = {
     Family.TILED: TiledKernel,
     Family.FEW_ROWS: FewRowsKernel,
     Family.BLOCKED: BlockedKernel,
+    Family.NARROW: NarrowKernel,
 }
 
 
@@ -57,7 +59,7 @@ def emit(module: ModuleOp, target: Target[CudaSettings], weights: Weights) -> Em
     launches: list[dict[str, Any]] = []
     faults: list[str] = []
     for op in block.ops:
-        if isinstance(op, nn.WeightOp | nn.ReshapeOp | lt.JoinOp | ReturnOp):
+        if isinstance(op, nn.WeightOp | nn.DequantizeOp | nn.ReshapeOp | lt.JoinOp | ReturnOp):
             continue
         if not isinstance(op, lt.NestOp) or not all(map(memory.has, op.tensors)):
             raise Error(f"in {program.describe(op)}: this {op.name} cannot run on a GPU")
@@ -137,7 +139,7 @@ class _Memory:
 
     def has(self, tensor: SSAValue) -> bool:
         stored = storage_of(tensor)
-        return stored in self._numbers or isinstance(stored.owner, nn.WeightOp)
+        return stored in self._numbers or isinstance(stored.owner, nn.WeightOp | nn.DequantizeOp)
 
     def number(self, value: SSAValue | Array) -> int:
         key: object
@@ -146,7 +148,8 @@ class _Memory:
         else:
             key, array = hashlib.sha256(value.data).digest(), value
         if key not in self._numbers:
-            assert array is not None
+            if array is None:
+                raise Error("narrow weights are read on a narrow unit, or widened by a map")
             handle = f"w{len(self.stored)}"
             self._numbers[key] = self.handles[handle] = len(self.offsets)
             self.stored[handle] = array

@@ -6,7 +6,7 @@ import os
 
 from xdsl.passes import ModulePass
 
-from accc.backends.backend import Backend, Options, Pipeline
+from accc.backends.backend import Backend, Options, Pipeline, narrowing_of
 from accc.backends.cuda.emit import emit
 from accc.backends.cuda.joining import join
 from accc.backends.emitted import Emitted
@@ -28,6 +28,7 @@ from accc.passes.looptree.fold_transposes import FoldTransposesPass
 from accc.passes.looptree.fuse_epilogues import FuseEpiloguesPass
 from accc.passes.looptree.join_products import JoinProductsPass
 from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
+from accc.passes.looptree.widen_weights import WidenWeightsPass
 from accc.passes.nn.assign_formats import AssignFormatsPass
 from accc.passes.nn.attention.recognise import RecogniseAttentionPass
 from accc.passes.nn.decompose import DecomposePass
@@ -73,10 +74,14 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
     layouts += [SplitReductionsPass(gpu.multiprocessors), FuseProloguesPass(gpu.has_wgmma)]
     configure = ConfigurePass(target, tuning, options.tune)
     measure = MeasureSparsityPass(choose, layouts, configure, settings.precision)
+    narrowing = narrowing_of(settings, options)
+    if narrowing and format in QUANTISED:
+        raise Error(f"narrow weights meet float activations; use precision=float16, not {format}")
     stages: dict[str, list[ModulePass]] = {
         "fused": [
             RecogniseAttentionPass(float64=False),
-            DecomposePass(("attention",)),
+            DecomposePass(("attention", "dequantize")),
+            *narrowing,
             SplitSumsPass(LONGEST_SUM, EVEN_LENGTH),
             IndexSlicesPass(),
             MergeShortcutsPass(),
@@ -95,7 +100,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
             choose,
             *layouts,
         ],
-        "looptree": [tile],
+        "looptree": [tile, WidenWeightsPass()],
         "kernel": [
             DistributePass(),
             SpecialiseWarpsPass(gpu.arch, gpu.multiprocessors),
@@ -109,8 +114,8 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
         _RESOURCES,
         _build_kernels,
         tuning,
-        rounding=None if format == "float32" else rounding,
         multiplies_float8=MMA_FP8.runs_on(gpu),
+        rounding=None if format == "float32" and not narrowing else rounding,
     )
 
 

@@ -19,7 +19,7 @@ from accc.targets.cuda.shared import SUM_PADDING, TILE_ALIGNMENT, Layout
 
 
 @dataclass(frozen=True)
-class _Operand:
+class Operand:
     """A tensor-core input: its view, the dimension of its rows, and its place within a stage."""
 
     view: SSAValue
@@ -48,7 +48,7 @@ class StagedKernel(ProductKernel):
 
         starts, stage_bytes = self.operand_stages([rows * k * self.form.width for rows in (m, n)])
         views = [self.form.sources[tile] for tile in self.form.leaf.inputs]
-        operands = list(map(_Operand, views, array.dims[-2:], (m, n), starts))
+        operands = list(map(Operand, views, array.dims[-2:], (m, n), starts))
         steps, ahead, pitch = ceil_div(self.spans["k"].size, k), self.stages - 1, n + SUM_PADDING
         self.expect(self.sum.accumulator, Layout(0, pitch=pitch))
         self.needs_shared(max(min(ahead + 1, steps) * stage_bytes, m * pitch * 4))
@@ -69,8 +69,16 @@ class StagedKernel(ProductKernel):
             with out.block(f"if ({step} < {steps})"):
                 out.line(f"const uint32 stage = stages + {step} % {ahead + 1} * {stage_bytes};")
                 for operand in operands:
-                    self._fetch(operand, "k", step, k)
+                    self.fetch(operand, "k", step, k)
             out.line("commit_copies();")
+        places = (f"stage + {at}" if at else "stage" for at in starts)
+        self.pipeline(steps, stage_bytes, ", ".join(places))
+        out.line(f"product.store({array.name});")
+        self.epilogue_from_shared(pitch)
+
+    def pipeline(self, steps: int, stage_bytes: int, operands: str) -> None:
+        """The loop in which `product` starts on the `operands` of each stage that `fetch` fills."""
+        out, ahead = self.out, self.stages - 1
         if ahead:
             with self.repeat("early", ahead) as early:
                 out.line(f"fetch({early});")
@@ -83,21 +91,18 @@ class StagedKernel(ProductKernel):
             out.line("product.publish_copies();")
             out.line("__syncthreads();")
             out.line(f"const uint32 stage = stages + step % {ahead + 1} * {stage_bytes};")
-            places = (f"stage + {at}" if at else "stage" for at in starts)
-            lines = [f"product.start({', '.join(places)});"]
+            lines = [f"product.start({operands});"]
             if ahead:  # behind an asynchronous product, and ahead of one that takes the warps
                 lines.insert(bool(self.unit.instructions), f"fetch(step + {ahead});")
             for line in (*lines, "product.wait();"):
                 out.line(line)
         out.line("__syncthreads();")
-        out.line(f"product.store({array.name});")
-        self.epilogue_from_shared(pitch)
 
-    def _fetch(self, operand: _Operand, depth: str, step: Index, k: int) -> None:
-        """The block's threads copy one tile of an input, a 16-byte chunk at a time."""
+    def fetch(self, operand: Operand, depth: str, step: Index, k: int, rows: int = 0) -> None:
+        """The block's threads copy a tile of an input, or its first `rows`, 16 bytes at a time."""
         source, span = operand.view, self.spans[depth]
         lanes = VECTOR_BYTES // width(format_of(source))
-        count = operand.rows * k // lanes
+        count = (rows or operand.rows) * k // lanes
         with self.distribute(count, Index.of("thread"), self.threads) as item:
             row, chunk = item.divmod(k // lanes, self.extents)
             point = self.corner()

@@ -1,7 +1,7 @@
 """Unrolls an `accel` nest into `npu` commands. Each op is visited once, for all its iterations."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from math import prod
 from typing import Any
 
@@ -273,6 +273,16 @@ class _NestEmitter:
         terms = [dict(axis.terms) for axis in target.axes]
         corner = [sum(visits.ranges.starts[d] * c for d, c in axis.items()) for axis in terms]
         fields: dict[str, Any] = {"op": name}
+        if op.widens is not None:
+            axes = [
+                dims.index(lt.BYTE),
+                [(dims.index(x), n) for x, n in lt.record_dims(op).items()],
+            ]
+            fields = {
+                "op": f"narrow_{name}",
+                "records": asdict(op.widens.data),
+                "record_axes": axes,
+            }
         fields |= _port(
             "out",
             format=format_of(op.target),

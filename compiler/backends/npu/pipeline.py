@@ -6,7 +6,7 @@ from typing import Any
 
 from xdsl.passes import ModulePass
 
-from accc.backends.backend import Backend, Options, Pipeline
+from accc.backends.backend import Backend, Options, Pipeline, narrowing_of
 from accc.backends.npu.emit import emit
 from accc.dialects import accel
 from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
@@ -14,9 +14,10 @@ from accc.passes.looptree.tile import TilePass
 from accc.passes.nn.assign_host import AssignHostPass
 from accc.passes.npu.cosma import CosmaPass
 from accc.passes.npu.dependences import AddDependencesPass
-from accc.passes.npu.formats import float_passes, formats_pass, is_lossy
+from accc.passes.npu.formats import float_passes, formats_pass, is_in_floats, is_lossy
 from accc.passes.npu.fusion_candidates import FusionCandidatesPass
 from accc.passes.npu.looptree_to_accel import LooptreeToAccelPass
+from accc.passes.npu.narrow_records import NarrowRecordsPass
 from accc.passes.npu.order_axes import OrderAxesPass
 from accc.passes.npu.place_buffers import PlaceBuffersPass
 from accc.passes.npu.shoehorn import ShoehornPass
@@ -29,7 +30,9 @@ from accc.targets.resources import Level, Resources
 _LARGEST_STEP = 16
 
 _RESOURCES = Resources(
-    [Level(name, circular=True, double=True) for name in accel.LEVELS], ("sequential", "pipelined")
+    [Level(name, circular=True, double=True) for name in accel.LEVELS],
+    ("sequential", "pipelined"),
+    records=True,
 )
 
 
@@ -55,10 +58,15 @@ def pipeline(target: Target[NpuSettings], options: Options) -> Pipeline:
     candidates: list[ModulePass] = [ShoehornPass(capacity, settings.residency, **chip)]
     if settings.tiling and settings.residency and settings.fusion:
         candidates.append(FusionCandidatesPass(capacity, **chip))
-    rounding = formats_pass(settings, capacity, options.calibrate)
+    rounding = formats_pass(settings, options.calibrate)
+    narrowing = narrowing_of(settings, options) if is_in_floats(settings) else []
     stages: dict[str, list[ModulePass]] = {
-        "fused": [*float_passes(settings), rounding, AssignHostPass(tuple(settings.ops))],
-        "untiled": [NnToLooptreePass()],
+        "fused": [
+            *float_passes(settings, narrowing),
+            rounding,
+            AssignHostPass(tuple(settings.ops)),
+        ],
+        "untiled": [NnToLooptreePass(), NarrowRecordsPass(capacity)],
         "looptree": [
             OrderAxesPass(),
             *candidates,

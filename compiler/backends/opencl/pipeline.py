@@ -6,11 +6,12 @@ from functools import partial
 
 from xdsl.passes import ModulePass
 
-from accc.backends.backend import Backend, Options, Pipeline
+from accc.backends.backend import Backend, Options, Pipeline, narrowing_of
 from accc.backends.opencl.emit import emit
 from accc.passes.looptree.assign_layouts import AssignLayoutsPass
 from accc.passes.looptree.configure import Tunable
 from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
+from accc.passes.looptree.widen_weights import WidenWeightsPass
 from accc.passes.nn.attention.decoding import ExpandDecodingPass
 from accc.passes.nn.attention.recognise import RecogniseAttentionPass
 from accc.passes.nn.decompose import DecomposePass
@@ -42,18 +43,26 @@ def pipeline(target: Target[OpenclSettings], options: Options) -> Pipeline:
         "fused": [
             RecogniseAttentionPass(),
             ExpandDecodingPass(LEAST_QUERIES),
-            DecomposePass(keep=("attention",)),
+            DecomposePass(keep=("attention", "dequantize")),
+            *(narrowing := narrowing_of(target.settings, options)),
             SplitSumsPass(),
             IndexSlicesPass(),
             FusePass(),
             FoldQuantisationPass(),
         ],
         "untiled": [NnToLooptreePass(), AssignLayoutsPass()],
-        "looptree": [tile],
+        "looptree": [tile, WidenWeightsPass()],
     }
     tuning = Tunable(f"OpenCL {name}", tile.task_of, {"method": "plain"}, compiled_at_run=True)
     emitter = partial(emit, kind=device.kind)
-    return Pipeline(stages, emitter, device.kind, _RESOURCES, tuning=tuning)
+    return Pipeline(
+        stages,
+        emitter,
+        device.kind,
+        _RESOURCES,
+        tuning=tuning,
+        rounding=next(iter(narrowing), None),
+    )
 
 
 def _device(wanted: str, required: bool) -> tuple[str, Device]:

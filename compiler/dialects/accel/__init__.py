@@ -28,7 +28,7 @@ from accc.dialects.attributes import (
     shape_of,
 )
 from accc.dialects.index import Index
-from accc.dialects.looptree.ops import verify_write
+from accc.dialects.looptree.ops import verify_records, verify_write
 from accc.dialects.nn.scalar import verify_body, verify_number
 from accc.dialects.syntax import ClauseOp, require
 from accc.runtime.npu.hardware import LOAD, STORE, VECTOR
@@ -317,16 +317,18 @@ class InvokeOp(lt.LeafOp, CommandOp):
     """One compute instruction on the current ranges: fill, mac, reduce or vector.
 
     With a `value`, a mac or a reduce starts from that and not from its target, on the visits where
-    the dimensions that it folds stand at their start.
+    the dimensions that it folds stand at their start. A mac `widens` as `looptree.contract` does.
     """
 
     name = "accel.invoke"
     instruction = irdl.prop_def(WordAttr)
     function = irdl.opt_prop_def(WordAttr)
     value = irdl.opt_prop_def(NumberAttr)
+    widens = irdl.opt_prop_def(lt.RecordsAttr)
     program = irdl.opt_region_def("single_block")
     SYNTAX: ClassVar[str] = (
-        "$instruction | by $function | value $value | $inputs | into $target" + _ORDERING
+        "$instruction | by $function | value $value | $inputs | into $target | widens $widens"
+        + _ORDERING
     )
 
     @property
@@ -350,6 +352,9 @@ class InvokeOp(lt.LeafOp, CommandOp):
         require(signatures[kind] == (len(self.inputs), given), f"wrong operands for {kind}")
         require(all(map(is_on_chip, self.operands)), f"the operands of {kind} must be on chip")
         require(not self.function or self.function.data in REDUCTIONS, "unknown reduction")
+        if self.widens is not None:
+            require(kind == "mac", "only a mac widens records")
+            verify_records(self, self.widens.data)
         if self.value is not None:
             verify_number(self.value, format_of(self.target))
         if self.program is not None:

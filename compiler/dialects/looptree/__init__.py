@@ -8,9 +8,11 @@ from accc.dialects.looptree.attributes import (
     DimsAttr,
     ParetoSet,
     ParetoSetsAttr,
+    RecordsAttr,
     TileType,
 )
 from accc.dialects.looptree.ops import (
+    BYTE,
     AccumulateOp,
     AttendOp,
     BarrierOp,
@@ -40,11 +42,13 @@ from accc.dialects.looptree.ops import (
     join_of,
     part_of,
     reads_target,
+    record_dims,
     tile_op,
     written_part,
 )
 
 __all__ = [
+    "BYTE",
     "LOOPTREE",
     "AccumulateOp",
     "AttendOp",
@@ -67,6 +71,7 @@ __all__ = [
     "ParetoSetsAttr",
     "Part",
     "ReceiveOp",
+    "RecordsAttr",
     "ReduceOp",
     "SendOp",
     "StorageOp",
@@ -79,6 +84,7 @@ __all__ = [
     "join_of",
     "part_of",
     "reads_target",
+    "record_dims",
     "tile_op",
     "written_part",
 ]
@@ -90,5 +96,5 @@ LOOPTREE = Dialect(
         *(AccumulateOp, ContractOp, ReduceOp, MapOp, MaskOp, AttendOp),
         *(ConcurrentOp, ChannelOp, SendOp, ReceiveOp),
     ],
-    [TileType, ChannelType, DimsAttr, AccessAttr, ParetoSetsAttr],
+    [TileType, ChannelType, DimsAttr, AccessAttr, ParetoSetsAttr, RecordsAttr],
 )

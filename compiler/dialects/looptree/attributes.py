@@ -6,8 +6,9 @@ from xdsl.ir import Attribute, ParametrizedAttribute, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 
-from accc.dialects.attributes import Compact, IntsAttr
+from accc.dialects.attributes import Compact, IntsAttr, NumberAttr
 from accc.dialects.index import Division, Index
+from accc.runtime.records import Records
 
 
 @irdl_attr_definition
@@ -145,3 +146,40 @@ class ParetoSetsAttr(Compact[tuple[ParetoSet, ...]]):
             for o in self.data
         )
         return f"[{', '.join(candidates)}]"
+
+
+@irdl_attr_definition
+class RecordsAttr(Compact[Records]):
+    """`32 x 4 to float16 scale float16 zero uint8`, then `from -8.0` or `table [...]`."""
+
+    name = "looptree.records"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> Records:
+        def number() -> float:
+            return float(NumberAttr.parse_bare(parser))
+
+        count = parser.parse_integer(allow_boolean=False)
+        parser.parse_keyword("x")
+        bits = parser.parse_integer(allow_boolean=False)
+        parser.parse_keyword("to")
+        format = parser.parse_identifier()
+        scale, zero = (
+            parser.parse_identifier() if parser.parse_optional_keyword(word) else ""
+            for word in ("scale", "zero")
+        )
+        if parser.parse_optional_keyword("from"):
+            return Records(count, bits, format, scale, zero, number())
+        parser.parse_keyword("table")
+        table = parser.parse_comma_separated_list(parser.Delimiter.SQUARE, number)
+        return Records(count, bits, format, scale, zero, table=tuple(table))
+
+    def bare(self) -> str:
+        x = self.data
+        first, *table = (NumberAttr(str(value)).bare() for value in (x.first, *x.table))
+        words = [f"{x.count} x {x.bits} to {x.format}", x.scale and f"scale {x.scale}"]
+        words += [
+            x.zero and f"zero {x.zero}",
+            f"table [{', '.join(table)}]" if table else f"from {first}",
+        ]
+        return " ".join(filter(None, words))

@@ -9,6 +9,7 @@ from xdsl.utils.exceptions import PassFailedException
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of
 from accc.dialects.looptree.operator import Access, Operator
+from accc.dialects.nn.narrow import narrow_op
 
 # On an untiled nest: the parameters to tile it with, and where they come from.
 CONFIG = "accc.config"
@@ -47,6 +48,8 @@ def task_key(operator: Operator) -> str:
     def plain(access: Access) -> object:
         lookups = [(name, plain(each)) for name, each in access.lookups]
         kind = access.source and (format_of(access.source), is_weight(access))
+        if narrow := narrow_op(access.source):
+            return [str(x) for x in (*narrow.properties.values(), *narrow.operand_types)], kind
         return kind, access.shape, list(map(str, access.indices)), access.fill, lookups
 
     # Constants, such as a quantised layer's scales, change no kernel's speed.

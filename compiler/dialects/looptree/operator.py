@@ -16,6 +16,7 @@ from accc.dialects.index import Extents, Index, unflatten
 from accc.dialects.nn.scalar import to_body, to_region
 from accc.dialects.program import describe
 from accc.runtime.formats import identity
+from accc.runtime.records import Records
 from accc.runtime.scalar import Body, Step
 
 Op = TypeVar("Op", bound=Operation)
@@ -96,6 +97,7 @@ class Operator:
     ordered: bool = False
     softmax: Softmax | None = None
     prologue: Prologue | None = None
+    records: Records | None = None
 
     @property
     def prologue_operands(self) -> tuple[Access, ...]:
@@ -164,7 +166,7 @@ def read_operator(nest: Operation) -> Operator | None:
         return None
     function: str | None = None
     inputs: Sequence[SSAValue] = ()
-    softmax = prologue = None
+    softmax = prologue = records = None
     match [op for op in nest.body.ops if not isinstance(op, lt.WindowOp)]:
         case [lt.MapOp() as last] if nest.threads is None:
             epilogue_operands = list(last.inputs)
@@ -180,6 +182,8 @@ def read_operator(nest: Operation) -> Operator | None:
                     lt.MapOp() as last
                 ]:
                     function = leaf.function.data if isinstance(leaf, lt.ReduceOp) else MAC
+                    if isinstance(leaf, lt.ContractOp) and leaf.widens:
+                        records = leaf.widens.data
                     if isinstance(leaf, lt.AttendOp):
                         conditions = leaf.conditions.data if leaf.conditions else ()
                         function = ATTEND
@@ -211,6 +215,7 @@ def read_operator(nest: Operation) -> Operator | None:
         nest.ordered is not None,
         softmax,
         Prologue(to_body(prologue.body), tuple(map(access_of, extras))) if prologue else None,
+        records,
     )
 
 
@@ -311,7 +316,11 @@ class NestBuilder:
                 f"in {describe(self.nest)}: this kernel cannot have a prologue"
             )
         if function == MAC:
-            self.add(lt.ContractOp.make(inputs=inputs, target=target, unit=unit))
+            self.add(
+                lt.ContractOp.make(
+                    inputs=inputs, target=target, unit=unit, widens=self.operator.records
+                )
+            )
         elif softmax := self.operator.softmax:
             fields = {"conditions": softmax.conditions or None, "empty": softmax.empty}
             regions = [to_region(softmax.scores)]

@@ -32,16 +32,21 @@ from accc.dialects.looptree.attributes import (
     ChannelType,
     DimsAttr,
     ParetoSetsAttr,
+    RecordsAttr,
     TileType,
 )
 from accc.dialects.nn.scalar import verify_body, verify_number
 from accc.dialects.syntax import ClauseOp, require
-from accc.runtime.formats import INTEGERS
+from accc.runtime.formats import FORMATS, INTEGERS
 from accc.runtime.integers import ceil_div
+from accc.runtime.narrow import WIDTHS
+from accc.runtime.records import Records
 from accc.runtime.scalar import REDUCTIONS
 
 LOOP_KINDS = ("sequential", "pipelined", "unrolled", "grid", "thread", "simd", "unit")
 PARALLEL_KINDS = ("grid", "thread", "simd", "unit")
+# The dimension of the bytes within a record of narrow weights.
+BYTE = "byte"
 
 
 @irdl.irdl_op_definition
@@ -569,16 +574,48 @@ class LeafOp(NestedOp, ABC):
     target = irdl.operand_def(TileType)
 
 
+def verify_records(op: LeafOp, records: Records) -> None:
+    require(
+        records.bits in WIDTHS
+        and len(records.table) in (0, 1 << records.bits)
+        and {records.format, records.scale or "uint8", records.zero or "uint8"} <= set(FORMATS),
+        "records have codes of 1, 2, 4 or 8 bits, an entry of any table for each, and formats",
+    )
+    sizes, reduced, within = op.tile_sizes, op.nest.reduced, record_dims(op)
+    first, second = (tile_op(x).used_dims for x in op.inputs)
+    require(
+        all(sizes.get(dim) == reduced.get(dim) for dim in (BYTE, *within))
+        and (reduced.get(BYTE), prod(within.values())) == (records.size, records.count)
+        and BYTE in second - first
+        and format_of(op.inputs[1]) == "uint8",
+        f"the second input must have {records.size} bytes along {BYTE}, and the first "
+        f"{records.count} values along the reduced dimensions that it alone uses, all uncut",
+    )
+
+
+def record_dims(op: LeafOp) -> dict[str, int]:
+    """The dimensions along which the values of a record lie."""
+    second = tile_op(op.inputs[1]).used_dims
+    return {dim: extent for dim, extent in op.nest.reduced.items() if dim not in second}
+
+
 @irdl.irdl_op_definition
 class ContractOp(LeafOp):
-    """Adds the product of two tiles to `target`. `unit` names the hardware that does it."""
+    """Adds the product of two tiles to `target`. `unit` names the hardware that does it.
+
+    If it `widens` the second, that has records of narrow weights: their bytes along the reduced
+    dimension `byte`, and their values along the reduced dimensions that it lacks. None may be cut.
+    """
 
     name = "looptree.contract"
     unit = irdl.opt_prop_def(WordAttr)
-    SYNTAX: ClassVar[str] = "$inputs | into $target | on $unit"
+    widens = irdl.opt_prop_def(RecordsAttr)
+    SYNTAX: ClassVar[str] = "$inputs | into $target | on $unit | widens $widens"
 
     def verify_in(self, nest: NestOp) -> None:
         require(len(self.inputs) == 2, "a contraction has two inputs")
+        if self.widens:
+            verify_records(self, self.widens.data)
         verify_write(self, self.target, self.inputs, True)
 
 

@@ -4,6 +4,7 @@ from xdsl.ir import Dialect
 
 from accc.dialects.attributes import IntAttr, IntsAttr, NumberAttr, WordAttr, WordsAttr
 from accc.dialects.nn.composites import AttentionOp, CompositeOp, LayerNormOp, LstmOp, SoftmaxOp
+from accc.dialects.nn.narrow import DequantizeOp
 from accc.dialects.nn.ops import (
     AccumulatingOp,
     ConcatOp,
@@ -29,6 +30,7 @@ __all__ = [
     "CompositeOp",
     "ConcatOp",
     "ConvOp",
+    "DequantizeOp",
     "ElementwiseOp",
     "GatherOp",
     "LayerNormOp",
@@ -48,7 +50,7 @@ __all__ = [
 NN = Dialect(
     "nn",
     [
-        *(WeightOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ElementwiseOp),
+        *(WeightOp, DequantizeOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ElementwiseOp),
         *(SoftmaxOp, LayerNormOp, LstmOp, AttentionOp),
         *(ReshapeOp, TransposeOp, SliceOp, PadOp, ConcatOp, GatherOp),
         *(LiteralOp, ScalarOp, YieldOp),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from math import prod
 from typing import Any, TypeAlias
 
@@ -15,13 +16,15 @@ from xdsl.rewriter import InsertPoint
 from accc.dialects import nn
 from accc.dialects.attributes import element_type, format_of, shape_of, tensor_type
 from accc.dialects.nn.expression import Expression, trace
+from accc.dialects.nn.narrow import narrow_op, narrow_ops, reads_narrow
 from accc.dialects.nn.ops import Shape, broadcast
 from accc.dialects.nn.scalar import to_region
 from accc.dialects.syntax import require
 from accc.dialects.weights import Weights
 from accc.runtime.errors import Error
-from accc.runtime.formats import Array, Number, identity, numpy_type, width, working_format
+from accc.runtime.formats import FLOATS, Array, Number, identity, numpy_type, width, working_format
 from accc.runtime.host import HostOp
+from accc.runtime.narrow import NarrowWeights
 from accc.runtime.scalar import FUNCTIONS, Body, BodyBuilder, Step, type_error
 
 # A tensor under construction. A constant stays an array until an op that is not constant uses it.
@@ -95,6 +98,13 @@ def compact(x: Array) -> Array:
     return np.asarray(x[tuple(slice(None if stride else 1) for stride in x.strides)])
 
 
+def _recasts(body: Body | None) -> bool:
+    """Whether a body only converts among floats."""
+    return bool(
+        body and {x.function for x in body.steps} <= {"cast"} and {*body.formats} <= {*FLOATS}
+    )
+
+
 class NnBuilder:
     """Inserts ops at one point, at the current `location`. Bad operands raise VerifyException.
 
@@ -107,6 +117,7 @@ class NnBuilder:
         self.weights = weights
         self._handles: dict[int, SSAValue] = {}
         self._views: dict[tuple[Any, ...], tuple[Array, Array]] = {}
+        self._widened: dict[SSAValue, Array] = {}
         self._budget = 2 * MAX_FOLDED_BYTES if limited else None
         self._records: list[list[Operation]] = []
         self._taken: Value | None = None
@@ -162,6 +173,41 @@ class NnBuilder:
         """The array that `x` is, if it is a constant of which this builder has made an op."""
         return x
 
+    def narrow(self, stored: NarrowWeights, format: str) -> SSAValue:
+        """Weights that stay in their few bits while products and gathers are all that read them."""
+        self._spend(stored.nbytes)
+        for op in narrow_ops(stored, format, self.weights):
+            self._builder.insert(op)
+        return op.results[0]
+
+    def widened(self, x: Value) -> Value:
+        """The values of narrow weights, as an array. Anything else stays as it is."""
+        if (op := narrow_op(x)) is None:
+            return x
+        if op.result not in self._widened:
+            check_folded_size(shape(x), format(x))
+            self._spend(prod(shape(x)) * width(format(x)))
+            self._widened[op.result] = op.stored(self.weights).values(format(x))
+        return self._widened[op.result]
+
+    def _on_narrow(self, operands: Sequence[Value], host: HostOp) -> Value | None:
+        """Narrow weights that are only moved, or cast among floats, are narrow weights again."""
+        if len(operands) > 1 or (op := narrow_op(operands[0])) is None or not host.shape:
+            return None
+        stored = op.stored(self.weights)
+        if host.name == "transpose":
+            stored = stored.transposed(host.attributes["permutation"])
+        elif host.name == "reshape":
+            stored = stored.reshaped(host.shape)
+        elif host.name == "slice":
+            stored = stored.moved(lambda x: replace(host, format=x.dtype.name)(x))
+        elif not (
+            host.name == "elementwise" and host.shape == stored.shape and _recasts(host.body)
+        ):
+            return None
+        smaller = stored.nbytes < prod(host.shape) * width(host.format)
+        return self.narrow(stored, host.format) if smaller else None
+
     def _emit(
         self,
         kind: type[nn.TensorOp],
@@ -174,13 +220,20 @@ class NnBuilder:
     ) -> Value:
         result_shape = kind.infer([shape(x) for x in operands], attributes, tuple(declared))
         result = result or format(operands[0])
-        constants = [x for x in operands if isinstance(x, np.ndarray)]
         check_size(result_shape)
         if 0 in result_shape:
             return np.empty(result_shape, numpy_type(result))
         host = HostOp(kind.name[3:], result_shape, result, attributes, body)
+        if any(map(narrow_op, operands)):
+            if (moved := self._on_narrow(operands, host)) is not None:
+                return moved
+            varies = any(isinstance(x, SSAValue) and not narrow_op(x) for x in operands)
+            operands = [
+                x if varies and reads_narrow(kind, i) else self.widened(x)
+                for i, x in enumerate(operands)
+            ]
         if self._folds(kind, operands, host):
-            return self._fold(kind, constants, host)
+            return self._fold(kind, [x for x in operands if isinstance(x, np.ndarray)], host)
         if "accumulator" in attributes:
             attributes["accumulator"] = element_type(attributes["accumulator"])
         values = [self.materialise(x) for x in operands]

@@ -44,7 +44,7 @@ def masked_tensors(block: Block, weights: Weights) -> set[SSAValue]:
         if op.result in scores or picks or isinstance(op, nn.SoftmaxOp | nn.AttentionOp):
             scores.update(op.operands[len(factors(op)) :])
     found: set[SSAValue] = {x for x in block.args if x in scores and format_of(x) in FLOATS}
-    for op in ops:
+    for op in (x for x in ops if not isinstance(x, nn.DequantizeOp)):
         operands = op.operands[len(factors(op)) :]
         for x in operands:
             if format_of(x) in FLOATS and (array := weights.constant(x)) is not None:

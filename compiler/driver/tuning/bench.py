@@ -39,8 +39,9 @@ def isolate(nest: lt.NestOp) -> ModuleOp:
     """A program of one nest. What it reads are its inputs, unless they are weights."""
     block, values = Block(), dict[SSAValue, SSAValue]()
     for source in nest.sources:
-        if isinstance(source.owner, nn.WeightOp):
-            block.add_op(source.owner.clone(values))
+        if isinstance(source.owner, nn.WeightOp | nn.DequantizeOp):
+            parts = [x.owner for x in source.owner.operands if isinstance(x.owner, nn.WeightOp)]
+            block.add_ops([op.clone(values) for op in (*parts, source.owner)])
         else:
             values[source] = block.insert_arg(source.type, len(block.args))
     copy = nest.clone(values)

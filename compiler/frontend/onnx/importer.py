@@ -232,7 +232,8 @@ def _result(walker: Walker, scope: Scope, name: str, arguments: Arguments) -> SS
         entry = walker.look_up(scope, name)
         assert entry is not None
         entry = arguments.state.result(b, name, entry, arguments.entries)
-        if isinstance(value := b.folded(tensor_of(b, entry)), np.ndarray) and not value.size:
+        value = b.folded(b.widened(tensor_of(b, entry)))
+        if isinstance(value, np.ndarray) and not value.size:
             arguments.empty[name] = value
             value = np.broadcast_to(np.zeros((), value.dtype), value.shape[0] or 1)
         return b.materialise(value)

@@ -4,6 +4,7 @@ from math import prod
 
 from accc.dialects import looptree as lt
 from accc.dialects.looptree.contraction import is_chunked, matrix_roles, storage_order
+from accc.dialects.looptree.narrow import is_narrow
 from accc.dialects.looptree.operator import Operator, fused_dims
 from accc.dialects.looptree.views import offset
 from accc.dialects.program import note
@@ -13,6 +14,7 @@ from accc.passes.cuda import (
     columns,
     few_rows,
     hopper,
+    narrow,
     staged,
     tiled,
     transforms,
@@ -53,13 +55,16 @@ def _products(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
         matrix = as_matrix(operator, roles, roles.depth)
         return sparse_candidates(matrix, kernel, note(operator, SPARSITY)["nonzeros"], gpu)
     matrix = as_matrix(operator, roles)
+    channels = list(operator.reductions)[-1]
+    if is_narrow(operator.inputs[1]):
+        chunked = is_chunked(operator, operator.inputs[0], channels)
+        return list(narrow.candidates(matrix, gpu, tf32)) if chunked else []
     sizes, found = Sizes.of(matrix), list[Candidate]()
     units = [hopper.unit_for(format, tf32), *[hopper.SPARSE] * (kernel == "2:4")]
     if operator.prologue:
         units = [hopper.PROLOGUE]
     for unit in units if gpu.has_wgmma else ():
         found += hopper.candidates(sizes, unit, hopper.depths(matrix, unit), gpu)
-    channels = list(operator.reductions)[-1]
     if not found and all(is_chunked(operator, x, channels) for x in operator.inputs):
         found += staged.candidates(sizes, staged.unit_for(format, gpu, tf32), gpu)
     return found
@@ -94,7 +99,7 @@ def _build_one(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
     if kernel in _SPARSE:
         nest: lt.NestOp = _SPARSE[kernel].build(as_matrix(operator, roles, roles.depth), config)
         return nest
-    builder = hopper.build if kernel == "hopper" else staged.build
+    builder = {"hopper": hopper.build, "staged": staged.build, "narrow": narrow.build}[kernel]
     return builder(as_matrix(operator, roles), config)
 
 

@@ -24,10 +24,12 @@ from accc.dialects.looptree.contraction import (
     own_axis,
     storage_order,
 )
+from accc.dialects.looptree.narrow import is_narrow
 from accc.dialects.looptree.operator import Access, Operator, build_untiled, read_operator
 from accc.dialects.looptree.views import offset
 from accc.dialects.nest_interpreter import run_nest
 from accc.dialects.weights import Weights, weights_of
+from accc.passes.cuda import narrow
 from accc.passes.cuda.matrix import as_matrix
 from accc.runtime.integers import round_up
 from accc.runtime.scalar import Body, Step
@@ -192,26 +194,31 @@ class _Packer:
         chunk = chunk_elements(operator)
         padded = round_up(operator.reductions.get(depth, 1), chunk)
         reductions = {d: n for d, n in operator.reductions.items() if d != depth} | {depth: padded}
-        inputs = []
-        for access in operator.inputs:
+        inputs, packed = [], None
+        if is_narrow(operator.inputs[1]):
+            deeper = replace(operator, reductions=reductions)
+            packed = narrow.in_rows(deeper, roles, self._weights, nest)
+            if packed is None and prod(operator.dims[x] for x in roles.rows) <= narrow.FEW_ROWS:
+                return operator
+        for access in operator.inputs[: 1 if packed else 2]:
             if roles.depth is None:
                 access = replace(
                     access, shape=(*access.shape, 1), indices=(*access.indices, Index.of(depth))
                 )
             axis = own_axis(access, depth)
             assert axis is not None
-            if is_weight(access) or not is_chunked(operator, access, depth):
+            if is_weight(access) or is_narrow(access) or not is_chunked(operator, access, depth):
                 order = [*(i for i in range(len(access.shape)) if i != axis), axis]
                 access = self._pack(nest, access, order, padded)
             inputs.append(access)
-        return replace(operator, inputs=tuple(inputs), reductions=reductions)
+        return replace(operator, inputs=(*inputs, *filter(None, [packed])), reductions=reductions)
 
     def _pack(self, user: Operation, access: Access, order: Sequence[int], last: int) -> Access:
         """`access` to a copy with its axes in `order`, the last one padded with zeros to `last`."""
         permuted = access.permuted(order)
         shape = (*permuted.shape[:-1], last)
         moved = [axis for axis in order if access.shape[axis] > 1]
-        if shape == permuted.shape and moved == sorted(moved):
+        if shape == permuted.shape and moved == sorted(moved) and not is_narrow(access):
             return permuted
         assert access.source is not None
         key = (access.source, access.shape, tuple(order), last)

@@ -15,6 +15,7 @@ from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.index import Index, flatten, unflatten
 from accc.dialects.looptree.concatenation import padding, sum_of_parts
+from accc.dialects.looptree.narrow import is_narrow
 from accc.dialects.looptree.operator import ATTEND, MAC, Access, Operator, Softmax, build_untiled
 from accc.runtime.formats import identity, parse_number
 from accc.runtime.scalar import Body, BodyBuilder, Step
@@ -32,7 +33,8 @@ class NnToLooptreePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         block = program.main_block(op)
         for each in reversed(list(block.ops)):  # so that a nest's sources are still `nn` ops
-            kept = isinstance(each, nn.ReshapeOp) or program.HOST in each.attributes
+            kept = isinstance(each, nn.ReshapeOp | nn.DequantizeOp)
+            kept |= program.HOST in each.attributes
             if isinstance(each, nn.TensorOp) and not each.result.uses:
                 block.erase_op(each)
             elif isinstance(each, nn.TensorOp) and not kept:
@@ -179,6 +181,7 @@ def _matmul(op: nn.MatmulOp) -> Operator:
     outer = {f"b{axis}": size for axis, size in enumerate(batch)}
     dims = {**outer, "m": m, "n": n}
     inputs = [_broadcast(op.left, [*outer, "m", "k"]), _broadcast(op.right, [*outer, "k", "n"])]
+    inputs.sort(key=is_narrow)  # kernels widen their second input
     epilogue_operands = [_broadcast(extra, list(dims)) for extra in op.epilogue_operands]
     return _nest(op, dims, epilogue_operands, None, MAC, {"k": shape_of(op.left)[-1]}, inputs)
 

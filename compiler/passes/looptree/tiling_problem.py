@@ -85,6 +85,9 @@ def _multiples(operator: Operator, chip: Chip) -> dict[str, int]:
         spans = array_dims(operator.dims, operator.reductions, operator.inputs[1].dims)
         sizes = zip(spans, (chip.rows, chip.columns), strict=True)
         multiples = {dim: size for dim, size in sizes if dim and size > 1}
+    if operator.records:
+        within = operator.reductions.keys() - operator.inputs[1].dims | {lt.BYTE}
+        multiples |= {dim: n for dim, n in operator.reductions.items() if dim in within}
     if operator.ordered:  # only cuts of the outermost reduction keep the order of the terms
         multiples |= dict(list(operator.reductions.items())[1:])
     return multiples
@@ -117,6 +120,7 @@ def pose(
         _on_chip(*made) if output_resident else _in_dram(*made, chip),
         sum_width=width(operator.accumulator) if operator.function else 0,
         has_epilogue=not is_done,
+        byte_dim=lt.BYTE if operator.records else None,
     )
     problem = shoehorn.Problem(
         tuple(operator.dims.items()),

@@ -66,7 +66,7 @@ class AssignFormatsPass(ModulePass):
             return converted[x, format]
 
         def taken_as(x: SSAValue, position: int, user: nn.TensorOp) -> str:
-            if format_of(x) != "float32":
+            if format_of(x) != "float32" or isinstance(user, nn.DequantizeOp):
                 return format_of(x)
             if position < len(factors(user)):
                 return self.format

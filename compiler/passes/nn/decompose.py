@@ -13,6 +13,7 @@ from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.nn import attention, deferred, recurrence
 from accc.dialects.nn.builder import NnBuilder, Value
 from accc.dialects.nn.expression import Scalar, call
+from accc.dialects.nn.narrow import fold_narrow
 from accc.dialects.weights import weights_of
 from accc.runtime.formats import parse_number, working_format
 
@@ -21,7 +22,8 @@ from accc.runtime.formats import parse_number, working_format
 class DecomposePass(ModulePass):
     """Expand composites into the other ops, apart from the kinds in `keep`.
 
-    It also folds the large masks that no attention has made a band of.
+    It also folds the large masks that no attention has made a band of, and narrow weights unless
+    `keep` has `dequantize`.
     """
 
     name = "nn-decompose"
@@ -29,6 +31,7 @@ class DecomposePass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         deferred.fold_all(program.main_block(op), weights_of(ctx, op))
+        fold_narrow(program.main_block(op), weights_of(ctx, op), lambda x: x.kind in self.keep)
         if "attention" not in self.keep:
             attention.expand_all(op, weights_of(ctx, op))
         composites = [x for x in op.walk() if isinstance(x, nn.CompositeOp)]

@@ -31,6 +31,8 @@ class SimplifyPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         block, weights = program.main_block(op), weights_of(ctx, op)
         for each in list(block.ops):
+            if isinstance(each, nn.DequantizeOp):
+                continue
             if not isinstance(each, nn.TensorOp) or _fold(each, weights):
                 continue
             if isinstance(each, nn.ReshapeOp):

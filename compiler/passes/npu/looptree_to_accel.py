@@ -70,7 +70,12 @@ def _folding(op: lt.ContractOp | lt.ReduceOp, value: NumberAttr | None = None) -
     function = op.function if isinstance(op, lt.ReduceOp) else None
     name = "reduce" if function else "mac"
     return accel.InvokeOp.make(
-        instruction=name, function=function, value=value, inputs=op.inputs, target=op.target
+        instruction=name,
+        function=function,
+        value=value,
+        inputs=op.inputs,
+        target=op.target,
+        widens=op.widens if isinstance(op, lt.ContractOp) else None,
     )
 
 

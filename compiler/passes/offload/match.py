@@ -15,6 +15,7 @@ from xdsl.utils.exceptions import PassFailedException
 from accc.dialects import nn, program
 from accc.dialects.accel.calls import CallOp
 from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.nn.narrow import fold_narrow
 from accc.dialects.weights import Weights, weights_of
 from accc.passes.nn.calibration import recorded
 from accc.passes.nn.decompose import DecomposePass
@@ -70,6 +71,7 @@ class MatchPass(ModulePass):
             raise PassFailedException(
                 f"host: the model has no node {name!r}; {suggestion(name, known)}"
             )
+        fold_narrow(block, weights_of(ctx, op))
         if any(each.mapping("linear") for each in found.values()) and not all(
             _takes_lstm(found, each, flexible) for each in block.ops if isinstance(each, nn.LstmOp)
         ):

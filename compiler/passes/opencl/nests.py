@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import IntAttr, format_of
 from accc.dialects.looptree.config import is_weight
+from accc.dialects.looptree.narrow import is_narrow
 from accc.dialects.looptree.operator import Access, NestBuilder, in_registers
 from accc.passes.looptree.thread_tiling import add_epilogue
 from accc.passes.opencl.operands import Operands
@@ -59,7 +60,8 @@ def packs_second_input(problem: Problem, item_m: Any, local: Any) -> Any:
     """Weights are packed for nothing. Anything else is packed if that is likely to pay."""
     second = problem.operator.inputs[1]
     strided = stride(problem.operator, second, problem.columns[-1]) != 1
-    return is_weight(second) | ((local == 0) & (strided | (problem.sizes[1] > 8 * item_m)))
+    constant = is_weight(second) or is_narrow(second)
+    return constant | ((local == 0) & (strided | (problem.sizes[1] > 8 * item_m)))
 
 
 def build(problem: Problem, config: Config, operands: Operands) -> lt.NestOp:

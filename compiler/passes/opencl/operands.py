@@ -9,7 +9,9 @@ from xdsl.ir import Operation, SSAValue
 from accc.dialects import program
 from accc.dialects.attributes import tensor_type
 from accc.dialects.index import Index, flatten, unflatten
+from accc.dialects.looptree.narrow import gathered, is_narrow
 from accc.dialects.looptree.operator import Access, Operator
+from accc.dialects.nn.narrow import narrow_ops
 from accc.dialects.weights import Weights
 from accc.passes.opencl.problem import Problem, leaves_tensor
 from accc.runtime.formats import Array
@@ -72,6 +74,22 @@ class Operands:
         matrix = self._copy(operator, "im2col", dims, operator.inputs[0])
         return Access(matrix, tuple(dims.values()), tuple(map(Index.of, dims)))
 
+    def _narrow_panels(
+        self, problem: Problem, reduced: Sequence[str], shape: tuple[int, ...]
+    ) -> SSAValue:
+        """Codes share a byte along the reduction, so that a vector of columns has one shift."""
+        access, (g, _, n, k), width = problem.operator.inputs[1], problem.sizes, shape[-1]
+        groups = problem.batch, reduced, problem.columns
+
+        def in_panels(x: Array) -> Array:
+            whole = np.pad(x, [(0, 0), (0, 0), (0, -n % width)], "edge")
+            return whole.reshape(g, k, -1, width).swapaxes(1, 2).reshape(shape)
+
+        stored = gathered(access, groups, problem.operator.extents, self._weights).moved(in_panels)
+        stored = stored.packed_along(range(len(problem.batch) + 1, len(shape) - 1))
+        self.added += narrow_ops(stored, access.format, self._weights)
+        return self.added[-1].results[0]
+
     def in_panels(self, problem: Problem, reduced: Sequence[str], width: int) -> Access:
         """The second input in panels of `width` columns, each of which is read from end to end."""
         operator, (g, _, n, k) = problem.operator, problem.sizes
@@ -84,6 +102,8 @@ class Operands:
         key = (access, tuple(dims.items()), tuple(problem.columns), tuple(sizes))
         if key in self._panels:
             packed = self._panels[key]
+        elif is_narrow(access):
+            packed = self._narrow_panels(problem, reduced, tuple(dims.values()))
         elif array is None or leaves_tensor(operator, access):
             digits = unflatten(Index.of("panel") * width + "lane0", sizes, dims)
             source = access.substitute(dict(zip(problem.columns, digits, strict=True)), dims)

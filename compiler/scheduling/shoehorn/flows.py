@@ -128,6 +128,7 @@ class Flows:
         if not work.factors:
             return self._zero, self._zero
         cycles, reduced = self.leaves * hardware.issue_cycles, dict(self.problem.reductions)
+        points = prod(self.extents.values()) // reduced.pop(work.byte_dim or "", 1)
         if work.is_product:
             groups, channels, positions = work.roles(dict(self.problem.dims))
             down = sum(
@@ -148,7 +149,7 @@ class Flows:
         rounds = self._visits(every.intersection(reduced))
         touched = prod(dict(self.problem.dims).values()) * work.sum_width * (2 * rounds - 1)
         touched = touched + sum(self._elements(x, every, None) * x.width for x in work.factors)
-        return cycles, hardware.energy(0, touched, prod(self.extents.values()) * work.is_product)
+        return cycles, hardware.energy(0, touched, points * work.is_product)
 
     def _table_of(self, axis: Axis, dim: str | None) -> Array:
         extents = tuple((d, self.extents[d]) for d, _ in axis.terms)

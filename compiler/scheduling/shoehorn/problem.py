@@ -70,6 +70,7 @@ class Work:
 
     The array multiplies two `factors`, or the vector unit folds one, into sums of `sum_width`
     bytes. If it `has_epilogue`, the vector unit makes the `result` from those and the `operands`.
+    A `byte_dim` runs over the bytes of narrow weights, so it adds no terms to a sum.
     """
 
     factors: tuple[Operand, ...]
@@ -77,6 +78,7 @@ class Work:
     result: Operand
     sum_width: int
     has_epilogue: bool
+    byte_dim: str | None = None
 
     @property
     def is_product(self) -> bool:

@@ -28,6 +28,11 @@ _FORMS = {
         "reduced dimension, copies two views to shared buffers and contracts them. Any other loop "
         "over k is on the grid. Without `async` copies, mma.sync runs in any nest"
     ),
+    Family.NARROW: (
+        "The sum is in shared memory, over g, m and n. Grid loops cut g by 1, and n and k in whole "
+        "strips and steps. Inside, one loop over k copies a view of the input to a shared buffer, "
+        "and contracts that with narrow weights at [g, n, k], in blocks of a multiple of 8"
+    ),
     Family.SPECIALISED: (
         "Grid loops cut g by 1, m, n and perhaps t and k. Inside, loops over t, by 1, and over k "
         "copy two views to shared buffers and contract them. The epilogue of a sum in registers is "
@@ -104,7 +109,7 @@ class Product:
     def __init__(self, nest: lt.NestOp, gpu: Gpu, weights: Weights) -> None:
         unit = product_unit(nest)
         assert unit is not None
-        self.nest, self.unit, self.gpu, self._weights = nest, unit, gpu, weights
+        self.nest, self.unit, self.gpu, self.weights = nest, unit, gpu, weights
         sums = [op for op in nest.walk() if isinstance(op, lt.AccumulateOp)]
         self.require(len(sums) == 1 and not in_thread(sums[0]) and nest.threads)
         assert nest.threads is not None
@@ -180,7 +185,7 @@ class Product:
     def constant(self, view: SSAValue) -> Array | None:
         """The weights behind a view, over g, n, t and k."""
         access = access_of(view)
-        array = self._weights.constant(access.source) if access.source else None
+        array = self.weights.constant(access.source) if access.source else None
         if array is None or access.lookups:
             return None
         return weight_matrix(access, self.nest.extents, array)

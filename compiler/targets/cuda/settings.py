@@ -7,6 +7,7 @@ from typing import Self
 from accc.runtime.cuda.device import OLDEST_CAPABILITY, PresentGpu, best_arch, present_gpu
 from accc.runtime.formats import FLOAT8
 from accc.targets.cuda.gpu import Gpu
+from accc.targets.numerics import narrow_format
 from accc.targets.settings import Settings, count, one_of, setting
 
 AUTO = "auto"
@@ -38,6 +39,8 @@ class CudaSettings(Settings):
 
     arch: str = setting(parse_arch)
     precision: str = setting(one_of("float32", "tf32", "float16", "bfloat16", *QUANTISED))
+    weights: str = setting(narrow_format)
+    weight_block: int = setting(count(0))
     sparse: str = setting(sparse_choice)
     multiprocessors: int | str = setting(_multiprocessors)
     clock_mhz: int = setting(count(1))

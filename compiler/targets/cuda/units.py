@@ -15,6 +15,7 @@ class Family(Enum):
     TILED = auto()
     FEW_ROWS = auto()
     BLOCKED = auto()
+    NARROW = auto()  # as STAGED, with packed weights that are widened in registers
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,11 @@ WGMMA_FP8 = Unit(
     "DenseProduct",
     (Instruction(32, "{0}.{1}", "1, 1"),),
 )
+NARROW_MMA, NARROW_TF32, NARROW_3XTF32 = (
+    replace(unit, name=f"narrow_{unit.name}", family=Family.NARROW)
+    for unit in (MMA, MMA_TF32, MMA_3XTF32)
+)
+NARROW_WGMMA = replace(WGMMA_PROLOGUE, name="narrow_wgmma", family=Family.NARROW, leaf="")
 SPARSE_TILED = Unit("sparse_tiled", Family.TILED, _FLOATS)
 SPARSE_FEW_ROWS = Unit("sparse_few_rows", Family.FEW_ROWS, _FLOATS)
 SPARSE_BLOCKED = Unit("sparse_blocked", Family.BLOCKED, _FLOATS)
@@ -185,6 +191,7 @@ UNITS = {
     unit.name: unit
     for unit in (
         *(MMA, MMA_TF32, MMA_3XTF32, WGMMA, WGMMA_TMA, WGMMA_TF32, WGMMA_3XTF32, WGMMA_SPARSE),
+        *(NARROW_MMA, NARROW_TF32, NARROW_3XTF32, NARROW_WGMMA),
         *(MMA_INT8, MMA_FP8, WGMMA_INT8, WGMMA_FP8),
         *(WGMMA_PROLOGUE, SPARSE_TILED, SPARSE_FEW_ROWS, SPARSE_BLOCKED),
     )

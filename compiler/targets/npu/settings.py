@@ -93,6 +93,8 @@ class NpuSettings(Settings):
     array: str = setting(lambda value: "{}x{}".format(*array_shape(value)))
     align_tiles: bool = setting(_switch)
     format: str = setting(numerics.stored_format)
+    weights: str = setting(numerics.narrow_format)
+    weight_block: int = setting(count(0))
     accumulator: str = setting(numerics.accumulator_format)
     formats: list[str] = setting(numerics.format_entries)
     ops: list[str] = setting(_ops)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from accc.targets.numerics import narrow_format
 from accc.targets.settings import Settings, count, setting
 
 
@@ -16,4 +17,6 @@ class OpenclSettings(Settings):
     BACKEND = DEFAULTS = "opencl"
 
     device: str = setting(_device)
+    weights: str = setting(narrow_format)
+    weight_block: int = setting(count(0))
     max_threads: int = setting(count(1))

@@ -1,5 +1,5 @@
 // RUN: accc-opt %s -p 'nn-fuse,nn-quantize,nn-assign-host{ops=matmul,elementwise}' --seed-weights | filecheck %s
-// RUN: accc-opt %s -p 'nn-fuse,nn-quantize{formats="fc.weights=int4" capacity=4096}' --seed-weights | filecheck %s --check-prefix=PACKED
+// RUN: accc-opt %s -p 'nn-fuse,nn-quantize{formats="fc.weights=int4"}' --seed-weights | filecheck %s --check-prefix=PACKED
 // RUN: accc-opt %s -p 'nn-quantize{formats="fx.weights=int4"}' --seed-weights --verify-diagnostics | filecheck %s --check-prefix=TYPO
 
 func.func @main(%x: tensor<4x4xf32>) -> tensor<4x4xf32> {
@@ -22,7 +22,7 @@ func.func @main(%x: tensor<4x4xf32>) -> tensor<4x4xf32> {
 // CHECK: nn.scalar shr
 // CHECK: nn.elementwise [[Y]] attributes {{.*}}accc.host = {{.*}} : tensor<4x4xf32>
 
-// PACKED: nn.weight {{.*}} : tensor<8x1xi8>
-// PACKED: nn.scalar shl
+// PACKED: nn.weight {{.*}} : tensor<4x2xui8>
+// PACKED: nn.dequantize {{.*}} bits 4 {{.*}} : tensor<4x4xi8>
 
 // TYPO: the formats name 'fx', which is no input or node that the program computes

@@ -1,5 +1,6 @@
 """What a name in an ONNX graph can stand for while the graph is imported."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -14,7 +15,8 @@ from accc.frontend.element_types import ElementType
 from accc.frontend.onnx.file import read_sparse_tensor, read_tensor
 from accc.frontend.onnx.ops.lengths import Ragged, Varying
 from accc.runtime.errors import Error
-from accc.runtime.formats import FLOAT8
+from accc.runtime.formats import FLOAT8, width
+from accc.runtime.narrow import NarrowWeights
 
 
 def _same(a: Value, b: Value) -> bool:
@@ -77,10 +79,24 @@ class Dequantised:
     def varies_along(self, *axes: int) -> bool:
         return any(shape(x) and shape(x)[a] > 1 for x in (self.scale, self.zero) for a in axes)
 
+    def kept_narrow(self, b: NnBuilder, blocks: Sequence[int] = ()) -> Value | None:
+        """Constant weights in their few bits. With `blocks`, there is a scale for each of those."""
+        parts = [x for x in (self.value, self.scale, self.zero) if isinstance(x, np.ndarray)]
+        if len(parts) < 3 or parts[0].ndim < 2 or self.format == "float64" or not parts[0].size:
+            return None
+        levels, scales, zeros = parts
+        stored = NarrowWeights.of_levels(levels, blocks or [1] * levels.ndim, scales, zeros)
+        if stored is None or stored.nbytes >= levels.size * width(self.format):
+            return None
+        return b.narrow(stored, self.format)
+
     def in_floats(self, b: NnBuilder) -> Value:
         """Each reader converts for itself, so that only the integers are ever stored."""
         if self._folded:
             return self._folded[0]
+        if (narrow := self.kept_narrow(b)) is not None:
+            self._folded.append(narrow)
+            return narrow
         exact = "int32" if "int" in format(self.value) else "float32"
         here, b.location = b.location, program.location(self.names)
         result = b.compute(

@@ -243,7 +243,7 @@ def _suits(value: Any, default: Any) -> bool:
 
 def known(b: NnBuilder, value: Value, problem: str) -> Array:
     """The constant that `value` must be."""
-    if isinstance(value := b.folded(value), np.ndarray):
+    if isinstance(value := b.folded(b.widened(value)), np.ndarray):
         return value
     error = NotConstantError(
         f"{problem}, which does not fold and must be known when compiling; "

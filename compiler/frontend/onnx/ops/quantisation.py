@@ -87,9 +87,23 @@ def _dequantised(
 
 @imports("DequantizeLinear", _CONTRIB + "DequantizeLinear")
 def _dequantize(b: NnBuilder, node: Node) -> Entry:
-    x = _dequantised(b, node, 0, node.attribute("axis", 1), node.attribute("block_size", 0))
+    axis, block = node.attribute("axis", 1), node.attribute("block_size", 0)
     declared = node.attribute("output_dtype", 0)
-    return replace(x, format=ElementType.of(declared).format) if declared else x
+    to = ElementType.of(declared).format if declared else format(node[1])
+    if block > 0 and (narrow := _blocked_weights(b, node, axis, block, to)) is not None:
+        return narrow
+    return replace(_dequantised(b, node, 0, axis, block), format=to)
+
+
+def _blocked_weights(b: NnBuilder, node: Node, axis: int, block: int, to: str) -> Value | None:
+    """Constants in blocks stay narrow, and their scales are not repeated for each element."""
+    x, scale, sizes = node[0], node[1], node.shape(0)
+    zero = node[2] if node.has(2) else np.zeros((), numpy_type(format(x)))
+    blocks = [block if i == axis_of(axis, len(sizes)) else 1 for i in range(len(sizes))]
+    suits = shape(scale) == tuple(map(ceil_div, sizes, blocks)) and format(zero) == format(x)
+    if not suits or shape(zero) not in ((), shape(scale)):
+        return None
+    return Dequantised(x, scale, zero, to, ()).kept_narrow(b, blocks)
 
 
 @imports("DynamicQuantizeLinear")

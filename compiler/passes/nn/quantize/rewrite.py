@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
@@ -18,22 +18,26 @@ from accc.dialects import nn, program
 from accc.dialects.attributes import NumberAttr, element_type, format_of, shape_of, tensor_type
 from accc.dialects.nn.builder import MAX_OPERANDS
 from accc.dialects.nn.evaluation import tensor_ops
+from accc.dialects.nn.narrow import insert_narrow
 from accc.dialects.nn.scalar import to_region
 from accc.dialects.weights import Weights, weights_of
 from accc.passes.nn.calibration import calibrate, recorded
 from accc.passes.nn.quantize.activations import choose_formats, moved_operands, names_of
 from accc.passes.nn.quantize.arithmetic import Port, float_body, integer_body
 from accc.passes.nn.quantize.constants import WeightFormat, channel_axis, is_vector, weight_format
+from accc.passes.nn.quantize.narrowing import narrowed
 from accc.passes.nn.quantize.outliers import move_outliers
-from accc.passes.nn.quantize.packing import PACKED_BITS, pack_weights
+from accc.passes.nn.quantize.products import is_weighted
 from accc.runtime.errors import suggestion
 from accc.runtime.formats import FLOATS, Array, parse_number
+from accc.runtime.narrow import NarrowWeights
 from accc.runtime.numbers.spec import Spec
 from accc.runtime.scalar import Body, BodyBuilder, Step
 from accc.targets.numerics import AUTO, NodeFormats, node_formats
 
 _LOG = logging.getLogger(__name__)
 
+_PACKED_BITS = 4
 _BIAS = Spec("fixed", 32)
 _FLOAT32 = Spec("float32", 32)
 
@@ -45,8 +49,8 @@ class QuantizePass(ModulePass):
     The insides of norms and softmaxes stay wide, and outliers move into the weights. Scales come
     from the data file `calibrate`, or else from seeded inputs. `formats` has entries
     `NODE.ROLE=FORMAT`. The function keeps its signature: conversions stand at its boundary,
-    and around the host's ops. With the scratchpad's `capacity`, weights of up to four bits are
-    packed.
+    and around the host's ops. Weights of up to four bits are packed. With `calibrate` they get
+    a scale for each `block` of channels, as in `nn-narrow-weights`, and are widened to int8.
     """
 
     name = "nn-quantize"
@@ -54,7 +58,7 @@ class QuantizePass(ModulePass):
     accumulator: str = AUTO
     formats: tuple[str, ...] = ()
     calibrate: str | None = None
-    capacity: int = 0
+    block: int = 32
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         try:
@@ -74,23 +78,27 @@ class QuantizePass(ModulePass):
             op, lambda: choose_formats(op, weights, formats, seen, moved.wide)
         )
         rewriter = CodeRewriter(op, weights, formats, chosen, moved.smoothed)
+        if self.calibrate is not None:
+            bits = {each: n for each in tensor_ops(op) if (n := _block_bits(each, formats))}
+            rewriter.in_blocks = narrowed(op, weights, bits, self.block, self.calibrate)
         rewriter.run()
         if wrapping := rewriter.wrapping:
             _LOG.warning(
                 f"the sums of {len(wrapping)} layers, first {wrapping[0]}, can wrap around in "
                 "their accumulators, which spoils the results; `accc eval --diagnose` counts them"
             )
-        whole = [
-            program.describe(each)
-            for each in (rewriter.packable if self.capacity else ())
-            if not pack_weights(each, weights, self.capacity)
-        ]
-        if whole:
-            _LOG.info(
-                f"the weights of {len(whole)} layers, first {whole[0]}, take a byte each: "
-                "the buffer has no room to unpack them"
-            )
         program.erase_unused(program.main_block(op))
+
+
+def _block_bits(op: nn.TensorOp, formats: NodeFormats) -> int:
+    """The bits of weights that get blocks, or 0. Their sums need the room of int8 weights'."""
+    weights, sums = (
+        formats.given(program.node_names(op), role) or formats.default[role]
+        for role in ("weights", "accumulator")
+    )
+    bits = Spec.parse(weights).bits
+    plain = weights == f"int{bits}" and sums in (AUTO, "int32", "int64", *FLOATS)
+    return bits if plain and bits <= _PACKED_BITS and is_weighted(op) else 0
 
 
 def recorded_formats(
@@ -132,7 +140,8 @@ class CodeRewriter:
         self._constants: dict[tuple[SSAValue, Spec, int | None], tuple[SSAValue, WeightFormat]] = {}
         self._at: Operation = module
         self.wrapping: list[str] = []
-        self.packable: list[nn.ConvOp | nn.MatmulOp] = []
+        self.in_blocks: Mapping[nn.TensorOp, NarrowWeights] = {}
+        self._narrow: dict[SSAValue, SSAValue] = {}
 
     def run(self) -> None:
         for op in tensor_ops(self._module):
@@ -208,6 +217,22 @@ class CodeRewriter:
             self._constants[x, spec, axis] = stored, format
         return self._constants[x, spec, axis]
 
+    def _in_blocks(self, op: nn.TensorOp, axis: int | None) -> tuple[SSAValue, WeightFormat]:
+        """Weights in blocks, as the int8 codes that they are widened to."""
+        blocks = self.in_blocks[op]
+        format = self._weight_format(Spec("int", 8), blocks.values(), axis)
+        steps = format.spec.step * (1.0 if format.multipliers is None else format.multipliers)
+        blocks = replace(blocks, scales=(blocks.scales / steps).astype(np.float16))
+        codes = self._insert(self._weights.add(blocks.values("int8")))
+        self._narrow[codes] = insert_narrow(blocks, "int8", self._weights, self._at)
+        return codes, format
+
+    def _packed(self, codes: SSAValue, spec: Spec) -> SSAValue:
+        if codes not in self._narrow and spec.is_integer and spec.bits <= _PACKED_BITS:
+            stored = NarrowWeights.of_integers(self._array(codes), spec.bits, spec.signed)
+            self._narrow[codes] = insert_narrow(stored, spec.holder, self._weights, self._at)
+        return self._narrow.get(codes, codes)
+
     def _array(self, x: SSAValue) -> Array:
         assert isinstance(x.owner, nn.WeightOp)
         return self._weights.of(x.owner)
@@ -250,6 +275,9 @@ class CodeRewriter:
         for i, x in enumerate(op.main_operands):
             if x in self._chosen:
                 stored, format = self._encoded(x), WeightFormat(self._chosen[x])
+            elif i == 1 and op in self.in_blocks:
+                stored, format = self._in_blocks(op, channel_axis(op, i) if by_channel else None)
+                notes["weights"] = self._setting(op, "weights")
             else:
                 spec = Spec.parse(self._setting(op, "weights"))
                 stored, format = self._constant(
@@ -268,10 +296,9 @@ class CodeRewriter:
         epilogue_operands, body = self._body(op, body, lead, op.epilogue_operands)
         accumulator = element_type(total.holder)
         new = op.rebuilt([*main, *epilogue_operands], body.result, body, accumulator=accumulator)
-        narrow = "weights" in notes and formats[-1].spec.bits <= PACKED_BITS
         constant = isinstance(op.main_operands[-1].owner, nn.WeightOp)
-        if narrow and constant and isinstance(new, nn.ConvOp | nn.MatmulOp):
-            self.packable.append(new)
+        if constant and isinstance(new, nn.ConvOp | nn.MatmulOp):
+            new.operands[1] = self._packed(new.operands[1], formats[-1].spec)
         return new, notes
 
     def _accumulator(
