@@ -23,15 +23,17 @@ def shape_text(shape: Sequence[int]) -> str:
 
 @dataclass(frozen=True)
 class Store:
-    """After a run, the `rows` of an output, of `width` bytes, go into an input that is held.
+    """After a run, the last `width` bytes of the `rows` of an output go into an input that is held.
 
-    There they lie `pitch` apart, and `step` further on for each token in the cache.
+    Rows are `length` bytes long in the output, and `pitch` in the input. There the bytes start
+    `step` further on for each token in the cache.
     """
 
     output: int
     input: int
     rows: int
     width: int
+    length: int
     pitch: int
     step: int
 
@@ -131,13 +133,13 @@ class Session(ABC):
     def fetch(self, held: Any, spec: TensorSpec) -> Array:
         return np.asarray(held)
 
-    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], length: int) -> list[Any]:
+    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], cached: int) -> list[Any]:
         """One run, with the inputs of the `stores` held. Their outputs may come back as None."""
         outputs = [x[0, ...] for x in self.run_each([x[None] for x in inputs], 1)]
         for each in stores:
             new = np.ascontiguousarray(outputs[each.output]).reshape(each.rows, -1).view(np.uint8)
             rows = inputs[each.input].reshape(each.rows, -1).view(np.uint8)
-            rows[:, length * each.step :][:, : each.width] = new
+            rows[:, cached * each.step :][:, : each.width] = new[:, -each.width :]
         return outputs
 
     def synchronize(self) -> None:  # noqa: B027

@@ -17,7 +17,10 @@ from accc.runtime.sizes import Shapes, no_such_size, shapes_of
 
 
 class _Program:
-    """A program that takes the state as inputs, and returns what is new of it."""
+    """A program that takes the state as inputs, and whose outputs end in what is new of it.
+
+    A cache may have room beyond its capacity, in which the program computes the new entries.
+    """
 
     def __init__(self, session: Session, description: Mapping[str, Any]) -> None:
         self.session, self.pairs = session, description["pairs"]
@@ -32,14 +35,15 @@ class _Program:
         for name, spec in self.kept.items():
             output = [x.name for x in outputs].index(self.pairs[name])
             rows = prod(spec.shape[: self.axes.get(name, 0)])
-            pitch, width = spec.nbytes // rows, outputs[output].nbytes // rows
-            step = pitch // self.capacity if name in self.axes else 0
-            self.stores.append(Store(output, inputs.index(spec), rows, width, pitch, step))
+            pitch, length = spec.nbytes // rows, outputs[output].nbytes // rows
+            step = pitch // spec.shape[self.axes[name]] if name in self.axes else 0
+            width = step * self.tokens or length
+            self.stores.append(Store(output, inputs.index(spec), rows, width, length, pitch, step))
 
     def shape(self, spec: TensorSpec, length: int) -> tuple[int, ...]:
         """That of an input, with `length` tokens in the cache."""
-        axis = self.axes.get(spec.name)
-        return tuple(n + (length - self.capacity) * (i == axis) for i, n in enumerate(spec.shape))
+        axis, size = self.axes.get(spec.name), length + self.tokens * (spec.name not in self.pairs)
+        return tuple(size if i == axis else n for i, n in enumerate(spec.shape))
 
     def fed_shapes(self, length: int) -> Shapes:
         return [self.shape(spec, length) for spec in self.fed]
@@ -50,7 +54,7 @@ class _Program:
 
 @dataclass(frozen=True)
 class _Held:
-    """The state on the device, laid out for `program` and for all with its capacity."""
+    """The state on the device, laid out for `program` and for all that keep the same tensors."""
 
     program: _Program
     tensors: Mapping[str, Any]
@@ -141,7 +145,7 @@ class StatefulSession(Session):
                 for spec, x in zip(program.fed, inputs, strict=True)
             }
             held = self._held
-            if held is None or held.program.capacity != program.capacity:
+            if held is None or held.program.kept != program.kept:
                 held = _hold(program, self._fetched())
             given |= {CACHE_LENGTH: np.array(self.length, np.int32), **held.tensors}
             session = program.session

@@ -34,7 +34,7 @@ class Arena:
         with_weights: bool = True,
     ) -> None:
         ops = list(block.ops)
-        spans = {argument: [0, len(ops)] for argument in list[SSAValue](block.args)}
+        spans = {storage_of(argument): [0, len(ops)] for argument in block.args}
         for step, op in enumerate(ops):
             for tensor in map(storage_of, accel.tensors_read(op)):
                 if tensor in spans:

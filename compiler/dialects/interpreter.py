@@ -27,8 +27,11 @@ def interpret(module: ModuleOp, weights: Weights, inputs: Sequence[Array]) -> li
             case lt.NestOp():
                 values.update(zip(op.outputs, run_nest(op, values), strict=True))
             case lt.JoinOp():  # a nest leaves zeros where it writes nothing
-                bits = np.bitwise_or.reduce([values[x].view(np.uint8) for x in op.parts])
-                values[op.result] = bits.view(values[op.parts[0]].dtype)
+                first, *others = (values[x].copy() for x in op.parts)
+                for part in filter(None, map(lt.written_part, op.parts[1:])):  # an argument's rest
+                    first.reshape(-1, part.period)[:, part.start : part.stop] = 0
+                bits = np.bitwise_or.reduce([x.view(np.uint8) for x in (first, *others)])
+                values[op.result] = bits.view(first.dtype)
             case accel.MoveOp():
                 values[op.result] = values[op.source]
             case ReturnOp():

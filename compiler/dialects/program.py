@@ -1,6 +1,6 @@
 """What surrounds the ops of a program: its function, names, target and locations."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from xdsl.dialects.builtin import (
@@ -85,6 +85,21 @@ def specs(module: ModuleOp, key: str) -> list[dict[str, Any]]:
         {"name": name, "shape": shape_of(value), "dtype": format_of(value)}
         for name, value in zip(note(function, key) or [""] * len(values), values, strict=True)
     ]
+
+
+def state_of(module: ModuleOp) -> Iterator[tuple[SSAValue, int, int | None]]:
+    """Each argument that is state, the position of its next value, and a cache's axis."""
+    function = main_function(module)
+    inputs, outputs = note(function, INPUTS), note(function, OUTPUTS)
+    state = note(function, STATE) or {}
+    for name, output in state.get("pairs", {}).items():
+        if name not in inputs or output not in outputs:
+            raise PassFailedException(f"{STATE} must pair names of inputs with names of outputs")
+        yield (
+            function.args[inputs.index(name)],
+            outputs.index(output),
+            state.get("axes", {}).get(name),
+        )
 
 
 def to_attribute(data: Any) -> Attribute:

@@ -54,20 +54,20 @@ class Steps:
         self._session, self._fixed = session, fixed_inputs(manifest)
         self._specs = [TensorSpec.from_json(x) for x in manifest["inputs"]]
         self.pairs, self.axes = manifest[STATE]["pairs"], manifest[STATE].get("axes", {})
+        self._formats = manifest[STATE]["formats"]
         self.tokens = manifest[STATE].get("tokens", 0)
 
     def _cut(self, name: str, x: Array, length: int) -> Array:
         if name not in self.axes:
             return x
-        return x.take(
-            range(x.shape[self.axes[name]] - self._session.capacity + length), self.axes[name]
-        )
+        return x.take(range(length + self.tokens * (name not in self.pairs)), self.axes[name])
 
     def state(self, length: int = 0) -> dict[str, Array]:
-        """Zeros, for a cache of this length."""
+        """Zeros, for a cache of this length, in the formats of the model."""
         kept = (x for x in self._specs if x.name in self.pairs)
         return {
-            x.name: self._cut(x.name, np.zeros(x.shape, numpy_type(x.dtype)), length) for x in kept
+            x.name: self._cut(x.name, np.zeros(x.shape, numpy_type(self._formats[x.name])), length)
+            for x in kept
         }
 
     def feed(self, drawn: Mapping[str, Array]) -> dict[str, Array]:

@@ -211,7 +211,7 @@ class CudaSession(Session):
             self._stream.synchronize()
         return x
 
-    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], length: int) -> list[Any]:
+    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], cached: int) -> list[Any]:
         plan, stored = self._plan, {each.output for each in stores}
         held = {plan["inputs"][each.input]: inputs[each.input].ptr for each in stores}
         pairs = zip(plan["inputs"], inputs, strict=True)
@@ -240,8 +240,9 @@ class CudaSession(Session):
             if len(self._kernels) == len(plan["kernels"]):
                 sizes = [x.rows * x.width for x in stores]
                 self._kernels.append(Kernel(*store_kernel(sizes, len(self._errors), self._arch)))
+            results = [held.get(tensor) or self._address(tensor) for tensor in plan["outputs"]]
             rows = [
-                (self._address(plan["outputs"][x.output]), target, x.rows, x.width, x.pitch, x.step)
+                (results[x.output], target, x.rows, x.width, x.length, x.pitch, x.step)
                 for x, target in zip(stores, key, strict=True)
             ]
             table, names = self._copied(np.array(rows, np.uint64)), [x.name for x in self._inputs]

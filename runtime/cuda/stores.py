@@ -7,24 +7,26 @@ from accc.runtime.cuda.nvrtc import compile_plan
 _THREADS, _MOST_PARTS, _BYTES_OF_A_PART = 256, 64, 16 << 10
 # A row of the table is a `Store`. After a fault, the state stays as it was.
 _SOURCE = """
-struct Store { unsigned long long source, target, rows, width, pitch, step; };
+struct Store { unsigned long long source, target, rows, width, length, pitch, step; };
 
 template <typename Word>
 __device__ void copy(const Store& s, unsigned long long target, int part) {
-  const unsigned long long words = s.width / sizeof(Word);
+  const unsigned long long words = s.width / sizeof(Word), source = s.source + s.length - s.width;
   for (unsigned long long i = part * blockDim.x + threadIdx.x; i < s.rows * words;
        i += PARTS * blockDim.x)
-    ((Word*)(target + i / words * s.pitch))[i % words] = ((const Word*)s.source)[i];
+    ((Word*)(target + i / words * s.pitch))[i % words] =
+        ((const Word*)(source + i / words * s.length))[i % words];
 }
 
-extern "C" __global__ void store(const Store* stores, const int* length,
+extern "C" __global__ void store(const Store* stores, const int* cached,
                                  const volatile int* faults) {
   for (int i = 0; i < FAULTS; ++i)
     if (faults[i]) return;
   const Store s = stores[blockIdx.x / PARTS];
-  const unsigned long long target = s.target + (s.step ? s.step * *length : 0);
-  if ((s.source | target | s.width | s.pitch) % 16) copy<char>(s, target, blockIdx.x % PARTS);
-  else copy<uint4>(s, target, blockIdx.x % PARTS);
+  const unsigned long long target = s.target + (s.step ? s.step * *cached : 0);
+  const int part = blockIdx.x % PARTS;
+  if ((s.source | target | s.width | s.length | s.pitch) % 16) copy<char>(s, target, part);
+  else copy<uint4>(s, target, part);
 }
 """
 

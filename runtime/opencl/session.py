@@ -181,7 +181,7 @@ class OpenclSession(Session):
         self._cl.enqueue_copy(self._queue, _bytes(x), buffer)
         return x
 
-    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], length: int) -> list[Any]:
+    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], cached: int) -> list[Any]:
         plan, stored = self._plan, {each.output for each in stores}
         with self._using_device():
             self._rebind({plan["inputs"][each.input]: inputs[each.input] for each in stores})
@@ -199,10 +199,10 @@ class OpenclSession(Session):
                     self._queue,
                     inputs[each.input],
                     results[each.output],
-                    src_origin=(0, 0),
-                    dst_origin=(length * each.step, 0),
+                    src_origin=(each.length - each.width, 0),
+                    dst_origin=(cached * each.step, 0),
                     region=(each.width, each.rows),
-                    src_pitches=(each.width,),
+                    src_pitches=(each.length,),
                     dst_pitches=(each.pitch,),
                 )
         self.counters = {"kernel_launches": len(self._launches)}

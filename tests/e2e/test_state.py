@@ -12,6 +12,9 @@ from transformer_graphs import decoder, ints
 
 import accc
 from accc.cli.main import main
+from accc.dialects.interpreter import interpret
+from accc.dialects.text import from_text, new_context
+from accc.dialects.weights import Weights
 from accc.runtime.cuda.stores import store_kernel
 
 SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
@@ -176,6 +179,27 @@ def test_outputs_become_the_next_inputs(target, tmp_path):
         with pytest.raises(accc.Error, match="index"):
             session.run(None, {"i": 9})
     assert np.allclose([session.get_state()[name] for name in "ab"], [state["a"], state["b"]])
+
+
+@SLOW
+def test_cuda_computes_new_entries_beside_a_narrow_cache(tmp_path):
+    model, options = decoder(layers=1), {"cache": 8, "dims": {"tokens": 2}}
+    half = {"precision": "float16"}
+    folder = compiled(model, tmp_path / "ir", "cuda", half, emit="untiled", **options).path
+    module = from_text(new_context(), (folder / "untiled.mlir").read_text())
+    feed = {"input_ids": np.array([[3, 4]]), "attention_mask": np.ones((1, 7), np.int64)}
+    past = {x.name: normal(1, 2, 5, 16, seed=i) for i, x in enumerate(model.graph.input[2:])}
+    ends = ((0, 0), (0, 0), (0, 3), (0, 0)), ((0, 0), (0, 0), (0, 2), (0, 0))
+    caches = [np.pad(np.pad(x, ends[0]), ends[1], constant_values=np.nan) for x in past.values()]
+    mask = np.pad(feed["attention_mask"], ((0, 0), (0, 3)))
+    inputs = [np.int32(5), feed["input_ids"], mask, *(x.astype(np.float16) for x in caches)]
+    logits, *whole = interpret(module, Weights.open(module, folder), list(map(np.asarray, inputs)))
+    expected, *present = expected_of(model, feed | past)
+    assert_close([logits], [expected], 1e-2)
+    assert_close([x[:, :, 8:].astype("f") for x in whole], [x[:, :, 5:] for x in present], 1e-2)
+    folder = accc.compile(folder / "untiled.mlir", tmp_path / "out").path
+    plan = json.loads((folder / "plan.json").read_text())
+    assert plan["inputs"][3:] == plan["outputs"][1:]
 
 
 def test_the_storing_kernel_compiles():

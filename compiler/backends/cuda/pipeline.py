@@ -22,6 +22,7 @@ from accc.passes.cuda.split_reductions import EVEN_LENGTH, LONGEST_SUM, SplitRed
 from accc.passes.cuda.tile_gpu import TileGpuPass
 from accc.passes.cuda.winograd import WinogradPass
 from accc.passes.looptree.assign_layouts import AssignLayoutsPass
+from accc.passes.looptree.cache_in_place import CacheInPlacePass
 from accc.passes.looptree.concatenate_in_place import ConcatenateInPlacePass
 from accc.passes.looptree.configure import ConfigurePass, Tunable
 from accc.passes.looptree.fold_transposes import FoldTransposesPass
@@ -35,6 +36,7 @@ from accc.passes.nn.decompose import DecomposePass
 from accc.passes.nn.fuse import FusePass
 from accc.passes.nn.index_slices import IndexSlicesPass
 from accc.passes.nn.merge_shortcuts import MergeShortcutsPass
+from accc.passes.nn.place_state import PlaceStatePass
 from accc.passes.nn.quantize.fold import FoldQuantisationPass
 from accc.passes.nn.quantize.only_products import QuantizeProductsPass
 from accc.passes.nn.share_concatenations import ShareConcatenationsPass
@@ -70,7 +72,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
     choose = ChooseSparsePass(settings.sparse, gpu.arch, gpu.multiprocessors, tf32)
     layouts: list[ModulePass] = [AssignLayoutsPass(), PackOperandsPass(gpu.has_wgmma)]
     layouts += [WinogradPass(gpu.arch, gpu.multiprocessors, tf32)]
-    layouts += [ConcatenateInPlacePass(), JoinProductsPass()]
+    layouts += [ConcatenateInPlacePass(), CacheInPlacePass(), JoinProductsPass()]
     layouts += [SplitReductionsPass(gpu.multiprocessors), FuseProloguesPass(gpu.has_wgmma)]
     configure = ConfigurePass(target, tuning, options.tune)
     measure = MeasureSparsityPass(choose, layouts, configure, settings.precision)
@@ -89,6 +91,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
             FusePass(),
             FoldQuantisationPass(),
             rounding := _rounding(settings, format, options),
+            PlaceStatePass(whole=True),
             FusePass(),
         ],
         "untiled": [

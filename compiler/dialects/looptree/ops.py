@@ -311,7 +311,8 @@ class JoinOp(ClauseOp):
     """A concatenation that moves nothing. Its `parts` share its type and its storage.
 
     Each is the result of another join, or of a nest that writes only a range of one axis. Together
-    they cover one such range, without overlap.
+    they cover one such range, without overlap. The first may be an argument of the function, which
+    holds what comes before the others, and whose storage the join then is.
     """
 
     name = "looptree.join"
@@ -327,6 +328,9 @@ class JoinOp(ClauseOp):
             joins = [use for use in x.uses if isinstance(use.operation, JoinOp)]
             require(len(joins) == 1, "a tensor can be a part of only one join")
         found = sorted(filter(None, map(written_part, self.parts)))
+        if found and isinstance(self.parts[0], BlockArgument):
+            require(self.parts[0].has_one_use(), "an argument that is joined has no other use")
+            found.insert(0, found[0]._replace(start=0, stop=found[0].start))
         require(
             len(found) == len(self.parts)
             and all((a.period, a.stop) == (b.period, b.start) for a, b in pairwise(found)),
@@ -348,6 +352,8 @@ def written_part(tensor: SSAValue) -> Part | None:
     while pending:
         x = pending.pop()
         if isinstance(x.owner, JoinOp):
+            if isinstance(x.owner.parts[0], BlockArgument):
+                return None
             pending += x.owner.parts
         elif isinstance(nest := x.owner, NestOp):
             outputs = (op for op in nest.body.ops if isinstance(op, OutputOp) and op.tensor is x)

@@ -63,7 +63,7 @@ def import_onnx(
     function = program.main_function(module)
     fed = {name: arguments.sizes.get(name, ()) for name in arguments.names.values()}
     if arguments.state.pairs:
-        notes = {program.STATE: arguments.state.described()}
+        notes = {program.STATE: arguments.state.described(arguments.entries)}
     else:
         kinds = {node.op_type for node in onnx_graph.messages_in(proto, "NodeProto")}
         reads_shapes = bool(kinds & {"Shape", "Size"})

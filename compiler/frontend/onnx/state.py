@@ -15,7 +15,7 @@ from xdsl.ir import SSAValue
 from accc.dialects import nn
 from accc.dialects.nn.builder import NnBuilder, Value, format, shape
 from accc.frontend.binding import Binding
-from accc.frontend.onnx.ops.entries import Entry, tensor_of
+from accc.frontend.onnx.ops.entries import Entry, carrier, tensor_of
 from accc.frontend.onnx.ops.lengths import Count, Ragged
 from accc.frontend.onnx.signature import Declared, open_axes
 from accc.runtime.errors import Error, suggestion
@@ -129,10 +129,11 @@ class State:
                 return new
         raise Error(f"it is not {past!r} followed by {self.tokens} new tokens, as a cache is")
 
-    def described(self) -> dict[str, Any]:
-        """For the manifest."""
+    def described(self, inputs: Mapping[str, Entry]) -> dict[str, Any]:
+        """For the manifest. A target may keep the state in other formats than the model's."""
+        formats = {name: format(carrier(inputs[name])) for name in self.pairs}
         cache = {"capacity": self.capacity, "tokens": self.tokens, "axes": self.axes}
-        return {"pairs": self.pairs, **(cache if self.capacity else {})}
+        return {"pairs": self.pairs, "formats": formats, **(cache if self.capacity else {})}
 
 
 def _own_copy(b: NnBuilder, x: Value) -> Value:

@@ -1,5 +1,6 @@
 """looptree-concatenate-in-place"""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -34,16 +35,19 @@ class ConcatenateInPlacePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         # From the end, so that one which is a part of another has its place by then.
         nest = program.main_block(op).last_op
+        caches = {argument for argument, _, axis in program.state_of(op) if axis is not None}
         while nest is not None:
             operator = read_operator(nest)
-            nest = ((operator and _join(nest, operator)) or nest).prev_op
+            nest = ((operator and _join(nest, operator, caches)) or nest).prev_op
 
 
-def _join(nest: Operation, operator: Operator) -> lt.JoinOp | None:
+def _join(nest: Operation, operator: Operator, caches: Container[object]) -> lt.JoinOp | None:
     pieces = _pieces(nest, operator)
     movable = [_is_movable(nest, operator, copy, part) for copy, part in pieces]
     lengths = [part.stop - part.start for _, part in pieces]
     saved = sum(n for n, moves in zip(lengths, movable, strict=True) if moves)
+    if pieces and operator.epilogue_operands[0].source in caches:  # its copy goes away later
+        saved += lengths[0]
     if not saved or (movable.count(False) > 1 and 2 * saved < sum(lengths)):
         return None
     join = lt.JoinOp.make([operator.result_type])
