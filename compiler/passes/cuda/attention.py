@@ -61,7 +61,8 @@ class Tile:
     def bands(self) -> int:
         return self.rows // (self.warps * GRANULE)
 
-    def fits_registers(self, gpu: Gpu, operator: Operator) -> bool:
+    def fits_registers(self, gpu: Gpu, operands: bool = False) -> bool:
+        """With `operands`, the scores meet values that are loaded from memory."""
         groups, rest = divmod(self.warps, 4)
         rebalances = gpu.has_wgmma and self.resident == 1 and not rest and groups in REBALANCED
         start = gpu.registers((self.warps + (4 if rebalances else 1)) * WARP, self.resident)
@@ -69,8 +70,8 @@ class Tile:
         if unit.instructions and unit.least_registers(0, max(self.keys, self.width)) > start:
             return False
         # Beyond these, the assembler spills, or waits for each wgmma in turn.
-        spare = 28 if unit.instructions else 64 if operator.inputs[0].format == "float32" else 36
-        spare += self.bands * self.keys // 8 * (1 + bool(operator.inputs[3:]))
+        spare = 28 if unit.instructions else 64 if "float32" in unit.formats else 36
+        spare += self.bands * self.keys // 8 * (1 + operands)
         return held + spare <= (REBALANCED[groups][1] if rebalances else start)
 
 
@@ -124,7 +125,11 @@ def _tiles(operator: Operator, unit: str, gpu: Gpu) -> Iterator[Tile]:
             stages = min(room // (key + value), _MOST_STAGES, count)
             tile = Tile(unit, warps, rows, keys, part, parts, stages, resident)
             roomy = stages >= min(count, 1 if keys == GRANULE else 2)
-            if roomy and resident <= max(each, 2) and tile.fits_registers(gpu, operator):
+            if (
+                roomy
+                and resident <= max(each, 2)
+                and tile.fits_registers(gpu, bool(operator.inputs[3:]))
+            ):
                 yield tile
 
 
