@@ -2,6 +2,7 @@
 
 import warnings
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from accc.runtime.errors import Error, UnavailableError, printable
@@ -59,12 +60,23 @@ def context_of(device: Any) -> Any:
     return import_opencl().Context([device])
 
 
+def _dot_products(device: Any) -> list[str]:
+    """The option that tells prelude.cl of an instruction which sums four products of bytes."""
+    if "cl_nv_device_attribute_query" in device.extensions:
+        capability = device.compute_capability_major_nv, device.compute_capability_minor_nv
+        return ["-DACCC_DP4A"] * (capability >= (6, 1))
+    features = Path("/proc/cpuinfo")
+    local = kind_of(device) == "cpu" and features.is_file()
+    return ["-DACCC_VNNI"] * (local and "avx512_vnni" in features.read_text())
+
+
 def build_program(device: Any, source: str) -> Any:
     """Compile OpenCL C. The driver, or else pyopencl, keeps the result on disk."""
     cl = import_opencl()
     exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
     # Quantisation divides and then rounds, so the default error of 2.5 ulp would show.
     options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
+    options += _dot_products(device)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)

@@ -76,6 +76,26 @@ def test_configurations_on_ragged_shapes(name, tmp_path):
     assert any(x["shared_bytes"] for x in result.report["layers"]) == bool(config["local"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cpu", "gpu without local memory"])
+@pytest.mark.parametrize(
+    ("signs", "channels"), [(("int8", "int8"), 6), (("uint8", "int8"), 8), (("uint8", "uint8"), 3)]
+)
+@pytest.mark.parametrize("instruction", [True, False])
+def test_bytes_are_summed_exactly(name, signs, channels, instruction, tmp_path, monkeypatch):
+    if not instruction:
+        monkeypatch.setattr("accc.runtime.opencl.device._dot_products", lambda device: [])
+    g, limits = Graph(), np.iinfo(signs[1])
+    w = np.random.default_rng(0).integers(limits.min, limits.max + 1, (22, channels, 3, 2))
+    operands = g.input("x", [2, channels, 11, 9], signs[0]), g.constant(w.astype(signs[1]))
+    zero = g.constant(np.array(7, signs[0]))
+    model = g.model(g.op("ConvInteger", *operands, zero, pads=[1, 0, 1, 2], strides=[1, 2]))
+    text = configured(model, dict(zip(NAMES, CONFIGS[name], strict=True)), tmp_path / "ir")
+    program = accc.compile(text, tmp_path / "out")
+    assert any("sum_quads" in x.read_text() for x in program.path.glob("kernels/kernel_*.cl"))
+    assert_runs_right(program, model, 0)
+
+
 @pytest.mark.parametrize("name", ["cpu", "gpu im2col"])
 def test_tiling_keeps_the_meaning(name, tmp_path):
     g = Graph()

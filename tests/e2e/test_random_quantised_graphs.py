@@ -35,3 +35,11 @@ def test_folded_epilogues(seed, tmp_path):
     settings = {"precision": ("float16", "float32")[seed % 2]}
     compile_observed(observer, graph.model, tmp_path / "out", "cuda", settings, emit="fused")
     assert_within_steps(graph, interpret(*last[-1], list(graph.feed.values())))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", (13, 15))
+def test_opencl_without_an_instruction_for_bytes(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr("accc.runtime.opencl.device._dot_products", lambda device: [])
+    graph = Branches(seed)
+    assert_within_steps(graph, session_of(graph.model, tmp_path, "opencl").run(None, graph.feed))

@@ -12,16 +12,18 @@ from accc.backends.cfamily.addressing import LANE, Element, Point, condition, un
 from accc.backends.cfamily.kernel import KernelPrinter
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of, shape_of
-from accc.dialects.index import Index
+from accc.dialects.index import Index, flatten
 from accc.dialects.nn.scalar import to_body
 from accc.runtime.formats import INTEGERS, width
 from accc.runtime.scalar import Body
-from accc.targets.opencl.device import VECTOR_FORMATS, VECTOR_WIDTHS
+from accc.targets.opencl.device import QUAD, VECTOR_FORMATS, VECTOR_WIDTHS
 
 # The float32 functions that mean the same, and are spelled the same, on vectors.
 _LANEWISE = frozenset(
     ("literal", "add", "sub", "mul", "div", "neg", "min", "max", "abs", "sqrt", "exp", "log")
-) | frozenset(("exp2", "tanh", "erf", "floor", "ceil", "round"))
+) | frozenset(("exp2", "tanh", "erf", "floor", "ceil", "round", "cast"))
+_INTEGER_LANEWISE = frozenset(("literal", "cast", "add", "sub", "mul", "min", "max", "and", "xor"))
+_BUILT_IN = {"float32": "float", "int32": "int", "int16": "short", "int8": "char", "uint8": "uchar"}
 # A row of this many scalars is left as a loop, which compilers vectorise. Unrolled, it takes them
 # many seconds.
 _ROLLED_ELEMENTS = 16
@@ -198,8 +200,7 @@ class VectorPrinter(KernelPrinter):
         elif needed is not None and (element.format, format) == ("float16", "float32"):
             whole = f"vload_half{lanes}(0, {self.pointer(first, 'half')})"
         elif needed is not None and element.format in INTEGERS and width(element.format) <= 2:
-            name = "float" if format == "float32" else "int"
-            whole = f"convert_{name}{lanes}(vload{lanes}(0, &{self.place(first)}))"
+            whole = f"convert_{_BUILT_IN[format]}{lanes}(vload{lanes}(0, &{self.place(first)}))"
         else:
             return f"({type})({', '.join(map(scalar, range(lanes)))})"
         if not needed:
@@ -256,6 +257,8 @@ class VectorPrinter(KernelPrinter):
         return {dim: span.start + (span.size - 1) for dim, span in self.spans.items()}
 
     def _leaf(self, op: lt.LeafOp) -> None:
+        if isinstance(op, lt.ContractOp) and (dim := self._within_words(op)):
+            return self._sum_quads(op, dim)
         if not all(map(self._in_registers, op.operands)):
             return super()._leaf(op)
         format, lanes = format_of(op.target), self._width(op.target, op.operands)
@@ -279,6 +282,47 @@ class VectorPrinter(KernelPrinter):
                     product = scalars.call("mul", format, inputs, format)
                     value = scalars.call("add", format, [total, product], format)
             self._write(op.target, point, lanes, value)
+
+    def _within_words(self, op: lt.ContractOp) -> str | None:
+        """The dimension along which both inputs are aligned words, of signed and unsigned bytes."""
+        dims = [dim for dim in self.nest.reduced if self.spans[dim].size > 1]
+        formats = sorted(map(format_of, op.operands))
+        if formats != ["int32", "int8", "uint8"] or not self._in_registers(op.target):
+            return None
+        if [self.spans[dim].size for dim in dims] != [QUAD] or self.nest.extents[dims[0]] % QUAD:
+            return None
+        for view in map(lt.tile_op, op.inputs):
+            if not isinstance(view, lt.ViewOp) or view.lookups or view.fill is not None:
+                return None
+            offset = flatten(view.indices, view.shape.data, self.nest.extents)
+            if offset.coefficient(dims[0]) != 1 or (offset - dims[0]).divisor % QUAD:
+                return None
+        return dims[0]
+
+    def _sum_quads(self, op: lt.ContractOp, dim: str) -> None:
+        lanes = self._width(op.target, op.operands)
+        type = f"int32x{lanes}" if lanes > 1 else "int32"
+
+        def words(view: SSAValue, point: Point) -> str:
+            point, ragged = self._readable(view, point, lanes)
+            element = self._across(view, point, lanes)
+            slope = self._slope(element.offset) if lanes > 1 else 0
+            first = replace(self._at(element, 0), bounds=())
+            if slope == QUAD and not ragged:
+                return f"({self.pointer(first, f'loose_{type}')})->lanes"
+            each = (self._at(replace(element, bounds=tuple(ragged)), i) for i in range(lanes))
+            parts = [
+                f"{condition(x.bounds, self.extents)} ? *{self.pointer(x, 'int32')} : 0"
+                if x.bounds
+                else f"*{self.pointer(x, 'int32')}"
+                for x in ([first] if slope == 0 and not ragged else each)
+            ]
+            return f"({type})({', '.join(parts)})"
+
+        with self._whole_tile([x for x in self.used(op.operands) if x != dim], lanes) as point:
+            unsigned, signed = (words(x, point) for x in sorted(op.inputs, key=format_of)[::-1])
+            total = self._read(op.target, point, lanes, "int32")
+            self._write(op.target, point, lanes, f"sum_quads({total}, {unsigned}, {signed})")
 
     def _mask(self, op: lt.MaskOp, lanes: int) -> None:
         """Only a tile that the border of a condition may cross is looked at."""
@@ -309,13 +353,17 @@ class VectorPrinter(KernelPrinter):
             for line in lines:
                 self.out.line(line)
             return value
-        names, type = list(inputs), f"float32x{lanes}"
+        names = list(inputs)
         for number, step in enumerate(body.steps):
+            type = f"{step.format}x{lanes}"
             if step.function == "literal":
                 names.append(f"({type})({scalars.literal(step.literal, step.format)})")
                 continue
             operands = [names[i] for i in step.operands]
-            value = scalars.call(step.function, step.format, operands, step.format)
+            if step.function == "cast":
+                value = f"convert_{_BUILT_IN[step.format]}{lanes}({operands[0]})"
+            else:
+                value = scalars.call(step.function, step.format, operands, step.format)
             names.append(f"value_{number}")
             self.out.line(f"const {type} {names[-1]} = {value};")
         return names[-1]
@@ -332,5 +380,7 @@ class VectorPrinter(KernelPrinter):
 
 
 def _is_lanewise(body: Body) -> bool:
-    functions = {step.function for step in body.steps}
-    return set(body.formats) == {"float32"} and functions <= _LANEWISE | {"cast"}
+    return set(body.formats) <= set(VECTOR_FORMATS) and all(
+        step.function in (_LANEWISE if step.format == "float32" else _INTEGER_LANEWISE)
+        for step in body.steps
+    )

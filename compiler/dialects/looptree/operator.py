@@ -17,7 +17,7 @@ from accc.dialects.nn.scalar import to_body, to_region
 from accc.dialects.program import describe
 from accc.runtime.formats import identity
 from accc.runtime.records import Records
-from accc.runtime.scalar import Body, Step
+from accc.runtime.scalar import Body, BodyBuilder, Step
 
 Op = TypeVar("Op", bound=Operation)
 
@@ -139,6 +139,13 @@ class Operator:
             softmax = replace(softmax, conditions=conditions)
         changed = self.map_accesses(lambda access: access.substitute(old, extents))
         return replace(changed, dims=dims, reductions=reductions, softmax=softmax)
+
+    def with_addend(self, term: Access) -> "Operator":
+        """The same reduction, whose epilogue first adds `term` to the sum."""
+        body, last = BodyBuilder([*self.body.arguments, term.format]), len(self.body.arguments)
+        result = body.inline(self.body, [body.apply("add", 0, last), *range(1, last)])
+        operands = (*self.epilogue_operands, term)
+        return replace(self, epilogue_operands=operands, body=body.finish(result))
 
     def without_unit_dims(self) -> "Operator":
         """Attention keeps the dimensions whose names are their roles."""

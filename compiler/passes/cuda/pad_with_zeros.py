@@ -16,7 +16,6 @@ from accc.dialects.looptree.contraction import matrix_roles
 from accc.dialects.looptree.operator import MAC, Access, Operator, build_untiled, read_operator
 from accc.dialects.weights import Weights, weights_of
 from accc.runtime.formats import Array
-from accc.runtime.scalar import BodyBuilder
 
 # A correction for each filter and each kind of position is stored up to this many numbers.
 _MOST_CORRECTIONS = 1 << 22
@@ -80,11 +79,7 @@ def _corrected(nest: Operation, operator: Operator, weights: Weights) -> Operato
     table = weights.add(((whole - met) * int(x.fill or 0)).astype(np.int32))
     Rewriter.insert_op(table, InsertPoint.before(nest))
     indices = (*(kind for _, kind in kinds.values()), *map(Index.of, columns))
-    body = BodyBuilder([*operator.body.arguments, "int32"])
-    last = len(operator.body.arguments)
-    result = body.inline(operator.body, [body.apply("add", 0, last), *range(1, last)])
-    epilogue_operands = (*operator.epilogue_operands, Access(table.result, shape, indices))
-    return replace(zeroed, epilogue_operands=epilogue_operands, body=body.finish(result))
+    return zeroed.with_addend(Access(table.result, shape, indices))
 
 
 def _kinds(inside: Array, place: str, count: int) -> tuple[Array, Index]:

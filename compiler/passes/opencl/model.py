@@ -15,11 +15,12 @@ import numpy as np
 from accc.dialects import program
 from accc.dialects.looptree.config import is_weight
 from accc.dialects.looptree.operator import Access, Operator
+from accc.passes.opencl import quads
 from accc.passes.opencl.nests import packs_second_input
 from accc.passes.opencl.problem import Problem, leaves_tensor, reduction_order, stride
 from accc.runtime.formats import Array, width
 from accc.runtime.integers import ceil_div
-from accc.targets.opencl.device import Device
+from accc.targets.opencl.device import QUAD, Device
 
 _HERTZ = {"cpu": 3e9, "gpu": 1.6e9}
 _LAUNCH_CYCLES = {"cpu": 10_000, "gpu": 4_000}
@@ -125,9 +126,14 @@ def _loads(problem: Problem, c: SimpleNamespace, accesses: Sequence[Access]) -> 
     return total
 
 
+def _steps(problem: Problem) -> int:
+    """The multiply-adds that one result takes."""
+    return ceil_div(problem.sizes[3], QUAD if quads.depth_of(problem) else 1)
+
+
 def _on_cpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, Any]:
     """A core starts two loads and two multiply-adds in a cycle, and one of those takes four."""
-    operator, (g, m, n, k) = problem.operator, problem.sizes
+    operator, (g, m, n, _), k = problem.operator, problem.sizes, _steps(problem)
     across = _ceil(c.item_n, np.minimum(c.vector, device.lanes))
     sums, registers = c.item_m * across, 32 if device.lanes >= 16 else 16
     if problem.product:
@@ -158,7 +164,7 @@ def _on_cpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, 
 
 def _on_gpu(problem: Problem, device: Device, c: SimpleNamespace) -> tuple[Any, Any]:
     """The slower of issuing the instructions, and waiting for loads with too few warps."""
-    operator, k = problem.operator, problem.sizes[3]
+    operator, k = problem.operator, _steps(problem)
     threads, sums = c.group_m * c.group_n, c.item_m * c.item_n
     rows, columns = c.group_m * c.item_m, c.group_n * c.item_n
     warps, registers = _ceil(threads, WARP), sums + 2 * (c.item_m + c.item_n) + 32

@@ -14,6 +14,7 @@ from accc.dialects.looptree.config import is_weight
 from accc.dialects.looptree.narrow import is_narrow
 from accc.dialects.looptree.operator import Access, NestBuilder, in_registers
 from accc.passes.looptree.thread_tiling import add_epilogue
+from accc.passes.opencl import quads
 from accc.passes.opencl.operands import Operands
 from accc.passes.opencl.problem import Problem, reduction_order, runs, stride
 from accc.targets.opencl.device import VECTOR_WIDTHS
@@ -66,24 +67,25 @@ def packs_second_input(problem: Problem, item_m: Any, local: Any) -> Any:
 
 def build(problem: Problem, config: Config, operands: Operands) -> lt.NestOp:
     operator, reduced = problem.operator, reduction_order(problem.operator)
-    if problem.product:
+    together = config.group_n if config.group_m * config.group_n >= 32 or config.local else 1
+    if config.method == "direct" and not config.local and quads.depth_of(problem):
+        problem, reduced = quads.in_quads(problem, together * config.item_n, operands)
+        operator = problem.operator
+    elif problem.product:
         first, second = operator.inputs
         if config.method == "im2col":
             first = operands.unfolded(problem, reduced)
         elif not config.local:
             first = operands.padded(operator, first)
         if packs_second_input(problem, config.item_m, config.local):
-            together = (
-                config.group_n if config.group_m * config.group_n >= 32 or config.local else 1
-            )
             second = operands.in_panels(problem, reduced, together * config.item_n)
         problem = replace(problem, operator=(operator := replace(operator, inputs=(first, second))))
     staged = problem.product and config.local > 0
     groups = [reduced] if staged else runs(operator, reduced, operator.inputs)
     names = [f"k{i}" for i in range(len(groups) - 1)] + ["k"]
-    b = NestBuilder(
-        problem.fused(dict(zip(names, groups, strict=False))), config.group_m * config.group_n
-    )
+    within = {dim: [dim] for dim in operator.reductions.keys() & {quads.WITHIN}}
+    fused = problem.fused(dict(zip(names, groups, strict=False)) | within)
+    b = NestBuilder(fused, config.group_m * config.group_n)
     if config.vector > 1:
         b.nest.lanes = IntAttr(config.vector)
     # A product runs down a panel of its second input. Anything else follows its output.
@@ -159,11 +161,12 @@ def _reduce(
     unroll: int,
 ) -> None:
     """The loops of a reduction, with its innermost `unroll` steps unrolled."""
-    dims = list(extents)
+    dims = [dim for dim in extents if dim != quads.WITHIN]
     with ExitStack() as loops:
         for position, dim in enumerate(dims):
             share = unroll // prod(extents[inner] for inner in dims[position + 1 :])
             if 1 < share < extents[dim]:
                 loops.enter_context(b.loop(dim, share))
             loops.enter_context(b.loop(dim, 1, "unrolled" if share > 1 else None))
-        b.leaf([in_registers(b, tile) for tile in tiles], accumulator)
+        words = quads.WITHIN in extents  # the instruction reads them where they are
+        b.leaf(tiles if words else [in_registers(b, tile) for tile in tiles], accumulator)

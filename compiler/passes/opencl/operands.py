@@ -15,8 +15,9 @@ from accc.dialects.nn.narrow import narrow_ops
 from accc.dialects.weights import Weights
 from accc.passes.opencl.problem import Problem, leaves_tensor
 from accc.runtime.formats import Array
-from accc.runtime.integers import ceil_div
+from accc.runtime.integers import ceil_div, round_up
 from accc.runtime.scalar import Body, Step
+from accc.targets.opencl.device import QUAD
 
 
 class Operands:
@@ -40,17 +41,24 @@ class Operands:
         self.added.append(nest)
         return nest.results[0]
 
-    def _copy(self, user: Operator, kind: str, dims: Mapping[str, int], source: Access) -> SSAValue:
-        shape = tuple(dims.values())
+    def _copy(
+        self,
+        user: Operator,
+        kind: str,
+        dims: Mapping[str, int],
+        source: Access,
+        body: Body | None = None,
+    ) -> SSAValue:
+        shape, body = tuple(dims.values()), body or Body((source.format,))
         operator = Operator(
             dims,
             {},
             None,
             (),
             (source,),
-            Body((source.format,)),
+            body,
             Access(None, shape, tuple(map(Index.of, dims))),
-            tensor_type(shape, source.format),
+            tensor_type(shape, body.result),
             user.location,
             {program.KIND: program.to_attribute(kind)},
         )
@@ -58,14 +66,23 @@ class Operands:
 
     def padded(self, operator: Operator, access: Access) -> Access:
         """An access that never leaves its tensor, so that the inner loop needs no guard."""
-        if not leaves_tensor(operator, access):
-            return access
+        return self.copied(operator, access) if leaves_tensor(operator, access) else access
+
+    def copied(
+        self, operator: Operator, access: Access, body: Body | None = None, last: int | None = None
+    ) -> Access:
+        """All that `access` reaches, mapped by `body`. The axis `last` goes last, in words."""
         ranges = [index.range(operator.extents) for index in access.indices]
-        dims = {f"d{axis}": high - low + 1 for axis, (low, high) in enumerate(ranges)}
+        sizes = {f"d{axis}": high - low + 1 for axis, (low, high) in enumerate(ranges)}
         lows = [low for low, _ in ranges]
-        source = replace(access, indices=tuple(map(Index.__add__, map(Index.of, dims), lows)))
-        indices = tuple(map(Index.__sub__, access.indices, lows))
-        return Access(self._copy(operator, "pad", dims, source), tuple(dims.values()), indices)
+        source = replace(access, indices=tuple(map(Index.__add__, map(Index.of, sizes), lows)))
+        if last is not None and sizes[f"d{last}"] % QUAD:
+            sizes[f"d{last}"] = round_up(sizes[f"d{last}"], QUAD)
+            source = replace(source, fill=access.fill or "0")
+        order = sorted(range(len(ranges)), key=lambda axis: axis == last)
+        dims = {f"d{axis}": sizes[f"d{axis}"] for axis in order}
+        indices = tuple(access.indices[axis] - lows[axis] for axis in order)
+        return Access(self._copy(operator, "pad", dims, source, body), (*dims.values(),), indices)
 
     def unfolded(self, problem: Problem, reduced: Sequence[str]) -> Access:
         """im2col: the first input as a matrix, with each result's whole window in a row."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from accc.dialects.looptree.operator import Operator
-from accc.passes.opencl import model
+from accc.passes.opencl import model, quads
 from accc.passes.opencl.nests import Config
 from accc.passes.opencl.problem import Problem, pose, reduction_order, runs
 from accc.passes.opencl.winograd import Winograd
@@ -39,6 +39,8 @@ def _choices(problem: Problem, device: Device) -> dict[str, Sequence[Any]]:
         "unroll": _unrolls(problem),
         "local": [0] if not staged else [0, 8, 16, 32] if problem.product else [0, 1],
     }
+    if quads.depth_of(problem):
+        choices |= {"method": ["direct"], "local": [0], "unroll": [1, 2]}
     if device.is_cpu:
         widths = {1, 4, lanes, *(lanes * i for i in (2, 3, 4, 8))}
         choices |= {"group_m": [1, 4], "group_n": [1, 2], "item_n": sorted(widths)}

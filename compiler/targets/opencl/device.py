@@ -5,7 +5,9 @@ from dataclasses import dataclass
 # On a tiled nest: the `reason` why it is computed in this way, and its estimated `nanoseconds`.
 MODELLED = "accc.modelled"
 # The formats that kernels compute on as vectors.
-VECTOR_FORMATS = ("float32", "int32")
+VECTOR_FORMATS = ("float32", "int32", "int16", "int8", "uint8")
+# The products of so many pairs of bytes are summed by one instruction.
+QUAD = 4
 
 VECTOR_WIDTHS = (1, 2, 4, 8, 16)
 
