@@ -60,6 +60,7 @@ def main() -> None:
             continue
         c, k, size, _, kernel, stride, pad, buffer = shape
         settings = {"format": "int8", "accumulator": "int8", "buffer": buffer}
+        settings["objective"] = "traffic"
         with tempfile.TemporaryDirectory() as folder:
             model = layer(c, k, size, kernel, stride, pad)
             report, moved[shape], seconds = compile_and_run(model, Path(folder), settings)

@@ -1,4 +1,4 @@
-"""Whole networks in int8 on `npu`, from 64 KiB to 2 MiB, beside layer-by-layer scheduling.
+"""Whole networks in int8 on `npu` with the least traffic, from 64 KiB to 2 MiB.
 
     python benchmarks/network_traffic.py [--networks unet ...] [--buffers 512KiB ...] [--up-to N]
 
@@ -34,10 +34,10 @@ def main() -> None:
         model = networks.build(name)
         for buffer in arguments.buffers:
             with tempfile.TemporaryDirectory() as folder:
-                settings = {"format": "int8", "buffer": buffer}
+                settings = {"format": "int8", "buffer": buffer, "objective": "traffic"}
                 report, moved, seconds = compile_and_run(model, Path(folder), settings, run=False)
                 if short := report["instructions"] <= arguments.up_to:
-                    simulate(Path(folder), moved)
+                    simulate(Path(folder), report)
             cells = [name, buffer, f"{moved:,}{'' if short else '*'}"]
             cells += [
                 f"{n / report['floor_bytes']:.3f}" for n in (moved, report["layer_by_layer_bytes"])

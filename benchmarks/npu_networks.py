@@ -3,7 +3,7 @@
     python benchmarks/npu_networks.py [--networks resnet18 resnet50] [--buffers 64KiB 512KiB]
 
 The peer of the simulator is onnxruntime, on the same image and cores. The peer of COSMA is the
-default order with greedy eviction, on the same pareto_sets of tilings.
+default order with greedy eviction, on the same Pareto sets of tilings.
 """
 
 import argparse
@@ -56,7 +56,10 @@ def measure(model: Path, buffer: str, out: Path) -> str:
         sys.exit(f"the simulator moved {moved} bytes, and the report says {report['dram_bytes']}")
     cells = [
         *(model.stem, buffer, f"{moved:,}", report["status"]),
-        *(f"{moved / other:.3f}" for other in (report["floor_bytes"], greedy["dram_bytes"])),
+        f"{moved / report['floor_bytes']:.3f}",
+        f"{report['seconds'] * 1e3:.2f}",
+        f"{report['seconds'] / report['floor_seconds']:.3f}",
+        f"{report['seconds'] * report['joules'] / greedy['seconds'] / greedy['joules']:.3f}",
         f"{max(check['relative_errors'].values()):.1e}",
         *(f"{compiling:.1f}", f"{running:.1f}", f"{run['seconds'] / peer:.0f}"),
         f"{max(compile_peak, run_peak):.2f}",
@@ -69,7 +72,8 @@ def main() -> None:
     parser.add_argument("--networks", nargs="+", default=["resnet18", "resnet50"])
     parser.add_argument("--buffers", nargs="+", default=["64KiB", "512KiB"])
     arguments = parser.parse_args()
-    headings = ["Network", "Buffer", "DRAM bytes", "Status", "Over floor", "Over greedy", "Error"]
+    headings = ["Network", "Buffer", "DRAM bytes", "Status", "Over floor", "Time, ms"]
+    headings += ["Over floor", "Energy times delay, over greedy", "Error"]
     headings += ["Compile, s", "`accc run`, s", "Simulation over onnxruntime", "Peak, GB"]
     print(f"| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:

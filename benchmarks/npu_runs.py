@@ -1,4 +1,4 @@
-"""Compiles for `npu` and simulates, for the benchmarks of traffic."""
+"""Compiles for `npu` and simulates, for the benchmarks of traffic and time."""
 
 import logging
 import time
@@ -17,10 +17,10 @@ from accc.runtime.data import random_inputs
 logging.getLogger("accc").setLevel(logging.ERROR)
 
 
-def simulate(folder: Path, expected: int) -> None:
+def simulate(folder: Path, report: dict[str, Any]) -> None:
     session = accc.runtime.load(folder / "out")
     session.run(None, random_inputs(session.get_inputs(), 0))
-    assert session.counters["dram_bytes"] == expected
+    assert all(session.counters[key] == report[key] for key in ("dram_bytes", "cycles"))
 
 
 def compile_and_run(
@@ -34,5 +34,5 @@ def compile_and_run(
     for (name, start), (_, end) in pairwise([*marks, ("", time.process_time())]):
         seconds[name] += end - start
     if run:
-        simulate(folder, program.report["dram_bytes"])
+        simulate(folder, program.report)
     return program.report, program.report["dram_bytes"], seconds

@@ -36,6 +36,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import networks
 
 BUDGETS = ("minimum", "mean", "peak")
+WHOLE = {"tiling": "off", "objective": "traffic"}
 WEIGHTS = {"counted": {}, "apart": {"weight_buffer": "512MiB"}}
 
 
@@ -44,7 +45,7 @@ def problems(model: onnx.ModelProto) -> dict[str, cosma.Problem]:
     (module, weights), ctx, found = import_onnx(model), new_context(), {}
     attach_weights(ctx, weights)
     for name, settings in WEIGHTS.items():
-        target = load_target("npu", {"tiling": "off", "buffer": "peak", **settings})
+        target = load_target("npu", {**WHOLE, "buffer": "peak", **settings})
         stages = pipeline_for(target, Options()).stages
         shoehorn, scheduler, _ = stages["looptree"]
         for each in [] if found else [*stages["nn"], *stages["fused"], *stages["untiled"]]:
@@ -65,7 +66,7 @@ def compulsory(problem: cosma.Problem) -> int:
 def simulated(model: onnx.ModelProto, settings: dict[str, Any]) -> tuple[int, int, float]:
     """The simulator's count, the bound, and COSMA's seconds in a compilation from the start."""
     with tempfile.TemporaryDirectory() as folder:
-        report, moved, seconds = compile_and_run(model, Path(folder), {"tiling": "off", **settings})
+        report, moved, seconds = compile_and_run(model, Path(folder), WHOLE | settings)
     return moved, report["lower_bound_bytes"], seconds["accel-cosma"]
 
 

@@ -12,8 +12,7 @@ from accc.scheduling import arena
 
 def storage_of(tensor: SSAValue) -> SSAValue:
     """The tensor whose bytes this one shares: neither a reshape nor a join moves anything."""
-    while isinstance(tensor.owner, nn.ReshapeOp):
-        tensor = tensor.owner.input
+    tensor, _ = accel.home_of(tensor)
     while join := lt.join_of(tensor):
         tensor = join.result
     return tensor

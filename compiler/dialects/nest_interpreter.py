@@ -183,6 +183,9 @@ class _Interpreter:
             return to_body(op.regions[0])(*inputs)
         if isinstance(op, accel.InvokeOp) and op.value is not None:
             value = np.asarray(parse_number(op.value.data), numpy_type(format))
+            if op.conditions:
+                old = self._read(scope.values[op.target], scope)
+                return np.where(_holds(op.conditions.data, scope), old, value)
             if not inputs:
                 return value
             if not any(scope.ranges[dim].start for dim in op.folded):

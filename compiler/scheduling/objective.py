@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,8 @@ from accc.runtime.npu.hardware import Hardware
 from accc.scheduling.errors import expect
 
 OBJECTIVES = EDP, TIME, ENERGY, TRAFFIC = "edp", "time", "energy", "traffic"
+# So many options, each about half as large as the next, stand in for those that need less space.
+_FALLBACKS = 4
 
 
 class Cost(NamedTuple):
@@ -76,7 +77,7 @@ def measures(objective: str, hardware: Hardware) -> tuple[Measure, ...]:
     """
     expect(objective in OBJECTIVES, f"an objective is {', '.join(OBJECTIVES)}; not {objective}")
     if objective == EDP and hardware.peak_power:
-        return tuple(priced(hardware.peak_power / part) for part in (64, 16, 4, 1, 1 / 4))
+        return tuple(priced(hardware.peak_power / part) for part in (128, 16, 4, 1 / 2, 1 / 128))
     return (_MEASURES[TIME if objective == EDP else objective],)
 
 
@@ -89,28 +90,35 @@ def front(space: Array, rank: Array) -> Array:
     return kept
 
 
-def undominated(space: Array, cost: Cost, among: Sequence[Measure], slack: Cost) -> Array:
-    """By rising space, all that are on the front of one of the measures, or of one in between.
+def undominated(
+    space: Array, cost: Cost, among: Sequence[Measure], slack: Cost, assured: int = 0
+) -> Array:
+    """By rising space, all that are the best in some space from `assured` on, by one of the
+    measures or by one in between. What is worse than the best by more than `slack` is left out.
 
-    What is worse than the best by more than `slack` is left out.
+    Some smaller ones are added, for where the free space lies in pieces.
     """
     if not len(space):
         return np.zeros(0, np.int64)
-    ranks = [measure.rank(cost) for measure in among]
-    fronts = [front(space, rank) for rank in ranks]
-    margins = [slack.weighed(measure.weights) for measure in among]
-    rivals = [own[np.searchsorted(space[own], space, "right") - 1] for own in fronts]
+    order = np.argsort(space, kind="stable")
+    space, cost = space[order], cost.take(order)
+    ranks, places = np.array([measure.rank(cost) for measure in among]), np.arange(len(space))
+    margins = np.array([[slack.weighed(measure.weights)] for measure in among])
+    least = np.minimum.accumulate(ranks, axis=1)
+    improves = np.diff(least, prepend=np.inf) < 0
+    bests = np.maximum.accumulate(improves * places, axis=1)
+    rivals = bests[:, np.searchsorted(space, np.maximum(space, assured), "right") - 1]
+    # Measures in between are blends of two neighbours, so a rival must win by both.
+    pairs = [[a, min(a + 1, len(among) - 1)] for a in range(max(len(among) - 1, 1))]
     kept = np.zeros(len(space), bool)
-    for a, b in pairwise(range(len(among))) if len(among) > 1 else [(0, 0)]:
-        own = np.ones(len(space), bool)
-        for end in {a, b}:
-            rival, best = rivals[end], fronts[end][-1]
-            better = (ranks[a] < ranks[a][rival]) | (ranks[b] < ranks[b][rival])
-            own &= better | (rival == np.arange(len(space)))
-            own &= (ranks[a] <= ranks[a][best] + margins[a]) | (
-                ranks[b] <= ranks[b][best] + margins[b]
-            )
-        kept |= own
-    found = np.flatnonzero(kept)
-    by_space: Array = found[np.argsort(space[found], kind="stable")]
-    return by_space
+    for pair in pairs:
+        own, alive = ranks[pair], True
+        for rival, best in zip(rivals[pair], bests[pair, -1], strict=True):
+            alive &= (own < own[:, rival]).any(0) | (rival == places)
+            alive &= (own <= own[:, best, None] + margins[pair]).any(0)
+        kept |= alive
+    smaller = np.flatnonzero(improves[len(among) // 2] & (space < assured))
+    octaves = np.floor(np.log2(space[smaller] + 1.0))
+    kept[smaller[np.diff(octaves, append=np.inf) > 0][-_FALLBACKS:]] = True
+    found: Array = order[kept]
+    return found

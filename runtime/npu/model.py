@@ -66,12 +66,17 @@ def npu(scratchpad_bytes: int, dram_bytes: int) -> Ila:
     folded = Fold(Field("function"), _window("in0"), Field("axes"), format)
     ports = tuple(_window(f"in{i}") for i in range(VECTOR_PORTS))
     value = Splat(Field("value"), format)
+    # The address generator slides over a run of zeros and a run of ones, which take no room.
+    ones = Pad(Tile(SCRATCHPAD, "bool", 0, (0,), (1,)), (0,), Field("kept"), "1")
+    flags = Pad(ones, Field("masked"), (0,), "0")
+    keeps = Slide(flags, Field("out.shape"), Field("origin"), Field("steps"))
     updates = {
         **{
             op: Write(_tile(memory_of(op, "out"), "out"), _tile(memory_of(op, "in0"), "in0"))
             for op in ("load", "store", "move", "shift")
         },
         "fill": Write(out, value),
+        "mask": Write(out, Apply("select", format, (keeps, out, value))),
         "mac": Write(out, Apply("add", format, (out, products))),
         "first_mac": Write(out, Apply("add", format, (value, products))),
         "narrow_mac": Write(out, Apply("add", format, (out, narrow))),

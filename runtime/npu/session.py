@@ -1,8 +1,9 @@
 """Runs a scratchpad accelerator's program, whose tensors lie at addresses in its memories."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,12 @@ from accc.runtime.errors import Error, SimulationError
 from accc.runtime.formats import Array, numpy_type
 from accc.runtime.ila import language
 from accc.runtime.ila.plan import LANE_BYTES, IlaSession, Place, PlanRunner
+from accc.runtime.integers import ceil_div
 from accc.runtime.npu import program
 from accc.runtime.npu.footprints import Footprints
 from accc.runtime.npu.hardware import Hardware
 from accc.runtime.npu.hazards import first_hazard
-from accc.runtime.npu.memory import Pattern
+from accc.runtime.npu.memory import MemoryState, Pattern
 from accc.runtime.npu.simulator import Simulator
 from accc.runtime.npu.timeline import Timeline, count_cycles
 
@@ -29,6 +31,23 @@ def _tile_by_tile(lanes: Array, tiles: Sequence[int]) -> Array:
     split = [x for n, t in zip(padded.shape[1:], tiles, strict=True) for x in (n // t, t)]
     order = [0, *range(1, len(split), 2), *range(2, len(split) + 1, 2)]
     return padded.reshape(len(lanes), *split).transpose(order)
+
+
+def _read_rows(memory: MemoryState, band: Mapping[str, Any], turn: int, result: Array) -> None:
+    rows = result[:, :, turn * band["step"] :][:, :, : band["step"]]
+    size, inner = rows.itemsize, rows.shape[3] * rows.itemsize
+    piece = Pattern(memory, band["format"], rows.shape[1:], [band["height"] * inner, inner, size])
+    rows[...] = piece.peek(band["address"] + band["places"][turn] * inner)
+
+
+def _read_tile(memory: MemoryState, band: Mapping[str, Any], turn: int, result: Array) -> None:
+    room, box = list(band["shape"]), [slice(None)] * len(band["shape"])
+    for axis, step in zip(band["axes"][::-1], band["steps"][::-1], strict=True):
+        turn, at = divmod(turn, ceil_div(room[axis], step))
+        room[axis], box[axis] = step, slice(at * step, (at + 1) * step)
+    tile = result[(slice(None), *box)]
+    strides = [tile.itemsize * prod(room[axis + 1 :]) for axis in range(len(room))]
+    tile[...] = Pattern(memory, band["format"], tile.shape[1:], strides).peek(band["address"])
 
 
 class _Runner(PlanRunner):
@@ -109,14 +128,8 @@ class _Runner(PlanRunner):
         for end, b, i in sorted(pauses):
             simulator.execute(commands[done:end])
             band, done = bands[b], end
-            rows = results[b][:, :, i * band["step"] :][:, :, : band["step"]]
-            size, inner = rows.itemsize, rows.shape[3] * rows.itemsize
-            memory, strides = (
-                simulator.memories[band["memory"]],
-                [band["height"] * inner, inner, size],
-            )
-            piece = Pattern(memory, band["format"], rows.shape[1:], strides)
-            rows[...] = piece.peek(band["address"] + band["places"][i] * inner)
+            read = _read_tile if "steps" in band else _read_rows
+            read(simulator.memories[band["memory"]], band, i, results[b])
         simulator.execute(commands[done:])
         return {band["layer"]: result for band, result in zip(bands, results, strict=True)}
 

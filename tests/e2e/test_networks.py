@@ -66,7 +66,9 @@ def test_cosma_beats_the_default_order_with_greedy_eviction(tmp_path):
     model, moved = branching(), {}
     for effort in (0, 5):
         program = accc.compile(
-            model, tmp_path / "out", settings={"buffer": "40KiB", "effort": effort}
+            model,
+            tmp_path / "out",
+            settings={"buffer": "40KiB", "effort": effort, "objective": "traffic"},
         )
         moved[effort] = assert_runs_right(program, model).counters["dram_bytes"]
     assert program.report["floor_bytes"] == moved[5] < moved[0]

@@ -110,7 +110,8 @@ def test_traffic_is_counted_in_bytes(form, tmp_path):
     g = Graph()
     x = conv(g, g.input("x", [2, 3, 12, 12]), 3, 32, [3, 3], pads=[1] * 4)
     model = g.model(g.op("Conv", x, g.parameter([4, 32, 3, 3]), g.parameter([4]), name="y"))
-    program = accc.compile(quantised(model, tmp_path / "model.onnx", form), tmp_path / "out")
+    model = quantised(model, tmp_path / "model.onnx", form)
+    program = accc.compile(model, tmp_path / "out", settings={"objective": "traffic"})
     floats, weights = 2 * 3 * 12 * 12 + 2 * 4 * 10 * 10, 32 * 3 * 9 + 4 * 32 * 9
     assert program.report["dram_bytes"] == 4 * floats + weights + 4 * (32 + 4)
 

@@ -6,14 +6,14 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from accc.backends.storage import Arena, storage_of
+from accc.backends.storage import Arena
 from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import bytes_of, format_of, shape_of
 from accc.dialects.looptree.geometry import buffer_bytes
 from accc.runtime.errors import Error
 from accc.runtime.integers import round_up
-from accc.targets.npu.bands import band
+from accc.targets.npu.bands import band_bytes
 from accc.targets.npu.chip import SETTINGS, scratchpad_size
 from accc.targets.npu.layouts import Packing, byte_strides
 from accc.targets.npu.settings import NpuSettings
@@ -47,8 +47,8 @@ class Dram:
                 raise Error(f"in {where}: a reshape moves nothing, so it cannot have an order")
 
     def address(self, tensor: SSAValue) -> int:
-        address = self._weights.get(storage_of(tensor))
-        return self._arena.address(tensor) if address is None else address
+        home, start = accel.home_of(tensor)
+        return self._weights[home] if home in self._weights else self._arena.address(home) + start
 
     def place(self, tensor: SSAValue) -> dict[str, Any]:
         """How the plan names a tensor in DRAM."""
@@ -81,7 +81,7 @@ def scratchpad_map(
     spans: dict[Operation, range] = {}  # fused layers run at the same time
     for i, op in enumerate(layers):
         members = accel.chain_of(op) if isinstance(op, lt.NestOp) else [op]
-        first = spans[members[0]].start if members[0] in spans else i
+        first = min((spans[x].start for x in members if x in spans), default=i)
         spans |= dict.fromkeys(members, range(first, i + 1))
     blocks = []
     for op in block.ops:
@@ -114,7 +114,7 @@ def _name(tensor: SSAValue) -> str:
 def _tensor_block(tensor: SSAValue) -> dict[str, Any] | None:
     kind, address, size = "tensor", accel.resident_address(tensor), bytes_of(tensor)
     if encoding := accel.band_of(tensor):
-        kind, address, size = "band", encoding.data, band(tensor).size
+        kind, address, size = "band", encoding.address, band_bytes(tensor)
     if address is None:
         return None
     return {

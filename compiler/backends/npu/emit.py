@@ -30,7 +30,7 @@ from accc.runtime.npu.footprints import Footprints
 from accc.runtime.npu.program import DESCRIPTORS, ILA, STREAM, WAITS
 from accc.runtime.npu.timeline import count_cycles
 from accc.targets import Target
-from accc.targets.npu.bands import band
+from accc.targets.npu.bands import band_bytes
 from accc.targets.npu.layouts import byte_strides
 from accc.targets.npu.settings import NpuSettings
 
@@ -45,12 +45,12 @@ def emit(module: ModuleOp, target: Target[NpuSettings], weights: Weights) -> Emi
     steps: list[dict[str, Any]] = []
     numbers: dict[Operation, int] = {}
     for op in block.ops:
-        if isinstance(op, nn.WeightOp | nn.ReshapeOp | ReturnOp):
+        if isinstance(op, nn.WeightOp | nn.ReshapeOp | accel.JoinOp | ReturnOp):
             continue
         if not isinstance(op, accel.MoveOp):
             numbers[op] = len(numbers)
         if any(map(accel.is_band, op.results)):
-            band(op.results[0])  # which makes sure that a consumer will run it
+            band_bytes(op.results[0])  # which makes sure that a consumer will run it
             continue
         step: dict[str, Any] = {"name": next(iter(program.node_names(op)), op.name)}
         if isinstance(op, nn.TensorOp):

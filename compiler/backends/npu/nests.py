@@ -9,18 +9,18 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from accc.backends.npu.addresses import Dram
-from accc.backends.npu.chains import merge
+from accc.backends.npu.chains import turns_of
 from accc.backends.npu.stream import Commands, StreamBuilder, interleave
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
-from accc.dialects.index import row_major_strides
+from accc.dialects.index import Index, row_major_strides
 from accc.dialects.looptree.geometry import Axis, Ranges, axes_of, buffer_bytes, buffer_shape
 from accc.dialects.nn.scalar import to_body
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array, width
 from accc.runtime.npu.model import VECTOR_PORTS
-from accc.targets.npu.bands import Band, band, band_loop
+from accc.targets.npu.bands import band, band_bytes, band_loops, lockstep_depth, tile_steps
 from accc.targets.npu.layouts import Packing, byte_strides
 
 _MAX_VISITS = 10_000_000
@@ -71,20 +71,25 @@ class Machine:
 def nest_commands(nest: lt.NestOp, machine: Machine) -> Commands:
     """The commands of a nest and of those that are fused into it."""
     members = accel.chain_of(nest)
-    bands: dict[SSAValue, Band] = {x.outputs[0]: band(x.outputs[0]) for x in members[:-1]}
-    emitters = [_NestEmitter(member, machine, bands) for member in members]
-    if not bands:
-        return emitters[0].whole()
-    if any(sum(map(accel.is_band, member.sources)) > 1 for member in members):
-        raise Error(f"in {program.describe(nest)}: a fused nest can read one band only")
-    starts, loops = zip(*(emitter.by_band() for emitter in emitters), strict=True)
-    owners = [x.turns.owners for x in bands.values()]
-    return interleave([*starts, merge(loops, owners, band_loop(nest).trips)])
+    if len(members) == 1:
+        return _NestEmitter(nest, machine).whole()
+    inner = {use.operation.parent_op() for x in members[:-1] for use in x.outputs[0].uses}
+    forks = any(sum(map(accel.is_band, member.sources)) > 1 for member in members)
+    if not inner <= {*members} or (forks and not lockstep_depth(nest)):
+        raise Error(
+            f"in {program.describe(nest)}: fused nests end in one, and each can read one band only "
+            "unless they are in lockstep"
+        )
+    turns = turns_of(members)
+    starts, loops = zip(*(_NestEmitter(x, machine).by_band() for x in members), strict=True)
+    firsts = turns[0] if lockstep_depth(nest) else np.zeros(1, np.int64)
+    heads = (own.regrouped(firsts) for own in starts)
+    return interleave([*heads, *map(Commands.regrouped, loops, turns)])
 
 
 class _NestEmitter:
-    def __init__(self, nest: lt.NestOp, machine: Machine, bands: Mapping[SSAValue, Band]) -> None:
-        self._nest, self._machine, self._bands = nest, machine, bands
+    def __init__(self, nest: lt.NestOp, machine: Machine) -> None:
+        self._nest, self._machine = nest, machine
         self._stream, self._partials = machine.stream, 0
         self._start = _Visits(Ranges.whole(nest.extents), np.zeros(1, bool))
 
@@ -92,25 +97,48 @@ class _NestEmitter:
         return self._block(self._nest.body.ops, self._start)
 
     def by_band(self) -> tuple[Commands, Commands]:
-        """The commands before the last loop, and those within it, by iteration."""
-        loop = band_loop(self._nest)
-        start = self._block([op for op in self._nest.body.ops if op is not loop], self._start)
-        visits, _ = self._iterations(loop, self._start)
+        """The commands outside the loop over the bands, by the iteration that they come before; and
+        those within it."""
+        loops, visits, starts = band_loops(self._nest), self._start, []
+        for depth, loop in enumerate(loops):
+            assert loop.parent is not None
+            outside = self._block([op for op in loop.parent.ops if op is not loop], visits)
+            each = prod(inner.trips for inner in loops[depth:])
+            starts.append(outside.regrouped(np.arange(visits.ranges.count) * each))
+            visits, _ = self._iterations(loop, visits)
         for op in self._nest.body.ops:
-            if isinstance(op, lt.WindowOp) and (own := self._bands.get(op.tensor)):
-                reads = isinstance(op, lt.ViewOp)
-                lowest = own.turns.lowest if reads else own.turns.lowest[own.turns.owners]
-                axis, place = own.read_axis if reads else own.made_axis, visits.tiles[op.result]
-                row = prod(op.shape.data[axis + 1 :]) * width(format_of(op.result))
-                visits.tiles[op.result] = replace(place, base=place.base - lowest * row)
-                if reads and not isinstance(loop.body.block.last_op, accel.ShiftOp):
-                    raise self._refuse("its loop over a band must end in an accel.shift")
-        return start, self._block(loop.body.ops, visits)
+            if isinstance(op, lt.WindowOp) and accel.is_band(op.tensor):
+                strides = byte_strides(op.tensor.type, self._band_shape(op))
+                skipped = sum(x * strides[axis] for axis, x in self._first_rows(op, visits).items())
+                place = visits.tiles[op.result]
+                visits.tiles[op.result] = replace(place, base=place.base - skipped)
+        return interleave(starts), self._block(loops[-1].body.ops, visits)
+
+    def _first_rows(self, op: lt.WindowOp, visits: _Visits) -> dict[int, Array]:
+        """The axes along which a band is cut, and where it starts on them in each iteration."""
+        if lockstep_depth(self._nest):
+            return {axis: visits.box(op.result)[0][axis] for axis in tile_steps(op)}
+        own = band(op.tensor)
+        if not isinstance(op, lt.ViewOp):
+            return {own.made_axis: own.turns.lowest[own.turns.owners]}
+        if not isinstance(band_loops(self._nest)[0].body.block.last_op, accel.ShiftOp):
+            raise self._refuse("its loop over a band must end in an accel.shift")
+        return {own.read_axis: own.turns.lowest}
+
+    def _band_shape(self, op: lt.WindowOp) -> list[int]:
+        if lockstep_depth(self._nest):
+            heights = tile_steps(op)
+        else:
+            own = band(op.tensor)
+            heights = {
+                own.read_axis if isinstance(op, lt.ViewOp) else own.made_axis: own.turns.height
+            }
+        return [heights.get(axis, size) for axis, size in enumerate(op.shape.data)]
 
     def _shift(self, op: accel.ShiftOp) -> list[Commands]:
         view = op.rows.owner
         assert isinstance(view, lt.ViewOp)
-        own, address = self._bands[view.tensor], self._band_address(view.tensor)
+        own, address = band(view.tensor), self._band_address(view.tensor)
         turns = own.turns
         row = prod(view.shape.data[own.read_axis + 1 :]) * width(format_of(op.rows))
         dropped, kept = np.diff(turns.lowest), turns.made[:-1] - turns.lowest[1:]
@@ -125,9 +153,9 @@ class _NestEmitter:
         return [self._stream.commands(op, busy, fields), self._stream.marks(op, idle)]
 
     def _band_address(self, tensor: SSAValue) -> int:
-        if (encoding := accel.band_of(tensor)) is None or encoding.data is None:
+        if (encoding := accel.band_of(tensor)) is None or encoding.address is None:
             raise self._refuse("a band has no address; run accel-place-buffers")
-        return self._address(accel.SCRATCHPAD, encoding.data, self._bands[tensor].size)
+        return self._address(accel.SCRATCHPAD, encoding.address, band_bytes(tensor))
 
     def _address(self, level: str, offset: int, size: int) -> int:
         memory = self._machine.memories.get(level, range(0))
@@ -144,7 +172,11 @@ class _NestEmitter:
         if visits.ranges.count * loop.trips > _MAX_VISITS:
             raise self._refuse(f"it has over {_MAX_VISITS:,} tiles; use a larger buffer")
         ranges, parents = visits.ranges.split(loop.dim.data, loop.step.data)
-        repeated = np.diff(parents, prepend=-1) == 0
+        for index in loop.conditions.data if loop.conditions else ():
+            kept = np.flatnonzero(_bounds(index, ranges)[1] >= 0)
+            ranges, parents = ranges.take(kept), parents[kept]
+        follows = np.diff(ranges.starts[loop.dim.data], prepend=0) == loop.step.data
+        repeated = follows & (np.diff(parents, prepend=-1) == 0)
         return replace(visits.take(parents), ranges=ranges, repeated=repeated), parents
 
     def _block(self, ops: Iterable[Operation], visits: _Visits) -> Commands:
@@ -182,11 +214,8 @@ class _NestEmitter:
         axes, size = axes_of(op.result), width(format_of(op.result))
         if isinstance(op, lt.WindowOp):
             shape, address = list(op.shape.data), accel.resident_address(op.tensor)
-            if own := self._bands.get(op.tensor):
-                address = self._band_address(op.tensor)
-                shape[own.read_axis if isinstance(op, lt.ViewOp) else own.made_axis] = (
-                    own.turns.height
-                )
+            if accel.is_band(op.tensor):
+                shape, address = self._band_shape(op), self._band_address(op.tensor)
             base = self._machine.dram.address(op.tensor) if address is None else address
             strides = byte_strides(op.tensor.type, shape)
             base += sum(axis.offset * stride for axis, stride in zip(axes, strides, strict=True))
@@ -256,6 +285,12 @@ class _NestEmitter:
 
     def _invokes(self, op: accel.InvokeOp, visits: _Visits) -> list[Commands]:
         name = op.instruction.data
+        if op.conditions:
+            masks = [self._stream.marks(op, np.arange(visits.ranges.count))]
+            for index in op.conditions.data:
+                at = np.flatnonzero(_bounds(index, visits.ranges)[0] < 0)
+                masks.insert(0, self._invoke(op, name, visits.take(at), index).regrouped(at))
+            return masks
         if op.value is None or not op.inputs:
             return [self._invoke(op, name, visits)]
         later = np.zeros(visits.ranges.count, bool)
@@ -264,7 +299,9 @@ class _NestEmitter:
         kinds = (f"first_{name}", np.flatnonzero(~later)), (name, np.flatnonzero(later))
         return [self._invoke(op, x, visits.take(at)).regrouped(at) for x, at in kinds if len(at)]
 
-    def _invoke(self, op: accel.InvokeOp, name: str, visits: _Visits) -> Commands:
+    def _invoke(
+        self, op: accel.InvokeOp, name: str, visits: _Visits, condition: Index | None = None
+    ) -> Commands:
         if len(op.inputs) > VECTOR_PORTS:
             raise self._refuse(f"the vector unit has {VECTOR_PORTS} ports, not {len(op.inputs)}")
         used = frozenset().union(*(lt.tile_op(tile).used_dims for tile in op.operands))
@@ -297,6 +334,14 @@ class _NestEmitter:
             fields |= _port(f"in{i}", **_window(tile, dims, visits))
         if op.value is not None:
             fields["value"] = op.value.data
+        if condition is not None:
+            low, high = _bounds(condition, visits.ranges)
+            fields["masked"], fields["kept"] = (
+                [np.minimum(high + 1, 0) - low],
+                [np.maximum(high + 1, 0)],
+            )
+            fields["origin"] = [condition.evaluate(visits.ranges.starts) - low]
+            fields["steps"] = [[condition.coefficient(dim)] for dim in dims]
         if op.program is not None:
             fields["program"] = to_body(op.program).to_json()
         elif op.inputs:
@@ -304,6 +349,13 @@ class _NestEmitter:
         if op.function is not None:
             fields["function"] = op.function.data
         return self._stream.commands(op, np.arange(visits.ranges.count), fields)
+
+
+def _bounds(index: Index, ranges: Ranges) -> tuple[Array, Array]:
+    """The least and the greatest value of a linear index, on each visit."""
+    terms = tuple((str(dim), coefficient) for dim, coefficient in index.terms)
+    low, high = Axis(terms, 1, 0, 0, 0).span(ranges)
+    return low + index.constant, high + index.constant
 
 
 def _packed(whole: _Placement, packing: Packing, firsts: Sequence[Array]) -> _Placement:

@@ -11,10 +11,10 @@ from accc.backends.npu.emit import emit
 from accc.dialects import accel
 from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
 from accc.passes.looptree.tile import TilePass
-from accc.passes.nn.assign_host import AssignHostPass
 from accc.passes.npu.cosma import CosmaPass
 from accc.passes.npu.dependences import AddDependencesPass
-from accc.passes.npu.formats import float_passes, formats_pass, is_in_floats, is_lossy
+from accc.passes.npu.fold_copies import FoldCopiesPass
+from accc.passes.npu.formats import float_passes, formats_pass, host_pass, is_in_floats, is_lossy
 from accc.passes.npu.fusion_candidates import FusionCandidatesPass
 from accc.passes.npu.looptree_to_accel import LooptreeToAccelPass
 from accc.passes.npu.narrow_records import NarrowRecordsPass
@@ -33,6 +33,7 @@ _RESOURCES = Resources(
     [Level(name, circular=True, double=True) for name in accel.LEVELS],
     ("sequential", "pipelined"),
     records=True,
+    masks=True,
 )
 
 
@@ -61,12 +62,12 @@ def pipeline(target: Target[NpuSettings], options: Options) -> Pipeline:
     rounding = formats_pass(settings, options.calibrate)
     narrowing = narrowing_of(settings, options) if is_in_floats(settings) else []
     stages: dict[str, list[ModulePass]] = {
-        "fused": [
-            *float_passes(settings, narrowing),
-            rounding,
-            AssignHostPass(tuple(settings.ops)),
+        "fused": [*float_passes(settings, narrowing), rounding, host_pass(settings)],
+        "untiled": [
+            NnToLooptreePass(),
+            *[FoldCopiesPass()] * settings.tiling,
+            NarrowRecordsPass(capacity),
         ],
-        "untiled": [NnToLooptreePass(), NarrowRecordsPass(capacity)],
         "looptree": [
             OrderAxesPass(),
             *candidates,

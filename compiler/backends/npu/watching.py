@@ -8,13 +8,13 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from accc.backends.npu.addresses import Dram
-from accc.backends.npu.chains import turns_in_order
+from accc.backends.npu.chains import turns_of
 from accc.backends.npu.stream import Commands
 from accc.dialects import accel
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of, shape_of
 from accc.runtime.npu import model as npu
-from accc.targets.npu.bands import band, band_loop
+from accc.targets.npu.bands import band, band_loop, output_of, tile_steps
 
 
 def stored(value: SSAValue, dram: Dram) -> dict[str, Any]:
@@ -35,33 +35,32 @@ def bands_of(
     """The results of the nests that are fused into `nest`, which exist a few rows at a time.
 
     After `ends[i]` words of the commands, the next `step` rows lie from row `places[i]` of the band
-    on. `base` is the address of the scratchpad that holds the bands.
+    on; or in lockstep the next tile lies there, which has `steps` along some `axes`. `base` is the
+    address of the scratchpad that holds the bands.
     """
-    producers = accel.chain_of(nest)[:-1]
-    bands = [band(producer.outputs[0]) for producer in producers]
-    if not bands:
+    if len(members := accel.chain_of(nest)) == 1:
         return []
-    turns = turns_in_order([each.turns.owners for each in bands], band_loop(nest).trips)
-    words = np.cumsum([0, *(commands.rows != -1).sum(1)])
-    described = []
-    for producer, own, ranks in zip(producers, bands, turns, strict=False):
-        (output,) = (op for op in producer.body.ops if isinstance(op, lt.OutputOp))
-        shape, axis, step = output.shape.data, own.made_axis, band_loop(producer).step.data
-        encoding = accel.band_of(producer.outputs[0])
-        assert encoding is not None and encoding.data is not None
-        described.append(
-            {
-                "layer": numbers[producer],
-                "memory": npu.SCRATCHPAD,
-                "address": base + encoding.data,
-                "format": format_of(producer.outputs[0]),
-                "shape": [prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])],
-                "height": own.turns.height,
-                "step": step,
-                "ends": words[np.searchsorted(commands.visits, ranks, "right")].tolist(),
-                "places": (
-                    np.arange(len(ranks)) * step - own.turns.lowest[own.turns.owners]
-                ).tolist(),
-            }
-        )
+    words, described = np.cumsum([0, *(commands.rows != -1).sum(1)]), []
+    for producer, ranks in zip(members[:-1], turns_of(members), strict=False):
+        tensor = producer.outputs[0]
+        output, encoding = output_of(tensor), accel.band_of(tensor)
+        assert encoding is not None and encoding.address is not None
+        entry: dict[str, Any] = {
+            "layer": numbers[producer],
+            "memory": npu.SCRATCHPAD,
+            "address": base + encoding.address,
+            "format": format_of(tensor),
+            "ends": words[np.searchsorted(commands.visits, ranks, "right")].tolist(),
+        }
+        shape = output.shape.data
+        if encoding.depth:
+            steps = tile_steps(output)
+            described.append(entry | {"shape": shape, "axes": [*steps], "steps": [*steps.values()]})
+            continue
+        own, step = band(tensor), band_loop(producer).step.data
+        places = np.arange(len(ranks)) * step - own.turns.lowest[own.turns.owners]
+        axis = own.made_axis
+        entry["shape"] = [prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])]
+        entry |= {"height": own.turns.height, "step": step, "places": places.tolist()}
+        described.append(entry)
     return described

@@ -5,7 +5,7 @@ Inside a nest, `looptree` keeps the loops and views, which stay rolled until emi
 
 from abc import ABC
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from xdsl import irdl
 from xdsl.dialects.builtin import TensorType, UnitAttr
@@ -23,11 +23,14 @@ from accc.dialects.attributes import (
     NumberAttr,
     WordAttr,
     WordsAttr,
+    bytes_of,
     element_type,
     format_of,
     shape_of,
+    tensor_type,
 )
 from accc.dialects.index import Index
+from accc.dialects.looptree.attributes import AccessAttr
 from accc.dialects.looptree.ops import verify_records, verify_write
 from accc.dialects.nn.scalar import verify_body, verify_number
 from accc.dialects.syntax import ClauseOp, require
@@ -53,24 +56,35 @@ class ResidentAttr(Compact[int]):
         return str(self.data)
 
 
+class Band(NamedTuple):
+    address: int | None
+    depth: int = 0
+
+
 @irdl.irdl_attr_definition
-class BandAttr(Compact[int | None]):
+class BandAttr(Compact[Band]):
     """The encoding of a tensor of which only a band of rows exists at a time, from this byte on.
 
     The nest that makes it and the one that reads it are fused. Each ends in one loop, and the
     producer's runs only as far ahead as the consumer's next iteration needs.
+
+    With `lockstep N`, several nests may read it. They and the producer all end in the same N loops,
+    one inside the other, and take turns in each iteration. The band is the tile of those loops.
     """
 
     name = "accel.band"
 
     @classmethod
-    def parse_bare(cls, parser: AttrParser) -> int | None:
-        return (
-            None if parser.parse_optional_keyword("unplaced") else ResidentAttr.parse_bare(parser)
-        )
+    def parse_bare(cls, parser: AttrParser) -> Band:
+        placed = not parser.parse_optional_keyword("unplaced")
+        address = ResidentAttr.parse_bare(parser) if placed else None
+        if parser.parse_optional_keyword("lockstep"):
+            return Band(address, ResidentAttr.parse_bare(parser))
+        return Band(address)
 
     def bare(self) -> str:
-        return "unplaced" if self.data is None else str(self.data)
+        address, depth = self.data
+        return f"{'unplaced' if address is None else address}{f' lockstep {depth}' * bool(depth)}"
 
 
 @irdl.irdl_attr_definition
@@ -95,13 +109,13 @@ def order_of(tensor: SSAValue) -> tuple[int, ...] | None:
     return encoding.data if isinstance(encoding, OrderAttr) else None
 
 
-def band_type(tensor: SSAValue, address: int | None) -> TensorType[Attribute]:
-    return TensorType(element_type(format_of(tensor)), shape_of(tensor), BandAttr(address))
+def band_type(tensor: SSAValue, band: Band) -> TensorType[Attribute]:
+    return TensorType(element_type(format_of(tensor)), shape_of(tensor), BandAttr(band))
 
 
-def band_of(tensor: SSAValue) -> BandAttr | None:
+def band_of(tensor: SSAValue) -> Band | None:
     encoding = tensor.type.encoding if isinstance(tensor.type, TensorType) else None
-    return encoding if isinstance(encoding, BandAttr) else None
+    return encoding.data if isinstance(encoding, BandAttr) else None
 
 
 def is_band(tensor: SSAValue) -> bool:
@@ -110,8 +124,16 @@ def is_band(tensor: SSAValue) -> bool:
 
 def chain_of(nest: lt.NestOp) -> list[lt.NestOp]:
     """The nests that are fused into this one, the furthest first, and then itself."""
-    producers = [x.owner for x in nest.sources if is_band(x) and isinstance(x.owner, lt.NestOp)]
-    return [*(member for producer in producers for member in chain_of(producer)), nest]
+    found: dict[lt.NestOp, None] = {}
+
+    def visit(member: lt.NestOp) -> None:
+        for x in member.sources:
+            if is_band(x) and isinstance(x.owner, lt.NestOp) and x.owner not in found:
+                visit(x.owner)
+        found[member] = None
+
+    visit(nest)
+    return list(found)
 
 
 def chain_tensors(chain: Sequence[lt.NestOp]) -> list[SSAValue]:
@@ -224,6 +246,37 @@ class SpillOp(MoveOp):
 
 
 @irdl.irdl_op_definition
+class JoinOp(ClauseOp):
+    """A concatenation that moves nothing: its `parts` lie end to end in DRAM, as the result."""
+
+    name = "accel.join"
+    parts = irdl.var_operand_def(TensorType)
+    result = irdl.result_def(TensorType)
+    SYNTAX: ClassVar[str] = "$parts"
+
+    def verify_(self) -> None:
+        for x in (*self.parts, self.result):
+            plain = x.type == tensor_type(shape_of(x), format_of(self.result))
+            require(plain, "a join's tensors lie in DRAM, row-major, and have one format")
+        for x in self.parts:
+            joins = sum(isinstance(use.operation, JoinOp) for use in x.uses)
+            made = isinstance(x.owner, lt.NestOp | SpillOp | JoinOp)
+            require(made and joins == 1, "a part is a result of the accelerator, in one join only")
+        require(sum(map(bytes_of, self.parts)) == bytes_of(self.result), "the parts fill the join")
+
+
+def home_of(tensor: SSAValue) -> tuple[SSAValue, int]:
+    """The tensor in whose bytes of DRAM this one lies, and from which byte on."""
+    start = 0
+    while isinstance(tensor.owner, nn.ReshapeOp):
+        tensor = tensor.owner.input
+    while use := next((x for x in tensor.uses if isinstance(x.operation, JoinOp)), None):
+        start += sum(map(bytes_of, use.operation.operands[: use.index]))
+        tensor = use.operation.results[0]
+    return tensor, start
+
+
+@irdl.irdl_op_definition
 class BufferOp(lt.StorageOp):
     """A buffer in the scratchpad, or in another `memory` on chip.
 
@@ -314,21 +367,23 @@ class DmaOp(lt.TransferOp, CommandOp):
 
 @irdl.irdl_op_definition
 class InvokeOp(lt.LeafOp, CommandOp):
-    """One compute instruction on the current ranges: fill, mac, reduce or vector.
+    """One compute instruction on the current ranges: fill, mask, mac, reduce or vector.
 
     With a `value`, a mac or a reduce starts from that and not from its target, on the visits where
     the dimensions that it folds stand at their start. A mac `widens` as `looptree.contract` does.
+    A mask fills only where an index after `where` is negative.
     """
 
     name = "accel.invoke"
     instruction = irdl.prop_def(WordAttr)
     function = irdl.opt_prop_def(WordAttr)
     value = irdl.opt_prop_def(NumberAttr)
+    conditions = irdl.opt_prop_def(AccessAttr)
     widens = irdl.opt_prop_def(lt.RecordsAttr)
     program = irdl.opt_region_def("single_block")
     SYNTAX: ClassVar[str] = (
         "$instruction | by $function | value $value | $inputs | into $target | widens $widens"
-        + _ORDERING
+        "| where $conditions" + _ORDERING
     )
 
     @property
@@ -344,6 +399,7 @@ class InvokeOp(lt.LeafOp, CommandOp):
         given = (self.value is not None, self.function is not None, self.program is not None)
         signatures = {
             "fill": (0, (True, False, False)),
+            "mask": (0, (True, False, False)),
             "mac": (2, (given[0], False, False)),
             "reduce": (1, (given[0], True, False)),
             "vector": (len(self.inputs), (False, False, True)),
@@ -351,6 +407,10 @@ class InvokeOp(lt.LeafOp, CommandOp):
         require(kind in signatures, f"the instruction is {', '.join(signatures)}; not {kind}")
         require(signatures[kind] == (len(self.inputs), given), f"wrong operands for {kind}")
         require(all(map(is_on_chip, self.operands)), f"the operands of {kind} must be on chip")
+        require((kind == "mask") == bool(self.conditions), "a mask, and only a mask, has `where`")
+        for index in self.conditions.data if self.conditions else ():
+            own = index.is_linear and index.variables <= lt.tile_op(self.target).used_dims
+            require(own, f"the condition {index} must be linear in the tile's dimensions")
         require(not self.function or self.function.data in REDUCTIONS, "unknown reduction")
         if self.widens is not None:
             require(kind == "mac", "only a mac widens records")
@@ -377,8 +437,8 @@ class ShiftOp(lt.NestedOp, CommandOp):
     def verify_in(self, nest: lt.NestOp) -> None:
         view = self.rows.owner
         require(
-            isinstance(view, lt.ViewOp) and is_band(view.source),
-            "only the view of a band can be shifted",
+            isinstance(view, lt.ViewOp) and (band_of(view.source) or Band(None, 1)).depth == 0,
+            "only the view of a band can be shifted, and not in lockstep",
         )
         require(
             self.next_op is None and self.parent_op() is nest.body.block.last_op,
@@ -408,6 +468,6 @@ class WhenOp(lt.NestedOp):
 
 ACCEL = Dialect(
     "accel",
-    [FetchOp, SpillOp, BufferOp, PartialsOp, DmaOp, InvokeOp, ShiftOp, WhenOp, *calls.OPS],
+    [FetchOp, SpillOp, JoinOp, BufferOp, PartialsOp, DmaOp, InvokeOp, ShiftOp, WhenOp, *calls.OPS],
     [ResidentAttr, BandAttr, OrderAttr],
 )

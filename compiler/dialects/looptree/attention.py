@@ -14,7 +14,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
@@ -32,6 +32,15 @@ def skipping(operator: Operator) -> list[Index]:
     """The conditions by which a loop over the keys can skip whole tiles."""
     assert operator.softmax is not None
     return [x for x in operator.softmax.conditions if x.is_linear and "j" in x.variables]
+
+
+def starts_product(op: Operation) -> bool:
+    """Whether an op sets a tile to a constant, just before one contraction adds all of its sums."""
+    product = op.next_op
+    if not (isinstance(op, lt.MapOp) and not op.inputs and isinstance(product, lt.ContractOp)):
+        return False
+    cut = {loop.dim.data for loop in op.loops} - lt.tile_op(op.target).used_dims
+    return product.target is op.target not in product.inputs and cut.isdisjoint(op.nest.reduced)
 
 
 def plain_scale(scores: Body) -> float | None:

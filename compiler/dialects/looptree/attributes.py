@@ -95,7 +95,7 @@ class ParetoSet:
 
     Tensors are numbered as `NestOp.tensors` lists them. The result takes the place of the tensor
     that it `overwrites`. `fuses` names a source whose nest runs band by band with this one, then a
-    source of that nest, and so on; tensors are then numbered as `accel.chain_tensors` lists them.
+    source of those two, and so on; tensors are then numbered as `accel.chain_tensors` lists them.
     """
 
     resident: tuple[int, ...]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 from xdsl.ir import SSAValue
 
@@ -33,7 +34,9 @@ class Chain:
 
     def cuts(self) -> Iterator[list[tuple[str, Link | None]]]:
         """Each way to cut it into bands: every member's dimension, and link to the one before."""
-        for dim in self.operators[-1].dims:
+        links = pairwise(self.nests)
+        is_line = all(a.outputs[0].has_one_use() and a.outputs[0] in b.sources for a, b in links)
+        for dim in self.operators[-1].dims if is_line else ():
             cut: list[tuple[str, Link | None]] = []
             for i, operator in reversed(list(enumerate(self.operators))):
                 reads = (*operator.inputs, *operator.epilogue_operands)

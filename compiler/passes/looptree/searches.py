@@ -15,12 +15,13 @@ from accc.dialects import looptree as lt
 from accc.runtime.formats import Array
 from accc.scheduling.objective import TRAFFIC, Cost, Measure, front, undominated, whole_transfer
 from accc.scheduling.shoehorn import Memory, Problem, Shoehorn, Tiling
+from accc.scheduling.shoehorn.attention import Attention, AttentionSearch, AttentionTiling
 from accc.scheduling.shoehorn.fusion import Banded, Fuser, Member
 from accc.scheduling.shoehorn.timed import TimedShoehorn, least_spaces
-from accc.scheduling.shoehorn.timed_fusion import TimedFuser
+from accc.scheduling.shoehorn.timed_fusion import Lockstep, TimedFuser
 from accc.targets.npu.chip import Chip
 
-Members = tuple[Member, ...]
+Fused = tuple[Member, ...] | Lockstep
 
 # The slack allows for so many tensors on chip, each with a transfer of its own.
 _BYSTANDERS = 64
@@ -42,6 +43,7 @@ class Searches:
                 problem, self._memories(space), self._hardware, measures, slack, assured
             )
         )
+        self._attention = cache(lambda problem: AttentionSearch(problem, memories, self._hardware))
         self._fuser = Fuser(memories)
         self._timed_fuser = TimedFuser(memories, self._hardware, self._measures, self._slack)
         self._fuses_exactly = self._is_exact and chip.double_buffer is not True
@@ -51,14 +53,14 @@ class Searches:
         return list(self._chip.memories(space).values())
 
     def _pareto_set(
-        self, parts: Iterable[tuple[Array, Cost]], space: int, **kind: object
+        self, parts: Iterable[tuple[Array, Cost]], space: int, assured: int, **kind: object
     ) -> lt.ParetoSet | None:
         table = np.concatenate([np.zeros((4, 0)), *([own, *cost] for own, cost in parts)], axis=1)
         table = table[:, table[0] <= space]
         if self._is_exact:
             kept = front(table[0], self._measures[0].rank(Cost(*table[1:])))
         else:
-            kept = undominated(table[0], Cost(*table[1:]), self._measures, self._slack)
+            kept = undominated(table[0], Cost(*table[1:]), self._measures, self._slack, assured)
         spaces, traffic, *timed = map(tuple, table[:, kept].astype(np.int64).tolist())
         cycles, energy = timed if self._is_timed else ((), ())
         found = lt.ParetoSet((), spaces, traffic, cycles=cycles, energy=energy)
@@ -70,16 +72,21 @@ class Searches:
         cycles = points * self._hardware.issue_cycles + self._hardware.transfers(traffic, traffic)
         return Cost(traffic, np.ceil(cycles), np.ceil(self._hardware.energy(traffic, 0, points)))
 
-    def least_spaces(self, problem: Problem) -> list[int]:
+    def least_spaces(self, problem: Problem | Attention) -> list[int]:
+        if isinstance(problem, Attention):
+            return self._attention(problem).least_spaces
         if self._is_exact:
             return self._exact(problem.untimed).least_spaces
         return least_spaces(problem, self._memories(0), self._hardware)
 
     def alone(
-        self, problem: Problem, space: int, assured: int, **kind: object
+        self, problem: Problem | Attention, space: int, assured: int, **kind: object
     ) -> lt.ParetoSet | None:
         """The tilings of an operator that a plan may need, if it has from `assured` to `space`
         bytes."""
+        if isinstance(problem, Attention):
+            search = self._attention(problem)
+            return self._pareto_set([(search.space, search.cost)], space, assured, **kind)
         parts = []
         if self._is_exact:
             exact = self._exact(problem.untimed)
@@ -87,19 +94,21 @@ class Searches:
         if self._is_timed and space >= 0:
             timed = self._timed(problem, space, self._measures, self._slack, assured)
             parts.append((timed.space, timed.cost))
-        return self._pareto_set(parts, space, **kind)
+        return self._pareto_set(parts, space, assured, **kind)
 
-    def fused(self, ways: Iterable[Members], space: int, **kind: object) -> lt.ParetoSet | None:
+    def fused(
+        self, ways: Iterable[Fused], space: int, assured: int, **kind: object
+    ) -> lt.ParetoSet | None:
         """The same for a chain, which can be cut into bands in several `ways`."""
         parts = []
         for members in ways:
-            if self._fuses_exactly and (points := self._fuser.front(_without_work(members))):
-                spaces, traffic = np.array(points).T
+            if self._fuses_exactly and not isinstance(members, Lockstep):
+                spaces, traffic = np.reshape(self._fuser.front(_without_work(members)), (-1, 2)).T
                 parts.append((spaces, self._untimed([x.problem for x in members], traffic)))
             if self._is_timed:
-                chains = self._timed_fuser.front(members, space)
+                chains = self._timed_fuser.front(members, space, assured)
                 parts.append((chains.space, chains.cost))
-        return self._pareto_set(parts, space, **kind)
+        return self._pareto_set(parts, space, assured, **kind)
 
     def _best(self, problem: Problem, space: int, measure: Measure) -> Tiling | None:
         timed = None
@@ -112,17 +121,28 @@ class Searches:
             return timed
         return exact.best(space)
 
+    def best_attention(
+        self, problem: Attention, space: int, measure: Measure
+    ) -> AttentionTiling | None:
+        search = self._attention(problem)
+        fitting = np.flatnonzero(search.space <= space)
+        ranks = measure.rank(search.cost.take(fitting))
+        return search.tiling(fitting[np.argmin(ranks)]) if len(fitting) else None
+
     def best_fused(
-        self, ways: Sequence[Members], space: int, measure: Measure
-    ) -> tuple[Members, Sequence[Tiling | Banded], Cost] | None:
+        self, ways: Sequence[Fused], space: int, measure: Measure
+    ) -> tuple[Fused, Sequence[Tiling | Banded], Cost] | None:
         """The best way, each member's tiling, and the cost. Only a timed one has cycles."""
-        found: list[tuple[float, Members, Sequence[Tiling] | None, Cost]] = []
+        found: list[tuple[float, Fused, Sequence[Tiling] | None, Cost]] = []
         for members in ways:
-            if self._is_timed and (chains := self._timed_fuser.front(members, space)).space.size:
+            if (
+                self._is_timed
+                and (chains := self._timed_fuser.front(members, space, space)).space.size
+            ):
                 at = int(np.argmin(ranks := measure.rank(chains.cost)))
                 tilings = self._timed_fuser.tilings(members, chains, at)
                 found.append((ranks[at], members, tilings, chains.cost.take(at).as_integers()))
-            if self._fuses_exactly:
+            if self._fuses_exactly and not isinstance(members, Lockstep):
                 points = self._fuser.front(_without_work(members))
                 found += [
                     (n + 0.999, members, None, Cost(n)) for need, n in points if need <= space
@@ -130,8 +150,10 @@ class Searches:
         if not found:
             return None
         _, members, timed, cost = min(found, key=lambda entry: entry[0])
-        return members, timed or self._fuser.best(_without_work(members), space), cost
+        if timed or isinstance(members, Lockstep):
+            return members, timed or (), cost
+        return members, self._fuser.best(_without_work(members), space), cost
 
 
-def _without_work(members: Members) -> Members:
+def _without_work(members: Sequence[Member]) -> tuple[Member, ...]:
     return tuple(replace(member, problem=member.problem.untimed) for member in members)

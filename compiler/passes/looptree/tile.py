@@ -1,25 +1,35 @@
 """looptree-tile"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
-from accc.dialects.looptree.operator import NestBuilder, Operator, read_operator
+from accc.dialects.looptree.operator import Access, NestBuilder, Operator, read_operator
 from accc.passes.looptree.chains import Chain, poser
-from accc.passes.looptree.searches import Searches
-from accc.passes.looptree.tiling_problem import Posed, can_overwrite, is_tileable, pose
+from accc.passes.looptree.lockstep import Group, Way, load_dim
+from accc.passes.looptree.online_attention import build_attention, pose_attention
+from accc.passes.looptree.searches import Fused, Searches
+from accc.passes.looptree.tiling_problem import (
+    Posed,
+    can_overwrite,
+    is_tileable,
+    pose,
+    whole_access,
+)
+from accc.runtime.scalar import Body
 from accc.scheduling.objective import Cost, Measure, priced, total
 from accc.scheduling.shoehorn import Operand, Stage, Tiling
 from accc.scheduling.shoehorn.fusion import Banded
+from accc.scheduling.shoehorn.timed_fusion import Lockstep
 from accc.targets.npu.chip import Chip, loops_digest
 
 SCRATCHPAD = accel.SCRATCHPAD
@@ -59,6 +69,12 @@ class TilePass(ModulePass, Chip):
     ) -> Cost | None:
         operator, result = _untiled(nest), nest.outputs[0]
         resident = _resident([nest])
+        if operator.softmax:
+            on_chip = {None if x is result else x for x in resident}
+            found = searches.best_attention(pose_attention(operator, on_chip, self), space, measure)
+            if found:
+                Rewriter.replace_op(nest, build_attention(operator, on_chip, self, found))
+            return found.cost if found else None
         address = accel.resident_address(result)
         under = [x for x in resident - {result} if accel.resident_address(x) == address]
         if not all(can_overwrite(operator, x) for x in under):
@@ -75,14 +91,19 @@ class TilePass(ModulePass, Chip):
         self, last: lt.NestOp, searches: Searches, space: int, measure: Measure
     ) -> Cost | None:
         nests = accel.chain_of(last)
-        chain = Chain(nests, [_untiled(nest) for nest in nests])
-        posed = chain.posed(
-            _resident(nests), poser(self, dict(zip(nests, chain.operators, strict=True)))
-        )
-        ways = [chain.members(posed, cut) for cut in chain.cuts()]
+        operators, resident = {nest: _untiled(nest) for nest in nests}, _resident(nests)
+        chain, posing = Chain(nests, list(operators.values())), poser(self, operators)
+        posed = chain.posed(resident, posing)
+        in_lockstep = {x.lockstep: x for x in Group(nests, operators).ways(resident, posing, self)}
+        ways: list[Fused] = [*in_lockstep, *(chain.members(posed, cut) for cut in chain.cuts())]
         if (best := searches.best_fused(ways, space, measure)) is None:
             return None
         members, tilings, cost = best
+        if isinstance(members, Lockstep):
+            self._in_lockstep(
+                nests, in_lockstep[members], [x for x in tilings if isinstance(x, Tiling)]
+            )
+            return cost
         for old, own, member, tiling in zip(nests, posed, members, tilings, strict=True):
             tiler = _Tiler(_untiled(old), self)
             if isinstance(tiling, Banded):
@@ -90,6 +111,47 @@ class TilePass(ModulePass, Chip):
             else:
                 Rewriter.replace_op(old, tiler.tiled(own, tiling))
         return cost
+
+    def _in_lockstep(self, nests: Sequence[lt.NestOp], way: Way, tilings: Sequence[Tiling]) -> None:
+        band = accel.Band(None, len(way.loops))
+        steps = [1] * (band.depth - 1) + [tilings[0].steps[way.lockstep.members[0][1]]]
+        for access in way.loaded:
+            assert access.source is not None
+            views = [x for nest in nests for x in nest.views if x.source is access.source]
+            dims = (load_dim(access, loop) for loop in way.loops)
+            user = views[0].nest
+            assert user.parent is not None
+            load = _load(access, band, user, dict(zip(dims, steps, strict=True)))
+            first = next(x for x in user.parent.ops if any(x is view.nest for view in views))
+            Rewriter.insert_op(load, InsertPoint.before(first))
+            for view in views:
+                view.operands[0] = load.outputs[0]
+        for nest, posed, tiling in zip(nests, way.posed, tilings[len(way.loaded) :], strict=True):
+            operator = _untiled(nest)
+            if nest is not nests[-1]:
+                operator = replace(operator, result_type=accel.band_type(nest.outputs[0], band))
+            tiler = _Tiler(operator, self)
+            with ExitStack() as scopes:
+                for loop in way.loops[:-1]:
+                    scopes.enter_context(tiler.b.loop(loop.dims[nest], 1))
+                Rewriter.replace_op(nest, tiler.tiled(posed, tiling))
+
+
+def _load(access: Access, band: accel.Band, user: lt.NestOp, steps: Mapping[str, int]) -> lt.NestOp:
+    """A nest that brings a tensor on chip tile by tile."""
+    assert access.source is not None
+    dims = {f"d{axis}": size for axis, size in enumerate(access.shape) if size > 1}
+    read, written = (whole_access(x, access.shape) for x in (access.source, None))
+    type, notes = accel.band_type(access.source, band), {program.KIND: program.to_attribute("load")}
+    body = Body((access.format,))
+    b = NestBuilder(
+        Operator(dims, {}, None, (), (read,), body, written, type, user.location, notes)
+    )
+    with ExitStack() as scopes:
+        for dim, step in steps.items():
+            scopes.enter_context(b.loop(dim, step))
+        b.copy(b.epilogue_operands[0], b.output)
+    return b.nest
 
 
 def _resident(nests: Sequence[lt.NestOp]) -> set[SSAValue]:

@@ -1,6 +1,6 @@
 """Poses an operator to Shoehorn, for the passes that list candidate tilings and that build them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, replace
 from math import prod
@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, SSAValue
 from accc.dialects import accel, nn
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of, shape_of
-from accc.dialects.index import flatten
+from accc.dialects.index import Index, flatten
 from accc.dialects.looptree.geometry import Axis
 from accc.dialects.looptree.operator import MAC, Access, Operator
 from accc.runtime.formats import width
@@ -137,3 +137,22 @@ def pose(
         may_double=chip.double_buffer is not False,
     )
     return Posed(problem, inputs, epilogue_operands)
+
+
+def whole_access(tensor: SSAValue | None, shape: Sequence[int]) -> Access:
+    """With the dimension `d0` along the first axis, `d1` along the second, and so on."""
+    indices = (Index.of(f"d{axis}" if size > 1 else 0) for axis, size in enumerate(shape))
+    return Access(tensor, tuple(shape), tuple(indices))
+
+
+def pose_load(access: Access, band: str, chip: Chip) -> shoehorn.Problem:
+    """Loading all of a tensor into one buffer, which is cut along `band` only."""
+    assert access.source is not None
+    dims = {f"d{axis}": size for axis, size in enumerate(access.shape) if size > 1}
+    operand = _in_dram(whole_access(access.source, access.shape), access.source.type, chip)
+    return shoehorn.Problem(
+        *(tuple(dims.items()), (), (replace(operand, memory=0),), (), 0, 0, 0),
+        multiples=tuple((dim, size) for dim, size in dims.items() if dim != band),
+        work=shoehorn.Work((), (), operand, 0, False),
+        may_double=False,
+    )

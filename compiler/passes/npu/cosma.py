@@ -16,12 +16,15 @@ from xdsl.utils.exceptions import PassFailedException
 from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import IntAttr, bytes_of
+from accc.passes.npu.joins import joinable
 from accc.scheduling import cosma
 from accc.scheduling.arena import largest_gap
 from accc.scheduling.objective import Cost, priced, total, whole_transfer
 from accc.targets.npu.chip import Costs
 from accc.targets.npu.floor import floor_bytes
 from accc.targets.npu.settings import BUDGETS
+
+_NOTHING = cosma.Option(frozenset(), 0, 0)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class CosmaPass(ModulePass, Costs):
     A resident tensor gets an `#accel.at` type, with fetches and spills where it crosses. Each nest
     is left with the `space` that its buffers may take. `effort` limits the solver's work. A
     `budget` (minimum, peak or mean) takes the place of `capacity`, for Pareto sets without tiling.
+    A concatenation whose parts are all in DRAM may become an `accel.join`.
     """
 
     name = "accel-cosma"
@@ -89,6 +93,10 @@ class CosmaPass(ModulePass, Costs):
         number = {tensor: i for i, tensor in enumerate(dict.fromkeys(used))}
         position = {x: i for i, x in enumerate(ops)}
         operators = [self._operator(x, number, position) for x in ops]
+        for nest in joinable(block):
+            own = operators[position[nest]]
+            if not all(option.resident for option in own.options):  # as they are without tiling
+                operators[position[nest]] = replace(own, options=(_NOTHING, *own.options))
         results = frozenset(number[x] for x in program.returned(block) if x in number)
         ours = {y for x in ops if not _is_foreign(x) for y in (*_values_read(x), *x.results)}
         sizes = [bytes_of(x) if x in ours else 0 for x in number]
@@ -114,7 +122,7 @@ class CosmaPass(ModulePass, Costs):
     ) -> cosma.Operator:
         reads, writes = (tuple(number[x] for x in xs) for xs in (_values_read(op), op.results))
         if isinstance(op, nn.TensorOp) or _is_foreign(op):
-            return cosma.Operator(reads, writes, (cosma.Option(frozenset(), 0, 0),))
+            return cosma.Operator(reads, writes, (_NOTHING,))
         if not isinstance(op, lt.NestOp) or op.menu is None:
             raise PassFailedException(
                 f"in {program.describe(op)}: COSMA schedules nn ops, and nests with a menu from "
@@ -160,7 +168,8 @@ def _values_read(op: Operation) -> list[SSAValue]:
 def _chain(nest: lt.NestOp, path: Sequence[int]) -> list[lt.NestOp]:
     chain = [nest]
     for i in path:
-        producer = chain[0].sources[i].owner if 0 <= i < len(chain[0].sources) else None
+        sources = accel.chain_tensors(chain)[:-1]
+        producer = sources[i].owner if 0 <= i < len(sources) else None
         if not isinstance(producer, lt.NestOp):
             raise PassFailedException(f"in {program.describe(nest)}: the menu fuses no nest")
         chain.insert(0, producer)
@@ -177,7 +186,7 @@ def _rewrite(
     number = {tensor: i for i, tensor in enumerate(tensors)}
     in_dram, on_chip = dict(enumerate(tensors)), dict[int, SSAValue]()
     pending = {x for x in block.ops if isinstance(x, nn.WeightOp)}
-    end = block.last_op
+    end, joins, joined = block.last_op, joinable(block), list[tuple[Operation, Operation]]()
     assert end is not None
     # Results are retyped last, since that replaces the values by which tensors are known here.
     retyped: list[tuple[SSAValue, Attribute]] = []
@@ -193,6 +202,11 @@ def _rewrite(
             if isinstance(x.owner, nn.WeightOp) and x.owner in pending:  # before its first use
                 pending.remove(x.owner)
                 append(x.owner)
+        if isinstance(op, lt.NestOp) and op in joins and step.option == _NOTHING:
+            parts = [in_dram[number[x]] for x in joins[op]]
+            append(op)
+            joined.append((op, accel.JoinOp.make(op.result_types, parts=parts)))
+            continue
         for t in sorted(step.fetched):
             type = accel.resident_type(tensors[t], step.addresses[t])
             append(fetch := accel.FetchOp.make([type], source=in_dram[t]))
@@ -208,7 +222,9 @@ def _rewrite(
                 member.menu = None
         if isinstance(op, lt.NestOp):
             op.space = IntAttr(largest_gap(taken, problem.capacity)[1])
-        retyped += [(x, accel.band_type(x, None)) for member in fused for x in member.results]
+        retyped += [
+            (x, accel.band_type(x, accel.Band(None))) for member in fused for x in member.results
+        ]
         for result in op.results:
             if (t := number[result]) in step.option.resident:
                 on_chip[t] = result
@@ -217,5 +233,8 @@ def _rewrite(
                     append(spill := accel.SpillOp.make([result.type], source=result))
                     in_dram[t] = spill.result
     end.operands = [in_dram[number[x]] if x in number else x for x in end.operands]
+    for nest, join in joined:
+        join.location = nest.location
+        Rewriter.replace_op(nest, join)
     for value, encoded in retyped:
         Rewriter.replace_value_with_new_type(value, encoded)

@@ -10,12 +10,12 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import PassFailedException
 
-from accc.dialects import accel, nn, program
+from accc.dialects import accel, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import WordAttr, WordsAttr, bytes_of
 from accc.dialects.looptree.geometry import buffer_bytes
 from accc.runtime.npu.hardware import LOAD, STORE, UNITS
-from accc.targets.npu.bands import band, band_loop
+from accc.targets.npu.bands import band_bytes, band_loop, lockstep_depth
 
 # An op that conflicts with none of so many layers before it waits for the one before those.
 _HORIZON = 8
@@ -82,7 +82,7 @@ class _Command:
 def _add_shift(nest: Operation) -> None:
     assert isinstance(nest, lt.NestOp)
     body = band_loop(nest).body.block
-    for view in (x for x in nest.views if accel.is_band(x.source)):
+    for view in (x for x in nest.views if accel.is_band(x.source) and not lockstep_depth(nest)):
         if not isinstance(body.last_op, accel.ShiftOp):
             body.add_op(accel.ShiftOp.make(rows=view.result))
 
@@ -111,12 +111,11 @@ def _accesses(op: accel.CommandOp) -> Iterator[_Access]:
 def _of_tensor(tensor: SSAValue, writes: bool) -> _Access:
     address, size = accel.resident_address(tensor), bytes_of(tensor)
     if encoding := accel.band_of(tensor):
-        address, size = encoding.data or 0, band(tensor).size
+        address, size = encoding.address or 0, band_bytes(tensor)
     if address is not None:
         return _Access(accel.SCRATCHPAD, address, address + size, writes)
-    while isinstance(tensor.owner, nn.ReshapeOp):
-        tensor = tensor.owner.input
-    return _Access(tensor, 0, 1, writes)
+    home, start = accel.home_of(tensor)
+    return _Access(home, start, start + size, writes)
 
 
 def _order(commands: Sequence[_Command], history: Sequence[Sequence[_Command]]) -> None:

@@ -7,13 +7,19 @@ from xdsl.passes import ModulePass
 
 from accc.passes.nn.assign_formats import AssignFormatsPass
 from accc.passes.nn.assign_host import AssignHostPass
+from accc.passes.nn.attention.decoding import ExpandDecodingPass
+from accc.passes.nn.attention.recognise import RecogniseAttentionPass
 from accc.passes.nn.decompose import DecomposePass
 from accc.passes.nn.fuse import FusePass
 from accc.passes.nn.quantize.rewrite import QuantizePass
+from accc.passes.nn.share_concatenations import ShareConcatenationsPass
 from accc.runtime.errors import Error
 from accc.runtime.formats import FLOATS
 from accc.targets.npu.settings import NpuSettings
 from accc.targets.numerics import AUTO, weights_entry
+
+# The widest head fits this much, with one query and one key at a time.
+_ATTENTION_BYTES = 16 << 10
 
 
 def is_lossy(settings: NpuSettings) -> bool:
@@ -25,10 +31,32 @@ def is_in_floats(settings: NpuSettings) -> bool:
     return settings.format in FLOATS and not settings.formats
 
 
+def _fuses_attention(settings: NpuSettings) -> bool:
+    """An online softmax rescales its sums, so it needs floats. Integers run in lockstep."""
+    floats = is_in_floats(settings) and settings.accumulator in (AUTO, "float32")
+    able = (
+        settings.tiling
+        and settings.fusion
+        and {"matmul", "reduce", "elementwise"} <= {*settings.ops}
+    )
+    roomy = (
+        isinstance(settings.buffer, int)
+        and settings.buffer >= _ATTENTION_BYTES + 16 * settings.bank
+    )
+    return floats and able and roomy
+
+
+def host_pass(settings: NpuSettings) -> ModulePass:
+    return AssignHostPass((*settings.ops, *["attention"] * _fuses_attention(settings)))
+
+
 def float_passes(settings: NpuSettings, narrowing: Sequence[ModulePass] = ()) -> list[ModulePass]:
     """What comes before the formats are assigned. Integer formats round narrow weights anew."""
-    decompose = DecomposePass(("dequantize",) * is_in_floats(settings))
-    return [decompose, *narrowing, AssignHostPass(tuple(settings.ops)), FusePass()]
+    attends = _fuses_attention(settings)
+    passes: list[ModulePass] = [RecogniseAttentionPass(), ExpandDecodingPass()] if attends else []
+    passes += [DecomposePass(("dequantize",) * is_in_floats(settings) + ("attention",) * attends)]
+    passes += [*narrowing, *[ShareConcatenationsPass()] * settings.tiling]
+    return [*passes, host_pass(settings), FusePass()]
 
 
 def formats_pass(settings: NpuSettings, calibrate: str | os.PathLike[str] | None) -> ModulePass:

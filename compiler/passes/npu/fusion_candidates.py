@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
 from accc.dialects.looptree.operator import Operator, read_operator
 from accc.passes.looptree.chains import Chain, Poser, poser
-from accc.passes.looptree.searches import Searches
-from accc.passes.npu.residency import resident_choices, room_of
+from accc.passes.looptree.lockstep import Group, groups_ending_in
+from accc.passes.looptree.searches import Fused, Searches
+from accc.passes.npu.residency import Bystanders, assured_space, resident_choices, room_of
 from accc.targets.npu.chip import Chip
 
 
@@ -20,7 +22,8 @@ from accc.targets.npu.chip import Chip
 class FusionCandidatesPass(ModulePass, Chip):
     """Add to each nest's Pareto sets the chains that end in its nest, and run band by band.
 
-    A chain has at most `longest` nests. Each tensor inside it has one consumer.
+    A chain has at most `longest` nests, and each tensor inside it has one consumer. With an
+    `objective`, nests that share tensors, as those of a softmax do, may also run in lockstep.
     """
 
     name = "looptree-offer-fusion"
@@ -29,13 +32,19 @@ class FusionCandidatesPass(ModulePass, Chip):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         nests = [x for x in program.main_block(op).ops if isinstance(x, lt.NestOp) and x.menu]
-        operators = {nest: x for nest in nests if (x := read_operator(nest))}
+        operators = {nest: x for nest in nests if (x := read_operator(nest)) and not x.softmax}
         searches, pose = Searches(self, self.capacity), poser(self, operators)
+        bystanders = Bystanders(program.main_block(op), self.bank, self.capacity)
         for nest in operators:
             assert nest.menu is not None
             candidates = list(nest.menu.data)
-            for path, chain in self._chains(Chain([nest], [operators[nest]]), (), operators):
-                candidates += self._candidates(searches, pose, chain, path)
+            chains = self._chains(Chain([nest], [operators[nest]]), (), operators)
+            found = {frozenset(x.nests): (path, x.nests) for path, x in chains}
+            for path, group in groups_ending_in(nest, operators) if self.objective else ():
+                found.setdefault(frozenset(group.nests), (path, group.nests))
+            for path, members in found.values():
+                group, others = Group(members, operators), bystanders.rooms(members)
+                candidates += self._candidates(searches, pose, group, path, others)
             nest.menu = lt.ParetoSetsAttr(tuple(candidates))
 
     def _chains(
@@ -53,14 +62,22 @@ class FusionCandidatesPass(ModulePass, Chip):
                     yield from self._chains(longer, (*path, i), operators)
 
     def _candidates(
-        self, searches: Searches, pose: Poser, chain: Chain, path: tuple[int, ...]
+        self,
+        searches: Searches,
+        pose: Poser,
+        group: Group,
+        path: tuple[int, ...],
+        bystanders: Mapping[SSAValue, int],
     ) -> Iterator[lt.ParetoSet]:
+        chain = Chain(group.nests, [group.operators[nest] for nest in group.nests])
         tensors, cuts = accel.chain_tensors(chain.nests), list(chain.cuts())
         for chosen in resident_choices(chain.nests, self, self.capacity):
             room = self.capacity - sum(room_of(tensors[i], self.bank) for i in chosen)
             if room < 0:
                 continue
-            posed = chain.posed({tensors[i] for i in chosen}, pose)
-            ways = (chain.members(posed, cut) for cut in cuts)
-            if found := searches.fused(ways, room, resident=chosen, fuses=path):
+            resident = {tensors[i] for i in chosen}
+            ways: list[Fused] = [way.lockstep for way in group.ways(resident, pose, self)]
+            ways += [chain.members(chain.posed(resident, pose), cut) for cut in cuts]
+            assured = assured_space(room, bystanders, resident)
+            if found := searches.fused(ways, room, assured, resident=chosen, fuses=path):
                 yield found

@@ -12,7 +12,10 @@ from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
-from accc.dialects.attributes import NumberAttr
+from accc.dialects.attributes import NumberAttr, format_of
+from accc.dialects.looptree.attention import starts_product
+from accc.dialects.nn.scalar import to_body, to_region
+from accc.runtime.scalar import Body
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,31 @@ def _convert(op: lt.NestedOp) -> None:
             memory = None if op.level.data == accel.SCRATCHPAD else op.level.data
             kept = {name: getattr(op, name) for name in ("like", "over", "circular", "double")}
             new = accel.BufferOp.make(op.result_types, memory=memory, **kept)
+        case lt.CopyOp() if (
+            isinstance(op.source.owner, accel.BufferOp)
+            and isinstance(op.target.owner, accel.BufferOp)
+            and not op.target.owner.circular
+        ):
+            # The vector unit copies, so that no load has to wait behind the copy.
+            body = [to_region(Body((format_of(op.source),)))]
+            new = accel.InvokeOp.make(
+                (), body, instruction="vector", inputs=[op.source], target=op.target
+            )
         case lt.CopyOp():
             new = accel.DmaOp.make(source=op.source, target=op.target)
         case lt.ContractOp() | lt.ReduceOp():
             new = _folding(op)
+        case lt.MaskOp():
+            new = accel.InvokeOp.make(
+                instruction="mask", value=op.fill, conditions=op.conditions, target=op.target
+            )
+        case lt.MapOp() if not op.inputs and len(steps := to_body(op.body).steps) == 1:
+            value, product = NumberAttr(steps[0].literal), op.next_op
+            if starts_product(op) and isinstance(product, lt.ContractOp):
+                Rewriter.replace_op(product, _folding(product, value))
+                Rewriter.erase_op(op)
+                return
+            new = accel.InvokeOp.make(instruction="fill", value=value, target=op.target)
         case lt.MapOp():
             body = [op.detach_region(0)]
             new = accel.InvokeOp.make(

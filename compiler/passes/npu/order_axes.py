@@ -12,6 +12,7 @@ from xdsl.rewriter import Rewriter
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import element_type, format_of, shape_of
+from accc.passes.npu.joins import joinable
 from accc.targets.npu.layouts import strides_in
 
 
@@ -20,14 +21,19 @@ class OrderAxesPass(ModulePass):
     """Store a feature map between two nests with its channels last, if it has more positions than
     channels.
 
-    Tiles cut the longer side, so each is then a few long runs of bytes, and fills its bursts.
+    Tiles cut the longer side, so each is then a few long runs of bytes, and fills its bursts. The
+    parts of a concatenation stay as they are if that lets them lie end to end.
     """
 
     name = "accel-order-axes"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for nest in program.main_block(op).ops:
-            for tensor in nest.outputs if isinstance(nest, lt.NestOp) else ():
+        block = program.main_block(op)
+        joined = {x for nest in joinable(block) for x in nest.tensors}
+        for nest in block.ops:
+            for tensor in (
+                [x for x in nest.outputs if x not in joined] if isinstance(nest, lt.NestOp) else ()
+            ):
                 shape = shape_of(tensor)
                 order = (0, *range(2, len(shape)), 1)
                 if len(shape) > 2 and 1 < shape[1] < prod(shape[2:]) and _may_order(tensor, order):

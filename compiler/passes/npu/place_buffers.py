@@ -20,7 +20,7 @@ from accc.passes.npu.residency import room_of
 from accc.runtime.formats import width
 from accc.runtime.integers import round_up
 from accc.scheduling.arena import gaps
-from accc.targets.npu.bands import band, band_loop
+from accc.targets.npu.bands import band_bytes, band_loops
 from accc.targets.npu.chip import Memories, scratchpad_size
 
 Span = tuple[int, int]  # an address and a size
@@ -131,11 +131,12 @@ class _Placer:
         top = 0
         for nest in nests[:-1] if level == accel.SCRATCHPAD else ():
             self._bands[nest.outputs[0]] = top
-            top += round_up(band(nest.outputs[0]).size, bank)
+            top += round_up(band_bytes(nest.outputs[0]), bank)
         for nest in nests if len(nests) > 1 else ():
-            inside = band_loop(nest).body.ops
-            sliding = [op for op in inside if isinstance(op, lt.StorageOp) and op.circular]
-            top = self._apart([*nest.body.ops, *sliding], top)
+            *outer, inner = band_loops(nest)
+            held = [*nest.body.ops, *(op for loop in outer for op in loop.body.ops)]
+            sliding = [op for op in inner.body.ops if isinstance(op, lt.StorageOp) and op.circular]
+            top = self._apart([*held, *sliding], top)
         self.size = top
         for nest in nests:
             # With a double buffer, the next tile loads while this one finishes.
@@ -159,7 +160,8 @@ class _Placer:
             op.offset = IntAttr(start + offset)
             op.twin = IntAttr(start + offset + size) if op.is_double else None
         for tensor, offset in self._bands.items():
-            Rewriter.replace_value_with_new_type(tensor, accel.band_type(tensor, start + offset))
+            band = (accel.band_of(tensor) or accel.Band(None))._replace(address=start + offset)
+            Rewriter.replace_value_with_new_type(tensor, accel.band_type(tensor, band))
 
     def _waits(self, op: Operation) -> bool:
         return (

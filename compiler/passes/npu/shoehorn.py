@@ -11,10 +11,12 @@ from xdsl.utils.exceptions import PassFailedException
 from accc.dialects import looptree as lt
 from accc.dialects import program
 from accc.dialects.looptree.operator import Operator, read_operator
+from accc.passes.looptree.online_attention import pose_attention
 from accc.passes.looptree.searches import Searches
 from accc.passes.looptree.tiling_problem import can_overwrite, is_tileable, pose
 from accc.passes.npu.residency import Bystanders, assured_space, resident_choices, room_of
 from accc.scheduling.shoehorn import Problem
+from accc.scheduling.shoehorn.attention import Attention
 from accc.targets.npu.chip import SETTINGS, Chip
 
 
@@ -70,7 +72,7 @@ class ShoehornPass(ModulePass, Chip):
 
     def _problems(
         self, nest: lt.NestOp, operator: Operator
-    ) -> Iterator[tuple[tuple[int, ...], int | None, int, Problem]]:
+    ) -> Iterator[tuple[tuple[int, ...], int | None, int, Problem | Attention]]:
         """Resident tensors, the one that is overwritten, the bytes of them all, and the rest."""
         tensors = nest.tensors
         replaceable = [i for i, x in enumerate(nest.sources) if can_overwrite(operator, x)]
@@ -79,6 +81,9 @@ class ShoehornPass(ModulePass, Chip):
             made = tensors[-1] in resident
             for overwritten in (None, *(i for i in replaceable if made and i in chosen)):
                 held = sum(room_of(tensors[i], self.bank) for i in chosen if i != overwritten)
-                if held <= self.capacity or not self.tiling:
+                if operator.softmax and held <= self.capacity:
+                    on_chip = {None if x is tensors[-1] else x for x in resident}
+                    yield chosen, None, held, pose_attention(operator, on_chip, self)
+                elif held <= self.capacity or not self.tiling:
                     posed = pose(operator, resident, made, self, overwritten is not None)
                     yield chosen, overwritten, held, posed.problem

@@ -18,6 +18,8 @@ _PRICE_STEPS = 1 << 12
 # How many prices are tried, each for this share of the effort.
 _MOST_PRICES = 10
 _SHARE = 0.04
+# A price also costs a pass over all options.
+_OPTIONS_PER_SECOND = 40_000
 _BY_TRAFFIC = (Measure(Cost(traffic=1)),)
 
 
@@ -144,13 +146,15 @@ class _Product:
     def solve(self) -> Solution:
         self._try(self._energy / self._cycles if self._cycles else self._range[0])
         first = self._best().found
+        options = sum(len(op.options) for op in self._problem.operators)
+        prices = min(max(self._effort * _OPTIONS_PER_SECOND / (options or 1), 3), _MOST_PRICES)
         if (
             self._effort
             and first.cycles
             and not 0.7 < min(self._lines) * first.cycles / (first.energy or 1) < 1.4
         ):
             self._try(Fraction(first.energy, first.cycles))
-        while self._effort and len(self._lines) < _MOST_PRICES:
+        while self._effort and len(self._lines) < prices:
             if (price := self._next_price()) is None or not self._try(price):
                 break
         line = self._best()

@@ -181,6 +181,8 @@ class Flows:
         starts: Any = burst | operand.offset
         walks = zip(map(abs, operand.byte_strides), self._walks(operand, loops), strict=True)
         for stride, (axis, dim, table) in sorted(walks, key=lambda walk: walk[0]):
+            if not axis.terms:
+                continue
             count = most = table[1]
             if dim:
                 count = table[2 if dim == slide else 1] / self.trips[dim]

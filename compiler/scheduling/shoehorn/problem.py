@@ -1,9 +1,11 @@
 """What Shoehorn is asked, and what it answers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import compress
 from math import prod
+from operator import or_
 
 from accc.scheduling.errors import expect
 
@@ -57,6 +59,15 @@ class Operand:
     @cached_property
     def dims(self) -> frozenset[str]:
         return frozenset(dim for axis in self.axes for dim, _ in axis.terms)
+
+    def without(self, dims: Collection[str]) -> "Operand":
+        """At one position of some dimensions, each of which has an axis to itself."""
+        fixed = [any(dim in dims for dim, _ in axis.terms) for axis in self.axes]
+        axes = tuple(
+            Axis((), 0, 0) if x else axis for x, axis in zip(fixed, self.axes, strict=True)
+        )
+        offset = reduce(or_, map(abs, compress(self.byte_strides, fixed)), self.offset)
+        return replace(self, axes=axes, strides=self.byte_strides, offset=offset)
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
@@ -149,6 +160,28 @@ class Problem:
             for operands in (self.inputs, self.extras)
         )
         return replace(self, inputs=inputs, extras=extras, work=None)
+
+    def without(self, dims: Collection[str]) -> "Problem":
+        """One iteration of loops of step 1 over some dimensions of the output."""
+        if not dims:
+            return self
+
+        def each(operands: Iterable[Operand]) -> tuple[Operand, ...]:
+            return tuple(x.without(dims) for x in operands)
+
+        work = self.work and replace(
+            self.work,
+            factors=each(self.work.factors),
+            operands=each(self.work.operands),
+            result=self.work.result.without(dims),
+        )
+        kept, multiples = (
+            tuple(x for x in own if x[0] not in dims) for own in (self.dims, self.multiples)
+        )
+        inputs, extras = each(self.inputs), each(self.extras)
+        return replace(
+            self, dims=kept, inputs=inputs, extras=extras, multiples=multiples, work=work
+        )
 
     @property
     def output(self) -> int:

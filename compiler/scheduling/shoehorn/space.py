@@ -41,7 +41,8 @@ def doublings(unit: int, extent: int) -> tuple[int, ...]:
     return (*(unit << i for i in range((ceil_div(extent, unit) - 1).bit_length())), extent)
 
 
-def _even_splits(extent: int, unit: int, bits: int) -> set[int]:
+def even_splits(extent: int, unit: int, bits: int) -> set[int]:
+    """The least multiple of `unit` for each number of tiles that has so many significant bits."""
     units = ceil_div(extent, unit)
     counts = (n << i for n in range(1, 1 << bits) for i in range(units.bit_length()))
     return {min(ceil_div(units, count) * unit, extent) for count in (*counts, units)}
@@ -58,7 +59,7 @@ def tile_sizes(problem: Problem, hardware: Hardware) -> dict[str, tuple[int, ...
             extent, unit = problem.extents[dim], problem.unit(dim)
             wide = along.get(dim, 1) if unit == 1 else unit
             small = doublings(unit, min(wide, extent))
-            sizes[dim] = tuple(sorted(_even_splits(extent, wide, bits).union(small)))
+            sizes[dim] = tuple(sorted(even_splits(extent, wide, bits).union(small)))
         if prod(map(len, sizes.values())) <= _MOST_POINTS:
             break
     return sizes

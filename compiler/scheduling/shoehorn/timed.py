@@ -77,7 +77,9 @@ class TimedShoehorn:
             model = model.take(self._promising(bounds))
         self._search(model, True)
         table = np.concatenate(self._found, axis=1)
-        self._table = table[:, undominated(table[_ROOM], Cost(*table[:3]), measures, slack)]
+        self._table = table[
+            :, undominated(table[_ROOM], Cost(*table[:3]), measures, slack, assured)
+        ]
         self.space, self.cost = self._table[_ROOM].astype(np.int64), Cost(*self._table[:3])
 
     def _bounds(self, model: Flows) -> tuple[Array, Cost]:

@@ -7,7 +7,7 @@ What is streamed, and the accumulators, take turns in a workspace that the membe
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
@@ -130,6 +130,16 @@ class _Tilings:
 
 
 @dataclass(frozen=True)
+class Lockstep:
+    """Operators, each with the dimension of its bands, that all take the same step. They do so
+    `repeats` times over. The tensors between them take `row_bytes` for each row of a band."""
+
+    members: tuple[tuple[Problem, str], ...]
+    row_bytes: tuple[int, ...]
+    repeats: int
+
+
+@dataclass(frozen=True)
 class Chains:
     """Tilings of a chain, by rising `space` in the first memory. `keys` has each member's."""
 
@@ -192,9 +202,21 @@ class TimedFuser:
                 figures[:, column] += round(cycles), round(energy), room
         return figures
 
-    def _front(self, members: tuple[Member, ...], capacity: int) -> Chains:
-        own = [self._tilings(member.problem, member.dim) for member in members]
-        paces, count = self._paces(members, own), len(self._memories)
+    def _own(self, fused: tuple[Member, ...] | Lockstep) -> list[_Tilings]:
+        if isinstance(fused, Lockstep):
+            return [self._tilings(*member) for member in fused.members]
+        return [self._tilings(member.problem, member.dim) for member in fused]
+
+    def _front(self, fused: tuple[Member, ...] | Lockstep, capacity: int, assured: int) -> Chains:
+        own, count, repeats = self._own(fused), len(self._memories), 1
+        if isinstance(fused, Lockstep):
+            steps, repeats = reduce(np.intersect1d, (x.steps for x in own)), fused.repeats
+            paces = np.array([np.searchsorted(x.steps, steps) for x in own])
+            rooms = round_up(np.outer(fused.row_bytes, steps), self._memories[0].bank).sum(0)
+            bands = np.outer([0, 0, 1], rooms)
+        else:
+            paces = self._paces(fused, own)
+            bands = self._bands(fused, own, paces)
         sizes = np.array([capacity, *(memory.size for memory in self._memories[1:])])[:, None]
         shape = 1 + any(x.slides for x in own), paces.shape[1], self._workspaces
         # Rows of `keys`: prefetching, the column of paces, the workspace; who holds, as bits.
@@ -202,7 +224,7 @@ class TimedFuser:
             [np.indices(shape).reshape(3, -1), np.zeros((1, np.prod(shape)), int)]
         )
         sums = np.zeros((_KEPT + 2 * count, keys.shape[1]))
-        sums[1 : _KEPT + 1] = self._bands(members, own, paces)[:, keys[1]]
+        sums[1 : _KEPT + 1] = bands[:, keys[1]]
         for i, tilings in enumerate(own):
             if tilings.may_hold:
                 sums, keys = np.tile(sums, 2), np.tile(keys, 2)
@@ -215,14 +237,15 @@ class TimedFuser:
         # A workspace that is not half full repeats a smaller one.
         fresh = (keys[2] == 0) | (sums[-count] > 2.0 ** (keys[2] + _SMALLEST - 1))
         sums, keys = sums[:, fresh], keys[:, fresh]
+        sums[:_KEPT] *= repeats
         space = (sums[_KEPT] + sums[-count]).astype(np.int64)
-        best = undominated(space, Cost(*sums[:3]), self._measures, self._slack)
+        best = undominated(space, Cost(*sums[:3]), self._measures, self._slack, assured)
         prefetches, column, workspace, holders = keys[:, best]
         each = [(holders >> i & 1, prefetches, at[column], workspace) for i, at in enumerate(paces)]
         return Chains(space[best], Cost(*sums[:3, best]), np.array(each))
 
-    def tilings(self, members: Sequence[Member], chains: Chains, which: int) -> list[Tiling]:
-        return [
-            self._tilings(member.problem, member.dim).tiling(tuple(key[:, which].tolist()))
-            for member, key in zip(members, chains.keys, strict=True)
-        ]
+    def tilings(
+        self, fused: tuple[Member, ...] | Lockstep, chains: Chains, which: int
+    ) -> list[Tiling]:
+        keys = chains.keys[:, :, which].tolist()
+        return [own.tiling(tuple(key)) for own, key in zip(self._own(fused), keys, strict=True)]

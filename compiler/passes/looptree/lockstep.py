@@ -1,0 +1,160 @@
+"""Nests that run in lockstep over their rows, such as those of a softmax, a norm or attention.
+
+All have the same outer loops, and only one tile of each tensor between them exists. Unlike a band
+of a chain, such a tile may have several consumers.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+from xdsl.ir import SSAValue
+
+from accc.dialects import accel
+from accc.dialects import looptree as lt
+from accc.dialects.attributes import bytes_of
+from accc.dialects.looptree.operator import MAC, Access, Operator
+from accc.passes.looptree.chains import Poser
+from accc.passes.looptree.tiling_problem import Posed, pose_load
+from accc.scheduling.shoehorn.timed_fusion import Lockstep
+from accc.targets.npu.bands import Cut, cut_by
+from accc.targets.npu.chip import Chip
+
+_MOST_NESTS = 12
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One loop of a group: each nest's dimension, and where it cuts the tensors that they share."""
+
+    dims: Mapping[lt.NestOp, str]
+    cuts: Mapping[SSAValue, Cut]
+    extent: int
+
+
+@dataclass(frozen=True)
+class Way:
+    """A group with some `loops`. The `loaded` operands come on chip once for all their consumers.
+
+    `posed` has each nest's problem within one iteration of all loops but the last.
+    """
+
+    loops: Sequence[Rows]
+    loaded: Sequence[Access]
+    posed: Sequence[Posed]
+    lockstep: Lockstep
+
+
+@dataclass(frozen=True)
+class Group:
+    """Untiled nests in a valid order. Only the last one's result is used outside."""
+
+    nests: Sequence[lt.NestOp]
+    operators: Mapping[lt.NestOp, Operator]
+
+    def _reads(self, nest: lt.NestOp) -> tuple[Access, ...]:
+        return self.operators[nest].inputs + self.operators[nest].epilogue_operands
+
+    @cached_property
+    def shared(self) -> list[SSAValue]:
+        """The tensors that several nests read."""
+        counts = Counter(x for nest in self.nests for x in nest.sources)
+        return [x for x, count in counts.items() if count > 1]
+
+    @cached_property
+    def rows(self) -> list[Rows]:
+        return [x for dim in self.operators[self.nests[-1]].dims if (x := self._follow(dim))]
+
+    def _follow(self, last: str) -> Rows | None:
+        """A dimension of the last nest, if all others can make their results along it."""
+        dims, cuts = {self.nests[-1]: last}, dict[SSAValue, set[Cut | None]]()
+        for nest in reversed(self.nests):
+            operator = self.operators[nest]
+            if nest not in dims:
+                wanted = cuts[nest.outputs[0]]
+                made = (d for d in operator.dims if {_cut(operator.output, d, operator)} == wanted)
+                if None in wanted or (found := next(made, None)) is None:
+                    return None
+                dims[nest] = found
+            for access in (*self._reads(nest), operator.output):
+                cut = _cut(access, dims[nest], operator)
+                if cut is None and dims[nest] in access.dims:
+                    return None
+                if access.source is not None:
+                    cuts.setdefault(access.source, set()).add(cut)
+        alike = {x: cut for x, own in cuts.items() if len(own) == 1 and (cut := own.pop())}
+        return Rows(dims, alike, self.operators[self.nests[-1]].dims[last])
+
+    def ways(self, resident: AbstractSet[SSAValue], pose: Poser, chip: Chip) -> Iterator[Way]:
+        """With the first few loops, and perhaps the last. A plain chain has none."""
+        rows, inner = self.rows if self.shared else [], [x.outputs[0] for x in self.nests[:-1]]
+        firsts = [rows[: i + 1] for i in range(len(rows))]
+        for loops in firsts + [[*rows[:i], rows[-1]] for i in range(len(rows) - 1)]:
+            cut = [x for x in self.shared if all(x in loop.cuts for loop in loops)]
+            staged = [x for x in cut if x not in resident and x not in inner]
+            reads = {x.source: x for nest in self.nests for x in self._reads(nest)}
+            loaded = [reads[x] for x in staged if self._is_read_whole(x)]
+            on_chip = {*resident, *inner, *(x.source for x in loaded)}
+            posed, members = [], []
+            for access in loaded:
+                *outer, band = (load_dim(access, loop) for loop in loops)
+                members.append((pose_load(access, band, chip).without(outer), band))
+            for nest in self.nests:
+                *outer, band = (loop.dims[nest] for loop in loops)
+                own = pose(nest, frozenset(x for x in nest.tensors if x in on_chip))
+                posed.append(replace(own, problem=own.problem.without(outer)))
+                members.append((posed[-1].problem, band))
+            repeats = prod(loop.extent for loop in loops[:-1])
+            sizes = tuple(bytes_of(x) // repeats // loops[-1].extent for x in inner)
+            yield Way(loops, loaded, posed, Lockstep(tuple(members), sizes, repeats))
+
+    def _is_read_whole(self, tensor: SSAValue) -> bool:
+        return any(
+            prod(self.operators[nest].extents[dim] for dim in x.dims) >= prod(x.shape)
+            for nest in self.nests
+            for x in self._reads(nest)
+            if x.source is tensor
+        )
+
+
+def _cut(access: Access, dim: str, operator: Operator) -> Cut | None:
+    found = cut_by(access, dim, operator.extents[dim])
+    return found and found[1]
+
+
+def load_dim(access: Access, loop: Rows) -> str:
+    """The dimension of the nest that loads an operand, which has one for each axis of a view."""
+    assert access.source is not None
+    cuts = [(prod(access.shape[:axis]), size) for axis, size in enumerate(access.shape)]
+    return f"d{cuts.index(loop.cuts[access.source])}"
+
+
+def groups_ending_in(
+    last: lt.NestOp, operators: Mapping[lt.NestOp, Operator]
+) -> Iterator[tuple[tuple[int, ...], Group]]:
+    """Ever larger groups, each with the tensors that lead to its nests, as a menu names them.
+
+    A group takes in all that the vector unit does before it, and products one by one. Once its
+    nests share a tensor, it gives up no loop.
+    """
+    group, path = Group([last], operators), tuple[int, ...]()
+    while len(group.nests) < _MOST_NESTS:
+        larger = []
+        for i, x in enumerate(accel.chain_tensors(group.nests)[:-1]):
+            private = all(use.operation.parent_op() in group.nests for use in x.uses)
+            if private and isinstance(nest := x.owner, lt.NestOp) and nest in operators:
+                new = Group([nest, *group.nests], operators)
+                loses = len(new.rows) < len(group.rows)
+                if new.rows and not (loses and group.shared):
+                    larger.append(((loses, operators[nest].function == MAC, -bytes_of(x), i), new))
+        if not larger:
+            break
+        (_, is_product, _, i), new = min(larger, key=lambda entry: entry[0])
+        if is_product and group.shared:
+            yield path, group
+        group, path = new, (*path, i)
+    if group.shared:
+        yield path, group
