@@ -27,6 +27,13 @@ ACCC_PAIR(bfloat16, "bf16x2", 0x3f80, 7)
 template <class Mma> constexpr bool CORRECTS = false;
 template <> constexpr bool CORRECTS<Mma3xTf32> = true;
 
+// One half of a register in both. An instruction on pairs can read it so at no cost.
+ACCC_INLINE uint32 twice(uint32 pair, bool high) {
+  if (high) asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h}; }" : "+r"(pair));
+  else asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l}; }" : "+r"(pair));
+  return pair;
+}
+
 ACCC_INLINE float to_float(float x) { return x; }
 ACCC_INLINE float to_float(uint8 x) { return x; }
 
@@ -90,7 +97,7 @@ struct NarrowWeights {
   ACCC_INLINE uint32 pair(int field) const {
     using P = Pair<T>;
     const int channel = field / 2 * 8, upper = field % 2;
-    const T factor = scale(channel, upper);
+    const uint32 factors = ((const uint32*)(blocks + channel / BLOCK * BLOCK_BYTES))[threadIdx.x % 32 / 4];
     if constexpr (INTEGERS && BITS <= P::DIGITS) {
       const int place = 2 * BITS <= P::DIGITS ? upper * BITS : 0;
       const uint32 power = (P::ONE + ((P::DIGITS - place) << P::DIGITS)) * 0x10001;
@@ -98,26 +105,29 @@ struct NarrowWeights {
       const uint32 biased = insert_field(word, ((1 << BITS) - 1) * 0x10001 << place, power);
       const uint32 bias = zero(channel, upper) * (0x10001u << place) + (power | 0x80008000);
       const uint32 centred = P::fma(biased, P::ONE * 0x10001, bias);
-      return P::fma(centred, __byte_perm(factor.bits, 0, 0x1010), 0x80008000);
+      return P::fma(centred, twice(factors, upper), 0x80008000);
     } else {
-      const float wide = to_float(factor);
+      const float wide = to_float(T{uint16(factors >> 16 * upper)});
       return P::of(unscaled(field, 0, channel) * wide, unscaled(field, 1, channel) * wide);
     }
   }
 };
 
-// A block's tile of ROWS by ACROSS * STRIPS * 16. Each warp has STRIPS strips, and SLICES warps
-// share the chunks of a step of DEPTH channels. `Mma` is an mma.sync step, or with GROUPS a wgmma.
+// A block's tile of ROWS by ACROSS * STRIPS * 16. A step of DEPTH channels is cut into SLICES, and
+// each of those has ACROSS warps with STRIPS strips. A warp copies its own weights, and slices meet
+// only at the end. `Mma` is an mma.sync step, or with GROUPS a wgmma. If the steps are RAGGED, they
+// reach beyond the last chunk.
 template <class Weights, class Mma, bool GROUPS, int ROWS, int DEPTH, int ACROSS, int STRIPS,
-          int SLICES>
+          int SLICES, bool RAGGED>
 struct NarrowProduct {
   using T = typename Weights::Element;
   using Inputs = Operand<ROWS, DEPTH * sizeof(T)>;
   static constexpr int THREADS = 32 * ACROSS * SLICES, COLUMNS = 16 * ACROSS * STRIPS;
-  static constexpr int BLOCK = Weights::BLOCK_CHANNELS, PITCH = COLUMNS + 4;
-  // A stage has each strip's codes, and then each one's scales and zero points.
-  static constexpr int CODE_RUN = DEPTH / 64 * Weights::CHUNK_BYTES;
-  static constexpr int BLOCK_RUN = (DEPTH + BLOCK - 1) / BLOCK * Weights::BLOCK_BYTES;
+  static constexpr int BLOCK = Weights::BLOCK_CHANNELS, PITCH = COLUMNS + 4, OWN = DEPTH / SLICES;
+  // A warp's part of a stage has each strip's codes, and then each one's scales and zero points.
+  static constexpr int CODE_RUN = OWN / 64 * Weights::CHUNK_BYTES;
+  static constexpr int BLOCK_RUN = (OWN + BLOCK - 1) / BLOCK * Weights::BLOCK_BYTES;
+  static constexpr int WARP_BYTES = STRIPS * (CODE_RUN + BLOCK_RUN);
   static constexpr int CODE_BYTES = Weights::CHUNKS * Weights::CHUNK_BYTES;
 
   float d[STRIPS][ROWS / 8][4] = {};
@@ -125,58 +135,69 @@ struct NarrowProduct {
   const float* table;
   int strip_count;
 
-  static ACCC_INLINE int strip() { return threadIdx.x / 32 % ACROSS * STRIPS; }
-  static ACCC_INLINE int slice() { return SLICES > 1 ? threadIdx.x / 32 / ACROSS : 0; }
+  static ACCC_INLINE uint32 warp() { return threadIdx.x / 32; }
+  static ACCC_INLINE uint32 strip() { return warp() % ACROSS * STRIPS; }
+  static ACCC_INLINE uint32 slice() { return SLICES > 1 ? warp() / ACROSS : 0; }
 
   // `packed` starts with any table, which is copied to `room` in shared memory.
   ACCC_INLINE NarrowProduct(const uint8* packed, int group, int column, float* room) {
-    for (int i = threadIdx.x; i < Weights::TABLE_SIZE; i += THREADS) room[i] = ((const float*)packed)[i];
-    const uint64 first = group * Weights::STRIPS + column / 16;
-    strips = packed + (Weights::TABLE_SIZE * 4 + 127) / 128 * 128 + first * Weights::STRIP_BYTES;
-    table = room, strip_count = Weights::STRIPS - column / 16;
+    if constexpr (Weights::TABLE_SIZE > 0) {
+      for (int i = threadIdx.x; i < Weights::TABLE_SIZE; i += THREADS) room[i] = ((const float*)packed)[i];
+      __syncthreads();
+    }
+    const int first = column / 16 + strip();
+    strips = packed + (Weights::TABLE_SIZE * 4 + 127) / 128 * 128 +
+             uint64(group * Weights::STRIPS + first) * Weights::STRIP_BYTES;
+    table = room, strip_count = Weights::STRIPS % (ACROSS * STRIPS) ? Weights::STRIPS - first : STRIPS;
+    asm volatile("" : "+l"(strips), "+r"(strip_count));
   }
 
-  // Calls `move(offset in the stage, source, present)` for every PIECE bytes of a step's weights.
-  template <int RUN, int PIECE, class Move>
-  ACCC_INLINE void for_runs(int to, int from, int end, Move move) const {
-    constexpr int EACH = (RUN + PIECE - 1) / PIECE, COUNT = COLUMNS / 16 * EACH;
+  // RUN bytes of each strip, with zeros from `end` on. A strip that is not there reaches only sums
+  // that nothing reads.
+  template <int RUN> ACCC_INLINE void copy_runs(uint32 to, uint32 from, uint32 end) const {
+    constexpr uint32 EACH = RUN / 16, COUNT = STRIPS * EACH;
+    const uint32 lane = threadIdx.x % 32;
+    const uint8* first = strips + from + (EACH % 32 ? 0 : lane * 16);
+    to += lane * 16;
+    asm volatile("" : "+l"(first), "+r"(to));  // or each copy would compute them anew
 #pragma unroll
-    for (int round = 0; round < COUNT; round += THREADS) {
-      const int item = round + threadIdx.x, run = item / EACH, at = item % EACH * PIECE;
-      if (round + THREADS <= COUNT || item < COUNT)
-        move(to + run * RUN + at, strips + run * Weights::STRIP_BYTES + at + from,
-             run < strip_count && from + at < end);
+    for (uint32 round = 0; round < COUNT; round += 32) {
+      const uint32 run = EACH % 32 ? (round + lane) / EACH : round / EACH;
+      const uint32 at = (EACH % 32 ? round + lane : round) % EACH * 16;
+      if ((round + 32 <= COUNT || round + lane < COUNT) && int(run) < strip_count)
+        copy_async(to + round * 16, first + (run * Weights::STRIP_BYTES + at),
+                   !RAGGED || from + (round + lane) % EACH * 16 < end);
     }
   }
-  template <int PIECE, class Move> ACCC_INLINE void for_pieces(uint32 channel, Move move) const {
-    for_runs<CODE_RUN, PIECE>(0, channel / 64 * Weights::CHUNK_BYTES, CODE_BYTES, move);
-    for_runs<BLOCK_RUN, PIECE>(COLUMNS / 16 * CODE_RUN, CODE_BYTES + channel / BLOCK * Weights::BLOCK_BYTES,
-                               CODE_BYTES + Weights::BLOCKS * Weights::BLOCK_BYTES, move);
-  }
-  ACCC_INLINE void fetch(uint32 stage, int channel) const {
-    for_pieces<16>(channel, [&](int to, const uint8* from, bool present) { copy_async(stage + to, from, present); });
-  }
-  ACCC_INLINE void prefetch(int channel) const {
-    for_pieces<128>(channel, [](int, const uint8* from, bool present) { if (present) prefetch_line(from); });
+  ACCC_INLINE void fetch(uint32 stage, uint32 channel) const {
+    const uint32 to = stage + warp() * WARP_BYTES, own = channel + slice() * OWN;
+    copy_runs<CODE_RUN>(to, own / 64 * Weights::CHUNK_BYTES, CODE_BYTES);
+    copy_runs<BLOCK_RUN>(to + STRIPS * CODE_RUN, CODE_BYTES + own / BLOCK * Weights::BLOCK_BYTES,
+                         CODE_BYTES + Weights::BLOCKS * Weights::BLOCK_BYTES);
   }
 
   ACCC_INLINE void publish_copies() {
     if constexpr (GROUPS) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
+  ACCC_INLINE void sync_slice() {
+    if constexpr (ACROSS == 1) __syncwarp();
+    else if constexpr (SLICES == 1) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" ::"r"(slice() + 1), "n"(ACROSS * 32) : "memory");
+  }
 
   ACCC_INLINE void start(uint32 inputs, const uint8* stage) {
+    const uint8* const own = stage + warp() * WARP_BYTES;
     pin();
 #pragma unroll
-    for (int round = 0; round < DEPTH / 64; round += SLICES) {
-      const int chunk = round + slice();
+    for (int chunk = 0; chunk < OWN / 64; ++chunk) {
       Weights w[STRIPS];
 #pragma unroll
       for (int i = 0; i < STRIPS; ++i)
-        w[i].load(stage + (strip() + i) * CODE_RUN + chunk * Weights::CHUNK_BYTES,
-                  stage + COLUMNS / 16 * CODE_RUN + (strip() + i) * BLOCK_RUN +
-                      chunk * 64 / BLOCK * Weights::BLOCK_BYTES, table);
-      if constexpr (GROUPS) add_in_groups(w, inputs, chunk);
-      else add_in_warps(w, inputs, chunk);
+        w[i].load(own + i * CODE_RUN + chunk * Weights::CHUNK_BYTES,
+                  own + STRIPS * CODE_RUN + i * BLOCK_RUN + chunk * 64 / BLOCK * Weights::BLOCK_BYTES, table);
+      const uint32 panel = inputs + (slice() * (OWN / 64) + chunk) * (ROWS * 64 * sizeof(T));
+      if constexpr (GROUPS) add_in_groups(w, panel);
+      else add_in_warps(w, panel);
     }
     if constexpr (GROUPS) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
@@ -192,25 +213,25 @@ struct NarrowProduct {
     for (int i = 0; i < GROUPS * STRIPS * ROWS / 2; ++i) asm volatile("" : "+f"((&d[0][0][0])[i])::"memory");
   }
 
-  ACCC_INLINE void add_in_groups(const Weights (&w)[STRIPS], uint32 inputs, int chunk) {
+  // A chunk's four instructions follow one fence, so that they run back to back.
+  ACCC_INLINE void add_in_groups(const Weights (&w)[STRIPS], uint32 inputs) {
+    uint32 a[STRIPS][4][4];
 #pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      uint32 a[STRIPS][4];
+    for (int i = 0; i < STRIPS * 16; ++i) {
+      a[i / 16][i / 4 % 4][i % 4] = w[i / 16].pair(i % 16);
+      asm volatile("" : "+r"(a[i / 16][i / 4 % 4][i % 4])::"memory");
+    }
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    const uint64 first = Inputs::descriptor(inputs, 0, 0);
 #pragma unroll
-      for (int i = 0; i < STRIPS * 4; ++i) {
-        a[i / 4][i % 4] = w[i / 4].pair(4 * step + i % 4);
-        asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
-      }
-      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    for (int step = 0; step < 4; ++step)
 #pragma unroll
       for (int i = 0; i < STRIPS; ++i)
-        Mma::step(reinterpret_cast<float (&)[ROWS / 2]>(d[i]), a[i],
-                  Inputs::descriptor(inputs, 0, chunk * 128 + step * 32));
-    }
+        Mma::step(reinterpret_cast<float (&)[ROWS / 2]>(d[i]), a[i][step], first + step * 2);
   }
 
   // One ldmatrix gets eight rows' inputs for two instructions.
-  ACCC_INLINE void add_in_warps(const Weights (&w)[STRIPS], uint32 inputs, int chunk) {
+  ACCC_INLINE void add_in_warps(const Weights (&w)[STRIPS], uint32 inputs) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int part = 0; part < sizeof(T); ++part) {
@@ -219,16 +240,20 @@ struct NarrowProduct {
       for (int i = 0; i < STRIPS * 8; ++i) a[i / 8][i / 4 % 2][i % 4] = widened(w[i / 8], 2 * part + i / 4 % 2, i % 4);
 #pragma unroll
       for (int j = 0; j < ROWS / 8; ++j) {
-        load_matrices(b, inputs + chunk * (ROWS * 64 * sizeof(T)) + Inputs::offset(j * 8 + lane % 8, part * 4 + lane / 8));
+        load_matrices(b, inputs + j * 1024 + Inputs::offset(lane % 8, part * 4 + lane / 8));
+        if constexpr (SCALES_SUMS) {
+          add_scaled(w, part, j, a, b);
+        } else {
 #pragma unroll
-        for (int i = 0; i < STRIPS * 2; ++i)
-          multiply(d[i / 2][j], w[i / 2], 2 * part + i % 2, a[i / 2][i % 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
+          for (int i = 0; i < STRIPS * 2; ++i)
+            Mma::step(d[i % STRIPS][j], a[i % STRIPS][i / STRIPS], b[i / STRIPS * 2], b[i / STRIPS * 2 + 1]);
+        }
       }
     }
   }
 
   // In float32, integers are exact in TF32. They are multiplied as they are, and their sums scaled.
-  static constexpr bool SCALES_SUMS = sizeof(T) == 4 && Weights::INTEGERS;
+  static constexpr bool SCALES_SUMS = sizeof(T) == 4 && Weights::INTEGERS && BLOCK >= 16;
 
   static ACCC_INLINE uint32 widened(const Weights& w, int step, int place) {
     if constexpr (sizeof(T) == 2) {
@@ -239,32 +264,43 @@ struct NarrowProduct {
     }
   }
 
-  static ACCC_INLINE void multiply(float (&total)[4], const Weights& w, int step, const uint32 (&a)[4],
-                                   uint32 b0, uint32 b1) {
-    if constexpr (SCALES_SUMS) {
-      const Split x[2] = {b0, b1};
-      float sum[4] = {};
-      if (CORRECTS<Mma>) MmaTruncated::step(sum, a, x[0].low, x[1].low);
-      MmaTruncated::step(sum, a, x[0].high, x[1].high);
+  // Tensor cores drop an input's last 13 bits, which a second product makes up for.
+  ACCC_INLINE void add_scaled(const Weights (&w)[STRIPS], int part, int j, const uint32 (&a)[STRIPS][2][4],
+                              const uint32 (&b)[4]) {
+    uint32 high[4], low[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) total[i] += sum[i] * w.scale(step * 8, i / 2);
-    } else {
-      Mma::step(total, a, b0, b1);
+    for (int i = 0; i < 4; ++i) {
+      const float rest = __uint_as_float(b[i]) - __uint_as_float(b[i] & 0xffffe000);
+      high[i] = CORRECTS<Mma> ? b[i] : to_tf32(b[i]);
+      low[i] = __float_as_uint(rest == rest ? rest : 0.0f);
+    }
+#pragma unroll
+    for (int i = 0; i < STRIPS; ++i) {
+      float sum[4] = {};
+#pragma unroll
+      for (int step = CORRECTS<Mma> ? 0 : 2; step < 4; ++step) {
+        const uint32* x = (step < 2 ? low : high) + step % 2 * 2;
+        MmaTruncated::step(sum, a[i][step % 2], x[0], x[1]);
+      }
+#pragma unroll
+      for (int k = 0; k < 4; ++k) d[i][j][k] += sum[k] * w[i].scale(part * 16, k / 2);
     }
   }
 
-  // Leaves the sums, times `factor`, in rows of PITCH. The slices' are added in a fixed order.
-  ACCC_INLINE void store(float* tile, float factor) {
+  // Leaves the first USED rows' sums, times `factor`, in rows of PITCH. The slices' are added in a
+  // fixed order.
+  template <int USED> ACCC_INLINE void store(float* tile, float factor) {
     const int lane = threadIdx.x % 32;
     float* const own = tile + (slice() * ROWS + lane % 4 * 2) * PITCH + strip() * 16 + lane / 4;
 #pragma unroll
     for (int i = 0; i < STRIPS; ++i)
 #pragma unroll
       for (int j = 0; j < ROWS / 2; ++j)
-        own[(j / 4 * 8 + j % 2) * PITCH + i * 16 + j / 2 % 2 * 8] = d[i][j / 4][j % 4] * factor;
+        if (j / 4 * 8 + j % 2 < USED)
+          own[(j / 4 * 8 + j % 2) * PITCH + i * 16 + j / 2 % 2 * 8] = d[i][j / 4][j % 4] * factor;
     if constexpr (SLICES > 1) {
       __syncthreads();
-      for (int at = threadIdx.x * 4; at < ROWS * PITCH; at += THREADS * 4) {
+      for (int at = threadIdx.x * 4; at < USED * PITCH; at += THREADS * 4) {
         float4 sum = *(float4*)(tile + at);
 #pragma unroll
         for (int other = 1; other < SLICES; ++other) {

@@ -2,15 +2,18 @@
 
 from math import prod
 
-from accc.backends.cfamily.kernel import KernelPrinter
+from accc.backends.cfamily.kernel import VECTOR_BYTES, KernelPrinter
 from accc.backends.cfamily.scalars import literal, type_name
 from accc.backends.cuda.staged import Operand, StagedKernel
 from accc.backends.cuda.tensor_cores import wgmma_types
 from accc.dialects import looptree as lt
+from accc.dialects.index import Index
 from accc.dialects.weights import Weights
-from accc.targets.cuda.gpu import Gpu
+from accc.runtime.integers import round_up
+from accc.targets.cuda.gpu import WARP, Gpu
 from accc.targets.cuda.narrow import NarrowProduct
 from accc.targets.cuda.shared import SPARSE_SUM_PADDING, TILE_ALIGNMENT
+from accc.targets.cuda.strips import CHUNK
 
 
 def _listed(*arguments: object) -> str:
@@ -44,7 +47,8 @@ class NarrowKernel(StagedKernel):
         self.declarations += [wgmma_types(self.unit, self.form.formats, narrow.rows)]
         mma = "Wgmma" if grouped else self.unit.mma(*self.form.formats)
         shape = narrow.rows, self.depth, shares.across, shares.strips, shares.slices
-        return f"NarrowProduct<Weights, {_listed(mma, grouped, *shape)}>"
+        ragged = narrow.steps * self.depth * self.parts > round_up(extents["k"], CHUNK)
+        return f"NarrowProduct<Weights, {_listed(mma, grouped, *shape, ragged)}>"
 
     def product(self) -> None:
         out, narrow, corner = self.out, self._narrow, self.corner()
@@ -59,20 +63,30 @@ class NarrowKernel(StagedKernel):
 
         step = self.counter("k", narrow.steps)
         channel = self.spell(corner["k"] + step * self.depth)
-        early = min(max(count - 1, 1), narrow.steps)
-        with out.block(f"for (int {step} = 0; {step} < {early}; ++{step})"):
-            out.line(f"product.prefetch({channel});")
+        stage, ahead = f"stages + {step} % {count} * {narrow.stage_bytes}", count - 1
+        fetch = f"product.fetch({stage} + {narrow.input_bytes}, {channel});"
+        out.line("#pragma unroll")
+        with out.block(f"for (int {step} = 0; {step} < {min(ahead, narrow.steps)}; ++{step})"):
+            out.line(fetch)
         out.line("if (!await_inputs()) return;")
-        # Rows that the product lacks are not copied: they reach only sums that nothing reads.
-        inputs = Operand(self.form.sources[narrow.tile], "m", narrow.rows, 0)
         with out.block(f"auto fetch = [&](int {step})", ";"):
             with out.block(f"if ({step} < {narrow.steps})"):
-                out.line(f"const uint32 stage = stages + {step} % {count} * {narrow.stage_bytes};")
-                self.fetch(inputs, "k", step, self.depth, min(narrow.rows, self.nest.extents["m"]))
-                out.line(f"product.fetch(stage + {narrow.input_bytes}, {channel});")
+                out.line(f"const uint32 stage = {stage};")
+                out.line(f"if ({step} >= {ahead}) {fetch}")
+                self._fetch_inputs(step)
             out.line("commit_copies();")
         packed = f"(const uint8*){name} + (stage - stages) + {narrow.input_bytes}"
-        self.pipeline(narrow.steps, narrow.stage_bytes, f"stage, {packed}")
+        self.pipeline(narrow.steps, narrow.stage_bytes, f"stage, {packed}", "product.sync_slice();")
         factor = literal(str(2.0 ** -narrow.strips.exponent()), "float32")
-        out.line(f"product.store({name}, {factor});")
+        out.line(f"product.store<{narrow.used_rows}>({name}, {factor});")
         self.epilogue_from_shared(narrow.columns + SPARSE_SUM_PADDING)
+
+    def _fetch_inputs(self, step: Index) -> None:
+        """Each slice's warps copy what they read. A row that the product lacks is left as it is."""
+        narrow, team = self._narrow, self._narrow.shares.across * WARP
+        inputs = Operand(self.form.sources[narrow.tile], "m", narrow.rows, 0)
+        chunks = self.depth // narrow.shares.slices * self.form.width // VECTOR_BYTES
+        slice, worker = Index.of("thread").divmod(team, self.extents)
+        with self.distribute(narrow.used_rows * chunks, worker, team) as item:
+            row, chunk = item.divmod(chunks, self.extents)
+            self.copy_chunk(inputs, step, row, slice * chunks + chunk)

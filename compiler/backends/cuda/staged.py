@@ -69,14 +69,16 @@ class StagedKernel(ProductKernel):
             with out.block(f"if ({step} < {steps})"):
                 out.line(f"const uint32 stage = stages + {step} % {ahead + 1} * {stage_bytes};")
                 for operand in operands:
-                    self.fetch(operand, "k", step, k)
+                    self._fetch(operand, step)
             out.line("commit_copies();")
         places = (f"stage + {at}" if at else "stage" for at in starts)
         self.pipeline(steps, stage_bytes, ", ".join(places))
         out.line(f"product.store({array.name});")
         self.epilogue_from_shared(pitch)
 
-    def pipeline(self, steps: int, stage_bytes: int, operands: str) -> None:
+    def pipeline(
+        self, steps: int, stage_bytes: int, operands: str, barrier: str = "__syncthreads();"
+    ) -> None:
         """The loop in which `product` starts on the `operands` of each stage that `fetch` fills."""
         out, ahead = self.out, self.stages - 1
         if ahead:
@@ -85,11 +87,11 @@ class StagedKernel(ProductKernel):
         out.line("#pragma unroll 1")
         with out.block(f"for (int step = 0; step < {steps}; ++step)"):
             if not ahead:
-                out.line("__syncthreads();")
+                out.line(barrier)
                 out.line("fetch(step);")
             out.line(f"wait_copies<{max(ahead - 1, 0)}>();")
             out.line("product.publish_copies();")
-            out.line("__syncthreads();")
+            out.line(barrier)
             out.line(f"const uint32 stage = stages + step % {ahead + 1} * {stage_bytes};")
             lines = [f"product.start({operands});"]
             if ahead:  # behind an asynchronous product, and ahead of one that takes the warps
@@ -98,39 +100,42 @@ class StagedKernel(ProductKernel):
                 out.line(line)
         out.line("__syncthreads();")
 
-    def fetch(self, operand: Operand, depth: str, step: Index, k: int, rows: int = 0) -> None:
-        """The block's threads copy a tile of an input, or its first `rows`, 16 bytes at a time."""
-        source, span = operand.view, self.spans[depth]
+    def _fetch(self, operand: Operand, step: Index) -> None:
+        """The block's threads copy one tile of an input."""
+        chunks = self.depth * width(format_of(operand.view)) // VECTOR_BYTES
+        with self.distribute(operand.rows * chunks, Index.of("thread"), self.threads) as item:
+            self.copy_chunk(operand, step, *item.divmod(chunks, self.extents))
+
+    def copy_chunk(self, operand: Operand, step: Index, row: Index, chunk: Index) -> None:
+        """Copy 16 bytes of a step's tile to the `stage`."""
+        source, depth, k, span = operand.view, "k", self.depth, self.spans["k"]
         lanes = VECTOR_BYTES // width(format_of(source))
-        count = (rows or operand.rows) * k // lanes
-        with self.distribute(count, Index.of("thread"), self.threads) as item:
-            row, chunk = item.divmod(k // lanes, self.extents)
-            point = self.corner()
-            point[operand.dim] += row
-            point[depth] += step * k + chunk * lanes
-            self.extents[LANE] = lanes
-            lanewise = {**point, depth: point[depth] + LANE}
+        point = self.corner()
+        point[operand.dim] += row
+        point[depth] += step * k + chunk * lanes
+        self.extents[LANE] = lanes
+        lanewise = {**point, depth: point[depth] + LANE}
 
-            def guards(at: dict[str, Index]) -> tuple[Index, ...]:
-                ragged = [
-                    *self.within(at, [operand.dim, depth]),
-                    at[depth] - span.start - span.size,
-                ]
-                return unproven(ragged, self.extents)
+        def guards(at: dict[str, Index]) -> tuple[Index, ...]:
+            ragged = [
+                *self.within(at, [operand.dim, depth]),
+                at[depth] - span.start - span.size,
+            ]
+            return unproven(ragged, self.extents)
 
-            element = self.element(source, point) if isinstance(source.owner, lt.ViewOp) else None
-            if (
-                element is None
-                or float(element.fill) != 0
-                or not self.element(source, lanewise).is_vector(lanes, guards(lanewise))
-            ):
-                raise self.refuse(
-                    f"tensor cores need zero-filled views that are contiguous along {depth}, in "
-                    f"aligned runs of {lanes}"
-                )
-            layout = f"Operand<{operand.rows}, {k * width(element.format)}>"
-            place = f"{layout}::offset({self.spell(row)}, {self.spell(chunk)})"
-            present = condition([*element.bounds, *guards(point)], self.extents)
-            self.out.line(f"copy_async(stage + {operand.offset} + {place},")
-            self.out.line(f"           &{self.place(element)},")
-            self.out.line(f"           {present});")
+        element = self.element(source, point) if isinstance(source.owner, lt.ViewOp) else None
+        if (
+            element is None
+            or float(element.fill) != 0
+            or not self.element(source, lanewise).is_vector(lanes, guards(lanewise))
+        ):
+            raise self.refuse(
+                f"tensor cores need zero-filled views that are contiguous along {depth}, in "
+                f"aligned runs of {lanes}"
+            )
+        layout = f"Operand<{operand.rows}, {k * width(element.format)}>"
+        place = f"{layout}::offset({self.spell(row)}, {self.spell(chunk)})"
+        present = condition([*element.bounds, *guards(point)], self.extents)
+        self.out.line(f"copy_async(stage + {operand.offset} + {place},")
+        self.out.line(f"           &{self.place(element)},")
+        self.out.line(f"           {present});")

@@ -1,6 +1,8 @@
 """Tensor-core products with narrow weights, which are widened in registers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 
 from xdsl.ir import Operation
@@ -20,11 +22,12 @@ from accc.targets.cuda import units
 from accc.targets.cuda.gpu import WARP, Gpu
 from accc.targets.cuda.narrow import Shares, is_in_rows
 from accc.targets.cuda.shared import TILE_ALIGNMENT
-from accc.targets.cuda.strips import CHUNK, LEAST_BLOCK, STRIP, most_column_bytes, shared_channels
+from accc.targets.cuda.strips import CHUNK, LEAST_BLOCK, STRIP, Packing, shared_channels
 
 # Where scales change too often along the reduction for the leaf, a product of up to this many rows
 # gets a generic kernel. For more, a kernel of its own widens the weights first.
 FEW_ROWS = 16
+_TABLE_BYTES = 1024
 
 
 def in_rows(operator: Operator, roles: Roles, weights: Weights, user: Operation) -> Access | None:
@@ -50,70 +53,137 @@ def _units(format: str, gpu: Gpu, tf32: bool) -> list[units.Unit]:
     ]
 
 
-def candidates(matrix: Operator, gpu: Gpu, tf32: bool) -> Iterator[Candidate]:
+@dataclass(frozen=True)
+class Costs:
+    """Instructions of a warp, cycles, and bytes a cycle, as fitted to timings on Hopper."""
+
+    widening: float = 60  # for a strip's chunk, on pairs of halves
+    widening_in_floats: float = 170
+    step: float = 60
+    stall: float = 1.6  # the cycles of an instruction that no other warp hides
+    mma: float = 1.7  # the time of a product over that at the peak rate
+    wgmma: float = 1.45
+    load_rate: float = 45
+    latency: float = 1100
+    barrier: float = 150
+    tile: float = 1200
+    sums_rate: float = 40
+    cluster: float = 1500
+    launch: float = 2500
+    late_start: float = 1200  # if the next kernel has no room to start beside this one
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block takes `span` channels in steps of `depth`, each of `weight_bytes`."""
+
+    unit: units.Unit
+    rows: int
+    shares: Shares
+    depth: int
+    span: int
+    weight_bytes: int
+    stages: int = 2
+    per_sm: int = 1
+
+    @property
+    def columns(self) -> int:
+        return STRIP * self.shares.across * self.shares.strips
+
+    @property
+    def warps(self) -> int:
+        return self.shares.across * self.shares.slices
+
+    def blocks(self, sizes: Sizes) -> int:
+        tiles = sizes.g * ceil_div(sizes.m, self.rows) * ceil_div(sizes.n, self.columns)
+        return tiles * ceil_div(sizes.t * sizes.k, self.span)
+
+    def fits(self, gpu: Gpu, width: int, per_sm: int) -> bool:
+        stage = round_up(self.rows * self.depth * width + self.weight_bytes, TILE_ALIGNMENT)
+        used = max(self.stages * stage, self.shares.sum_bytes(self.rows)) + _TABLE_BYTES
+        registers = self.shares.strips * (self.rows // 2 + 4 * width) + 48
+        roomy = registers <= gpu.registers(self.warps * WARP, per_sm)
+        return roomy and used <= gpu.shared_share(per_sm)
+
+    def config(self) -> Config:
+        names = "rows", "columns", "depth", "span", "stages", "warps", "per_sm"
+        return {"kernel": "narrow", "unit": self.unit.name} | {x: getattr(self, x) for x in names}
+
+
+def candidates(matrix: Operator, gpu: Gpu, tf32: bool) -> Sequence[Candidate]:
     flat, sizes = _flat(matrix), Sizes.of(matrix)
-    op, k = narrow_op(flat.inputs[1].source), flat.extents["k"]
+    op = narrow_op(flat.inputs[1].source)
     if op is None or not is_in_rows(flat.inputs[1], flat.extents):
-        return
-    moved = sizes.moved - bytes_of(op.result) + sum(map(bytes_of, op.operands))
-    # Instructions that a warp spends on a strip's chunk, besides those of the tensor cores.
-    widening = 75 if sizes.width == 2 and op.table is None else 170
-    for unit, depth in product(_units(flat.inputs[1].format, gpu, tf32), (64, 128, 256, 512)):
-        if depth >= 2 * k and depth > CHUNK:
-            continue
-        column_bytes = most_column_bytes(op, depth, sizes.width)
-        for (rows, shares), (parts, span) in product(
-            _tiles(unit, sizes, depth), spans(k, depth, min(gpu.cluster_blocks, 4)).items()
-        ):
-            columns, warps = STRIP * shares.across * shares.strips, shares.across * shares.slices
-            blocks = sizes.g * ceil_div(sizes.m, rows) * ceil_div(sizes.n, columns) * parts
-            each, steps = ceil_div(blocks, gpu.blocks_at_once(1, parts)), span // depth
-            stage = round_up(rows * depth * sizes.width + columns * column_bytes, TILE_ALIGNMENT)
-            registers = shares.strips * (rows // 2 + 16) + 48
-            per_sm = max(
-                n
-                for n in (1, 2, 3, 4)
-                if n == 1
-                or (
-                    n <= each
-                    and registers <= gpu.registers(warps * WARP, n)
-                    and max(3 * stage, shares.sum_bytes(rows)) + 1024 <= gpu.shared_share(n)
-                )
-            )
-            room = gpu.shared_share(per_sm) - 1024  # a table may follow
-            stages = min(room // stage, 5 if per_sm == 1 else 4, steps + 1)
-            if (
-                stages < 2
-                or shares.sum_bytes(rows) > room
-                or registers > gpu.registers(warps * WARP)
-            ):
-                continue
-            loaded = min(rows, sizes.m) * depth * sizes.width + columns * column_bytes
-            chunks = columns // STRIP * depth // CHUNK
-            products = rows * columns * depth / unit.peak * (1.1 if unit.instructions else 1.6)
-            reads = 0 if unit.instructions else rows * depth * sizes.width * shares.across
-            issue = (chunks * widening + warps * 40 + loaded / 64 + reads / 256) / 4
-            issue += 0 if unit.instructions else products / 4
-            step = soft_max(products, issue, (reads + 2 * loaded) / 128, loaded / 36, power=3)
-            alone = max(step + 150, issue * 8 / warps + 150, 1200 / (stages - 1))
-            ends = 1500 + rows * columns * shares.slices / 12 + 900 * (parts > 1)
-            cycles = max(each * steps * step, ceil_div(each, per_sm) * steps * alone)
-            cycles = soft_max(cycles, moved / DRAM_BYTES_PER_CYCLE) + ceil_div(each, per_sm) * ends
-            config = {"rows": rows, "columns": columns, "depth": depth, "span": span}
-            config |= {"stages": stages, "warps": warps, "per_sm": per_sm}
-            yield Candidate({"kernel": "narrow", "unit": unit.name, **config}, 2000 + cycles)
+        return []
+    stored = sum(map(bytes_of, op.operands))
+    sizes = replace(sizes, moved=sizes.moved - bytes_of(op.result) + stored)
+    names = tuple(unit.name for unit in _units(flat.inputs[1].format, gpu, tf32))
+    return _listed(names, sizes, Packing.of(op), sizes.width == 2 and op.table is None, gpu)
 
 
-def _tiles(unit: units.Unit, sizes: Sizes, depth: int) -> Iterator[tuple[int, Shares]]:
+@lru_cache(64)  # a model's layers repeat
+def _listed(
+    names: Sequence[str], sizes: Sizes, packing: Packing, in_pairs: bool, gpu: Gpu
+) -> Sequence[Candidate]:
+    tiles = (x for name in names for x in _tiles(units.UNITS[name], sizes, packing, gpu))
+    return [Candidate(tile.config(), cycles(tile, sizes, in_pairs, gpu)) for tile in tiles]
+
+
+def _tiles(unit: units.Unit, sizes: Sizes, packing: Packing, gpu: Gpu) -> Iterator[Tile]:
+    k = sizes.t * sizes.k
+    for depth in (x for x in (64, 128, 256, 512) if x < 2 * k or x == CHUNK):
+        for rows, shares in _shapes(unit, sizes, depth):
+            own = packing.column_bytes(depth // shares.slices)
+            weight_bytes = STRIP * shares.across * shares.strips * shares.slices * own
+            for parts, span in spans(k, depth, min(gpu.cluster_blocks, 4)).items():
+                tile = Tile(unit, rows, shares, depth, span, weight_bytes)
+                each = ceil_div(tile.blocks(sizes), gpu.blocks_at_once(1, parts))
+                most = min(span // depth + 1, 5) if parts == 1 or each <= 2 else 0
+                for staged in (replace(tile, stages=count) for count in range(2, most + 1)):
+                    counts = range(min(each, 4), 0, -1)
+                    if per_sm := next((n for n in counts if staged.fits(gpu, sizes.width, n)), 0):
+                        yield replace(staged, per_sm=per_sm)
+
+
+def _shapes(unit: units.Unit, sizes: Sizes, depth: int) -> Iterator[tuple[int, Shares]]:
+    """Rows that cut the product evenly, and the shares that the leaf takes with them."""
     heights = (64, 96, 128, 192, 256) if unit.instructions else (16, 32, 64)
     even = {round_up(ceil_div(sizes.m, ceil_div(sizes.m, most)), 8) for most in heights}
-    widths = (4, 8, 12, 16) if unit.instructions else (1, 2, 3, 4, 6, 8)
-    for rows, across, strips, slices in product(sorted(even), widths, (1, 2, 3), (1, 2, 4, 8)):
-        shares, columns = Shares(across, strips, slices), STRIP * across * strips
-        useful = 4 <= across * slices <= 16 and (columns < 2 * sizes.n or columns <= 64)
-        useful &= rows >= 32 or not unit.instructions
-        if useful and Shares.of(unit, rows, columns, depth, across * slices * WARP) == shares:
+    if unit.instructions:
+        choices = product([x for x in sorted(even) if x >= 32], (4, 8, 12, 16), [1], (1, 2, 4))
+    else:
+        choices = product(sorted(even), (1, 2, 4, 8), (1, 2, 3, 4, 6), (1, 2, 4, 8))
+    for rows, *counts in choices:
+        shares = Shares(*counts)
+        columns, warps = STRIP * shares.across * shares.strips, shares.across * shares.slices
+        useful = min(4, depth // CHUNK) <= warps <= 16 and columns < max(2 * sizes.n, 65)
+        if useful and Shares.of(unit, rows, columns, depth, warps * WARP) == shares:
             yield rows, shares
+
+
+def cycles(tile: Tile, sizes: Sizes, in_pairs: bool, gpu: Gpu, c: Costs = Costs()) -> float:
+    """Weights are widened `in_pairs` of halves, or else through float32."""
+    parts, steps = ceil_div(sizes.t * sizes.k, tile.span), tile.span // tile.depth
+    each = ceil_div(tile.blocks(sizes), gpu.blocks_at_once(1, parts))
+    waves, grouped = ceil_div(each, tile.per_sm), bool(tile.unit.instructions)
+    used, chunks = min(tile.rows, sizes.m), tile.columns // STRIP * tile.depth // CHUNK
+    loaded = used * tile.depth * sizes.width + tile.weight_bytes
+    products = tile.rows * tile.columns * tile.depth / tile.unit.peak
+    products *= c.wgmma if grouped else c.mma
+    issued = chunks * (c.widening if in_pairs else c.widening_in_floats)
+    issued += tile.warps * c.step + loaded / 256
+    if not grouped:  # the products themselves, and each warp's reading of its inputs
+        issued += (
+            chunks * tile.rows / 8 * sizes.width**2 * (1 + sizes.width / tile.shares.strips / 4)
+        )
+    busy = soft_max(products, issued / 4, loaded / c.load_rate, power=3)
+    alone = c.stall * issued / tile.warps + products * min(4 / tile.warps, 1) * grouped
+    alone = soft_max(alone + c.barrier * (tile.shares.across > 1), c.latency / (tile.stages - 1))
+    work = steps * soft_max(each * busy, waves * alone)
+    ends = c.tile + used * tile.columns * (tile.shares.slices + 2) / c.sums_rate
+    ends = waves * (ends + c.cluster * (parts > 1))
+    late = c.late_start * (not tile.fits(gpu, sizes.width, tile.per_sm + 1))
+    return c.launch + late + ends + soft_max(work, sizes.moved / DRAM_BYTES_PER_CYCLE)
 
 
 def build(matrix: Operator, config: Config) -> lt.NestOp:

@@ -19,6 +19,7 @@ from accc.runtime.integers import ceil_div, round_up
 from accc.targets.cuda import shared
 from accc.targets.cuda.fragments import SharedTile
 from accc.targets.cuda.gpu import Gpu
+from accc.targets.cuda.narrow import NarrowProduct
 from accc.targets.cuda.product import Product, has_fragments, is_shared, product_unit
 from accc.targets.cuda.shared import (
     PIPELINE_BARRIER_BYTES,
@@ -111,6 +112,8 @@ def _plan(nest: lt.NestOp, gpu: Gpu, weights: Weights) -> SharedPlan:
     product = Product(nest, gpu, weights)
     if unit.family != Family.SPECIALISED:
         product.require(is_shared(product.accumulator) == (unit.family != Family.BLOCKED))
+    if unit.family == Family.NARROW:
+        return NarrowProduct(product).layouts()
     if unit.family in SPARSE_PRODUCTS:
         return SPARSE_PRODUCTS[unit.family](product).layouts()
     return _tensor_core_plan(product)

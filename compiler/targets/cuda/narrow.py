@@ -22,7 +22,7 @@ from accc.targets.cuda.shared import (
 from accc.targets.cuda.strips import CHUNK, LEAST_BLOCK, STRIP, Strips, shared_channels
 from accc.targets.cuda.units import Unit
 
-_MOST_SUMS, _MOST_STRIPS = 128, 4
+_MOST_SUMS, _MOST_STRIPS = 128, 6
 
 
 def _counts(index: Index, dim: str, size: int) -> bool:
@@ -63,7 +63,7 @@ class Shares:
         for slices in (n for n in range(warps, 0, -1) if warps % (n * team) == 0):
             strips, rest = divmod(columns, STRIP * (across := warps // slices))
             fits = strips <= _MOST_STRIPS and strips * rows // 2 <= _MOST_SUMS
-            if fits and not rest and depth // CHUNK % slices == 0:
+            if fits and not rest and depth // CHUNK % slices == 0 and (slices <= 8 or across == 1):
                 return Shares(across, strips, slices)
         return None
 
@@ -101,16 +101,19 @@ class NarrowProduct:
                 nest,
                 f"{product.threads} threads cannot share a {self.rows} by {self.columns} tile in "
                 f"steps of {depth}: rows are a multiple of 8 and a step is a power of two, of "
-                f"which each warp takes multiples of {CHUNK} for 16 to 64 columns",
+                f"which each warp takes multiples of {CHUNK} for 16 to 96 columns",
             )
         self.shares, self.strips = shares, Strips(op.stored(product.weights), product.format)
         self.steps, self.input_bytes = (
             ceil_div(sizes["k"], depth),
             self.rows * depth * product.width,
         )
-        weights = self.columns * self.strips.column_bytes(depth)
+        weights = (
+            self.columns * shares.slices * self.strips.packing.column_bytes(depth // shares.slices)
+        )
         self.stage_bytes = round_up(self.input_bytes + weights, TILE_ALIGNMENT)
         stages = min(product.stages, self.steps) * self.stage_bytes
+        self.used_rows = min(self.rows, nest.extents["m"])
         self.table_at = max(stages, shares.sum_bytes(self.rows))
 
     def layouts(self) -> SharedPlan:

@@ -8,7 +8,6 @@ from accc.dialects import looptree as lt
 from accc.dialects.looptree.operator import access_of
 from accc.runtime.integers import ceil_div, round_up
 from accc.targets.cuda.gpu import WARP, Gpu
-from accc.targets.cuda.narrow import NarrowProduct
 from accc.targets.cuda.packets import MAX_PLACE, packets
 from accc.targets.cuda.planes import Bands, Boxes, Plane
 from accc.targets.cuda.product import Product, refusal
@@ -181,8 +180,7 @@ class Blocked(Windowed):
         return SharedPlan({self.tile: Layout(0, kind, pitch, self.stage)}, end + BARRIER_BYTES, end)
 
 
-SPARSE_PRODUCTS: Mapping[Family, type[SparseProduct | NarrowProduct]] = {
-    Family.NARROW: NarrowProduct,
+SPARSE_PRODUCTS: Mapping[Family, type[SparseProduct]] = {
     Family.TILED: Tiled,
     Family.FEW_ROWS: FewRows,
     Family.BLOCKED: Blocked,

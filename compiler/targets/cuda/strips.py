@@ -23,12 +23,24 @@ def shared_channels(block: int, channels: int) -> int:
     return max(1 << (channels - 1).bit_length(), CHUNK) if block >= channels else block & -block
 
 
-def most_column_bytes(op: DequantizeOp, depth: int, element: int) -> int:
-    """`Strips.column_bytes`, as far as types tell it."""
-    zeros = width(format_of(op.zeros))
-    zeros = 4 if zeros > 1 else int(bytes_of(op.zeros) > 1)
-    blocks = ceil_div(depth, shared_channels(op.blocks.data[2], shape_of(op.result)[2]))
-    return depth * op.bits.data // 8 + blocks * (element + zeros)
+@dataclass(frozen=True)
+class Packing:
+    """A column has `bits` for each channel, and so many bytes for each `block` of them."""
+
+    bits: int
+    block: int
+    block_bytes: int
+
+    @staticmethod
+    def of(op: DequantizeOp) -> "Packing":
+        """As far as types tell it, so perhaps larger than that of the `Strips`."""
+        zeros = 4 if width(format_of(op.zeros)) > 1 else int(bytes_of(op.zeros) > 1)
+        block = shared_channels(op.blocks.data[2], shape_of(op.result)[2])
+        return Packing(op.bits.data, block, width(format_of(op.result)) + zeros)
+
+    def column_bytes(self, depth: int) -> int:
+        """What a step of `depth` channels reads for one column."""
+        return depth * self.bits // 8 + ceil_div(depth, self.block) * self.block_bytes
 
 
 @dataclass(frozen=True)
@@ -61,10 +73,10 @@ class Strips:
     def table_bytes(self) -> int:
         return 0 if self.weights.table is None else self.weights.table.nbytes
 
-    def column_bytes(self, depth: int) -> int:
-        """What a step of `depth` channels reads for one column."""
+    @property
+    def packing(self) -> Packing:
         each = width(self.format) + self.has_zeros * width(self.zero_format)
-        return depth * self.weights.bits // 8 + ceil_div(depth, self.block) * each
+        return Packing(self.weights.bits, self.block, each)
 
     def exponent(self) -> int:
         """Scales are stored times two to this, which keeps small ones precise in float16."""
