@@ -1,4 +1,4 @@
-"""Greedy text from a decoder that was compiled with --cache. It needs the package `tokenizers`.
+"""Greedy text from a decoder that was compiled with --cache. It needs `tokenizers` 1.0 or later.
 
 accc decoder.onnx -o out --target opencl --cache 256 --dim sequence_length=1,16
 python examples/generate.py out tokenizer.json "The capital of France is"
@@ -44,7 +44,8 @@ def main() -> None:
         parser.add_argument(name)
     parser.add_argument("--tokens", type=int, default=64)
     arguments = parser.parse_args()
-    tokenizer, session = Tokenizer.from_file(arguments.tokenizer), load(arguments.folder)
+    tokenizer = Tokenizer.from_file(arguments.tokenizer).compile()
+    session = load(arguments.folder)
     if not isinstance(session, StatefulSession):
         parser.error("compile the model with --cache")
     prompt = tokenizer.encode(arguments.prompt).ids

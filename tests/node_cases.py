@@ -15,21 +15,22 @@ import onnx
 
 import accc
 from accc.frontend.onnx import graph as onnx_graph
+from accc.frontend.onnx import noise
 from accc.frontend.onnx.ops import IMPORTERS
 from accc.tools.onnx_backend import AcccBackend
-from accc.tools.reference import reference
+from accc.tools.reference import float64_runner, reference_runner
 
 
 def supported(nodes):
     return all(
-        onnx_graph.kind_of(node) in IMPORTERS
+        onnx_graph.kind_of(node) in IMPORTERS.keys() - noise.KINDS
         and all(supported(graph.node) for graph in onnx_graph.subgraphs(node))
         for node in nodes
     )
 
 
 def cases():
-    """Those that use supported ops alone."""
+    """Those that use supported ops alone. Cases of random ops expect the numbers of NumPy."""
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings():
@@ -62,7 +63,7 @@ def outcome(case, target="npu"):
     """`passed`, `refused` or `wrong`, and why.
 
     Some cases expect more precision than their own graph has. Such a case is `as onnxruntime` if
-    that misses it too, and accc agrees with it.
+    that misses it too, and accc agrees with it; or `as float64`, by the model in that format.
     """
     settings = {"residency": "off"} if target == "npu" else {}
     prepared = AcccBackend.prepare(case.model, target=target, settings=settings)
@@ -74,10 +75,12 @@ def outcome(case, target="npu"):
             return "refused", str(error)
         if problem := difference(case, results, outputs):
             feed = {value.name: _array(x) for value, x in zip(graph.input, inputs, strict=True)}
-            with contextlib.suppress(accc.Error):
-                peer = reference(case.model, feed, [value.name for value in graph.output])
-                if difference(case, peer, outputs) and not difference(case, results, peer):
-                    return "as onnxruntime", problem
+            for name, runner in (("onnxruntime", reference_runner), ("float64", float64_runner)):
+                with contextlib.suppress(accc.Error):
+                    exact = runner(case.model, feed, [value.name for value in graph.output])(feed)
+                    peer = [x.astype(y.dtype) for x, y in zip(exact, results, strict=True)]
+                    if difference(case, peer, outputs) and not difference(case, results, peer):
+                        return f"as {name}", problem
             return "wrong", problem
     return "passed", ""
 

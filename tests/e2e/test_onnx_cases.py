@@ -4,7 +4,7 @@ import networks
 import numpy as np
 import onnx
 import pytest
-from support import ROOT, assert_close, assert_runs_right
+from support import ROOT, assert_close, assert_runs_right, data_file
 from targets import every_target
 
 import accc
@@ -52,3 +52,26 @@ def test_the_steps_of_a_recurrence_share_their_kernels(tmp_path):
     program = accc.compile(model, tmp_path / "out", "opencl")
     assert_runs_right(program, model)
     assert len({layer["kernel"] for layer in program.report["layers"]}) < 16
+
+
+DEPLOYED = (
+    *("ms_attention", "ms_multi_head_attention", "ms_group_query_attention", "ms_rotary_embedding"),
+    *("ms_embed_layer_norm", "ms_skip_simplified_layer_norm", "stft", "random_normal_like"),
+    *("if_on_input", "slice_at_input", "masked_assign", "fixed_input"),
+    *("linalg_dynamic_batch", "linalg_ext", "linalg_scf_if", "linalg_ctlz", "linalg_apply_scale"),
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", DEPLOYED)
+@every_target
+def test_deployed_kind(kind, target, settings, tmp_path):
+    folder = data_file(f"cases/{kind}")
+    if (folder / "x.npy").exists():
+        inputs, expected = ([np.load(folder / f"{x}.npy")] for x in ("x", "expected"))
+    else:
+        inputs, expected = (list(tensors(folder, x).values()) for x in ("input", "output"))
+    model = min(folder.glob("model.*"))
+    session = accc.runtime.load(accc.compile(model, tmp_path / "out", target, settings).path)
+    feed = {spec.name: x for spec, x in zip(session.get_inputs(), inputs, strict=True)}
+    assert_close(session.run(None, feed), expected)

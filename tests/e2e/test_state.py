@@ -1,11 +1,12 @@
 """State between runs, and a decoder's cache."""
 
 import json
+import re
 
+import generate
 import numpy as np
 import onnx
 import pytest
-from generate import generate
 from networks import Graph
 from support import assert_close, expected_of, normal
 from transformer_graphs import decoder, ints
@@ -123,13 +124,18 @@ def test_conversations_stay_apart_until_the_cache_is_full(small):
     assert (first.length, second.length, first.capacity) == (1, 4, 4)
 
 
-def test_the_example_generates_onnxruntimes_tokens(small):
+def test_the_example_generates_onnxruntimes_tokens(small, tmp_path, monkeypatch, capsys):
     model, folder = small
     peer, tokens = Peer(model), [7, 3]
     for _ in range(3):
         feed = {"input_ids": np.array([tokens]), "attention_mask": np.ones((1, len(tokens)), int)}
         tokens.append(int(expected_of(model, feed | peer.past)[0][0, -1].argmax()))
-    assert list(generate(accc.runtime.load(folder), tokens[:2], 3)) == tokens[2:]
+    words = {"type": "WordLevel", "vocab": {f"w{i}": i for i in range(50)}, "unk_token": "w0"}
+    described = {"version": "1.0", "model": words, "pre_tokenizer": {"type": "Whitespace"}}
+    (path := tmp_path / "tokenizer.json").write_text(json.dumps(described))
+    monkeypatch.setattr("sys.argv", ["generate", str(folder), str(path), "w7 w3", "--tokens=3"])
+    generate.main()
+    assert re.findall(r"w(\d+)", capsys.readouterr().out) == list(map(str, tokens))
 
 
 def test_a_run_that_fails_leaves_the_state(small):
