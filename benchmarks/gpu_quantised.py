@@ -20,6 +20,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 from onnxruntime import quantization
 
 import accc
@@ -66,8 +67,11 @@ def network(folder: Path, name: str, batch: int, kind: str) -> Built:
     folder.mkdir()
     onnx.save(NETWORKS[name](), model := folder / "model.onnx")
     if kind == "int8":
-        quantization.quant_pre_process(model, model, skip_symbolic_shape=True)
-        quantization.quantize_static(model, model, Images(), per_channel=True)
+        options = onnxruntime.SessionOptions()  # which folds the batch norms
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(folded := folder / "folded.onnx")
+        onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        quantization.quantize_static(folded, model, Images(), per_channel=True)
     x, settings = normal(batch, 3, 224, 224), {"precision": "float16"}
     accc.compile(model, folder / "out", "cuda", settings, {"image": x.shape})
     return (

@@ -81,8 +81,13 @@ class Attention:
     window: int = 0
     mask: str = ""
 
-    def model(self, dtype: str = "float32", heads_last: bool = False) -> onnx.ModelProto:
-        """With `heads_last`, tensors are [batch, tokens, heads, width], as products leave them."""
+    def model(
+        self, dtype: str = "float32", heads_last: bool = False, step: float = 0
+    ) -> onnx.ModelProto:
+        """With `heads_last`, tensors are [batch, tokens, heads, width], as products leave them.
+
+        With a `step`, the result is quantised to int8.
+        """
         g, count, groups = Graph(), self.keys or self.queries, self.heads // self.shared
 
         def given(name: str, heads: int, tokens: int, width: int) -> str:
@@ -119,7 +124,10 @@ class Attention:
                 seen = g.op("And", seen, near)
             scores = g.op("Where", seen, scores, number(-np.inf))
         y = g.op("MatMul", g.op("Softmax", scores), v)
-        return g.model(g.op("Transpose", y, perm=[0, 2, 1, 3]) if heads_last else y)
+        y = g.op("Transpose", y, perm=[0, 2, 1, 3]) if heads_last else y
+        return g.model(
+            g.op("QuantizeLinear", y, number(step), g.constant(np.int8(0))) if step else y
+        )
 
 
 def pruned(weights: Array, zeros: float | str) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cuda_support import assert_gpu_is_right, assert_lowers_right, choose
 from layers import Attention
-from support import assert_close, normal, session_of
+from support import assert_close, expected_of, normal, session_of
 
 import accc
 
@@ -94,3 +94,13 @@ def test_32768_tokens_run(tmp_path):
     for row in (0, 129, 20000, 32767):
         weights = np.exp(k[: row + 1] @ q[row] / 8)
         assert_close([y[0, 0, row]], [weights @ v[: row + 1] / weights.sum()], 3e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [64, 48, 128])
+def test_attention_writes_bytes_itself(width, tmp_path):
+    model = Attention(2, 3, 150, width).model(heads_last=True, step=0.004)
+    inputs = {x: normal(2, 150, 3, width, seed=i) for i, x in enumerate("qkv")}
+    (y,) = session_of(model, tmp_path, "cuda", {"precision": "float16"}).run(None, inputs)
+    assert np.abs(y.astype(int) - expected_of(model, inputs)[0]).max() <= 1
+    assert (y.min(), y.max()) == (-128, 127)

@@ -12,11 +12,22 @@ ACCC_INLINE void round_pair(bfloat16* to, const float (&x)[2]) {
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(*reinterpret_cast<uint32*>(to)) : "f"(x[0]), "f"(x[1]));
 }
 
-// The four threads of a row each have a pair from four runs of 8 columns, and trade them for a run.
+ACCC_INLINE void round_pair(float8_e4m3fn* to, const float (&x)[2]) {
+  *reinterpret_cast<uint16*>(to) = round_to_float8(x[0], x[1]);
+}
+template <class Byte> ACCC_INLINE void round_pair(Byte* to, const float (&x)[2]) {
+  const float four[4] = {x[0], x[1]};
+  *reinterpret_cast<uint16*>(to) = saturated(to, four);
+}
+
+// The four threads of a row each have a pair of every 8 columns, and trade them for 16 bytes on end.
 template <class T> ACCC_INLINE void gather_run(T* run, const T* pairs) {
   uint32* const words = reinterpret_cast<uint32*>(run);
+  const uint16* const halves = reinterpret_cast<const uint16*>(pairs);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = reinterpret_cast<const uint32*>(pairs)[2 * i];
+  for (int i = 0; i < 4; ++i)
+    if constexpr (sizeof(T) == 2) words[i] = reinterpret_cast<const uint32*>(pairs)[2 * i];
+    else words[i] = halves[4 * i] | uint32(halves[4 * i + 2]) << 16;
 #pragma unroll
   for (int distance = 1; distance < 4; distance *= 2)
 #pragma unroll
@@ -27,6 +38,11 @@ template <class T> ACCC_INLINE void gather_run(T* run, const T* pairs) {
       low = upper ? other : low;
       high = upper ? high : other;
     }
+  if (sizeof(T) == 1) {
+    const uint32 w[4] = {words[0], words[1], words[2], words[3]};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = __byte_perm(w[i % 2 * 2], w[i % 2 * 2 + 1], i / 2 ? 0x7632 : 0x5410);
+  }
 }
 
 template <class T, int ROWS, int COLUMNS> struct SharedTile : Operand<ROWS, COLUMNS * sizeof(T)> {

@@ -8,9 +8,11 @@ from xdsl.ir import Operation, SSAValue
 
 from accc.backends.cfamily import scalars
 from accc.backends.cfamily.addressing import LANE, Element, Point, Span, condition, unproven
+from accc.backends.cfamily.kernel import VECTOR_BYTES
 from accc.backends.cuda import tensor_cores
 from accc.backends.cuda.approximations import approximations
 from accc.backends.cuda.kernel import CudaKernel
+from accc.backends.cuda.saturation import before_saturation
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 from accc.dialects.index import Index
@@ -52,6 +54,13 @@ class _Pair:
     def at(self, lane: Index | int) -> Point:
         moved = {self.columns: self.point[self.columns] + lane} if self.columns else {}
         return {**self.point, **moved}
+
+
+def _before_rounding(body: Body) -> Body | None:
+    """The float32 that a body rounds to 16 bits."""
+    last = Step("cast", body.result, (len(body.formats) - 2,))
+    half = body.result in ("float16", "bfloat16") and body.formats[-2:-1] == ("float32",)
+    return Body(body.arguments, body.steps[:-1]) if half and body.steps[-1:] == (last,) else None
 
 
 class FragmentKernel(CudaKernel):
@@ -197,11 +206,10 @@ class FragmentKernel(CudaKernel):
         columns, result = self._columns([*inputs, target]), body.result
         if unused or (body.is_identity and self._store_runs(inputs[0], target, columns)):
             return
-        last, quick = body.steps[-1] if body.steps else None, approximations(body)
-        rounds = result in ("float16", "bfloat16") and body.formats[-2:-1] == ("float32",)
-        rounds = rounds and bool(columns) and last == Step("cast", result, (len(body.formats) - 2,))
-        if rounds:
-            body = Body(body.arguments, body.steps[:-1])
+        to_bytes = before_saturation(body) if columns else None
+        quick = approximations(to_bytes or body, to_bytes is not None)
+        unrounded = to_bytes or (_before_rounding(body) if columns else None)
+        body, rounds = unrounded or body, unrounded is not None
         lanes = 2 if columns else 1
         # One instruction, which flushes results below 2^-126 to zero.
         quick |= {i: "quick_exp2" for i, step in enumerate(body.steps) if step.function == "exp2"}
@@ -237,7 +245,7 @@ class FragmentKernel(CudaKernel):
     def _store_pair(self, values: str, target: SSAValue, pair: _Pair) -> None:
         if target in self._fragments:
             lanes = 2 if self._fragments[target].columns else 1
-            if width(format_of(target)) == 2:  # they share a register
+            if width(format_of(target)) <= 2:  # they share a register
                 return self.out.line(
                     f"copy_vector<{lanes}>(&{self._held(target, pair)}, {values});"
                 )
@@ -255,20 +263,21 @@ class FragmentKernel(CudaKernel):
         tile, format = self._fragments.get(source), format_of(source)
         if not (tile and tile.columns and columns) or target in self._fragments:
             return False
-        self.extents["any_run"] = runs = self._padded(columns) // _RUN
-        self.extents["any_row"] = self.spans[self.rows].size
+        lanes = VECTOR_BYTES // width(format)
+        count, rest = divmod(self._padded(columns), lanes)
+        self.extents |= {"any_run": count, "any_row": self.spans[self.rows].size}
         point = self.corner()
         point[self.rows] += "any_row"
-        point[columns] += Index.of("any_run") * _RUN
-        if width(format) != 2 or runs % 4 or not self.is_vector(target, point, columns, _RUN):
+        point[columns] += Index.of("any_run") * lanes
+        if lanes < _RUN or rest or count % 4 or not self.is_vector(target, point, columns, lanes):
             return False
-        with self._own_rows() as row, self.repeat("quad", runs // 4) as quad:
-            first = replace(row, columns=columns, run=quad * 4)
-            self.out.line(self.declare_registers(format, "values", _RUN))
+        with self._own_rows() as row, self.repeat("quad", count // 4) as quad:
+            first = replace(row, columns=columns, run=quad * (4 * lanes // _RUN))
+            self.out.line(self.declare_registers(format, "values", lanes))
             self.out.line(f"gather_run(values, &{self._held(source, first)});")
-            element = self._window(target, first.at((quad * 4 + "member") * _RUN))
+            element = self._window(target, first.at((quad * 4 + "member") * lanes))
             with self.guard(element.bounds):
-                self.out.line(f"copy_vector<{_RUN}>(&{self.place(element)}, values);")
+                self.out.line(f"copy_vector<{lanes}>(&{self.place(element)}, values);")
         return True
 
     def _mask(self, op: lt.MaskOp) -> None:

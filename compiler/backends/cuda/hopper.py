@@ -1,7 +1,7 @@
 """Prints a warp-specialised Hopper kernel: a TMA producer warp, and wgmma consumer groups."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from math import prod
 
@@ -24,7 +24,7 @@ from accc.runtime.formats import width
 from accc.runtime.integers import ceil_div
 from accc.targets.cuda import tensor_maps
 from accc.targets.cuda.gpu import WARP, WARP_GROUP, Gpu
-from accc.targets.cuda.product import is_shared
+from accc.targets.cuda.product import HELD_COLUMN_BYTES, is_shared
 from accc.targets.cuda.shared import (
     MAX_PIPELINE_STAGES,
     PIPELINE_BARRIER_BYTES,
@@ -294,7 +294,10 @@ class HopperKernel(RoleKernel, ProductKernel):
 
     @contextmanager
     def _fragments(self) -> Iterator[Block]:
-        """Each thread takes the iterations of the epilogue whose sums it holds."""
+        """Each thread takes the iterations of the epilogue whose sums it holds.
+
+        Where a column has many operands, all rows finish one run of columns before the next.
+        """
         rows = self.sum.epilogue.block.first_op
         runs = rows.regions[0].block.first_op if rows else None
         assert isinstance(rows, lt.ForOp) and isinstance(runs, lt.ForOp)
@@ -302,19 +305,34 @@ class HopperKernel(RoleKernel, ProductKernel):
         group, inside = Index.of("thread").divmod(WARP_GROUP, extents)
         warp, lane = inside.divmod(WARP, extents)
         quad, member = lane.divmod(4, extents)
-        bands = self._rows // self._groups // 64
-        with self.repeat("band", bands) as band, self.repeat("half", 2) as half:
+        bands, count = self._rows // self._groups // 64, self._columns // (4 * self._lanes)
+        with ExitStack() as scope:
+
+            def own_run() -> Index:
+                run = scope.enter_context(self.repeat("run", count))
+                scope.enter_context(self.iteration(runs, run * 4 + member))
+                return run
+
+            if by_columns := self._column_bytes() > HELD_COLUMN_BYTES:
+                member = self.counter("member", 4)
+                self.out.line(f"const int {member} = unknown(thread % 4);")
+                run = own_run()
+            band, half = (
+                scope.enter_context(self.repeat(*x)) for x in (("band", bands), ("half", 2))
+            )
             row = self.counter("m", self._rows)
             own = (group * bands + band) * 64 + warp * 16 + half * 8 + quad
             self.out.line(f"const int {row} = {self.spell(own)};")
-            with (
-                self.iteration(rows, row),
-                self.repeat("run", self._columns // (4 * self._lanes)) as run,
-                self.iteration(runs, run * 4 + member),
-            ):
-                self._fragment, self.in_thread = (band, half, run), True
-                yield runs.body.block
-                self.in_thread = False
+            scope.enter_context(self.iteration(rows, row))
+            self._fragment, self.in_thread = (band, half, run if by_columns else own_run()), True
+            yield runs.body.block
+            self.in_thread = False
+
+    def _column_bytes(self) -> int:
+        """Of the epilogue's operands that all rows share."""
+        views = {x.source for x in self.sum.epilogue.walk() if isinstance(x, lt.CopyOp)}
+        shared = [x for x in views if lt.tile_op(x).used_dims & {"m", "n"} == {"n"}]
+        return sum(width(format_of(x)) for x in shared if isinstance(x.owner, lt.ViewOp))
 
     def _consume(self, op: Operation) -> None:
         if isinstance(op, lt.BufferOp) and op.result in self._early:

@@ -18,7 +18,7 @@ from accc.runtime.integers import ceil_div, round_up
 from accc.targets.cuda import tensor_maps
 from accc.targets.cuda.costs import HopperCosts, costs_of
 from accc.targets.cuda.gpu import REBALANCED, WARP, WARP_GROUP, Gpu
-from accc.targets.cuda.product import prologue_lanes
+from accc.targets.cuda.product import HELD_COLUMN_BYTES, prologue_lanes
 from accc.targets.cuda.shared import (
     MAX_PIPELINE_STAGES,
     PIPELINE_BARRIER_BYTES,
@@ -40,6 +40,8 @@ DENSE, TF32, TF32X3, SPARSE = (x.name for x in (WGMMA_TMA, WGMMA_TF32, WGMMA_3XT
 PROLOGUE = WGMMA_PROLOGUE.name
 # Instructions of a prologue, for each element.
 _PROLOGUE_WORK = 6
+# Of a multiprocessor's 128 lanes, so many work in each cycle of an epilogue.
+_ISSUED = 90
 
 # Rows of a block, and the groups that share them.
 _TEAMS = ((64, 1), (128, 1), (128, 2), (192, 3), (256, 2), (256, 4))
@@ -175,8 +177,13 @@ def _occupancies(tile: Tile, sizes: Sizes, tiles: int, parts: int, gpu: Gpu) -> 
         stages = min(room // tile.stage_bytes(sizes.width), MAX_PIPELINE_STAGES, steps)
         sized = replace(tile, stages=stages, blocks_per_sm=count)
         roomy = stages >= min(steps, 3) and (persistent or tile.sum_bytes <= room)
-        if roomy and sized.fits_registers(gpu):
+        if roomy and sized.fits_registers(gpu, _column_registers(sizes) * persistent):
             yield sized
+
+
+def _column_registers(sizes: Sizes) -> int:
+    """What an epilogue needs beyond the usual, for the operands of one run of columns."""
+    return min(5 * sizes.column_width // 2, 40) * (sizes.column_width > HELD_COLUMN_BYTES)
 
 
 def _persists(tile: Tile, parts: int) -> bool:
@@ -226,10 +233,14 @@ def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: HopperCosts | None = None)
     if not _persists(tile, parts):
         ending = c.epilogue_start + c.combine * area / tile.groups + c.latency * (each > together)
         ending += (c.cluster + c.cluster_part * parts * blocks / gpu.multiprocessors) * (parts > 1)
+    # Beside products of bytes, the epilogue's instructions can be the limit.
+    issuing = area * sizes.instructions / _ISSUED * (sizes.width == 1)
+    ending = max(ending, c.epilogue_start + issuing)
     # A block alternates between its steps and its ending; others on the multiprocessor fill in.
     rounds = ceil_div(each, together)
     serial = rounds * (steps * max(busy, alone) + ending)
-    total = soft_max(serial, each * steps * busy, power=2 * c.overlap) if together > 1 else serial
+    shared = each * max(steps * busy, issuing)
+    total = soft_max(serial, shared, power=2 * c.overlap) if together > 1 else serial
     crowded = tile.stages * tile.stage_bytes(sizes.width) * together > gpu.shared_share(2)
     extra = weights / (tile.columns * tile.depth) - sizes.width  # for each weight
     dram = (

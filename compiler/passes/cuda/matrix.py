@@ -15,6 +15,9 @@ from accc.passes.looptree.thread_tiling import add_epilogue, store_lanes
 from accc.runtime.formats import width
 from accc.runtime.integers import ceil_div
 
+# Most steps of a body share an instruction with a neighbour.
+_INSTRUCTIONS = {"literal": 0, "exp": 2, "tanh": 5, "div": 6, "erf": 9}
+
 
 def as_matrix(operator: Operator, roles: Roles, channels: str | None = None) -> Operator:
     """By default the channels are the last reduced dimension, as packing leaves them."""
@@ -39,7 +42,11 @@ def moved_bytes(operator: Operator) -> int:
 
 @dataclass(frozen=True)
 class Sizes:
-    """For the estimates. Widths are the bytes of an input, a result, and its epilogue operands."""
+    """For the estimates. Widths are the bytes of an input, a result, and its epilogue operands.
+
+    `column_width` is of the operands that a column's results share, and the epilogue takes about
+    `instructions` for each result.
+    """
 
     g: int
     m: int
@@ -51,6 +58,8 @@ class Sizes:
     operand_width: int
     moved: int
     channels_last: bool
+    column_width: int = 0
+    instructions: float = 0
 
     @property
     def activation_bytes(self) -> int:
@@ -67,6 +76,10 @@ class Sizes:
             ),
             moved=moved_bytes(matrix),
             channels_last=columns_are_contiguous(matrix),
+            column_width=sum(
+                width(x.format) for x in matrix.epilogue_operands if x.dims & {"m", "n"} == {"n"}
+            ),
+            instructions=sum(_INSTRUCTIONS.get(x.function, 0.6) for x in matrix.body.steps),
         )
 
 

@@ -17,6 +17,8 @@ from accc.targets.cuda.weights import weight_matrix
 
 # The memory level of tiles that a block holds in registers. See `fragments.py`.
 FRAGMENTS = "fragments"
+# An epilogue can hold so many bytes for each of its columns in registers, such as a bias.
+HELD_COLUMN_BYTES = 4
 
 _SPARSE_FORM = (
     "Grid loops cut g by 1, n and m. Inside, one loop over k copies a view of the input to a "
