@@ -60,6 +60,26 @@ def rotary_embedding(g):
     return g.op("Add", *terms)
 
 
+@case("matmul", "roll", "matmul")
+def rotary_queries_and_keys(g):
+    x, angles = g.input("x", [2, 5, 16]), [g.parameter([5, 16]) for _ in range(2)]
+
+    def heads(name, count):
+        y = reshape(g, g.linear(x, name, 16, 16 * count), 2, 5, count, 16)
+        y = g.op("Transpose", y, perm=[0, 2, 1, 3])
+        turned = g.op("Concat", g.op("Neg", g.part(y, 3, 8, 16)), g.part(y, 3, 0, 8), axis=3)
+        return g.op("Add", *(g.op("Mul", *pair) for pair in zip((y, turned), angles, strict=True)))
+
+    return g.op("MatMul", heads("q", 3), g.op("Transpose", heads("k", 1), perm=[0, 1, 3, 2]))
+
+
+@case("conv", "conv")
+def odd_channels(g):
+    """Unmasked, the padding would be infinite."""
+    y = g.op("Conv", image(g), g.parameter([6, 16, 1, 1]), g.parameter([6], mean=9))
+    return conv(g, g.op("Reciprocal", y), 6, 8)
+
+
 @case("elementwise", "matmul")
 def shifted_windows(g):
     x = g.layer_norm(g.input("x", [2, 4, 6, 16]), "norm", 16)
@@ -130,6 +150,12 @@ def patches(g):
     return [conv(g, x, 3, 8, size, strides=[size] * 2, **unpadded) for size in (3, 4)]
 
 
+@case("pack", "conv", "pack", "conv")
+def stems(g):
+    x = g.input("x", [2, 3, 9, 12])
+    return [conv(g, x, 3, 8, size, strides=[2, 2]) for size in (5, 7)]
+
+
 @case("elementwise", "gather")
 def embedding(g):
     rows = g.op("Gather", g.parameter([11, 16]), g.input("ids", [2, 5], "int64"))
@@ -153,6 +179,12 @@ def sum_of_a_broadcast(g):
 @case("reduce", "reduce")
 def long_row(g):
     return g.op("ReduceMax", g.input("x", [1, 3, 2800]), g.constant([1, 2]))
+
+
+@case("slice", "elementwise", "gather")
+def gather_from_a_slice(g):
+    rows = reshape(g, g.part(g.input("x", [12, 4]), 0, 1, 11), 20, 2)
+    return g.op("Gather", rows, g.input("ids", [2, 5], "int64"))
 
 
 @case("reduce")

@@ -15,6 +15,7 @@ from accc.passes.cuda.distribute import DistributePass
 from accc.passes.cuda.fuse_prologues import FuseProloguesPass
 from accc.passes.cuda.measure_sparsity import MeasureSparsityPass
 from accc.passes.cuda.pack_operands import PackOperandsPass
+from accc.passes.cuda.pad_results import PadResultsPass
 from accc.passes.cuda.pad_with_zeros import PadWithZerosPass
 from accc.passes.cuda.plan_launch import PlanLaunchPass
 from accc.passes.cuda.specialise_warps import SpecialiseWarpsPass
@@ -27,6 +28,7 @@ from accc.passes.looptree.concatenate_in_place import ConcatenateInPlacePass
 from accc.passes.looptree.configure import ConfigurePass, Tunable
 from accc.passes.looptree.fold_transposes import FoldTransposesPass
 from accc.passes.looptree.fuse_epilogues import FuseEpiloguesPass
+from accc.passes.looptree.join_maps import JoinMapsPass
 from accc.passes.looptree.join_products import JoinProductsPass
 from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
 from accc.passes.looptree.widen_weights import WidenWeightsPass
@@ -72,7 +74,8 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
     choose = ChooseSparsePass(settings.sparse, gpu.arch, gpu.multiprocessors, tf32)
     layouts: list[ModulePass] = [AssignLayoutsPass(), PackOperandsPass(gpu.has_wgmma)]
     layouts += [WinogradPass(gpu.arch, gpu.multiprocessors, tf32)]
-    layouts += [ConcatenateInPlacePass(), CacheInPlacePass(), JoinProductsPass()]
+    layouts += [PadResultsPass(), ConcatenateInPlacePass(), CacheInPlacePass()]
+    layouts += [JoinProductsPass(), JoinMapsPass()]
     layouts += [SplitReductionsPass(gpu.multiprocessors), FuseProloguesPass(gpu.has_wgmma)]
     configure = ConfigurePass(target, tuning, options.tune)
     measure = MeasureSparsityPass(choose, layouts, configure, settings.precision)

@@ -3,6 +3,24 @@
 
 #include "hopper.cuh"
 
+// `a * b + c` for LANES 16-bit floats, two at a time, or zeros unless they are `present`.
+#define ACCC_PAIRS(NAME, TYPE, INSTRUCTION)                                                  \
+  template <int LANES>                                                                       \
+  ACCC_INLINE void NAME(TYPE* to, bool present, const TYPE* a, const TYPE* b,                \
+                        const TYPE* c = nullptr) {                                           \
+    _Pragma("unroll") for (int i = 0; i < LANES / 2; ++i) {                                  \
+      auto word = [&](const TYPE* x) { return reinterpret_cast<const uint32*>(x)[i]; };      \
+      uint32 y;                                                                              \
+      asm(INSTRUCTION " %0, %1, %2, %3;" : "=r"(y)                                           \
+          : "r"(word(a)), "r"(word(b)), "r"(c ? word(c) : 0x80008000u));                     \
+      reinterpret_cast<uint32*>(to)[i] = present ? y : 0;                                    \
+    }                                                                                        \
+  }
+ACCC_PAIRS(multiply_add, float16, "fma.rn.f16x2")
+ACCC_PAIRS(multiply_add, bfloat16, "fma.rn.bf16x2")
+ACCC_PAIRS(multiply_add_relu, float16, "fma.rn.relu.f16x2")
+ACCC_PAIRS(multiply_add_relu, bfloat16, "fma.rn.relu.bf16x2")
+
 // A thread holds a quarter of each of its rows, in one piece. That is not the order in which wgmma
 // takes a row, so the weights' channels are packed in the order that results.
 template <class Wgmma, int M, int N, int ROW_BYTES, int GROUPS>
@@ -24,11 +42,21 @@ struct PrologueProduct : Sums<M, N, GROUPS> {
     }
   }
 
-  // `fetch` loads a step's other operands, one step ahead. `change` then updates `rows` in place.
+  // `fetch` loads a step's other operands, one step ahead, and gives a sum of some of them.
+  // `change` then updates `rows` in place.
   template <class R, class Rows, class Fetch, class Change>
   ACCC_INLINE void run(R& ring, int steps, uint32 b_offset, Rows& rows, Fetch fetch, Change change) {
     auto& words = reinterpret_cast<uint32(&)[S::BANDS][2][WORDS]>(rows);
     const int row = S::band(0) + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+    // A step is shorter than a load from L2, so the warp first brings all steps' operands into L1.
+    // The sleep, which hardly ever happens, keeps those loads from being removed.
+    if (steps > 2) {
+      float seen = 0;
+#pragma unroll 4
+      for (int step = threadIdx.x % 32 / 4; step < steps; step += 8) seen += fetch(step);
+      if (seen == 1e-30f) asm volatile("nanosleep.u32 0;");
+      __syncwarp();
+    }
     fetch(0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {

@@ -5,13 +5,15 @@ from contextlib import ExitStack, contextmanager
 
 from xdsl.ir import SSAValue
 
-from accc.backends.cfamily.addressing import Span
+from accc.backends.cfamily.addressing import Span, condition, unproven
 from accc.backends.cfamily.kernel import Array
-from accc.backends.cfamily.scalars import type_name
+from accc.backends.cfamily.scalars import convert, type_name
 from accc.backends.cuda.hopper import HopperKernel
+from accc.backends.cuda.packed_halves import multiply_add
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 from accc.dialects.index import Index
+from accc.dialects.nn.scalar import to_body
 from accc.targets.cuda.gpu import WARP, WARP_GROUP
 from accc.targets.cuda.product import prologue_lanes
 
@@ -53,16 +55,29 @@ class PrologueKernel(HopperKernel):
                 with self._pieces(step, by_row[load.target]) as (at, _):
                     place(load.target, names[load.target], at)
                     self.op(load)
+            firsts = (name + "[0]" * (4 if by_row[x] else 2) for x, name in names.items())
+            some = map(convert, firsts, map(format_of, names), ["float32"] * len(names))
+            out.line(f"return {' + '.join(some) or '0.0f'};")
         with (
             out.block(f"auto change = [&](int {step})", ";"),
             self._pieces(step, True) as (at, beyond),
-            self.guard([beyond]),  # TMA has filled the rest with zeros, and they must stay
         ):
             for target, name in names.items():
                 place(target, name, at if by_row[target] else at[-1:])
             place(tile, "rows", at)
-            self.op(change)
+            self._change(change, beyond)
         out.line(f"product.run(ring, steps, {self._weight_offset}, rows, fetch, change);")
+
+    def _change(self, op: lt.MapOp, beyond: Index) -> None:
+        """Where `beyond` is not negative, TMA has filled in zeros, and they must stay."""
+        found = multiply_add(to_body(op.body))
+        if found is None or any("k" not in lt.tile_op(x).used_dims for x in op.inputs):
+            with self.guard([beyond]):
+                return self.op(op)
+        name = f"multiply_add{'_relu' * found.relu}<{self.spans['k'].size}>"
+        present = condition(unproven([beyond], self.extents), self.extents)
+        arguments = ", ".join(self.arrays[op.inputs[i]].name for i in found.arguments)
+        self.out.line(f"{name}({self.arrays[op.target].name}, {present}, {arguments});")
 
     def _parts(self) -> tuple[list[lt.CopyOp], lt.MapOp]:
         rows, lanes, tile = self.form.prologue, prologue_lanes(self.depth), self.form.leaf.inputs[0]

@@ -27,6 +27,8 @@ from accc.targets.cuda.gpu import WARP, Gpu
 from accc.targets.cuda.notes import SPARSITY, kind_of
 
 _SPARSE = {"tiled": tiled, "few_rows": few_rows, "blocked": blocked}
+# An H200 starts a block every 1.2 ns, so one vector for each of 128 threads is half its bandwidth.
+_ROUNDS = 4
 
 
 def candidates(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
@@ -85,7 +87,7 @@ def build(operator: Operator, config: Config, gpu: Gpu) -> list[lt.NestOp]:
 def _build_one(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
     kernel = config["kernel"]
     if kernel == "threads":
-        return on_threads(_as_one_run(operator), gpu.multiprocessors)
+        return on_threads(_as_one_run(operator), gpu.multiprocessors, most_rounds=_ROUNDS)
     if kernel == "columns":
         return columns.build(operator, config)
     if kernel == "transform":

@@ -39,7 +39,7 @@ from accc.targets.cuda.units import (
 DENSE, TF32, TF32X3, SPARSE = (x.name for x in (WGMMA_TMA, WGMMA_TF32, WGMMA_3XTF32, WGMMA_SPARSE))
 PROLOGUE = WGMMA_PROLOGUE.name
 # Instructions of a prologue, for each element.
-_PROLOGUE_WORK = 6
+_PROLOGUE_WORK = 3
 # Of a multiprocessor's 128 lanes, so many work in each cycle of an epilogue.
 _ISSUED = 90
 

@@ -26,15 +26,19 @@ from accc.dialects.looptree.contraction import (
 )
 from accc.dialects.looptree.narrow import is_narrow
 from accc.dialects.looptree.operator import Access, Operator, build_untiled, read_operator
-from accc.dialects.looptree.views import offset
+from accc.dialects.looptree.views import offset, producer_of
 from accc.dialects.nest_interpreter import run_nest
 from accc.dialects.weights import Weights, weights_of
 from accc.passes.cuda import narrow
 from accc.passes.cuda.matrix import as_matrix
+from accc.runtime.formats import INTEGERS
 from accc.runtime.integers import round_up
 from accc.runtime.scalar import Body, Step
 from accc.targets.cuda import tensor_maps
 from accc.targets.cuda.notes import is_direct_sparse, wants_rows_last
+
+# The rows of a packed column.
+_COLUMN = 8
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,8 @@ class PackOperandsPass(ModulePass):
 
     For tensor cores, channels come last and are padded to whole 16-byte chunks. A weight is packed
     now, under a new handle; any other tensor by a nest of its own. With `tma`, a convolution of few
-    channels reads a filter's whole row as one run. One whose windows do not overlap becomes a
-    plain product of patches. TILED gets its channels first.
+    channels reads a filter's whole row, or its whole window, as one run. One whose windows do not
+    overlap becomes a plain product of patches. TILED gets its channels first.
     """
 
     name = "looptree-pack-operands"
@@ -64,6 +68,7 @@ class PackOperandsPass(ModulePass):
                 else:
                     new = (
                         packer.for_patches(nest, operator, roles)
+                        or (self.tma and packer.for_columns(nest, operator, roles))
                         or (self.tma and packer.for_runs(nest, operator, roles))
                         or packer.for_matrix(nest, operator, roles)
                     )
@@ -129,16 +134,74 @@ class _Packer:
         flat = operator.reindexed(
             operator.dims, {depth: padded}, dict(zip(order, digits, strict=True))
         )
-        inputs = []
-        for access, own in zip(flat.inputs, (roles.rows, roles.columns), strict=True):
-            dims = {dim: flat.extents[dim] for dim in (*own, depth)}
-            new: Operation = (copy := build_untiled(_converting(nest, dims, access)))
-            if access.source and (array := self._weights.constant(access.source)) is not None:
-                new = self._weights.add(*run_nest(copy, {access.source: array}))
-                copy.erase()
-            Rewriter.insert_op(new, InsertPoint.before(nest))
-            inputs.append(Access(new.results[0], tuple(dims.values()), tuple(map(Index.of, dims))))
+        inputs = (
+            self._gathered(nest, access, {dim: flat.extents[dim] for dim in (*own, depth)})
+            for access, own in zip(flat.inputs, (roles.rows, roles.columns), strict=True)
+        )
         return replace(flat, inputs=tuple(inputs))
+
+    def for_columns(self, nest: Operation, operator: Operator, roles: Roles) -> Operator | None:
+        """Pack each column of a strided filter's inputs, so that a whole window is one run.
+
+        TMA's time goes with the runs that it copies, and a 7x7 stem has seven for each result.
+        """
+        (a, b), extents, chunk = operator.inputs, operator.extents, chunk_elements(operator)
+        position, channels = offset(a, extents), extents.get(roles.depth or "", 1)
+        taps = [dim for dim in operator.reductions if dim != roles.depth]
+        if roles.shared or len(taps) != 2 or channels > 4 or chunk < _COLUMN or is_weight(a):
+            return None
+        down, across = sorted(taps, key=lambda dim: -position.coefficient(dim))
+        rows, sliding = ([x for x in a.indices if dim in x.variables] for dim in (down, across))
+        if (
+            not is_weight(b)
+            or not _COLUMN / 2 < extents[down] <= _COLUMN
+            or len(rows + sliding) != 2
+        ):
+            return None
+        match (rows[0] - down).terms, (sliding[0] - across).terms, own_axis(b, down):
+            case ((str(p), high),), ((str(q), stride),), int(axis) if (
+                high > 1
+                and stride > 0
+                and {p, q} <= {*roles.rows}
+                and b.shape[axis] == extents[down]
+            ):
+                record = channels * _COLUMN
+            case _:
+                return None
+        length = round_up((extents[q] - 1) * stride + extents[across], chunk // gcd(record, chunk))
+        outer = {dim: extents[dim] for dim in roles.rows if dim != q}
+        depth = {roles.depth: channels} if roles.depth else {}
+        k, count = (
+            {across: extents[across] * record},
+            {across: extents[across], **depth, down: _COLUMN},
+        )
+        run = Index.of(q) * (stride * record) + across
+        view = Access(a.source, (*outer.values(), length * record), (*map(Index.of, outer), run))
+        trial = as_matrix(replace(operator, inputs=(view, view), reductions=k), roles)
+        if not tensor_maps.match(trial.inputs[0], trial.extents, "m"):
+            return None
+        # The rows that fill a column up lie outside a further axis, so they are zeros.
+        dims = {**outer, across: length, **depth, down: _COLUMN}
+        spare = Index.of(down).divmod(extents[down], dims)[0]
+        read = a.substitute({q: Index()}, dims)
+        read = replace(read, shape=(1, *read.shape), indices=(spare, *read.indices))
+        filters = {dim: extents[dim] for dim in roles.columns}
+        weights = self._gathered(nest, b, filters | count)
+        shape, at = (*filters.values(), k[across]), tuple(map(Index.of, [*filters, across]))
+        inputs = (
+            replace(view, source=self._gathered(nest, read, dims).source),
+            replace(weights, shape=shape, indices=at),
+        )
+        return replace(operator, inputs=inputs, reductions=k)
+
+    def _gathered(self, user: Operation, access: Access, dims: Mapping[str, int]) -> Access:
+        """A new tensor over `dims` with what a view reads there, or zeros outside it."""
+        new: Operation = (copy := build_untiled(_converting(user, dims, access)))
+        if access.source and (array := self._weights.constant(access.source)) is not None:
+            new = self._weights.add(*run_nest(copy, {access.source: array}))
+            copy.erase()
+        Rewriter.insert_op(new, InsertPoint.before(user))
+        return Access(new.results[0], tuple(dims.values()), tuple(map(Index.of, dims)))
 
     def for_runs(self, nest: Operation, operator: Operator, roles: Roles) -> Operator | None:
         """Pack the input's rows with their padding, so that taps and channels are one axis."""
@@ -249,16 +312,26 @@ def _copy(
 
 def _converting(user: Operation, dims: Mapping[str, int], access: Access) -> Operator:
     """A copy that is padded with zeros."""
-    source, body = access.source, Body((access.format,))
-    assert source is not None
+    source, body, before = access.source, Body((access.format,)), producer_of(access.source)
+    fill = 0.0
     # A conversion of the format that comes just before is done in the same sweep.
-    before = read_operator(source.owner) if isinstance(source.owner, Operation) else None
-    if before and not before.inputs and len(before.epilogue_operands) == 1:
+    if source and before and not before.inputs and len(before.epilogue_operands) == 1:
         casts = all(step.function == "cast" for step in before.body.steps)
-        if casts and replace(before.epilogue_operands[0], source=None) == before.output:
-            source, body = before.epilogue_operands[0].source, before.body
-    zero = Step.constant(0, body.arguments[0]).literal
-    return _packing(user, dims, replace(access, source=source, fill=zero), body)
+        root = 0.0 if casts else _root(before.body) if source.has_one_use() else None
+        if root is not None and replace(before.epilogue_operands[0], source=None) == before.output:
+            source, body, fill = before.epilogue_operands[0].source, before.body, root
+    literal = Step.constant(fill, body.arguments[0]).literal
+    return _packing(user, dims, replace(access, source=source, fill=literal), body)
+
+
+def _root(quantise: Body) -> float | None:
+    """A float that is quantised to the code 0, and lies well within those that are."""
+    if quantise.arguments != ("float32",) or quantise.result not in INTEGERS:
+        return None
+    trials = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    trials = np.unique(trials[np.isfinite(trials)])
+    roots = trials[quantise(trials) == 0]
+    return float(roots[len(roots) // 2]) if len(roots) > 2 else None
 
 
 def _packing(user: Operation, dims: Mapping[str, int], read: Access, body: Body) -> Operator:

@@ -23,7 +23,7 @@ from accc.runtime.scalar import Body
 # split here if their length is a multiple of the second number, and else by `nn-split-sums`.
 LONGEST_SUM, EVEN_LENGTH = 65536, 64
 # What a warp of `rows`, or a block of `columns`, reads in about the time of another launch.
-_WARP_BYTES, _BLOCK_BYTES = 16 << 10, 256 << 10
+_WARP_BYTES, _BLOCK_BYTES = 16 << 10, 128 << 10
 _WARPS_PER_SM = 8
 # A reduction along runs that are shorter than this is done across them first.
 _LONG_RUN = 256
@@ -54,8 +54,8 @@ class SplitReductionsPass(ModulePass):
 
     def _in_parts(self, operator: Operator) -> tuple[Operator, str] | None:
         size, results = width(operator.inputs[0].format), prod(operator.dims.values())
-        if columns.lanes_of(operator):  # a block takes at least a sector of each row
-            workers, most, wanted = max(results * size // 32, 1), _BLOCK_BYTES, 1
+        if columns.lanes_of(operator):  # a block had best take a cache line of each row
+            workers, most, wanted = max(results * size // 128, 1), _BLOCK_BYTES, 1
         else:
             workers, most, wanted = results, _WARP_BYTES, _WARPS_PER_SM
         length = prod(operator.reductions.values())

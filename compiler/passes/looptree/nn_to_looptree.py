@@ -47,7 +47,7 @@ def _through_slices(operator: Operator) -> Operator:
     """The operator, with its body's operands read straight from the tensors they are cut from."""
     epilogue_operands, names = [], []
     for access in operator.epilogue_operands:
-        while access.fill is None and access.source is not None:
+        while access.fill is None and not access.lookups and access.source is not None:
             cut, indices = access.source.owner, list(access.indices)
             if not isinstance(cut, nn.SliceOp) or program.HOST in cut.attributes:
                 break

@@ -18,11 +18,14 @@ from accc.dialects.looptree.operator import (
 from accc.runtime.formats import width
 
 _THREADS = 128
+_RESIDENT_THREADS = 2048
 _MAX_UNROLLED = 64
 
 
-def on_threads(operator: Operator, multiprocessors: int, most_threads: int = _THREADS) -> lt.NestOp:
-    """A nest in which each thread computes one vector of results."""
+def on_threads(
+    operator: Operator, multiprocessors: int, most_threads: int = _THREADS, most_rounds: int = 1
+) -> lt.NestOp:
+    """A nest in which each thread computes one vector of results, or several of a large map."""
     order = storage_order(operator)
     lanes = gcd(store_lanes(operator), operator.dims[order[-1]]) if order else 1
     total, work = prod(operator.dims.values()), prod(operator.reductions.values())
@@ -32,7 +35,9 @@ def on_threads(operator: Operator, multiprocessors: int, most_threads: int = _TH
     name = next(dim for dim in ("i", "item", "item0") if dim not in operator.reductions)
     operator = fused_dims(operator, {name: order}, {dim: [dim] for dim in operator.reductions})
     b = NestBuilder(operator, threads := min(_THREADS, most_threads))
-    with b.loop(name, threads * lanes, "grid"), b.loop(name, lanes, "thread"):
+    waves = total // (lanes * _RESIDENT_THREADS * multiprocessors)
+    rounds = max(min(waves, most_rounds), 1) if operator.function is None else 1
+    with b.loop(name, threads * lanes * rounds, "grid"), b.loop(name, lanes, "thread"):
         if operator.function is None:
             add_epilogue(b, [])
             return b.nest
