@@ -112,7 +112,7 @@ def test_a_producer_quantises_its_own_result(precision, tmp_path):
 def attention_layer():
     g = Graph()
     x = g.layer_norm(g.input("x", ["batch", ROWS, WIDTH]), "norm", WIDTH)
-    mixed = networks._attention(g, [g.linear(x, name, WIDTH, WIDTH) for name in "qkv"], 2, WIDTH)
+    mixed = networks._attention(g, [g.linear(x, name, WIDTH, WIDTH) for name in "qkv"], 1, WIDTH)
     return g.model(g.linear(mixed, "out", WIDTH, WIDTH))
 
 

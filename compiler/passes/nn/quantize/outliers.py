@@ -35,8 +35,9 @@ from accc.targets.numerics import NodeFormats
 
 # Of the samples that the scales come from.
 _SHARE = 0.4
-# Smoothing adds constants, so it must shrink the error to this share, from at least this much.
-_WORTHWHILE, _NEGLIGIBLE = 0.8, 0.01
+# Constants cost an epilogue time, so fewer are preferred up to this many times the least error,
+# or up to this error.
+_TOLERATED, _NEGLIGIBLE = 1.25, 0.02
 # Beyond these relative errors, at eight bits: other consumers keep the tensor as it was, and the
 # products get a copy; and not even the products get it narrow.
 _COPIED, _SPARED = 0.04, 0.12
@@ -180,9 +181,10 @@ def _best(found: Sequence[Trial], shared: bool) -> Trial:
     def error(trial: Trial) -> float:
         return float(np.hypot(trial.in_products, trial.in_itself * shared))
 
-    best, plain = min(found, key=error), found[0]
-    return (
-        best if error(best) < _WORTHWHILE * error(plain) and error(plain) > _NEGLIGIBLE else plain
+    enough = max(min(map(error, found)) * _TOLERATED, _NEGLIGIBLE)
+    good = (trial for trial in found if not error(trial) > enough)
+    return min(
+        good, key=lambda trial: (trial is not found[0], trial.smoothing.vectors, error(trial))
     )
 
 

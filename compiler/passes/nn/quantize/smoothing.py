@@ -17,7 +17,7 @@ _ROWS, _COLUMNS = 256, 128
 # How much of an outlier goes to the weights, as the power of its range.
 _STRENGTHS = (0.0, 0.3, 0.5, 0.7, 1.0)
 # Values that reach this much further up than down, as a GELU's do, are shifted to be unsigned.
-_SKEW = 4.0
+_SKEW = 2.0
 
 
 @dataclass
@@ -47,6 +47,11 @@ class Smoothing:
     scales: Array
     shifts: Array
     unsigned: bool
+
+    @property
+    def vectors(self) -> int:
+        """How many constants of each channel it takes to compute."""
+        return sum(bool(np.ptp(x)) for x in (self.scales, self.shifts / self.scales))
 
     def __call__(self, x: Array) -> Array:
         return np.asarray((x - self.shifts) / self.scales)
