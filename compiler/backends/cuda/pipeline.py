@@ -89,7 +89,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
             *narrowing,
             SplitSumsPass(LONGEST_SUM, EVEN_LENGTH),
             IndexSlicesPass(),
-            MergeShortcutsPass(),
+            *[MergeShortcutsPass()] * (format not in QUANTISED),  # its inputs would share a scale
             ShareConcatenationsPass(),
             FusePass(),
             FoldQuantisationPass(),
