@@ -13,6 +13,8 @@ from accc.runtime.formats import FLOATS, Array, numpy_type
 from accc.runtime.guards import GuessedScales
 
 Watcher = Callable[[int, Array], None]
+# From the inputs that are not held, and the tokens in the cache, to the outputs that are returned.
+Step = Callable[[Sequence[Array], int], list[Array]]
 
 _UNPROVEN = "the folder carries no proof of that, so compile the model again"
 
@@ -133,14 +135,23 @@ class Session(ABC):
     def fetch(self, held: Any, spec: TensorSpec) -> Array:
         return np.asarray(held)
 
-    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], cached: int) -> list[Any]:
-        """One run, with the inputs of the `stores` held. Their outputs may come back as None."""
-        outputs = [x[0, ...] for x in self.run_each([x[None] for x in inputs], 1)]
-        for each in stores:
-            new = np.ascontiguousarray(outputs[each.output]).reshape(each.rows, -1).view(np.uint8)
-            rows = inputs[each.input].reshape(each.rows, -1).view(np.uint8)
-            rows[:, cached * each.step :][:, : each.width] = new[:, -each.width :]
-        return outputs
+    def bind(self, held: Mapping[int, Any], stores: Sequence[Store]) -> Step:
+        """Runs on these `held` inputs, by their positions, into which the `stores` then write."""
+        stored = {each.output for each in stores}
+
+        def step(fed: Sequence[Array], cached: int) -> list[Array]:
+            others = iter(fed)
+            inputs = [held[i] if i in held else next(others) for i in range(len(self._inputs))]
+            outputs = [x[0, ...] for x in self.run_each([x[None] for x in inputs], 1)]
+            for each in stores:
+                new = np.ascontiguousarray(outputs[each.output]).reshape(each.rows, -1)
+                rows = held[each.input].reshape(each.rows, -1).view(np.uint8)
+                rows[:, cached * each.step :][:, : each.width] = new.view(np.uint8)[
+                    :, -each.width :
+                ]
+            return [x for i, x in enumerate(outputs) if i not in stored]
+
+        return step
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the runs that have not finished, and raise any error that they met."""
@@ -190,6 +201,8 @@ class Session(ABC):
 
 def converted(spec: TensorSpec, value: Any) -> Array:
     """`value` in the input's format. Floats may be rounded; integers must survive exactly."""
+    if type(value) is np.ndarray and value.dtype == numpy_type(spec.dtype):
+        return value
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

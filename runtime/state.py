@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
@@ -12,14 +12,15 @@ import numpy as np
 from accc.runtime.artifact import CACHE_LENGTH, Artifact, TensorSpec
 from accc.runtime.errors import Error, suggestion
 from accc.runtime.formats import Array, numpy_type
-from accc.runtime.session import Session, Store, converted, shape_text
+from accc.runtime.session import Session, Step, Store, converted, shape_text
 from accc.runtime.sizes import Shapes, no_such_size, shapes_of
 
 
 class _Program:
     """A program that takes the state as inputs, and whose outputs end in what is new of it.
 
-    A cache may have room beyond its capacity, in which the program computes the new entries.
+    A decoder's first input is the length of its cache. The cache may have room beyond its
+    capacity, in which the program computes the new entries.
     """
 
     def __init__(self, session: Session, description: Mapping[str, Any]) -> None:
@@ -40,6 +41,10 @@ class _Program:
             width = step * self.tokens or length
             self.stores.append(Store(output, inputs.index(spec), rows, width, length, pitch, step))
 
+        # Programs of one `layout` can share held state, and those of one `kind` its content.
+        self.layout = repr(self.kept)
+        self.kind = repr(self.kept_shapes(0))
+
     def shape(self, spec: TensorSpec, length: int) -> tuple[int, ...]:
         """That of an input, with `length` tokens in the cache."""
         axis, size = self.axes.get(spec.name), length + self.tokens * (spec.name not in self.pairs)
@@ -58,6 +63,14 @@ class _Held:
 
     program: _Program
     tensors: Mapping[str, Any]
+    steps: dict[_Program, Step] = field(default_factory=dict)
+
+    def step(self, program: _Program) -> Step:
+        if program not in self.steps:
+            names = [spec.name for spec in program.session.get_inputs()]
+            held = {names.index(name): x for name, x in self.tensors.items()}
+            self.steps[program] = program.session.bind(held, program.stores)
+        return self.steps[program]
 
 
 class StatefulSession(Session):
@@ -140,20 +153,16 @@ class StatefulSession(Session):
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
         with self._turn:
             program = self._chosen(shapes_of(self._inputs, inputs))
-            given = {
-                spec.name: _padded(converted(spec, x), spec)
-                for spec, x in zip(program.fed, inputs, strict=True)
-            }
+            pairs = zip(program.fed, inputs, strict=True)
+            fed = [np.array(self.length, np.int32)] * bool(program.capacity)
+            fed += [_padded(converted(spec, x), spec) for spec, x in pairs]
             held = self._held
-            if held is None or held.program.kept != program.kept:
+            if held is None or held.program.layout != program.layout:
                 held = _hold(program, self._fetched())
-            given |= {CACHE_LENGTH: np.array(self.length, np.int32), **held.tensors}
-            session = program.session
-            every = [given[spec.name] for spec in session.get_inputs()]
-            results = session.run_held(every, program.stores, self.length)
-            self._held, self.counters = held, session.counters
+            results = held.step(program)(fed, self.length)
+            self._held, self.counters = held, program.session.counters
             self.length += program.tokens
-            return [results[i] for i in program.returned]
+            return results
 
     def _chosen(self, shapes: Shapes) -> _Program:
         """The program with the smallest cache that takes these inputs, and has room for them."""
@@ -162,7 +171,7 @@ class StatefulSession(Session):
             known = [x.fed_shapes(self.length) for x in self._programs]
             cached = f", with {self.length:,} tokens in the cache" * bool(self.capacity)
             raise Error(no_such_size(self._inputs, shapes, known) + cached)
-        if self._held and able[0].kept_shapes(0) != self._held.program.kept_shapes(0):
+        if self._held and able[0].kind != self._held.program.kind:
             raise Error(
                 "the state is that of inputs with another batch or size; call reset() first"
             )

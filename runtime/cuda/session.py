@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,9 @@ from accc.runtime.cuda.stores import store_kernel
 from accc.runtime.cuda.timing import Stopwatch
 from accc.runtime.errors import Error, UnavailableError
 from accc.runtime.formats import Array, numpy_type
-from accc.runtime.session import Session, Store, Watcher
+from accc.runtime.session import Session, Step, Store, Watcher
 
 _VECTOR_BYTES = 16  # kernels assume that every tensor starts on a multiple of this
-_MOST_HELD_GRAPHS = 64
 _EARLIER = ", in an earlier run on device tensors"
 
 
@@ -109,7 +109,6 @@ class CudaSession(Session):
                     self._upload(plan["weights"][handle], weight)
                     uploaded.add(name)
             self._graph = captured(self._stream, lambda: self._launch_own(plan["launches"]))
-            self._held_graphs: dict[tuple[int, ...], tuple[Any, Any]] = {}
             self._stream.synchronize()
 
     @contextmanager
@@ -211,52 +210,53 @@ class CudaSession(Session):
             self._stream.synchronize()
         return x
 
-    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], cached: int) -> list[Any]:
-        plan, stored = self._plan, {each.output for each in stores}
-        held = {plan["inputs"][each.input]: inputs[each.input].ptr for each in stores}
-        pairs = zip(plan["inputs"], inputs, strict=True)
-        fed = {tensor: np.asarray(x, order="C") for tensor, x in pairs if tensor not in held}
-        outputs = [
-            None if i in stored else np.empty(spec.shape, numpy_type(spec.dtype))
-            for i, spec in enumerate(self._outputs)
+    def bind(self, held: Mapping[int, Any], stores: Sequence[Store]) -> Step:
+        """One graph copies from pinned inputs, computes, copies to pinned outputs, and stores."""
+        plan, stream, stored = self._plan, self._stream, {each.output for each in stores}
+        places = {plan["inputs"][i]: memory.ptr for i, memory in held.items()}
+        results = [places.get(tensor) or self._address(tensor) for tensor in plan["outputs"]]
+        rows = [
+            (results[x.output], held[x.input].ptr, x.rows, x.width, x.length, x.pitch, x.step)
+            for x in stores
         ]
+        names = [spec.name for spec in self._inputs]
+        cached = self._address(
+            plan["inputs"][names.index(CACHE_LENGTH) if CACHE_LENGTH in names else 0]
+        )
         with self._using_device():
-            graph = self._held_graph(held, stores)
-            for tensor, x in fed.items():
-                self._copy(self._address(tensor), x.ctypes.data, x.nbytes, self._stream)
-            graph.launch(self._stream)
-            for tensor, y in zip(plan["outputs"], outputs, strict=True):
-                if y is not None:
-                    self._copy(y.ctypes.data, self._address(tensor), y.nbytes, self._stream)
-            self._stream.synchronize()
-        self._raise_fault()
-        self._count(1)
-        return outputs
-
-    def _held_graph(self, held: Mapping[int, int], stores: Sequence[Store]) -> Any:
-        """The kernels on state at these addresses, and then the one that stores its next value."""
-        key, plan = tuple(held.values()), self._plan
-        if key not in self._held_graphs:
             if len(self._kernels) == len(plan["kernels"]):
                 sizes = [x.rows * x.width for x in stores]
                 self._kernels.append(Kernel(*store_kernel(sizes, len(self._errors), self._arch)))
-            results = [held.get(tensor) or self._address(tensor) for tensor in plan["outputs"]]
-            rows = [
-                (results[x.output], target, x.rows, x.width, x.length, x.pitch, x.step)
-                for x, target in zip(stores, key, strict=True)
-            ]
-            table, names = self._copied(np.array(rows, np.uint64)), [x.name for x in self._inputs]
-            length = plan["inputs"][names.index(CACHE_LENGTH) if CACHE_LENGTH in names else 0]
+            table = self._copied(np.array(rows, np.uint64))
+            fed = {i: self._staging(x) for i, x in enumerate(self._inputs) if i not in held}
+            back = {i: self._staging(x) for i, x in enumerate(self._outputs) if i not in stored}
 
             def enqueue() -> None:
-                self._launch(plan["launches"], held, self._stream)
-                addresses = [table.ptr, self._address(length), self._pinned.ptr]
-                self._kernels[-1].launch(addresses, (), self._stream.ptr)
+                for i, x in fed.items():
+                    self._copy(self._address(plan["inputs"][i]), x.ctypes.data, x.nbytes, stream)
+                self._launch(plan["launches"], places, stream)
+                self._kernels[-1].launch([table.ptr, cached, self._pinned.ptr], (), stream.ptr)
+                for i, y in back.items():
+                    self._copy(y.ctypes.data, results[i], y.nbytes, stream)
 
-            if len(self._held_graphs) >= _MOST_HELD_GRAPHS:
-                del self._held_graphs[next(iter(self._held_graphs))]
-            self._held_graphs[key] = captured(self._stream, enqueue), table
-        return self._held_graphs[key][0]
+            graph = captured(stream, enqueue)
+
+        # The graph reads the table, which lives as long as this function does.
+        def step(inputs: Sequence[Array], _cached: int, _table: Any = table) -> list[Array]:
+            with self._using_device():
+                for staged, x in zip(fed.values(), inputs, strict=True):
+                    staged[...] = x
+                graph.launch(stream)
+                stream.synchronize()
+                self._raise_fault()
+                self._count(1)
+                return [y.copy() for y in back.values()]
+
+        return step
+
+    def _staging(self, spec: TensorSpec) -> Array:
+        memory = self._cupy.cuda.alloc_pinned_memory(spec.nbytes)
+        return np.frombuffer(memory, numpy_type(spec.dtype), prod(spec.shape)).reshape(spec.shape)
 
     def _launch_watched(self, watch: Watcher) -> None:
         for layer, launch in enumerate(self._plan["launches"]):

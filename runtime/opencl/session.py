@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from accc.runtime.opencl.device import (
     import_opencl,
     kind_of,
 )
-from accc.runtime.session import Session, Store
+from accc.runtime.session import Session, Step, Store
 
 _TIMED_ROUNDS = 5
 # Before a kernel, this makes it work in groups of any size that divides its own.
@@ -181,23 +182,30 @@ class OpenclSession(Session):
         self._cl.enqueue_copy(self._queue, _bytes(x), buffer)
         return x
 
-    def run_held(self, inputs: Sequence[Any], stores: Sequence[Store], cached: int) -> list[Any]:
-        plan, stored = self._plan, {each.output for each in stores}
+    def bind(self, held: Mapping[int, Any], stores: Sequence[Store]) -> Step:
+        return partial(self._step, held, stores)
+
+    def _step(
+        self, held: Mapping[int, Any], stores: Sequence[Store], fed: Sequence[Array], cached: int
+    ) -> list[Array]:
+        inputs, stored = self._plan["inputs"], {each.output for each in stores}
         with self._using_device():
-            self._rebind({plan["inputs"][each.input]: inputs[each.input] for each in stores})
-            for buffer, x in zip(plan["inputs"], inputs, strict=True):
-                if isinstance(x, np.ndarray):
-                    self._upload(buffer, x)
+            self._rebind({inputs[i]: buffer for i, buffer in held.items()})
+            for buffer, x in zip(
+                (n for i, n in enumerate(inputs) if i not in held), fed, strict=True
+            ):
+                self._upload(buffer, x)
             self._launch_checked()
-            results = [self._buffers[buffer] for buffer in plan["outputs"]]
+            results = [self._buffers[buffer] for buffer in self._plan["outputs"]]
             outputs = [
-                None if i in stored else self._download(results[i], spec)
+                self._download(results[i], spec)
                 for i, spec in enumerate(self._outputs)
+                if i not in stored
             ]
             for each in stores:
                 self._cl.enqueue_copy(
                     self._queue,
-                    inputs[each.input],
+                    held[each.input],
                     results[each.output],
                     src_origin=(each.length - each.width, 0),
                     dst_origin=(cached * each.step, 0),
