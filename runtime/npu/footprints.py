@@ -77,8 +77,7 @@ def _product(fields: Mapping[str, Any], hardware: Hardware) -> tuple[int, int]:
             groups *= a
         else:
             positions, channels = positions * a, channels * b
-    blocks = hardware.row_blocks(terms) * hardware.column_blocks(groups, channels)
-    cycles = blocks * hardware.block_cycles(positions) + hardware.fill_and_drain
+    cycles = hardware.product_cycles(groups, terms, channels, positions)
     return int(cycles), terms * groups * channels * positions
 
 

@@ -1,7 +1,7 @@
 """What an instruction of `npu` costs, in cycles and in energy. Arguments may be arrays."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,6 +9,10 @@ from accc.runtime.integers import ceil_div
 
 # Each unit runs its own instructions in order. `load` and `store` take turns on one DRAM channel.
 UNITS = LOAD, STORE, ARRAY, VECTOR = "load", "store", "array", "vector"
+# What stays in the array: the weights, the outputs or the inputs.
+DATAFLOWS = "ws", "os", "is"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,8 @@ class Hardware:
 
     rows: int = 16
     columns: int = 16
+    dataflow: str = "ws"
+    preload: bool = True
     clock: float = 1000
     bandwidth: float = 16
     burst: int = 64
@@ -52,26 +58,42 @@ class Hardware:
         """The vector unit has a lane for each column of the array."""
         return ceil_div(elements, self.columns)
 
-    # A product is cut into blocks of the array's shape. Its second factor stays in the array, with
-    # the reduced dimensions along the rows, while the positions of the first stream through. So it
+    # A product is cut into blocks of the array's shape, and what is left streams through each. It
     # takes `row_blocks * column_blocks * block_cycles + fill_and_drain`.
 
-    def row_blocks(self, terms: Any) -> Any:
-        return ceil_div(terms, self.rows)
+    def laid_out(self, terms: T, channels: T, positions: T) -> tuple[T, T, T]:
+        """Which lies along the rows, which along the columns, and which streams."""
+        if self.dataflow == "os":
+            return positions, channels, terms
+        return (
+            (terms, channels, positions) if self.dataflow == "ws" else (terms, positions, channels)
+        )
 
-    def column_blocks(self, groups: Any, channels: Any) -> Any:
-        """Groups with fewer channels than there are columns lie side by side."""
-        abreast = np.maximum(self.columns // channels, 1)
-        return ceil_div(groups, abreast) * ceil_div(channels, self.columns)
+    def row_blocks(self, length: Any) -> Any:
+        return ceil_div(length, self.rows)
 
-    def block_cycles(self, positions: Any) -> Any:
-        """The next block is shifted in, a row in each cycle, while the positions stream."""
-        return np.maximum(positions, self.rows)
+    def column_blocks(self, groups: Any, width: Any) -> Any:
+        """Groups that are narrower than the array lie side by side."""
+        abreast = np.maximum(self.columns // width, 1)
+        return ceil_div(groups, abreast) * ceil_div(width, self.columns)
+
+    @property
+    def _latency(self) -> int:
+        """Shifting in a factor, and the way of the last streamed element through the array."""
+        return self.rows * (self.dataflow != "os") + self.rows + self.columns - 2
+
+    def block_cycles(self, streamed: Any) -> Any:
+        """With `preload`, blocks are shifted in or out, a row in each cycle, behind the stream."""
+        return np.maximum(streamed, self.rows) if self.preload else streamed + self._latency
 
     @property
     def fill_and_drain(self) -> int:
-        """Shifting in the first block, and the way of the last position through the array."""
-        return 2 * self.rows + self.columns - 2
+        return self._latency * self.preload
+
+    def product_cycles(self, groups: Any, terms: Any, channels: Any, positions: Any) -> Any:
+        down, across, streamed = self.laid_out(terms, channels, positions)
+        blocks = self.row_blocks(down) * self.column_blocks(groups, across)
+        return blocks * self.block_cycles(streamed) + self.fill_and_drain
 
     def energy(self, bursts: Any, chip_bytes: Any, macs: Any) -> Any:
         dram = bursts * (self.burst * self.dram_energy)

@@ -55,6 +55,7 @@ def random_chip(draw):
         {"array": "2x4", "align_tiles": "on"},
         {"double_buffer": draw.choice(["on", "on", "off"])},
         {"burst": draw.choice([1, 16, 256]), "array": "4x8"},
+        {"dataflow": draw.choice(["os", "is"]), "preload": draw.choice(["on", "off"])},
         {"tiling": "off", "buffer": draw.choice(["minimum", "mean", "peak"])},
     ]
     for feature in features:
@@ -178,6 +179,22 @@ def test_the_costs_follow_the_targets_figures(tmp_path):
         assert report["cycles"] == report["modelled_cycles"] == cycles
         assert report["seconds"] == pytest.approx(cycles / 100e6)
         assert report["joules"] == pytest.approx((10 * 512 * bursts + 2 * 24 * 40 * 72) * 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("dataflow", "blocks", "each"),
+    [
+        ("ws", 3 * 5, 3 * 16 - 2 + 24),
+        ("os", 2 * 5, 2 * 16 - 2 + 40),
+        ("is", 3 * 2, 3 * 16 - 2 + 72),
+    ],
+)
+def test_a_systolic_array_fills_and_drains_for_each_block(dataflow, blocks, each, tmp_path):
+    settings = {"array": 16, "dataflow": dataflow}
+    program = accc.compile(one_product(), tmp_path / "out", "systolic", settings)
+    assert_runs_right(program, one_product())
+    assert [x["array_cycles"] for x in program.report["layers"]] == [blocks * each]
+    assert program.report["modelled_cycles"] == program.report["cycles"]
 
 
 def test_each_objective_is_the_best_by_its_own_measure(tmp_path):

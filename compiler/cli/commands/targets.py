@@ -22,6 +22,6 @@ def execute(arguments: argparse.Namespace) -> int:
         name: builtin_file(name).read_text("utf-8").partition("\n")[0].removeprefix("# ")
         for name in builtin_names()
     }
-    text = "\n".join(f"{name:8}{summary}" for name, summary in summaries.items())
+    text = "\n".join(f"{name:10}{summary}" for name, summary in summaries.items())
     show(arguments.json, {"targets": summaries}, text)
     return 0

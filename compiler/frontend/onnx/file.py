@@ -13,6 +13,7 @@ from onnx import numpy_helper
 from accc.dialects.nn.builder import check_folded_size
 from accc.frontend.element_types import ElementType
 from accc.frontend.limits import MAX_FILE_BYTES, MAX_NESTING
+from accc.frontend.onnx.layer_table import read_layer_table
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array, numpy_type
 
@@ -43,7 +44,8 @@ def read_model(model: Model) -> Opened:
     if isinstance(model, onnx.ModelProto):
         proto, path = model, None
     elif isinstance(model, str | os.PathLike):
-        proto = _parse(path := Path(model))
+        path = Path(model)
+        proto = read_layer_table(path) if path.suffix.lower() == ".csv" else _parse(path)
     else:
         raise Error(f"a model is a path or an onnx.ModelProto, not {type(model).__name__}")
     if not proto.graph.output:

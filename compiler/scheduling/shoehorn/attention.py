@@ -138,10 +138,7 @@ class AttentionSearch:
             if instruction.kind != "product":
                 return hardware.lane_cycles(points), hardware.energy(0, touched, 0)
             a, b, out = tiles
-            blocks = hardware.row_blocks(size((a | b) - out)) * hardware.column_blocks(
-                1, size(out - a)
-            )
-            cycles = blocks * hardware.block_cycles(size(out & a)) + hardware.fill_and_drain
+            cycles = hardware.product_cycles(1, size((a | b) - out), size(out - a), size(out & a))
             return cycles, hardware.energy(0, touched, points)
 
         costs = [

@@ -131,17 +131,17 @@ class Flows:
         points = prod(self.extents.values()) // reduced.pop(work.byte_dim or "", 1)
         if work.is_product:
             groups, channels, positions = work.roles(dict(self.problem.dims))
+            rows, columns, streamed = hardware.laid_out(list(reduced), channels, positions)
             down = sum(
-                n * hardware.row_blocks(prod(x.values())) for n, x in self._shapes(reduced, every)
+                n * hardware.row_blocks(prod(x.values())) for n, x in self._shapes(rows, every)
             )
             across = sum(
-                n
-                * hardware.column_blocks(*(prod(x[d] for d in role) for role in (groups, channels)))
-                for n, x in self._shapes(groups + channels, every)
+                n * hardware.column_blocks(*(prod(x[d] for d in own) for own in (groups, columns)))
+                for n, x in self._shapes(groups + columns, every)
             )
             along = sum(
                 n * hardware.block_cycles(prod(x.values()))
-                for n, x in self._shapes(positions, every)
+                for n, x in self._shapes(streamed, every)
             )
             cycles = cycles + 1.0 * down * across * along + self.leaves * hardware.fill_and_drain
         else:

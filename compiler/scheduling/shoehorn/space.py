@@ -24,9 +24,12 @@ def array_multiples(problem: Problem, hardware: Hardware) -> dict[str, int]:
     """The dimensions of a product that lie first along the array's rows and along its columns."""
     if problem.work is None or not problem.work.is_product:
         return {}
-    groups, channels, _ = problem.work.roles(dict(problem.dims))
-    down = dict.fromkeys([dim for dim, _ in problem.reductions[:1]], hardware.rows)
-    return down | dict.fromkeys((channels or groups)[-1:], hardware.columns)
+    groups, channels, positions = problem.work.roles(dict(problem.dims))
+    terms = [dim for dim, _ in problem.reductions[:1]]
+    rows, columns, _ = hardware.laid_out(terms, channels[-1:], positions[-1:])
+    return dict.fromkeys(rows, hardware.rows) | dict.fromkeys(
+        columns or groups[-1:], hardware.columns
+    )
 
 
 def tileable(problem: Problem) -> list[str]:

@@ -54,6 +54,8 @@ class Costs:
 
     objective: str | None = None
     array: str = "16x16"
+    dataflow: str = Hardware.dataflow
+    preload: bool = Hardware.preload
     clock: float = Hardware.clock
     bandwidth: float = Hardware.bandwidth
     burst: int = Hardware.burst

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from accc.runtime.errors import suggestion
-from accc.runtime.npu.hardware import Hardware
+from accc.runtime.npu.hardware import DATAFLOWS, Hardware
 from accc.scheduling.objective import OBJECTIVES
 from accc.targets import numerics
 from accc.targets.settings import Settings, count, one_of, parse_size, setting
@@ -91,6 +91,8 @@ class NpuSettings(Settings):
     bank: int = setting(parse_size)
     double_buffer: bool | str = setting(_auto_or_switch)
     array: str = setting(lambda value: "{}x{}".format(*array_shape(value)))
+    dataflow: str = setting(one_of(*DATAFLOWS))
+    preload: bool = setting(_switch)
     align_tiles: bool = setting(_switch)
     format: str = setting(numerics.stored_format)
     weights: str = setting(numerics.narrow_format)
@@ -102,7 +104,7 @@ class NpuSettings(Settings):
     bandwidth: float = setting(_figure("GB/s", 0.001))
     burst: int = setting(_burst)
     transfer_cycles: int = setting(count(0))
-    issue_cycles: int = setting(count(1))
+    issue_cycles: int = setting(count(0))
     dram_energy: float = setting(_figure("pJ", 0))
     buffer_energy: float = setting(_figure("pJ", 0))
     mac_energy: float = setting(_figure("pJ", 0))
