@@ -186,6 +186,16 @@ def test_channels_first():
     only(g.model(g.op("MatMul", v, g.op("Transpose", shares, perm=[0, 1, 3, 2]))))
 
 
+@pytest.mark.parametrize("summed", [3, 2])
+def test_a_softmax_that_is_spelt_out(summed):
+    g = Graph()
+    x = g.op("MatMul", heads(g, "q", 6), g.op("Transpose", heads(g, "k", 6), perm=[0, 1, 3, 2]))
+    powers = g.op("Exp", g.op("Sub", x, g.op("ReduceMax", x, axes=[3])))
+    total = g.op("Unsqueeze", g.op("ReduceSum", powers, ints(g, summed), keepdims=0), ints(g, 3))
+    model = g.model(g.op("MatMul", g.op("Div", powers, total), heads(g, "v", 6)))
+    assert len(checked(model).found) == (summed == 3)
+
+
 def test_what_is_no_attention_stays():
     model = attention(adding(normal(6)))
     (softmax,) = (node for node in model.graph.node if node.op_type == "Softmax")

@@ -16,6 +16,7 @@ from accc.dialects.nn.builder import MAX_OPERANDS, NnBuilder, Value, shape
 from accc.dialects.nn.deferred import without_repeats
 from accc.dialects.nn.expression import select
 from accc.dialects.weights import Weights, weights_of
+from accc.passes.nn.attention import softmaxes
 from accc.passes.nn.attention.diagonals import Diagonals, Interval
 from accc.passes.nn.attention.padding import with_empty_rows
 from accc.passes.nn.attention.pattern import Match, match
@@ -40,9 +41,13 @@ class RecogniseAttentionPass(ModulePass):
     float64: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        block = program.main_block(op)
+        block, weights = program.main_block(op), weights_of(ctx, op)
+        if any(isinstance(each, nn.MatmulOp) for each in block.ops):
+            for last in [x for x in block.ops if isinstance(x, nn.ElementwiseOp)]:
+                softmaxes.recognise(last, weights)
+            program.erase_unused(block)
         if any(isinstance(each, nn.SoftmaxOp) for each in block.ops):
-            rewriter = _Rewriter(weights_of(ctx, op), self)
+            rewriter = _Rewriter(weights, self)
             for second in [x for x in block.ops if isinstance(x, nn.MatmulOp)]:
                 with np.errstate(all="ignore"):
                     _ = rewriter.replace(second, False) or rewriter.replace(second, True)
