@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from cuda_support import assert_gpu_is_right, assert_lowers_right, choose
+from cuda_support import assert_gpu_is_right, assert_lowers_right, choose, lowered
 from layers import Conv, pruned
 from networks import Graph
-from support import assert_close, two_layers
+from support import assert_close, expected_of, inputs_for, two_layers
 
 import accc
 from accc.dialects.index import Index
@@ -169,13 +169,21 @@ def test_a_convolution_is_fed_by_tma(name, tmp_path):
     assert 0 < product["bound_seconds"] <= product["seconds"]
 
 
-@pytest.mark.parametrize(
-    "conv", [Conv(20, 4, 5, 5, pad=2), Conv(24, 5, 7, 6, pad=1)], ids=["five", "six"]
-)
-def test_winograd_is_right_at_ragged_ends(conv, tmp_path, monkeypatch):
+def assert_keeps_an_infinity(model, run, inputs):
+    inputs["x"].flat[0] = np.inf
+    (expected,) = expected_of(model, inputs)
+    assert 0 < np.isinf(expected).mean() < 0.5
+    np.testing.assert_allclose(run(inputs)[0], expected, 1e-4, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_winograd_is_right_at_ragged_ends(tmp_path, monkeypatch):
     monkeypatch.setattr("accc.passes.cuda.winograd._WORTHWHILE", np.inf)
-    layers = assert_lowers_right(conv.model(epilogue=True), tmp_path / "out", {})
+    layers, run = lowered(
+        model := Conv(4, 4, 9, 5).model("float32", True, True), tmp_path / "out", {}
+    )
     assert [x["op"] for x in layers].count("winograd") == 2
+    assert_keeps_an_infinity(model, run, inputs_for(tmp_path / "out"))
 
 
 @pytest.mark.parametrize("strategy", ["tiled", "blocked"])
@@ -340,6 +348,8 @@ def test_winograd(kernel, arch, tmp_path, monkeypatch):
     monkeypatch.setattr("accc.passes.cuda.winograd._WORTHWHILE", np.inf)
     model = Conv(96, 70, 27, kernel, pad=2, batch=3).model("float32", kernel == 5, True)
     assert "winograd" in [x["op"] for x in assert_gpu_is_right(model, tmp_path, arch=arch)]
+    session = accc.runtime.load(tmp_path / "out")
+    assert_keeps_an_infinity(model, lambda x: session.run(None, x), inputs_for(tmp_path / "out"))
 
 
 @pytest.mark.gpu

@@ -188,10 +188,25 @@ class CudaKernel(KernelPrinter):
                 raise self.refuse(f"one thread cannot contract on {op.unit.data}")
             case lt.ForOp() if op.kind_name == "pipelined":
                 raise self.refuse("only the loop over k of a product on a unit can be pipelined")
+            case lt.ForOp(kind_name="sequential") if self.in_thread and op.upper:
+                self._bounded_loop(op, op.upper)
             case lt.BarrierOp():
                 self.out.line("__syncthreads();")
             case _:
                 super().op(op)
+
+    def _bounded_loop(self, loop: lt.ForOp, upper: SSAValue) -> None:
+        if len(loop.operands) > 1 or loop.step.data > 1 or loop.conditions:
+            raise self.refuse("a thread's loop with a `to` has the step 1, and no other clause")
+        counter, start = self.counter(loop.dim.data, loop.trips), self.spans[loop.dim.data].start
+        end = self.load(self.element(upper, self.corner()))
+        tests = f"{counter} < {loop.trips} && {self.spell(start + counter)} < {end}"
+        self.out.line("#pragma unroll 1")
+        with (
+            self.out.block(f"for (int {counter} = 0; {tests}; ++{counter})"),
+            self.iteration(loop, counter),
+        ):
+            self.block(loop.body.block)
 
     def _leaf(self, op: lt.LeafOp) -> None:
         """A map that fills registers with bytes rounds and packs them four at a time."""

@@ -247,7 +247,7 @@ class NestBuilder:
         )
         self.nest.location = operator.location
         self.nest.attributes.update(operator.attributes)
-        hints = "qkv".ljust(len(operator.inputs), "x") if operator.softmax else "ab"
+        hints = ("qkv" if operator.softmax else "ab").ljust(len(operator.inputs), "x")
         self.inputs = list(map(self._view, operator.inputs, hints))
         self.prologue_operands = [self._view(access, "x") for access in operator.prologue_operands]
         self._owes_prologue = operator.prologue is not None

@@ -17,7 +17,6 @@ from accc.passes.cuda import (
     narrow,
     staged,
     tiled,
-    transforms,
     windows,
 )
 from accc.passes.cuda.family import DRAM_BYTES_PER_CYCLE, Candidate, Config, soft_max
@@ -36,16 +35,14 @@ def candidates(operator: Operator, gpu: Gpu, tf32: bool) -> list[Candidate]:
     if operator.softmax:
         unit = staged.unit_for(operator.inputs[0].format, gpu, tf32)
         return sorted(attention.candidates(operator, unit, gpu), key=lambda x: x.cycles)
-    if transforms.is_transform(operator):
-        return [Candidate({"kernel": "transform"}, plain_cycles(operator, gpu, per_thread=4))]
     found = _products(operator, gpu, tf32) or list(columns.candidates(operator, gpu))
     found = found or list(windows.candidates(operator, gpu))
     plain = Candidate({"kernel": "threads"}, plain_cycles(operator, gpu))
     return sorted(found or [plain], key=lambda candidate: candidate.cycles)
 
 
-def plain_cycles(operator: Operator, gpu: Gpu, per_thread: int = 1) -> float:
-    work = prod(operator.extents.values()) / per_thread / WARP / gpu.multiprocessors
+def plain_cycles(operator: Operator, gpu: Gpu) -> float:
+    work = prod(operator.extents.values()) / WARP / gpu.multiprocessors
     return 3000 + soft_max(work, moved_bytes(operator) / DRAM_BYTES_PER_CYCLE, power=2)
 
 
@@ -90,8 +87,6 @@ def _build_one(operator: Operator, config: Config, gpu: Gpu) -> lt.NestOp:
         return on_threads(_as_one_run(operator), gpu.multiprocessors, most_rounds=_ROUNDS)
     if kernel == "columns":
         return columns.build(operator, config)
-    if kernel == "transform":
-        return transforms.build(operator)
     if kernel == "transpose":
         return windows.build_transposing(operator)
     if kernel == "window":

@@ -17,7 +17,7 @@ from accc.dialects.looptree.config import config_of, task_key
 from accc.dialects.looptree.contraction import matrix_roles, why_no_matrix
 from accc.dialects.looptree.operator import MAC, Operator, read_operator
 from accc.dialects.program import note
-from accc.passes.cuda import families, mlps, rows, transforms
+from accc.passes.cuda import families, mlps, rows
 from accc.passes.cuda.family import CYCLES_PER_SECOND
 from accc.passes.cuda.matrix import as_matrix, moved_bytes
 from accc.targets.cuda.gpu import Gpu
@@ -85,8 +85,7 @@ class TileGpuPass(ModulePass):
             if spread and gpu.overlaps_launches and any(map(is_shared, new.walk())):
                 new.spread = IntAttr(int(spread))
             for operator in (operators[nest] for nest in group or [last]):
-                product = operator.function == MAC and not transforms.is_transform(operator)
-                if product and (why := why_no_matrix(operator)):
+                if operator.function == MAC and (why := why_no_matrix(operator)):
                     new.attributes[GENERIC] = program.to_attribute(why)
             Rewriter.replace_op(last, new)
             absorbed: list[Operation] = list(group or [last])

@@ -1,6 +1,6 @@
 """looptree-winograd"""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,13 +22,16 @@ from accc.dialects.looptree.operator import (
     fused_dims,
     read_operator,
 )
-from accc.dialects.weights import weights_of
+from accc.dialects.weights import Weights, weights_of
 from accc.passes.cuda import families, transforms
+from accc.passes.cuda.family import DRAM_BYTES_PER_CYCLE
+from accc.passes.cuda.matrix import moved_bytes
 from accc.passes.cuda.tile_gpu import checked_gpu
 from accc.runtime.formats import Array
 from accc.runtime.integers import ceil_div
 from accc.runtime.scalar import Body
-from accc.targets.cuda.notes import sparse_kernel
+from accc.targets.cuda.gpu import Gpu
+from accc.targets.cuda.notes import CYCLES, sparse_kernel
 
 # With infinity, these are the points at which the polynomials are multiplied.
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
@@ -36,9 +39,7 @@ _PLANES = len(_POINTS) + 1
 _WIDTHS = range(5, _PLANES)
 # Errors are four times the direct ones, so the estimate must be clearly better.
 _WORTHWHILE = 0.8
-
-# Makes a tensor of weights or of an operator's result.
-Maker = Callable[[Array | Operator], SSAValue]
+_LAUNCH_CYCLES = 3000
 
 
 def _powers(count: int) -> Array:
@@ -56,6 +57,7 @@ class WinogradPass(ModulePass):
 
     Runs of 8 inputs become 8 planes, each plane meets its own filter of one column, and runs of
     results are gathered from the planes. For 5 columns, 8 multiplications do the work of 20.
+    A result that is not finite is computed again directly.
     """
 
     name = "looptree-winograd"
@@ -66,30 +68,53 @@ class WinogradPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         gpu, weights = checked_gpu(self.arch, self.multiprocessors), weights_of(ctx, op)
 
-        def cycles(operator: Operator) -> float:
-            return families.candidates(operator, gpu, False)[0].cycles
-
         block = program.main_block(op)
         for nest in list(block.ops) if not self.tf32 else ():
             operator = read_operator(nest)
             source = operator.inputs[1].source if operator and matrix_roles(operator) else None
             filters = weights.constant(source) if source else None
-            if not (operator and filters is not None and (axis := _row_axis(operator))):
-                continue
-            spent: list[float] = []
-
-            def make(
-                x: Array | Operator, nest: Operation = nest, spent: list[float] = spent
-            ) -> SSAValue:
-                spent.append(cycles(x) if isinstance(x, Operator) else 0)
-                new = build_untiled(x) if isinstance(x, Operator) else weights.add(x)
-                Rewriter.insert_op(new, InsertPoint.before(nest))
-                return new.results[0]
-
-            result = _by_planes(operator, filters, *axis, make)
-            if sum(spent) < _WORTHWHILE * cycles(operator) and np.isfinite(filters).all():
-                nest.results[0].replace_all_uses_with(result)
+            if operator and filters is not None and (axis := _row_axis(operator)):
+                maker, direct = (
+                    _Maker(nest, weights, gpu),
+                    families.candidates(operator, gpu, False),
+                )
+                result = _by_planes(operator, filters, *axis, maker)
+                if maker.cycles < _WORTHWHILE * direct[0].cycles and np.isfinite(filters).all():
+                    nest.results[0].replace_all_uses_with(result)
         program.erase_unused(block)
+
+
+@dataclass
+class _Maker:
+    """Adds tensors before a nest, and counts their kernels' estimated cycles."""
+
+    nest: Operation
+    weights: Weights
+    gpu: Gpu
+    cycles: float = 0
+
+    def _add(self, op: Operation) -> SSAValue:
+        Rewriter.insert_op(op, InsertPoint.before(self.nest))
+        return op.results[0]
+
+    def weight(self, values: Array) -> SSAValue:
+        return self._add(self.weights.add(values.astype(np.float32)))
+
+    def product(self, operator: Operator) -> SSAValue:
+        self.cycles += families.candidates(operator, self.gpu, False)[0].cycles
+        return self._add(build_untiled(operator))
+
+    def transform(self, operator: Operator, along: str, channels: str) -> SSAValue:
+        """Its first reduced dimension is the matrix's."""
+        others = [dim for dim in operator.dims if dim not in (along, channels)]
+        first, *direct = operator.reductions
+        reduced = {"t": [first]} | {f"r{number}": [dim] for number, dim in enumerate(direct)}
+        operator = fused_dims(operator, {"i": others, "u": [along], "c": [channels]}, reduced)
+        moving = replace(operator, inputs=operator.inputs[:2])
+        self.cycles += (cycles := _LAUNCH_CYCLES + moved_bytes(moving) / DRAM_BYTES_PER_CYCLE)
+        plain = {program.KIND: "winograd", CYCLES: round(cycles)}
+        notes = {key: program.to_attribute(x) for key, x in plain.items()}
+        return self._add(transforms.build(replace(operator, attributes=notes)))
 
 
 def _row_axis(operator: Operator) -> tuple[int, str, str] | None:
@@ -110,13 +135,12 @@ def _row_axis(operator: Operator) -> tuple[int, str, str] | None:
 
 
 def _by_planes(
-    operator: Operator, filters: Array, axis: int, place: str, tap: str, make: Maker
+    operator: Operator, filters: Array, axis: int, place: str, tap: str, make: _Maker
 ) -> SSAValue:
     (x, w), extents = operator.inputs, operator.extents
     run, channel = _PLANES + 1 - extents[tap], list(operator.reductions)[-1]
     (column,) = w.dims & operator.dims.keys()
     runs, plane = ceil_div(extents[place], run), {"plane": _PLANES}
-    kind = {program.KIND: program.to_attribute(transforms.KIND)}
 
     def plain(dims: Mapping[str, int], reduced: Mapping[str, int], *inputs: Access) -> Operator:
         output, body = _whole(None, dims), Body(("float32",))
@@ -124,14 +148,8 @@ def _by_planes(
         location, notes = operator.location, operator.attributes
         return Operator(dims, reduced, MAC, inputs, (), body, output, type, location, notes)
 
-    def transform(each: Operator, along: str, channels: str) -> SSAValue:
-        others = [dim for dim in each.dims if dim not in (along, channels)]
-        dims = {"i": others, "u": [along], "c": [channels]}
-        each = fused_dims(each, dims, {"t": list(each.reductions)})
-        return make(replace(each, attributes=kind, ordered=True))
-
     def matrix(values: Array, *indices: Index) -> Access:
-        return Access(make(values.astype(np.float32)), values.shape, indices)
+        return Access(make.weight(values), values.shape, indices)
 
     own = {f"axis{i}": runs if i == axis else n for i, n in enumerate(x.shape[:-1])}
     dims = {**own, **plane, channel: extents[channel]}
@@ -139,7 +157,7 @@ def _by_planes(
     indices = [window if i == axis else Index.of(dim) for i, dim in enumerate(own)]
     rows = replace(x, indices=(*indices, Index.of(channel)), fill=x.fill or "0.0")
     spread = matrix(np.linalg.inv(_powers(_PLANES)).T, Index.of("plane"), Index.of(tap))
-    planes = transform(plain(dims, {tap: _PLANES}, spread, rows), "plane", channel)
+    planes = make.transform(plain(dims, {tap: _PLANES}, spread, rows), "plane", channel)
 
     reduced = {dim: n for dim, n in operator.reductions.items() if dim != tap}
     sizes = {tap: extents[tap], column: extents[column], **reduced}
@@ -149,15 +167,16 @@ def _by_planes(
     indices = [Index.of(place) if i == axis else index for i, index in enumerate(x.indices[:-1])]
     inputs = (
         Access(planes, (*dims.values(),), (*indices, Index.of("plane"), Index.of(channel)), x.fill),
-        _whole(make(filters.astype(np.float32)), {**plane, column: extents[column], **reduced}),
+        _whole(make.weight(filters), {**plane, column: extents[column], **reduced}),
     )
     dims = {dim: runs if dim == place else n for dim, n in operator.dims.items() if dim != column}
     dims |= {**plane, column: extents[column]}
-    products = _whole(make(plain(dims, reduced, *inputs)), dims)
+    products = _whole(make.product(plain(dims, reduced, *inputs)), dims)
 
     which, within = Index.of(place).divmod(run, extents)
-    inputs = (
-        matrix(_powers(run).T, within, Index.of("plane")),
-        products.substitute({place: which}, extents | plane),
+    gather = matrix(_powers(run).T, within, Index.of("plane"))
+    runs_of_planes = products.substitute({place: which}, extents | plane)
+    last = replace(
+        operator, reductions={**plane, **operator.reductions}, inputs=(gather, runs_of_planes, x, w)
     )
-    return transform(replace(operator, reductions=plane, inputs=inputs), place, column)
+    return make.transform(last, place, column)

@@ -9,5 +9,6 @@ func.func @main(%x: tensor<64x96x27x27xf32>, %y: tensor<1x96x5x5xf32>) -> (tenso
 
 // CHECK: looptree.nest [i = 12096, u = 8, c = 96] reduce [t = 8]
 // CHECK: looptree.nest [n = 64, p = 27, q = 7, plane = 8, k = 256] reduce [r = 5, c = 96]
-// CHECK: looptree.nest [i = 1728, u = 27, c = 256] reduce [t = 8]
+// CHECK: looptree.nest [i = 1728, u = 27, c = 256] reduce [t = 8, r0 = 5, r1 = 5, r2 = 96]
+// CHECK: looptree.for r0 to %end step 1
 // CHECK: looptree.nest [k = 256] reduce [r = 5, s = 5, c = 96]
