@@ -8,6 +8,7 @@ the logits. Each of ResNet's batches is timed beside a compile of that batch alo
 """
 
 import argparse
+import fcntl
 import json
 import statistics
 import tempfile
@@ -66,6 +67,14 @@ def decoding(folder: Path, options: argparse.Namespace) -> None:
         step = peer_step(model.half(), ids)
         step()
         seconds = compiling.result()
+    with tools.LOCK.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        time_step(folder, options, ids, exact, step, seconds)
+
+
+def time_step(
+    folder: Path, options: argparse.Namespace, ids: Any, exact: Any, step: Any, seconds: float
+) -> None:
     session = accc.runtime.load(folder / "out")
     assert isinstance(session, accc.runtime.StatefulSession)
     session.reset(

@@ -1,6 +1,6 @@
 """Whole networks on a GPU: accc beside PyTorch with cuDNN, under torch.compile or eager.
 
-    python benchmarks/gpu_networks.py [NAME[:BATCH] ...] [--peer max-autotune] [--arch sm_80]
+    python benchmarks/gpu_networks.py [NAME[:BATCH] ...] [--peer max-autotune] [--arch sm_90a sm_80]
 
 The names are those of `torch_networks.py`, or `table` and `others` for its two sets. accc compiles
 PyTorch's export, untuned. Its time includes converting float32 inputs and outputs, and its output
@@ -23,6 +23,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,26 +52,29 @@ def dtype_of(precision: str) -> torch.dtype:
 
 
 def ours(name: str, options: argparse.Namespace, take_gpu: Callable[[], None]) -> Figures:
-    network = network_of(name)
-    module, settings = network.module(), {"precision": options.precision, "arch": options.arch}
+    """The figures of each architecture's program."""
+    network, figures, loaded = network_of(name), dict[str, Any](), {}
+    module = network.module()
     with tempfile.TemporaryDirectory() as folder:
         network.export(module, model := Path(folder, "model.onnx"))
-        start = time.perf_counter()
-        program = accc.compile(model, Path(folder, "out"), "cuda", settings)
-        compiling = time.perf_counter() - start
-        x, session = network.input().cuda(), accc.runtime.load(program.path)
+        for arch in options.arch:
+            start, settings = time.perf_counter(), {"precision": options.precision, "arch": arch}
+            program = accc.compile(model, Path(folder, arch), "cuda", settings)
+            figures[arch] = {"seconds": time.perf_counter() - start}
+            loaded[arch] = program.report, accc.runtime.load(program.path)
     tools.allow_tf32(False)
+    x, dtype = network.input().cuda(), dtype_of(options.precision)
     expected = module.cuda()(x).double()
-    error = tools.relative_error(session.run(None, {"x": x})[0], expected)
-    dtype = dtype_of(options.precision)
     rounded = module.to(dtype)(x.to(dtype) if x.is_floating_point() else x)
     allowed = max(TOLERANCES[options.precision], tools.relative_error(rounded, expected))
     take_gpu()
-    figures = {"us": tools.microseconds(lambda: session.run(None, {"x": x}), 1, 31)}
-    if options.layers:
-        path = options.layers / f"{name.replace(':', '_')}.json"
-        tools.write_profile(path, program.report, lambda: session.run(None, {"x": x}))
-    return {**figures, "seconds": compiling, "error": error, "allowed": allowed}
+    for arch, (report, session) in loaded.items():
+        run = partial(session.run, None, {"x": x})
+        error = tools.relative_error(run()[0], expected)
+        figures[arch] |= {"us": tools.microseconds(run, 1, 31), "error": error, "allowed": allowed}
+        if options.layers and arch == options.arch[0]:
+            tools.write_profile(options.layers / f"{name.replace(':', '_')}.json", report, run)
+    return figures
 
 
 def without_mask() -> str:
@@ -142,13 +146,14 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=["table"], metavar="NAME[:BATCH]")
     parser.add_argument("--precision", choices=TOLERANCES, default="float16")
     parser.add_argument("--peer", choices=["default", "max-autotune", "eager"], default="default")
-    parser.add_argument("--arch", default="sm_90a")
+    parser.add_argument("--arch", nargs="+", default=["sm_90a"])
     parser.add_argument("--layers", type=Path, help="a folder for each kernel's time, as JSON")
     options = parser.parse_args()
     sets = {"table": TABLE, "others": OTHERS}
     names = [name for each in options.names for name in sets.get(each, [each])]
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    context, rows, failed = multiprocessing.get_context("spawn"), [], False
+    context, failed = multiprocessing.get_context("spawn"), False
+    rows: dict[str, list[list[Any]]] = {arch: [] for arch in options.arch}
     with context.Manager() as manager, ProcessPoolExecutor(2 * len(names), context) as pool:
         barrier = manager.Barrier(2 * len(names))
         jobs = [[pool.submit(alone, f, x, options, barrier) for f in (ours, theirs)] for x in names]
@@ -157,15 +162,17 @@ def main() -> int:
                 print(f"{name} failed: {error!r:.600}", file=sys.stderr)
                 failed = True
                 continue
-            own, peer = (x.result() for x in futures)
+            figures, peer = (x.result() for x in futures)
             shape = " x ".join(map(str, network_of(name).shape))
-            times = own["us"], peer["us"], peer["us"] / own["us"]
-            rows.append([name, shape, *times, own["seconds"], own["error"]])
-            failed |= not own["error"] <= own["allowed"]
+            for arch, own in figures.items():
+                times = own["us"], peer["us"], peer["us"] / own["us"]
+                rows[arch].append([name, shape, *times, own["seconds"], own["error"]])
+                failed |= not own["error"] <= own["allowed"]
     print(tools.machine(), "\n")
-    mean = ["Geometric mean", *[""] * 3, statistics.geometric_mean(x[4] for x in rows), "", ""]
-    head = ["Network", "Input", "accc, us", "Peer, us", "Speed-up", "Compile, s", "Error"]
-    tools.table(head, [*rows, mean])
+    for arch, part in rows.items():
+        mean = ["Geometric mean", *[""] * 3, statistics.geometric_mean(x[4] for x in part), "", ""]
+        head = ["Network", "Input", f"{arch}, us", "Peer, us", "Speed-up", "Compile, s", "Error"]
+        tools.table(head, [*part, mean])
     return int(failed)
 
 
