@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 
 from accc.runtime.errors import Error
 from accc.runtime.formats import FLOAT8, Array, numpy_type, width
+from accc.runtime.reordered import restored
 
 FORMAT_VERSION = 2
 # Keys of a manifest: the folders of its programs; for one of those, its weights' names in the
@@ -138,7 +139,8 @@ class Artifact:
 
     def weights(self) -> dict[str, Array]:
         if SHARED not in self.manifest:
-            return read_weights(self.path(WEIGHTS))
+            stored = read_weights(self.path(WEIGHTS))
+            return restored(stored) if version_of(self.manifest) > 1 else stored
         if WEIGHTS not in self.shared:
             self.shared[WEIGHTS] = Artifact(self.folder.resolve().parent).weights()
         return {

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from accc import __version__
+from accc.backends.backend import backend_of
 from accc.runtime import artifact
 from accc.runtime.errors import Error
 from accc.runtime.files import Output, try_lock
 from accc.runtime.formats import Array
+from accc.runtime.reordered import shortened
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -121,6 +123,12 @@ def _write(
     for name, content in files.items():
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    if (
+        artifact.version_of(manifest) > 1
+        and "stage" not in manifest
+        and backend_of(manifest["backend"]).shares_weights
+    ):
+        weights = shortened(weights)
     artifact.write_weights(draft / artifact.WEIGHTS, weights)
     digests = {name: artifact.digest(draft / name) for name in sorted([*files, artifact.WEIGHTS])}
     (draft / artifact.MANIFEST).write_text(manifest_text(manifest, digests), "utf-8")

@@ -10,9 +10,12 @@ from networks import Graph
 from support import assert_close, expected_of, normal
 
 import accc
+from accc.backends.cuda.packed_weights import tensor_core_tiles
 from accc.cli.main import main
 from accc.runtime.artifact import read_weights
+from accc.runtime.reordered import restored, shortened
 from accc.runtime.sizes import pieces
+from accc.targets.cuda.units import WGMMA
 
 SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
 
@@ -176,3 +179,20 @@ def test_bench(target, tmp_path, capsys):
     assert "99th percentile" in (out / "report.html").read_text()
     assert main(words) == 0
     assert ("the simulator: median" in capsys.readouterr().out) == result["simulated"]
+
+
+@pytest.mark.parametrize("columns", [32, 96])
+def test_another_packing_of_a_weight_is_stored_as_an_order(columns):
+    table = normal(200, 128).astype(np.float16)
+    table[7] = 0
+    packed = (table[None, :, None], WGMMA)
+    weights = {
+        "table": table,
+        "tiles": tensor_core_tiles(*packed, 64, 64, 8),
+        "others": tensor_core_tiles(*packed, columns, 64, 2),
+        "changed": np.vstack([table[:-1], table[-1:] + 1]),
+    }
+    stored = shortened(weights)
+    assert [name for name in stored if "=" not in name] == ["table", "changed"]
+    assert sum(x.nbytes for x in stored.values()) < 2.1 * table.nbytes
+    assert_close(list(restored(stored).values()), list(weights.values()), 0)
