@@ -259,6 +259,8 @@ def test_short_forms_serve_only_where_their_error_vanishes():
 
     assert chosen(lambda x: x * sigmoid(x)) == ["quick_exp", "quick_inverse"]
     assert chosen(lambda x: x * (call("erf", x / 1.4) + 1)) == ["quick_divide", "quick_erf"]
+    assert "quick_gelu({1})" in chosen(lambda x: x * (call("erf", x / 2**0.5) + 1) * 0.5)
+    assert chosen(lambda x: x * 0.5 * (call("erf", x * 0.7) + 1)) == ["quick_erf"]
     assert chosen(lambda x: x * sigmoid(x), "float32") == []
     assert chosen(lambda x: call("tanh", x) * call("exp", x)) == []
     assert chosen(lambda x: call("floor", x / 3 + 1)) == []

@@ -92,7 +92,8 @@ def statements(
 ) -> tuple[list[str], str]:
     """The declarations that compute a body, and the name of its result.
 
-    `functions` names what to call instead for some steps, by their numbers.
+    `functions` names what to call instead for some steps, by their numbers. One that takes other
+    values than its step does is a whole call, with their numbers in braces.
     """
     names, lines, formats = list(arguments), [], body.formats
     for number, step in enumerate(body.steps):
@@ -101,7 +102,8 @@ def statements(
             continue
         operands = [names[i] for i in step.operands]
         if functions and number in functions:
-            value = f"{functions[number]}({', '.join(operands)})"
+            own = "(" not in functions[number]
+            value = functions[number].format(*names) + f"({', '.join(operands)})" * own
         else:
             value = call(step.function, formats[step.operands[-1]], operands, step.format)
         names.append(f"value_{number}")

@@ -1,13 +1,16 @@
 """Picks the special-function unit's short forms for a body that ends in a 16-bit float.
 
 The library's exp, erf, tanh and division take 10 to 30 instructions each, which can outlast the
-product whose epilogue they are. The short forms err by under 1e-6, far less than the last rounding.
+product whose epilogue they are. The short forms err by about 1e-6, far less than the last rounding.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
+from itertools import permutations
+from math import isclose
 
 from accc.runtime.formats import parse_number, working_format
-from accc.runtime.scalar import Body
+from accc.runtime.scalar import Body, Step
 
 # These err by a small amount, not by a small fraction, so they serve only where 1 is added.
 _BESIDE_ONE = {"exp": "quick_exp", "erf": "quick_erf", "tanh": "quick_tanh"}
@@ -49,4 +52,31 @@ def approximations(body: Body, to_bytes: bool = False) -> dict[int, str]:
             sigmoid = is_one(step.operands[0]) and adds_one(step.operands[1])
             if sigmoid or not to_bytes:
                 found[number] = "quick_inverse" if sigmoid else "quick_divide"
+        elif step.function == "mul" and (x := _gelu_argument(steps, number)) is not None:
+            found[number] = f"quick_gelu({{{x}}})"
     return {number - len(body.arguments): name for number, name in found.items()}
+
+
+def _gelu_argument(steps: Mapping[int, Step], number: int) -> int | None:
+    """The x of `x * 0.5 * (1 + erf(x / sqrt(2)))`, with its factors in any order."""
+
+    def operands(value: int, function: str) -> tuple[int, ...]:
+        return steps[value].operands if value in steps and steps[value].function == function else ()
+
+    def beside(value: int, function: str, constant: float) -> int | None:
+        """The y of `y function constant`."""
+        pair = operands(value, function)
+        for y, other in (pair, pair[::-1])[: 1 + (function != "div")] if pair else ():
+            literal = steps[other].literal if other in steps else ""
+            if literal and isclose(parse_number(literal), constant, rel_tol=2e-7):
+                return y
+        return None
+
+    for pair in permutations(operands(number, "mul")):
+        for half, x, gate in permutations((*operands(pair[0], "mul"), pair[1]), 3):
+            erf = beside(gate, "add", 1)
+            for scaled in operands(erf, "erf") if erf is not None else ():
+                given = beside(scaled, "mul", 0.5**0.5), beside(scaled, "div", 2**0.5)
+                if x in given and half in steps and steps[half].literal == "0.5":
+                    return x
+    return None

@@ -1,6 +1,6 @@
 """Kernels of two products, the first of whose results stays in fragments.
 
-In a `Chain`, the second product multiplies it: a narrow MLP, tiled as attention is. In a `Gate`,
+In a chain, the second product multiplies it: a narrow MLP, tiled as attention is. In a gate,
 both products have one input, and the second one's epilogue uses the first one's result.
 """
 
@@ -28,7 +28,7 @@ from accc.runtime.integers import ceil_div
 from accc.runtime.scalar import Body, Step
 from accc.targets.cuda.fragments import GRANULE, MAX_SIDE, SharedTile, tensor_map
 from accc.targets.cuda.gpu import WARP, Gpu
-from accc.targets.cuda.notes import sparse_kernel
+from accc.targets.cuda.notes import SPARSITY
 from accc.targets.cuda.product import FRAGMENTS
 from accc.targets.cuda.shared import PIPELINE_BARRIER_BYTES
 from accc.targets.cuda.units import WGMMA
@@ -99,7 +99,7 @@ def _matrix(nest: Operation, names: str) -> Operator | None:
     roles = operator and matrix_roles(operator)
     if not operator or not roles or roles.shared or len(operator.reductions) > 1:
         return None
-    plain = not operator.prologue and sparse_kernel(operator) == "dense" and config_of(nest) is None
+    plain = not operator.prologue and SPARSITY not in operator.attributes and config_of(nest) is None
     if not (plain and is_weight(operator.inputs[1]) and operator.inputs[0].format in WGMMA.formats):
         return None
     if width(operator.inputs[0].format) != 2 or any(x.lookups for x in operator.epilogue_operands):
