@@ -230,6 +230,14 @@ def test_kernels_in_float16_compile_and_stay_on_tensor_cores(name, arch, tmp_pat
     assert not [x for x in layers if x["macs"] and x["reason"] == "a generic kernel"]
 
 
+def test_the_steps_of_a_recurrence_share_their_kernels(tmp_path, monkeypatch):
+    monkeypatch.setattr("accc.backends.cuda.pipeline.compile_plan", lambda *_: None)
+    g = Graph()
+    operands = g.input("x", [24, 1, 8]), g.parameter([1, 8, 8]), g.parameter([1, 8, 8])
+    layers = lowered(g.model(g.op("RNN", *operands, hidden_size=8)), tmp_path / "out")["layers"]
+    assert len({x["kernel"] for x in layers}) < 10 < len(layers)
+
+
 @settings(max_examples=8, suppress_health_check=list(HealthCheck))
 @given(seed=st.integers(0, 2**32))
 def test_random_movement(tmp_path, seed):

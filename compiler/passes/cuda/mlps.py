@@ -99,7 +99,9 @@ def _matrix(nest: Operation, names: str) -> Operator | None:
     roles = operator and matrix_roles(operator)
     if not operator or not roles or roles.shared or len(operator.reductions) > 1:
         return None
-    plain = not operator.prologue and SPARSITY not in operator.attributes and config_of(nest) is None
+    plain = (
+        not operator.prologue and SPARSITY not in operator.attributes and config_of(nest) is None
+    )
     if not (plain and is_weight(operator.inputs[1]) and operator.inputs[0].format in WGMMA.formats):
         return None
     if width(operator.inputs[0].format) != 2 or any(x.lookups for x in operator.epilogue_operands):

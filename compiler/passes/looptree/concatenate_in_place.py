@@ -17,9 +17,12 @@ from accc.dialects.looptree import views
 from accc.dialects.looptree.concatenation import concatenation
 from accc.dialects.looptree.operator import Operator, build_untiled, read_operator
 from accc.dialects.looptree.parts import widened
+from accc.dialects.nn.builder import MAX_OPERANDS
 from accc.passes.looptree.moving import can_move, move
 from accc.runtime.scalar import Body
 from accc.targets.cuda.notes import is_direct_sparse
+
+_LARGE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,12 @@ class ConcatenateInPlacePass(ModulePass):
 
 def _join(nest: Operation, operator: Operator, caches: Container[object]) -> lt.JoinOp | None:
     pieces = _pieces(nest, operator)
-    movable = [_is_movable(nest, operator, copy, part) for copy, part in pieces]
     lengths = [part.stop - part.start for _, part in pieces]
+    # The steps of a recurrence share their kernels, unless each writes to a place of its own.
+    stacks = len(lengths) == MAX_OPERANDS and len({*lengths}) == 1
+    if stacks and prod(operator.dims.values()) < _LARGE:
+        return None
+    movable = [_is_movable(nest, operator, copy, part) for copy, part in pieces]
     saved = sum(n for n, moves in zip(lengths, movable, strict=True) if moves)
     if pieces and operator.epilogue_operands[0].source in caches:  # its copy goes away later
         saved += lengths[0]
@@ -68,10 +75,14 @@ def _join(nest: Operation, operator: Operator, caches: Container[object]) -> lt.
             new = build_untiled(replace(copy, epilogue_operands=(read,)))
             Rewriter.insert_op(new, InsertPoint.before(nest))
         join.operands = [*join.operands, new.outputs[0]]
-    join.location = nest.location
+    join.location, last = nest.location, read_operator(nest)
+    assert last is not None
+    sources = (x.source for x, moves in zip(last.epilogue_operands, movable, strict=True) if moves)
+    stale = [x for x in sources if x is not None]
     Rewriter.replace_op(nest, join)
-    assert join.parent is not None
-    program.erase_unused(join.parent)
+    for owner in (x.owner for x in stale):
+        assert isinstance(owner, Operation)
+        Rewriter.erase_op(owner)
     return join
 
 
