@@ -76,9 +76,9 @@ def compile(
     names, for an input, the output that is its next value. `cache` is the number of tokens that a
     decoder's cache holds.
     """
-    options = {"outputs": outputs, "emit": emit, "calibrate": calibrate, "tune": tune}
-    held = {"dims": dims, "fixed": fixed, "state": state, "cache": cache}
-    return compile_sizes(Observer(), model, output, target, settings, shapes, **options, **held)
+    options: dict[str, Any] = {"outputs": outputs, "emit": emit, "calibrate": calibrate}
+    options |= {"tune": tune, "dims": dims, "fixed": fixed, "state": state, "cache": cache}
+    return compile_sizes(Observer(), model, output, target, settings, shapes, **options)
 
 
 def compile_sizes(

@@ -68,7 +68,9 @@ class State:
         guessed = _by_name(list(unshaped), outputs)
         grown = [x for x in guessed if open_axes(declared[x], bound) and x not in binding.fixed]
         state = State({name: guessed[name] for name in grown} | pairs, binding.capacity)
-        first = next((x.shape.dim for name, x in declared.items() if name not in state.pairs), [])
+        first: Any = next(
+            (x.shape.dim for name, x in declared.items() if name not in state.pairs), []
+        )
         if len(first) > 1:
             state.tokens = (
                 first[1].dim_value
