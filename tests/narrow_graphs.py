@@ -110,7 +110,21 @@ def convolution(channels=32, filters=48, groups=1, **how):
     return finished(g, g.op("Relu", y))
 
 
+def with_bytes(kind):
+    """Both factors are quantised, so that integers are multiplied."""
+    g, shape = Graph(), [2, 32, 6, 6] if kind == "Conv" else [20, 96]
+    parameters = g.constant(np.float32(1 / 32)), g.constant(np.uint8(120))
+    x = g.op(
+        "DequantizeLinear", g.op("QuantizeLinear", g.input("x", shape), *parameters), *parameters
+    )
+    if kind == "Conv":
+        return finished(g, g.op(kind, x, dequantised(g, (48, 32, 3, 3)), pads=[1] * 4))
+    return finished(g, g.op(kind, x, dequantised(g, (96, 80), axis=1)))
+
+
 MODELS = {
+    "integer_conv": lambda: with_bytes("Conv"),
+    "integer_product": lambda: with_bytes("MatMul"),
     "nbits": lambda: nbits(1, 128, 256),
     "nbits_ragged": lambda: nbits(19, 203, 330, block=16, zeros="codes", bias=True),
     "nbits_float_zeros": lambda: nbits(8, 64, 384, block=128, zeros="floats"),

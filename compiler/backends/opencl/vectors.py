@@ -15,14 +15,15 @@ from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.index import Index, flatten
 from accc.dialects.nn.scalar import to_body
 from accc.runtime.formats import INTEGERS, width
-from accc.runtime.scalar import Body
+from accc.runtime.scalar import Body, Step
 from accc.targets.opencl.device import QUAD, VECTOR_FORMATS, VECTOR_WIDTHS
 
 # The float32 functions that mean the same, and are spelled the same, on vectors.
 _LANEWISE = frozenset(
     ("literal", "add", "sub", "mul", "div", "neg", "min", "max", "abs", "sqrt", "exp", "log")
-) | frozenset(("exp2", "tanh", "erf", "floor", "ceil", "round", "cast"))
+) | frozenset(("exp2", "tanh", "erf", "floor", "ceil", "round", "cast", "select"))
 _INTEGER_LANEWISE = frozenset(("literal", "cast", "add", "sub", "mul", "min", "max", "and", "xor"))
+_READ_AS = {"float16": "float32"}
 _BUILT_IN = {"float32": "float", "int32": "int", "int16": "short", "int8": "char", "uint8": "uchar"}
 # A row of this many scalars is left as a loop, which compilers vectorise. Unrolled, it takes them
 # many seconds.
@@ -259,7 +260,7 @@ class VectorPrinter(KernelPrinter):
     def _leaf(self, op: lt.LeafOp) -> None:
         if isinstance(op, lt.ContractOp) and (dim := self._within_words(op)):
             return self._sum_quads(op, dim)
-        if not all(map(self._in_registers, op.operands)):
+        if not (all(map(self._in_registers, op.operands)) or self._maps_views(op)):
             return super()._leaf(op)
         format, lanes = format_of(op.target), self._width(op.target, op.operands)
         if isinstance(op, lt.MaskOp):
@@ -270,7 +271,9 @@ class VectorPrinter(KernelPrinter):
         with self._whole_tile(self.used(op.operands), lanes) as point, ExitStack() as scope:
             if body:
                 scope.enter_context(self.out.block(""))  # keeps the names of its values apart
-                inputs = [self._read(x, point, lanes, format_of(x)) for x in op.inputs]
+                formats = (_READ_AS.get(x, x) if lanes > 1 else x for x in body.arguments)
+                pairs = zip(op.inputs, formats, strict=True)
+                inputs = [self._read(x, point, lanes, format) for x, format in pairs]
                 value = self._compute(body, inputs, lanes)
             else:
                 total, *inputs = (
@@ -282,6 +285,11 @@ class VectorPrinter(KernelPrinter):
                     product = scalars.call("mul", format, inputs, format)
                     value = scalars.call("add", format, [total, product], format)
             self._write(op.target, point, lanes, value)
+
+    def _maps_views(self, op: lt.LeafOp) -> bool:
+        """Whether a map fills vectors of registers straight from memory, as with narrow weights."""
+        wide = self._in_registers(op.target) and self._width(op.target, op.operands) > 1
+        return wide and isinstance(op, lt.MapOp) and _is_lanewise(to_body(op.body))
 
     def _within_words(self, op: lt.ContractOp) -> str | None:
         """The dimension along which both inputs are aligned words, of signed and unsigned bytes."""
@@ -355,7 +363,7 @@ class VectorPrinter(KernelPrinter):
             return value
         names = list(inputs)
         for number, step in enumerate(body.steps):
-            type = f"{step.format}x{lanes}"
+            type = f"{step.format.replace('bool', 'int32')}x{lanes}"
             if step.function == "literal":
                 names.append(f"({type})({scalars.literal(step.literal, step.format)})")
                 continue
@@ -380,7 +388,17 @@ class VectorPrinter(KernelPrinter):
 
 
 def _is_lanewise(body: Body) -> bool:
-    return set(body.formats) <= set(VECTOR_FORMATS) and all(
-        step.function in (_LANEWISE if step.format == "float32" else _INTEGER_LANEWISE)
-        for step in body.steps
-    )
+    """Arguments in float16 may only be widened, and comparisons may only select floats."""
+    formats = body.formats
+
+    def suits(step: Step) -> bool:
+        operands = [formats[i] for i in step.operands[step.function == "select" :]]
+        if step.function == "cast" and step.operands[0] < len(body.arguments):
+            operands = [_READ_AS.get(operands[0], operands[0])]
+        if step.format == "bool":
+            return step.function == "lt" and operands[0] == "float32"
+        known = _LANEWISE if step.format == "float32" else _INTEGER_LANEWISE
+        return step.function in known and {*operands, step.format} <= {*VECTOR_FORMATS}
+
+    arguments = {_READ_AS.get(x, x) for x in body.arguments}
+    return {*arguments, body.result} <= {*VECTOR_FORMATS} and all(map(suits, body.steps))

@@ -17,6 +17,7 @@ from accc.dialects.nn.narrow import insert_narrow, narrow_op
 from accc.dialects.weights import Weights
 from accc.passes.cuda.family import DRAM_BYTES_PER_CYCLE, Candidate, Config, soft_max
 from accc.passes.cuda.matrix import Sizes, grid, spans, tile_epilogue
+from accc.runtime.formats import width
 from accc.runtime.integers import ceil_div, round_up
 from accc.targets.cuda import units
 from accc.targets.cuda.gpu import WARP, Gpu
@@ -24,8 +25,8 @@ from accc.targets.cuda.narrow import Shares, is_in_rows
 from accc.targets.cuda.shared import TILE_ALIGNMENT
 from accc.targets.cuda.strips import CHUNK, LEAST_BLOCK, STRIP, Packing, shared_channels
 
-# Where scales change too often along the reduction for the leaf, a product of up to this many rows
-# gets a generic kernel. For more, a kernel of its own widens the weights first.
+# The leaf takes no integers, and no scales that change within eight channels. Such a product of up
+# to this many rows gets a generic kernel. For more, a kernel of its own widens the weights first.
 FEW_ROWS = 16
 _TABLE_BYTES = 1024
 
@@ -34,6 +35,8 @@ def in_rows(operator: Operator, roles: Roles, weights: Weights, user: Operation)
     """A product's weights as [g, n, k], where k is all of its reduction, if the leaf takes them."""
     access, extents = operator.inputs[1], operator.extents
     groups = roles.shared, roles.columns, list(operator.reductions)
+    if width(access.format) == 1:
+        return None
     stored = gathered(access, groups, extents, weights)
     if shared_channels(stored.blocks[2], stored.shape[2]) < LEAST_BLOCK:
         return None

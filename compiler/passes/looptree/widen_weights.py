@@ -1,6 +1,7 @@
 """looptree-widen-weights"""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from xdsl.context import Context
@@ -21,7 +22,7 @@ from accc.dialects.nn.expression import Scalar, call, select, trace
 from accc.dialects.nn.narrow import narrow_op
 from accc.dialects.nn.scalar import to_region
 from accc.dialects.weights import Weights, weights_of
-from accc.runtime.formats import INTEGERS, Array
+from accc.runtime.formats import FLOATS, INTEGERS, Array
 from accc.runtime.narrow import NarrowWeights
 from accc.runtime.scalar import Body
 
@@ -46,6 +47,13 @@ class WidenWeightsPass(ModulePass):
             program.erase_unused(block)
 
 
+@cache
+def _fields(bits: int) -> tuple[Array, Array]:
+    """For each code of a byte, its mask, and one over the worth of its lowest bit."""
+    lowest = 1 << np.arange(0, 8, bits, dtype=np.int32)
+    return lowest * ((1 << bits) - 1), 1 / lowest.astype(np.float32)
+
+
 def _looked_up(code: Scalar, table: Array, first: int = 0) -> Scalar:
     """A short table's entry, by a tree of selections."""
     if (table == table[0]).all():
@@ -61,8 +69,8 @@ def _body(stored: NarrowWeights, formats: dict[str, str], result: str) -> Body:
     def widened(*arguments: Scalar) -> Scalar:
         parts = dict(zip(formats, arguments, strict=True))
         value = parts["codes"]
-        if "shift" in parts:
-            value = call("shr", value.to("int32"), parts["shift"]) & (1 << stored.bits) - 1
+        if "mask" in parts:  # a product where a shift would be, which joins the subtraction
+            value = (value.to("int32") & parts["mask"]).to("float32") * parts["unit"]
             value = value if stored.table is None else _looked_up(value, stored.table)
         value = value.to("float32")
         if "zeros" in parts:
@@ -73,6 +81,16 @@ def _body(stored: NarrowWeights, formats: dict[str, str], result: str) -> Body:
         return call("round", value) if result in INTEGERS else value
 
     return trace(widened, list(formats.values()), result)
+
+
+def _unrounded(target: SSAValue) -> SSAValue:
+    """Registers that are only multiplied into float32 sums take that format, to spare casts."""
+    buffer, users = target.owner, [use.operation for use in target.uses]
+    sums = [format_of(x.target) for x in users if isinstance(x, lt.ContractOp) and not x.unit]
+    held = isinstance(buffer, lt.BufferOp) and buffer.level.data == "registers"
+    if held and format_of(target) in FLOATS and sums == ["float32"] * (len(users) - 1):
+        return Rewriter.replace_value_with_new_type(target, lt.TileType(element_type("float32")))
+    return target
 
 
 class _Widener:
@@ -90,7 +108,6 @@ class _Widener:
         stored = self._stored(view)
         parts = self._parts(view, stored)
         formats = {name: format_of(tile) for name, tile in parts.items()}
-        body = _body(stored, formats, format_of(view.result))
         over = [dim for dim in nest.extents if dim in view.used_dims]
 
         def buffer(level: object) -> lt.BufferOp:
@@ -99,13 +116,15 @@ class _Widener:
             return op
 
         def into(target: SSAValue) -> lt.MapOp:
+            body = _body(stored, formats, format_of(target))
             return lt.MapOp.make((), [to_region(body)], inputs=[*parts.values()], target=target)
 
-        for user in dict.fromkeys(use.operation for use in list(view.result.uses)):
+        users = dict.fromkeys(use.operation for use in view.result.uses)
+        for user in sorted(users, key=lambda x: not isinstance(x, lt.BufferOp)):
             if isinstance(user, lt.BufferOp):
                 Rewriter.replace_op(user, buffer(user.level))
             elif isinstance(user, lt.CopyOp):
-                Rewriter.replace_op(user, into(user.target))
+                Rewriter.replace_op(user, into(_unrounded(user.target)))
             else:
                 wide = buffer("registers")
                 Rewriter.insert_op([wide, into(wide.result)], InsertPoint.before(user))
@@ -129,8 +148,8 @@ class _Widener:
         indices[stored.axis], place = indices[stored.axis].divmod(count, extents)
         parts = {"codes": self._view(view, "codes", stored.packed, indices, checked=True)}
         if count > 1:
-            shifts = np.arange(0, 8, stored.bits, dtype=np.int32)
-            parts["shift"] = self._view(view, "shift", shifts, [place])
+            for name, array in zip(("mask", "unit"), _fields(stored.bits), strict=True):
+                parts[name] = self._view(view, name, array, [place])
         elif stored.table is not None:
             lookup = {"code": parts["codes"]}
             parts["codes"] = self._view(view, "table", stored.table, [Index.of("code")], lookup)

@@ -17,4 +17,4 @@ func.func @main() -> tensor<64x8xf32> {
 // CHECK:     as [2] at [k mod 2] : !looptree.tile<i32>
 // CHECK:     as [2, 8] at [k floordiv 32, n] : !looptree.tile<f32>
 // CHECK:     looptree.map %{{.*}} into %out
-// CHECK:     nn.scalar shr
+// CHECK:     nn.scalar and

@@ -38,6 +38,7 @@ class Dequantised:
     """`(value - zero) * scale`, left undone so that a reader can work on the integers.
 
     `scale` and `zero` are scalars, or broadcast at equal rank. `names` are the nodes behind it.
+    Integers in bytes may need fewer `bits`.
     """
 
     value: Value
@@ -45,6 +46,7 @@ class Dequantised:
     zero: Value
     format: str
     names: tuple[str, ...]
+    bits: int = 8
     _folded: list[Value] = field(default_factory=list, init=False)
 
     @property

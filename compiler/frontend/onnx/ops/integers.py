@@ -16,14 +16,16 @@ from accc.frontend.onnx.ops.entries import Dequantised, Entry, carrier, tensor_o
 from accc.frontend.onnx.ops.node import Node
 from accc.runtime.errors import Error
 from accc.runtime.formats import FLOAT8
+from accc.runtime.narrow import NarrowWeights
 
 
 @dataclass(frozen=True)
 class Integers:
-    """Bytes, and their zero point: a scalar, or broadcast at equal rank."""
+    """Bytes that need `bits`, and their zero point: a scalar, or broadcast at equal rank."""
 
     value: Value
     zero: Value
+    bits: int = 8
 
     @property
     def is_centred(self) -> bool:
@@ -35,6 +37,14 @@ class Integers:
 
     def centred(self, b: NnBuilder) -> Value:
         return b.compute(lambda x, zero: x.to("int32") - zero.to("int32"), self.value, self.zero)
+
+    def kept_narrow(self, b: NnBuilder) -> Value | None:
+        """Constants of few bits, less their zero point, as weights that are widened to int8."""
+        value, zero = self.value, self.zero
+        if self.bits > 4 or not (isinstance(value, np.ndarray) and isinstance(zero, np.ndarray)):
+            return None
+        stored = NarrowWeights.of_levels(value, [1] * value.ndim, np.ones((), np.float16), zero)
+        return b.narrow(stored, "int8") if stored and stored.bits <= 4 else None
 
     def recentred(self, b: NnBuilder, widest: str = "int8") -> "Integers":
         """Constant weights take their zero point in, where they then still fit `widest`."""
@@ -83,10 +93,10 @@ def matmul(b: NnBuilder, x: Integers, w: Integers, bias: Value | None = None) ->
         columns = Integers(b.reshape(w.value, (*right, *[1] * (len(right) == 1))), w.zero)
         *batch, m, n = shape(y := matmul(b, rows, columns, bias))
         return b.reshape(y, [*batch, *[m] * (len(left) > 1), *[n] * (len(right) > 1)])
-    w = w.recentred(b)
+    narrow, w = w.kept_narrow(b), w.recentred(b)
     return _corrected(
         b,
-        b.matmul(x.value, w.value, x.accumulator),
+        b.matmul(x.value, narrow or w.value, x.accumulator),
         x,
         w,
         lambda: b.reduce("add", x.value, [len(left) - 1], "int32"),
@@ -114,7 +124,7 @@ def conv(
     strides, dilations, pads = geometry
     rank, (filters, *window) = len(strides), shape(w.value)
     # The sums of a grouped convolution's input would be far larger than its weights in 16 bits.
-    w = w.recentred(b, "int8" if groups == 1 else "int16")
+    narrow, w = w.kept_narrow(b), w.recentred(b, "int8" if groups == 1 else "int16")
     value = x.value
     if isinstance(x.zero, np.ndarray) and not x.is_centred:
         value = b.pad(value, [0, 0, *pads[:rank], 0, 0, *pads[rank:]], x.zero.item())
@@ -134,7 +144,7 @@ def conv(
         return convolve(ones, _centred_sums(b, w, [1]))
 
     turned = Integers(w.value, along_channels(b, w.zero))
-    product = convolve(value, w.value, groups=groups)
+    product = convolve(value, narrow or w.value, groups=groups)
     return _corrected(b, product, x, turned, input_sums, weight_sums, bias)
 
 
@@ -170,7 +180,7 @@ def scaled_product(
     scale = b.compute(lambda first, second: first * second, x.scale, weight_scale, to="float32")
     shared = x.is_in_bytes and isinstance(bias, Dequantised) and _shares_scale(bias, scale)
     integer = place_bias(carrier(bias)) if bias is not None and shared else None
-    total = multiply(Integers(x.value, x.zero), Integers(w.value, w.zero), integer)
+    total = multiply(Integers(x.value, x.zero), Integers(w.value, w.zero, w.bits), integer)
     y = b.compute(lambda total, scale: total.to("float32") * scale, total, scale, to=x.format)
     if bias is None or integer is not None:
         return y

@@ -60,8 +60,8 @@ def _parameter(b: NnBuilder, node: Node, position: int) -> Value:
     return b.to_rank(value, len(sizes))
 
 
-def _scaled(b: NnBuilder, node: Node, levels: Value, scale: Value, zero: Value) -> Dequantised:
-    return Dequantised(levels, scale, zero, format(node[0]), (node.place.name,))
+def _scaled(node: Node, levels: Value, scale: Value, zero: Value, bits: int = 8) -> Dequantised:
+    return Dequantised(levels, scale, zero, format(node[0]), (node.place.name,), bits)
 
 
 def _sign(x: Scalar) -> Scalar:
@@ -88,13 +88,13 @@ def _quant(b: NnBuilder, node: Node) -> Entry:
         return _sign(steps) if bipolar else rounded(clamp(steps, low, high))
 
     levels = b.compute(level, node[0], scale, zero, low, high, to=holder)
-    return _scaled(b, node, levels, scale, b.cast(zero, holder))
+    return _scaled(node, levels, scale, b.cast(zero, holder), int(np.ceil(widths.max())))
 
 
 @imports(*_in_domains("BipolarQuant"))
 def _bipolar_quant(b: NnBuilder, node: Node) -> Entry:
     scale = _parameter(b, node, 1)
-    return _scaled(b, node, b.compute(_sign, node[0], to="int8"), scale, np.zeros((), np.int8))
+    return _scaled(node, b.compute(_sign, node[0], to="int8"), scale, np.zeros((), np.int8), 1)
 
 
 @imports(*_in_domains("FloatQuant"))
@@ -128,4 +128,4 @@ def _float_quant(b: NnBuilder, node: Node) -> Entry:
     in_half = digits <= 10 and largest <= 65504 and least - digits >= -24
     holder = "float16" if in_half else "bfloat16" if digits <= 7 else "float32"
     levels = b.compute(level, node[0], scale, to=holder)
-    return _scaled(b, node, levels, scale, b.cast(np.zeros((), np.float32), holder))
+    return _scaled(node, levels, scale, b.cast(np.zeros((), np.float32), holder))

@@ -19,6 +19,7 @@ from accc.runtime.formats import numpy_type
 from accc.runtime.integers import ceil_div
 
 _CONTRIB = "com.microsoft."
+_FEW_BITS = {"int2": 2, "int4": 4}
 
 
 def _parameter(b: NnBuilder, value: Value | None, like: Value, axis: int, block: int = 0) -> Value:
@@ -82,7 +83,8 @@ def _dequantised(
     zero = _parameter(b, node.optional(first + 2), x, axis, block)
     if format(zero) != format(x):
         raise Error(f"a zero point of {format(zero)} does not suit {format(x)}")
-    return Dequantised(x, scale, zero, format(scale), (node.place.name,))
+    bits = _FEW_BITS.get(type_of(node.entry(first)).name.removeprefix("u"), 8)
+    return Dequantised(x, scale, zero, format(scale), (node.place.name,), bits)
 
 
 @imports("DequantizeLinear", _CONTRIB + "DequantizeLinear")
