@@ -119,6 +119,21 @@ class NarrowWeights:
             np.searchsorted(distinct, patterns), bits, blocks, scales, zeros, table
         )
 
+    @staticmethod
+    def joined(parts: Sequence["NarrowWeights"], axis: int) -> "NarrowWeights":
+        """Parts without a table, whose bits, and whose blocks on the other axes, are the same."""
+
+        def by_position(part: NarrowWeights, values: Array) -> Array:
+            at = np.arange(part.shape[axis]) // part.blocks[axis]
+            return np.broadcast_to(values, part.scales.shape).take(at, axis)
+
+        first = parts[0]
+        codes = np.concatenate([x.codes() for x in parts], axis)
+        scales = np.concatenate([by_position(x, x.scales) for x in parts], axis)
+        zeros = np.concatenate([by_position(x, x.zeros).astype(np.float32) for x in parts], axis)
+        blocks = [1 if i == axis else block for i, block in enumerate(first.blocks)]
+        return NarrowWeights.of(codes, first.bits, blocks, scales, zeros)
+
     def simplified(self) -> "NarrowWeights":
         """With one zero point if all are the same, in a byte if they are codes."""
         scales, zeros = self.scales, self.zeros
@@ -128,8 +143,10 @@ class NarrowWeights:
             scales, zeros = np.broadcast_arrays(scales, zeros)
         if (zeros == np.clip(np.rint(zeros.astype(np.float32)), 0, (1 << self.bits) - 1)).all():
             zeros = zeros.astype(np.uint8)
-        elif zeros.dtype.name not in ("float16", "bfloat16"):
-            zeros = zeros.astype(np.float32)
+        elif zeros.dtype.name != "bfloat16":
+            with np.errstate(over="ignore"):
+                half = zeros.astype(np.float16)
+            zeros = half if (half == zeros).all() else zeros.astype(np.float32)
         scales = scales.reshape(scales.shape or [1] * len(self.shape))
         sizes = zip(self.blocks, self.shape, scales.shape, strict=True)
         blocks = tuple(block if count > 1 else size for block, size, count in sizes)

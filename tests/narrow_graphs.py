@@ -122,7 +122,16 @@ def with_bytes(kind):
     return finished(g, g.op(kind, x, dequantised(g, (96, 80), axis=1)))
 
 
+def siblings():
+    """Products of one input, as attention's queries, keys and values are."""
+    g = Graph()
+    x = g.input("x", [4, 128])
+    q, k = (g.op("MatMul", x, dequantised(g, (128, n), block=32, zeros=n < 64)) for n in (64, 32))
+    return finished(g, g.op("MatMul", g.op("Transpose", q), k))
+
+
 MODELS = {
+    "siblings": siblings,
     "integer_conv": lambda: with_bytes("Conv"),
     "integer_product": lambda: with_bytes("MatMul"),
     "nbits": lambda: nbits(1, 128, 256),

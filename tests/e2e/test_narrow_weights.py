@@ -1,5 +1,7 @@
 """Weights of few bits: they give onnxruntime's results, and stay narrow."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -50,6 +52,28 @@ def test_a_gpu_runs_any_tile(seed, tmp_path, monkeypatch):
     bits, block = random.choice([2, 4, 4, 8]), random.choice([16, 32, 128, 256])
     model = nbits(*map(int, (m, n, k, bits, block)), zeros=[None, "codes"][seed % 2], bias=True)
     assert_gpu_is_right(model, tmp_path, precision=["float32", "float16", "float16"][seed % 3])
+
+
+@pytest.mark.slow
+def test_cuda_joins_the_products_of_one_input(tmp_path):
+    layers = assert_lowers_right(MODELS["siblings"](), tmp_path / "out", {"precision": "float16"})
+    assert [x["shape"] for x in layers if "(narrow_" in x["reason"]] == [[4, 96]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (r"for n step \d+", "for n step 24", "whole strips"),
+        (r"threads \d+", "threads 160", "cannot share"),
+    ],
+)
+def test_cuda_refuses_a_tile_that_its_leaf_lacks(old, new, message, tmp_path):
+    accc.compile(MODELS["nbits"](), tmp_path / "ir", "cuda", emit="looptree")
+    text = tmp_path / "ir" / "looptree.mlir"
+    text.write_text(re.sub(old, new, text.read_text()))
+    with pytest.raises(accc.Error, match=message):
+        accc.compile(text, tmp_path / "out")
 
 
 def stored_bytes(program):

@@ -14,15 +14,18 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from accc.dialects import looptree as lt
 from accc.dialects import program
-from accc.dialects.attributes import format_of, tensor_type
+from accc.dialects.attributes import format_of, shape_of, tensor_type
 from accc.dialects.looptree import views
 from accc.dialects.looptree.config import is_weight
 from accc.dialects.looptree.contraction import matrix_roles, own_axis
+from accc.dialects.looptree.narrow import seen_by
 from accc.dialects.looptree.operator import Access, Operator, build_untiled, read_operator
 from accc.dialects.looptree.parts import widened
+from accc.dialects.nn.narrow import insert_narrow, narrow_op
 from accc.dialects.weights import Weights, weights_of
 from accc.passes.looptree.moving import can_move, move
 from accc.runtime.formats import Array, numpy_type
+from accc.runtime.narrow import NarrowWeights
 from accc.runtime.scalar import Body
 from accc.targets.cuda.notes import SPARSITY
 
@@ -47,6 +50,13 @@ class JoinProductsPass(ModulePass):
         program.erase_unused(block)
 
 
+def _is_stackable(access: Access) -> bool:
+    narrow = narrow_op(access.source)
+    return is_weight(access) or (
+        narrow is not None and narrow.table is None and shape_of(narrow.result) == access.shape
+    )
+
+
 def _columns(operator: Operator | None) -> str | None:
     """The dimension of the columns, if weights alone depend on it and it is the result's last."""
     roles = operator and matrix_roles(operator)
@@ -55,7 +65,9 @@ def _columns(operator: Operator | None) -> str | None:
     (dim,), extents = roles.columns, operator.extents
     constants = [operator.inputs[1], *operator.epilogue_operands]
     stacked = all(
-        is_weight(x) and (axis := own_axis(x, dim)) is not None and x.shape[axis] == extents[dim]
+        _is_stackable(x)
+        and (axis := own_axis(x, dim)) is not None
+        and x.shape[axis] == extents[dim]
         for x in constants
     )
     position = views.offset(operator.output, extents)
@@ -77,7 +89,10 @@ def _but_for(access: Access, dim: str) -> object:
     shape = [
         0 if x.variable == dim else n for x, n in zip(access.indices, access.shape, strict=True)
     ]
-    return shape, access.indices, access.fill, access.format
+    narrow, axis = narrow_op(access.source), own_axis(access, dim)
+    blocks = narrow and [n for i, n in enumerate(narrow.blocks.data) if i != axis]
+    layout = narrow and (narrow.bits, blocks, format_of(narrow.scales))
+    return shape, access.indices, access.fill, access.format, layout
 
 
 def _join(first: Operation, order: Sequence[Operation], weights: Weights) -> bool:
@@ -144,6 +159,11 @@ def _joint(
 
     def stacked(number: int, like: Access) -> Access:
         axis, arrays = own_axis(like, dim), list[Array]()
+        if narrow_op(like.source) and axis is not None:
+            parts = [seen_by(each.inputs[1], weights) for each in siblings.values()]
+            stored = NarrowWeights.joined(parts, axis)
+            source = insert_narrow(stored, like.format, weights, before)
+            return replace(like, source=source, shape=stored.shape)
         for each in siblings.values():
             shape = [each.dims[dim] if i == axis else n for i, n in enumerate(like.shape)]
             own = (each.inputs[1], *each.epilogue_operands)[number : number + 1]
