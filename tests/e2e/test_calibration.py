@@ -13,7 +13,9 @@ from support import command, expected_of, normal, session_of
 import accc
 from accc.dialects.interpreter import interpret
 from accc.driver.compile import Observer, compile_observed
+from accc.passes.nn.quantize.constants import by_channel
 from accc.runtime.deviation import relative_error
+from accc.runtime.numbers.spec import Spec
 
 WIDTH, ROWS = 64, 24
 CUDA = [("cuda", {"precision": "int8"}), ("cuda", {"precision": "fp8"})]
@@ -70,6 +72,33 @@ def test_a_large_batch_is_calibrated_one_sample_at_a_time(tmp_path, monkeypatch)
         text = (tmp_path / "ir" / "fused.mlir").read_text()
         scales.append([float(x) for x in re.findall(r'output = "float8_e4m3fn\*(.*?)"', text)])
     assert scales[0] and scales[0] == pytest.approx(scales[1], rel=0.2)
+
+
+@pytest.mark.parametrize(("target", "settings"), [CUDA[0], NPU])
+def test_outliers_move_through_a_max_pool(target, settings, tmp_path):
+    g, gains = Graph(), np.float32([100, *[1] * 7]).reshape(8, 1, 1)
+    x = g.op("Conv", g.input("x", [1, 4, 12, 12]), g.constant(normal(8, 4, 3, 3) * gains[:, None]))
+    x = g.op("MaxPool", g.op("Relu", x), kernel_shape=[2, 2], strides=[2, 2])
+    model = g.model(g.op("Conv", x, g.constant(normal(8, 8, 3, 3) / gains), g.parameter([8])))
+    text, error = quantised(model, tmp_path, target, settings, normal(17, 4, 12, 12))
+    assert error < 0.025
+    assert "tensor<1x8x10x10xui8>" in text
+
+
+def test_a_bias_makes_up_for_the_mean_error_of_its_weights(tmp_path):
+    """Each small weight rounds to 0, and its input is about 4."""
+    g, w = Graph(), np.full((4, 64, 1, 1), 0.003, np.float32)
+    w[:, 0] = 1
+    model = g.model(g.op("Conv", g.input("x", [1, 64, 6, 6]), g.constant(w), g.parameter([4])))
+    assert quantised(model, tmp_path, *CUDA[0], normal(9, 64, 6, 6) + 4)[1] < 0.02
+
+
+def test_the_errors_of_a_kernel_cancel():
+    w = normal(8, 8, 3, 3)
+    format = by_channel(Spec.parse("int8"), w, 0)
+    errors = (format.rounded(w) - w) / (format.spec.step * format.multipliers)
+    assert abs(errors.sum((2, 3))).max() < 0.501
+    assert abs(errors).max() < 1
 
 
 def test_a_norm_survives_an_outlying_input(tmp_path):

@@ -26,6 +26,9 @@ _MASKED_RANGE = 16.0
 _INFINITE = 1e38
 _FLOAT32, _FLOAT16 = Spec("float32", 32), Spec("float16", 16)
 _WIDE_BITS = 16
+# Rounding errors average out in the next sum, and clipping errors add up. So where steps are fine
+# already, they count as this many times finer.
+_CLIPPING_COST = 4
 # float16 serves a tensor whose largest value lies in this range, clear of both its ends.
 _HALF_RANGE = 2.0**-4, 2.0**13
 # Normal values of up to 5 deviations get steps of 0.04 deviations.
@@ -145,7 +148,8 @@ def fitted(
     # Clipping the outputs would tie the very classes that score highest.
     returned = any(use.operation.name == "func.return" for x in group for use in x.uses)
     whole = returned or spec.is_float  # a float's steps do not shrink with its range
-    largest = values.largest if whole else values.clip(limits(spec.bits, spec.signed)[1])
+    levels = limits(spec.bits, spec.signed)[1] * (_CLIPPING_COST if spec.bits >= 8 else 1)
+    largest = values.largest if whole else values.clip(levels)
     return spec.covering(max(min(largest * values.headroom, 3e38), least))
 
 

@@ -1,6 +1,7 @@
 """Chooses the scales of weights, and encodes them."""
 
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
@@ -18,10 +19,14 @@ _LEAST_SHARE = np.float32(2.0**-24)
 
 @dataclass(frozen=True, eq=False)
 class WeightFormat:
-    """A channel's scale is that of `spec` times its number in `multipliers`, if there are any."""
+    """A channel's scale is that of `spec` times its number in `multipliers`, if there are any.
+
+    A convolution's filter may be rounded so that its errors are `balanced`.
+    """
 
     spec: Spec
     multipliers: Array | None = None
+    balanced: bool = False
 
     def format(self) -> NumberFormat:
         format = self.spec.format()
@@ -30,12 +35,33 @@ class WeightFormat:
         assert isinstance(format, Scaled)
         return replace(format, scale=self.spec.step * self.multipliers.astype(np.float64))
 
+    def rounded(self, w: Array) -> Array:
+        """What the codes of `w` mean."""
+        scale = self.spec.step * (1 if self.multipliers is None else self.multipliers)
+        return np.asarray(self.encode(w).astype(np.float32) * scale)
+
     def encode(self, w: Array) -> Array:
         if not self.spec.is_float:
-            return self.format().encode(w)
+            format = self.format()
+            if self.balanced and isinstance(format, Scaled) and prod(w.shape[2:]) > 1:
+                w = _balanced(w / format.scale) * format.scale
+            return format.encode(w)
         scale = np.float32(self.spec.step) * (1 if self.multipliers is None else self.multipliers)
         with np.errstate(over="ignore"):
             return converted(w if self.spec.parameter is None else w / scale, self.spec.holder)
+
+
+def _balanced(steps: Array) -> Array:
+    """Round a filter so that the errors of each kernel's taps add up to at most half a step.
+
+    Neighbouring pixels are alike, so that sum is most of what a convolution would err by.
+    """
+    taps = steps.reshape(*steps.shape[:2], -1)
+    codes = np.rint(taps)
+    with np.errstate(invalid="ignore"):
+        missing = np.nan_to_num(np.rint((taps - codes).sum(2, keepdims=True)))
+        ranks = np.argsort(np.argsort((codes - taps) * np.sign(missing), 2), 2)
+    return np.asarray(codes + np.sign(missing) * (ranks < np.abs(missing))).reshape(steps.shape)
 
 
 def channel_axis(op: nn.TensorOp, operand: int) -> int | None:
@@ -61,7 +87,11 @@ def weight_format(spec: Spec, w: Array, axis: int | None = None) -> WeightFormat
     largest = float(sizes.max())
     if spec.is_integer and spec.bits < 8:  # with few codes, the rare large weights must give way
         largest = Distribution.of(sizes).clip(limits(spec.bits, spec.signed)[1])
-    return WeightFormat(spec.covering(largest), multipliers)
+    return WeightFormat(spec.covering(largest), multipliers, _is_balanced(spec, axis))
+
+
+def _is_balanced(spec: Spec, axis: int | None) -> bool:
+    return axis == 0 and spec.rounding == "half_even"
 
 
 def by_channel(spec: Spec, w: Array, axis: int) -> WeightFormat:
@@ -69,7 +99,8 @@ def by_channel(spec: Spec, w: Array, axis: int) -> WeightFormat:
     sizes = np.abs(np.nan_to_num(np.asarray(w, np.float32), posinf=0, neginf=0))
     peaks = sizes.max(tuple(i for i in range(w.ndim) if i != axis % w.ndim), keepdims=True)
     largest = peaks.max() or np.float32(1)
-    return WeightFormat(spec.covering(float(largest)), np.maximum(peaks / largest, _LEAST_SHARE))
+    shares = np.maximum(peaks / largest, _LEAST_SHARE)
+    return WeightFormat(spec.covering(float(largest)), shares, _is_balanced(spec, axis))
 
 
 def is_vector(w: Array) -> bool:

@@ -61,7 +61,8 @@ class QuantizeProductsPass(ModulePass):
             )
         weights = weights_of(ctx, op)
         defaults = {"weights": self.format, "activations": self.format, "accumulator": AUTO}
-        moved = move_outliers(op, weights, formats := NodeFormats(defaults), self.calibrate)
+        formats = NodeFormats(defaults)
+        moved = move_outliers(op, weights, formats, self.calibrate, by_channel)
         chosen = recorded_formats(op, lambda: self._chosen(op, weights, moved.wide))
         products = [each for each in tensor_ops(op) if is_weighted(each)]
         if spared := [each for each in products if each.operands[0] not in chosen]:

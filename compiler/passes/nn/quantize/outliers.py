@@ -1,16 +1,18 @@
 """Moves the outliers of the products' inputs into their weights, or spares those inputs.
 
-The float function keeps its meaning. What changes is the tensor that will be rounded.
+The float function keeps its meaning: what changes is the tensor that will be rounded. Only the
+biases of convolutions move, by the mean error that rounding their weights will bring.
 """
 
 import base64
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint
@@ -25,6 +27,7 @@ from accc.dialects.weights import Weights
 from accc.passes.nn.calibration import Runs, recorded
 from accc.passes.nn.quantize.activations import moved_operands, names_of, scale_groups
 from accc.passes.nn.quantize.affine import refold
+from accc.passes.nn.quantize.constants import WeightFormat, is_vector, weight_format
 from accc.passes.nn.quantize.interiors import interiors
 from accc.passes.nn.quantize.products import Factor, by_group, is_weighted, scaled_inputs
 from accc.passes.nn.quantize.smoothing import Channels, Smoothing, Trial, trials
@@ -45,28 +48,40 @@ _COPIED, _SPARED = 0.04, 0.12
 _ROOM = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """What is done about a `Factor`. With `copied`, only its products see the change."""
+    """What is done about a `Factor`. With `copied`, only its products see the change.
+
+    With the `means` of its channels, the products' biases are corrected.
+    """
 
     smoothing: Smoothing | None = None
     copied: bool = False
     spared: bool = False
+    means: Array | None = None
 
     def to_note(self) -> dict[str, Any]:
         note: dict[str, Any] = {"copied": self.copied, "spared": self.spared}
         if each := self.smoothing:
-            numbers = np.stack([each.scales, each.shifts]).astype("<f4").tobytes()
-            note |= {"unsigned": each.unsigned, "channels": base64.b64encode(numbers).decode()}
-        return note
+            note |= {"unsigned": each.unsigned, "channels": _text([each.scales, each.shifts])}
+        return note if self.means is None else note | {"means": _text(self.means)}
 
     @staticmethod
     def from_note(note: Mapping[str, Any]) -> "Plan":
         smoothing = None
         if "channels" in note:
-            scales, shifts = np.frombuffer(base64.b64decode(note["channels"]), "<f4").reshape(2, -1)
+            scales, shifts = _numbers(note["channels"]).reshape(2, -1)
             smoothing = Smoothing(scales, shifts, note["unsigned"])
-        return Plan(smoothing, note["copied"], note["spared"])
+        means = _numbers(note["means"]) if "means" in note else None
+        return Plan(smoothing, note["copied"], note["spared"], means)
+
+
+def _text(numbers: npt.ArrayLike) -> str:
+    return base64.b64encode(np.asarray(numbers, "<f4").tobytes()).decode()
+
+
+def _numbers(text: str) -> Array:
+    return np.frombuffer(base64.b64decode(text), "<f4")
 
 
 @dataclass
@@ -78,7 +93,11 @@ class Moved:
 
 
 def move_outliers(
-    module: ModuleOp, weights: Weights, formats: NodeFormats, data: str | os.PathLike[str] | None
+    module: ModuleOp,
+    weights: Weights,
+    formats: NodeFormats,
+    data: str | os.PathLike[str] | None,
+    format_of_weights: Callable[[Spec, Array, int], WeightFormat] = weight_format,
 ) -> Moved:
     """Decides from `data`, or repeats what the module records. With neither, it does nothing."""
     products = [op for op in tensor_ops(module) if is_weighted(op)]
@@ -93,11 +112,17 @@ def move_outliers(
         return Moved()
     else:
         plans = _Planner(module, weights, formats).plans(factors, data)
-        if any(plan != Plan() for plan in plans):
-            program.extend_note(module, program.CALIBRATION, outliers=[x.to_note() for x in plans])
+        notes = [plan.to_note() for plan in plans]
+        if any(note != Plan().to_note() for note in notes):
+            program.extend_note(module, program.CALIBRATION, outliers=notes)
     mover = _Mover(weights)
     for factor, plan in zip(factors, plans, strict=True):
-        mover.apply(factor, plan)
+        moved = mover.apply(factor, plan)
+        for op in moved.products if plan.means is not None else ():
+            spec = Spec.parse(formats.default["weights"])
+            mover.correct_bias(
+                op, plan, format_of_weights(spec, _array(weights, op.operands[1]), 0)
+            )
     program.erase_unused(program.main_block(module))
     return Moved(*({*map(mover.current, each)} for each in (mover.wide, mover.smoothed)))
 
@@ -128,11 +153,18 @@ class _Planner:
             return [Plan()] * len(factors)
         runs = Runs(self._module, self._weights, data, _SHARE)
         seen = {factor: Channels(len(runs.feeds)) for factor in free}
-        for x, value in runs.tensors():
-            for factor in {Factor(x, 1), Factor(x, -1)} & seen.keys():
-                seen[factor].observe(value, factor.axis)
+        watched = {(factor.multiplied, factor.axis): seen[factor] for factor in free}
         with np.errstate(all="ignore"):
-            return [self._plan(x, seen[x]) if x in seen else Plan() for x in factors]
+            for x, value in runs.tensors():
+                for axis in (axis for axis in (1, -1) if (x, axis) in watched):
+                    watched[x, axis].observe(value, axis)
+            plans = {factor: self._plan(factor, seen[factor]) for factor in free}
+        for factor, plan in plans.items():
+            # Narrower weights have a rounding of their own.
+            fits = factor.axis == 1 and self._specs[1].bits == 8 and not plan.spared
+            if fits and np.isfinite(means := seen[factor].means).all():
+                plans[factor] = replace(plan, means=means)
+        return [plans.get(factor, Plan()) for factor in factors]
 
     def _is_free(self, factor: Factor) -> bool:
         """Formats that are given, for a node or with a scale, mean the tensor as it is."""
@@ -207,15 +239,16 @@ class _Mover:
             x = self._successors[x]
         return x
 
-    def apply(self, old: Factor, plan: Plan) -> None:
+    def apply(self, old: Factor, plan: Plan) -> Factor:
         factor, smoothing = Factor(self.current(old.source), old.axis), plan.smoothing
-        if smoothing and len(smoothing.scales) != shape_of(factor.source)[factor.axis]:
+        vectors = [x for x in (smoothing and smoothing.scales, plan.means) if x is not None]
+        if any(len(x) != shape_of(factor.source)[factor.axis] for x in vectors):
             raise PassFailedException("the calibrated channels are not those of this model")
         self.wide += [factor.source] * (plan.copied or plan.spared)
         if plan.copied:
             factor = self._copy(factor)
         if smoothing is None:
-            return
+            return factor
         self.smoothed += factor.views
         scales, shifts = smoothing.scales, smoothing.shifts
         for op in factor.products:
@@ -242,8 +275,23 @@ class _Mover:
             smoothing.unsigned and bool(shifts.any()),
         )
 
+        return Factor(self.current(factor.source), factor.axis)
+
+    def correct_bias(self, op: nn.AccumulatingOp, plan: Plan, format: WeightFormat) -> None:
+        """A convolution without a bias gets none, since that would be one more operand."""
+        constants = map(self._weights.constant, op.epilogue_operands)
+        if not (_takes_constants(op) and any(x is not None and is_vector(x) for x in constants)):
+            return
+        w = _array(self._weights, op.operands[1])
+        assert plan.means is not None
+        means = plan.smoothing(plan.means) if plan.smoothing else plan.means
+        lost = by_group(op, w - format.rounded(w)).sum(3)
+        bias = np.einsum("gc,gck->gk", means.reshape(lost.shape[:2]), lost).ravel()
+        if np.isfinite(bias).all():
+            self._adapt(op, [0], np.ones(1), Factor(op.result, 1).along(bias, op.result))
+
     def _copy(self, factor: Factor) -> Factor:
-        products, x = factor.products, factor.source
+        products, x = factor.products, factor.multiplied
         owner = x.owner
         point = (
             InsertPoint.at_start(owner) if isinstance(owner, Block) else InsertPoint.after(owner)

@@ -9,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
+from accc.passes.nn.quantize.activations import moved_operands
 from accc.runtime.formats import FLOATS, Array
 
 
@@ -37,32 +38,39 @@ def scaled_inputs(op: nn.TensorOp, w: Array, scales: Array) -> Array:
     )
 
 
-def _keeps_rows(op: Operation) -> bool:
+def _passes_scales(op: object, axis: int) -> bool:
+    """Whether scaling the channels of an op's input just scales those of its result."""
+    if axis == 1:
+        return isinstance(op, nn.PoolOp) and op.input.has_one_use() and bool(moved_operands(op))
     return isinstance(op, nn.ReshapeOp) and shape_of(op.input)[-1:] == shape_of(op.result)[-1:]
 
 
 @dataclass(frozen=True)
 class Factor:
-    """An activation whose channels lie along `axis`. It counts as one with its reshaped `views`."""
+    """An activation whose channels lie along `axis`, with its reshaped or max-pooled `views`."""
 
     source: SSAValue
     axis: int
 
     @staticmethod
     def of(product: nn.TensorOp) -> "Factor":
-        x = product.operands[0]
-        if isinstance(product, nn.ConvOp):
-            return Factor(x, 1)
-        while isinstance(x.owner, nn.ReshapeOp) and _keeps_rows(x.owner):
-            x = x.owner.input
-        return Factor(x, -1)
+        x, axis = product.operands[0], 1 if isinstance(product, nn.ConvOp) else -1
+        while isinstance(x.owner, Operation) and _passes_scales(x.owner, axis):
+            x = x.owner.operands[0]
+        return Factor(x, axis)
 
     @property
     def views(self) -> list[SSAValue]:
         found = [self.source]
-        for x in found if self.axis == -1 else ():
-            found += [use.operation.results[0] for use in x.uses if _keeps_rows(use.operation)]
+        for x in found:
+            users = (use.operation for use in x.uses)
+            found += [op.results[0] for op in users if _passes_scales(op, self.axis)]
         return found
+
+    @property
+    def multiplied(self) -> SSAValue:
+        """The tensor with the values that the products see."""
+        return self.views[-1] if self.axis == 1 else self.source
 
     @property
     def products(self) -> list[nn.ConvOp | nn.MatmulOp]:
@@ -79,7 +87,7 @@ class Factor:
 
     def _uses(self) -> Iterator[tuple[Operation, int]]:
         for use in (use for x in self.views for use in x.uses):
-            if not (self.axis == -1 and _keeps_rows(use.operation)):
+            if not _passes_scales(use.operation, self.axis):
                 yield use.operation, use.index
 
     def _multiplies(self, op: Operation, position: int) -> bool:

@@ -22,18 +22,24 @@ _SKEW = 2.0
 
 @dataclass
 class Channels:
-    """The ends of each channel of an activation, and some of its positions as `rows`."""
+    """The ends and the mean of each channel of an activation, and some positions as `rows`."""
 
     runs: int
     low: Array = field(default_factory=lambda: np.array(np.inf, np.float32))
     high: Array = field(default_factory=lambda: np.array(-np.inf, np.float32))
+    _means: list[Array] = field(default_factory=list)
     _rows: list[Array] = field(default_factory=list)
 
     def observe(self, x: Array, axis: int) -> None:
         rows = np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]).astype(np.float32, copy=False)
         self.low, self.high = np.minimum(self.low, rows.min(0)), np.maximum(self.high, rows.max(0))
+        self._means.append(rows.mean(0, np.float64))
         order = np.random.default_rng(len(self._rows)).permutation(len(rows))
         self._rows.append(rows[order[: -(-_ROWS // self.runs)]])
+
+    @property
+    def means(self) -> Array:
+        return np.asarray(np.mean(self._means, 0), np.float32)
 
     @property
     def rows(self) -> Array:
@@ -94,7 +100,7 @@ def _candidates(seen: Channels, shifts: bool, spec: Spec) -> Iterator[Smoothing]
     zeros, lowest = np.zeros_like(seen.low), seen.low.min()
     centres = [(zeros, bool(lowest >= 0))]
     if shifts and lowest < 0:
-        centres.append((seen.rows.mean(0), False))
+        centres.append((seen.means, False))
         if -lowest * _SKEW < np.median(seen.high) and spec.is_integer:
             centres.append((zeros + lowest, True))
     for centre, unsigned in centres:
