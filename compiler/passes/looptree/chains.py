@@ -11,18 +11,20 @@ from xdsl.ir import SSAValue
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import bytes_of
 from accc.dialects.looptree.operator import Operator
-from accc.passes.looptree.tiling_problem import Posed, pose
+from accc.passes.looptree.tiling_problem import Posed, Poser
 from accc.scheduling.bands import Link
 from accc.scheduling.shoehorn.fusion import Member
 from accc.targets.npu.bands import axis_walked, link_between
 from accc.targets.npu.chip import Chip
 
-Poser = Callable[[lt.NestOp, frozenset[SSAValue]], Posed]
+NestPoser = Callable[[lt.NestOp, AbstractSet[SSAValue | None]], Posed]
 
 
-def poser(chip: Chip, operators: Mapping[lt.NestOp, Operator]) -> Poser:
-    """Poses a nest with some of its tensors on chip, once for all the chains that it is in."""
-    return cache(lambda nest, held: pose(operators[nest], held, nest.outputs[0] in held, chip))
+def poser(chip: Chip, operators: Mapping[lt.NestOp, Operator]) -> NestPoser:
+    """Poses a nest with some tensors on chip, once for all the chains that it is in."""
+    own = {nest: (Poser(x, chip), frozenset(nest.tensors)) for nest, x in operators.items()}
+    posed = cache(lambda nest, held: own[nest][0](held, nest.outputs[0] in held))
+    return lambda nest, on_chip: posed(nest, own[nest][1].intersection(on_chip))
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,9 @@ class Chain:
                     break
                 cut, dim = [(dim, found[1]), *cut], found[0]
 
-    def posed(self, resident: AbstractSet[SSAValue], pose: Poser) -> list[Posed]:
+    def posed(self, resident: AbstractSet[SSAValue], pose: NestPoser) -> list[Posed]:
         on_chip = {*resident, *(nest.outputs[0] for nest in self.nests[:-1])}
-        return [pose(nest, frozenset(on_chip.intersection(nest.tensors))) for nest in self.nests]
+        return [pose(nest, on_chip) for nest in self.nests]
 
     def members(
         self, posed: Sequence[Posed], cut: Sequence[tuple[str, Link | None]]

@@ -17,7 +17,7 @@ from accc.dialects import accel
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import bytes_of
 from accc.dialects.looptree.operator import MAC, Access, Operator
-from accc.passes.looptree.chains import Poser
+from accc.passes.looptree.chains import NestPoser
 from accc.passes.looptree.tiling_problem import Posed, pose_load
 from accc.scheduling.shoehorn.timed_fusion import Lockstep
 from accc.targets.npu.bands import Cut, cut_by
@@ -88,7 +88,7 @@ class Group:
         alike = {x: cut for x, own in cuts.items() if len(own) == 1 and (cut := own.pop())}
         return Rows(dims, alike, self.operators[self.nests[-1]].dims[last])
 
-    def ways(self, resident: AbstractSet[SSAValue], pose: Poser, chip: Chip) -> Iterator[Way]:
+    def ways(self, resident: AbstractSet[SSAValue], pose: NestPoser, chip: Chip) -> Iterator[Way]:
         """With the first few loops, and perhaps the last. A plain chain has none."""
         rows, inner = self.rows if self.shared else [], [x.outputs[0] for x in self.nests[:-1]]
         firsts = [rows[: i + 1] for i in range(len(rows))]
@@ -104,7 +104,7 @@ class Group:
                 members.append((pose_load(access, band, chip).without(outer), band))
             for nest in self.nests:
                 *outer, band = (loop.dims[nest] for loop in loops)
-                own = pose(nest, frozenset(x for x in nest.tensors if x in on_chip))
+                own = pose(nest, on_chip)
                 posed.append(replace(own, problem=own.problem.without(outer)))
                 members.append((posed[-1].problem, band))
             repeats = prod(loop.extent for loop in loops[:-1])

@@ -14,7 +14,7 @@ from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
 from accc.dialects.looptree.attention import OnlineSoftmax, skipping, starts_product
 from accc.dialects.looptree.operator import NestBuilder, Operator
-from accc.passes.looptree.tiling_problem import is_weight, pose
+from accc.passes.looptree.tiling_problem import Poser, is_weight
 from accc.runtime.formats import width
 from accc.scheduling.objective import Cost
 from accc.scheduling.shoehorn import Work
@@ -102,7 +102,7 @@ def pose_attention(
             "conditions that are linear in i and j"
         )
     everything = {None, *(x.source for x in operator.inputs)}
-    posed = pose(operator, {x for x in resident if x}, None in resident, chip)
+    posed = Poser(operator, chip)({x for x in resident if x}, None in resident)
     nest = build_attention(operator, everything, chip, AttentionTiling(1, 1, False, False, Cost()))
     assert posed.problem.work is not None
     work = Work((), (), posed.problem.work.result, 0, False)

@@ -47,13 +47,17 @@ class Searches:
         self._fuser = Fuser(memories)
         self._timed_fuser = TimedFuser(memories, self._hardware, self._measures, self._slack)
         self._fuses_exactly = self._is_exact and chip.double_buffer is not True
-        self.best = cache(self._best)
+        self.alone, self.fused, self.best = (
+            cache(self._alone),
+            cache(self._fused),
+            cache(self._best),
+        )
 
     def _memories(self, space: int) -> list[Memory]:
         return list(self._chip.memories(space).values())
 
     def _pareto_set(
-        self, parts: Iterable[tuple[Array, Cost]], space: int, assured: int, **kind: object
+        self, parts: Iterable[tuple[Array, Cost]], space: int, assured: int
     ) -> lt.ParetoSet | None:
         table = np.concatenate([np.zeros((4, 0)), *([own, *cost] for own, cost in parts)], axis=1)
         table = table[:, table[0] <= space]
@@ -63,8 +67,7 @@ class Searches:
             kept = undominated(table[0], Cost(*table[1:]), self._measures, self._slack, assured)
         spaces, traffic, *timed = map(tuple, table[:, kept].astype(np.int64).tolist())
         cycles, energy = timed if self._is_timed else ((), ())
-        found = lt.ParetoSet((), spaces, traffic, cycles=cycles, energy=energy)
-        return replace(found, **kind) if spaces else None  # type: ignore[arg-type]
+        return lt.ParetoSet((), spaces, traffic, cycles=cycles, energy=energy) if spaces else None
 
     def _untimed(self, problems: Sequence[Problem], traffic: Array) -> Cost:
         """The exact search leaves many tiles at one element. They count as an instruction each."""
@@ -79,14 +82,12 @@ class Searches:
             return self._exact(problem.untimed).least_spaces
         return least_spaces(problem, self._memories(0), self._hardware)
 
-    def alone(
-        self, problem: Problem | Attention, space: int, assured: int, **kind: object
-    ) -> lt.ParetoSet | None:
+    def _alone(self, problem: Problem | Attention, space: int, assured: int) -> lt.ParetoSet | None:
         """The tilings of an operator that a plan may need, if it has from `assured` to `space`
         bytes."""
         if isinstance(problem, Attention):
             search = self._attention(problem)
-            return self._pareto_set([(search.space, search.cost)], space, assured, **kind)
+            return self._pareto_set([(search.space, search.cost)], space, assured)
         parts = []
         if self._is_exact:
             exact = self._exact(problem.untimed)
@@ -94,11 +95,9 @@ class Searches:
         if self._is_timed and space >= 0:
             timed = self._timed(problem, space, self._measures, self._slack, assured)
             parts.append((timed.space, timed.cost))
-        return self._pareto_set(parts, space, assured, **kind)
+        return self._pareto_set(parts, space, assured)
 
-    def fused(
-        self, ways: Iterable[Fused], space: int, assured: int, **kind: object
-    ) -> lt.ParetoSet | None:
+    def _fused(self, ways: Iterable[Fused], space: int, assured: int) -> lt.ParetoSet | None:
         """The same for a chain, which can be cut into bands in several `ways`."""
         parts = []
         for members in ways:
@@ -108,7 +107,7 @@ class Searches:
             if self._is_timed:
                 chains = self._timed_fuser.front(members, space, assured)
                 parts.append((chains.space, chains.cost))
-        return self._pareto_set(parts, space, assured, **kind)
+        return self._pareto_set(parts, space, assured)
 
     def _best(self, problem: Problem, space: int, measure: Measure) -> Tiling | None:
         timed = None

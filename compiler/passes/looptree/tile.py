@@ -20,9 +20,9 @@ from accc.passes.looptree.online_attention import build_attention, pose_attentio
 from accc.passes.looptree.searches import Fused, Searches
 from accc.passes.looptree.tiling_problem import (
     Posed,
+    Poser,
     can_overwrite,
     is_tileable,
-    pose,
     whole_access,
 )
 from accc.runtime.scalar import Body
@@ -81,7 +81,7 @@ class TilePass(ModulePass, Chip):
             raise PassFailedException(
                 f"in {program.describe(nest)}: the result lies on an operand that it needs"
             )
-        posed = pose(operator, resident, result in resident, self, bool(under))
+        posed = Poser(operator, self)(resident, result in resident, bool(under))
         if (tiling := searches.best(posed.problem, space, measure)) is None:
             return None
         Rewriter.replace_op(nest, _Tiler(operator, self).tiled(posed, tiling))

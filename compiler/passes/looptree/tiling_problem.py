@@ -93,50 +93,56 @@ def _multiples(operator: Operator, chip: Chip) -> dict[str, int]:
     return multiples
 
 
-def pose(
-    operator: Operator,
-    resident: AbstractSet[SSAValue],
-    output_resident: bool,
-    chip: Chip = Chip(),  # noqa: B008 (it is frozen)
-    overwrites: bool = False,
-) -> Posed:
-    """If the output `overwrites` an operand, sums cannot gather in it."""
-    inputs = [i for i, access in enumerate(operator.inputs) if access.source not in resident]
-    epilogue_operands = [
-        i for i, access in enumerate(operator.epilogue_operands) if access.source not in resident
-    ]
-    result, own_memory = format_of(operator.result_type), chip.number(accel.ACCUMULATORS)
-    sums_are_results = operator.function is not None and operator.accumulator == result
-    in_output = sums_are_results and output_resident and not (overwrites or own_memory)
-    accumulates_apart = operator.function is not None and not in_output
-    factors, operands = _typed(operator.inputs), _typed(operator.epilogue_operands)
-    made = operator.output, operator.result_type
-    is_done = operator.body.is_identity and (
-        in_output or (sums_are_results and not output_resident)
-    )
-    work = shoehorn.Work(
-        tuple(_on_chip(*x) for x in factors),
-        tuple(_on_chip(*x) for x in operands),
-        _on_chip(*made) if output_resident else _in_dram(*made, chip),
-        sum_width=width(operator.accumulator) if operator.function else 0,
-        has_epilogue=not is_done,
-        byte_dim=lt.BYTE if operator.records else None,
-    )
-    problem = shoehorn.Problem(
-        tuple(operator.dims.items()),
-        tuple(operator.reductions.items()),
-        tuple(_in_dram(*factors[i], chip) for i in inputs),
-        tuple(_in_dram(*operands[i], chip) for i in epilogue_operands),
-        accumulator_width=width(operator.accumulator) if accumulates_apart else 0,
-        result_width=0 if sums_are_results or output_resident else width(result),
-        store_width=0 if output_resident else width(result),
-        multiples=tuple(_multiples(operator, chip).items()),
-        accumulator_memory=own_memory,
-        double_buffered=bool(chip.double_buffer),
-        work=work,
-        may_double=chip.double_buffer is not False,
-    )
-    return Posed(problem, inputs, epilogue_operands)
+class Poser:
+    """Poses one operator, with any of its tensors on chip."""
+
+    def __init__(self, operator: Operator, chip: Chip) -> None:
+        self._operator, self._chip = operator, chip
+        own = _typed(operator.inputs), _typed(operator.epilogue_operands)
+        self._inputs, self._extras = ([_in_dram(*x, chip) for x in group] for group in own)
+        self._factors, self._operands = (tuple(_on_chip(*x) for x in group) for group in own)
+        made = operator.output, operator.result_type
+        self._results = _in_dram(*made, chip), _on_chip(*made)
+        self._multiples = tuple(_multiples(operator, chip).items())
+        self._format = format_of(operator.result_type)
+
+    def __call__(
+        self, resident: AbstractSet[SSAValue], output_resident: bool, overwrites: bool = False
+    ) -> Posed:
+        """If the output `overwrites` an operand, sums cannot gather in it."""
+        operator, chip = self._operator, self._chip
+        inputs, extras = (
+            [i for i, access in enumerate(group) if access.source not in resident]
+            for group in (operator.inputs, operator.epilogue_operands)
+        )
+        own_memory, result = chip.number(accel.ACCUMULATORS), self._results[output_resident]
+        sums_are_results = operator.function is not None and operator.accumulator == self._format
+        in_output = sums_are_results and output_resident and not (overwrites or own_memory)
+        accumulates_apart = operator.function is not None and not in_output
+        needs_no_copy = in_output or (sums_are_results and not output_resident)
+        work = shoehorn.Work(
+            self._factors,
+            self._operands,
+            result,
+            sum_width=width(operator.accumulator) if operator.function else 0,
+            has_epilogue=not (operator.body.is_identity and needs_no_copy),
+            byte_dim=lt.BYTE if operator.records else None,
+        )
+        problem = shoehorn.Problem(
+            tuple(operator.dims.items()),
+            tuple(operator.reductions.items()),
+            tuple(self._inputs[i] for i in inputs),
+            tuple(self._extras[i] for i in extras),
+            accumulator_width=work.sum_width if accumulates_apart else 0,
+            result_width=0 if sums_are_results or output_resident else result.width,
+            store_width=0 if output_resident else result.width,
+            multiples=self._multiples,
+            accumulator_memory=own_memory,
+            double_buffered=bool(chip.double_buffer),
+            work=work,
+            may_double=chip.double_buffer is not False,
+        )
+        return Posed(problem, inputs, extras)
 
 
 def whole_access(tensor: SSAValue | None, shape: Sequence[int]) -> Access:

@@ -1,7 +1,7 @@
 """looptree-offer-fusion"""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -10,12 +10,15 @@ from xdsl.passes import ModulePass
 
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
+from accc.dialects.looptree.concatenation import concatenation
 from accc.dialects.looptree.operator import Operator, read_operator
-from accc.passes.looptree.chains import Chain, Poser, poser
+from accc.passes.looptree.chains import Chain, NestPoser, poser
 from accc.passes.looptree.lockstep import Group, groups_ending_in
 from accc.passes.looptree.searches import Fused, Searches
 from accc.passes.npu.residency import Bystanders, assured_space, resident_choices, room_of
 from accc.targets.npu.chip import Chip
+
+_MOST_PARTS = 3
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class FusionCandidatesPass(ModulePass, Chip):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         nests = [x for x in program.main_block(op).ops if isinstance(x, lt.NestOp) and x.menu]
-        operators = {nest: x for nest in nests if (x := read_operator(nest)) and not x.softmax}
+        operators = {nest: x for nest in nests if (x := read_operator(nest)) and _may_fuse(x)}
         searches, pose = Searches(self, self.capacity), poser(self, operators)
         bystanders = Bystanders(program.main_block(op), self.bank, self.capacity)
         for nest in operators:
@@ -64,20 +67,29 @@ class FusionCandidatesPass(ModulePass, Chip):
     def _candidates(
         self,
         searches: Searches,
-        pose: Poser,
+        pose: NestPoser,
         group: Group,
         path: tuple[int, ...],
         bystanders: Mapping[SSAValue, int],
     ) -> Iterator[lt.ParetoSet]:
         chain = Chain(group.nests, [group.operators[nest] for nest in group.nests])
         tensors, cuts = accel.chain_tensors(chain.nests), list(chain.cuts())
+        rooms = [room_of(tensor, self.bank) for tensor in tensors]
         for chosen in resident_choices(chain.nests, self, self.capacity):
-            room = self.capacity - sum(room_of(tensors[i], self.bank) for i in chosen)
+            room = self.capacity - sum(rooms[i] for i in chosen)
             if room < 0:
                 continue
             resident = {tensors[i] for i in chosen}
             ways: list[Fused] = [way.lockstep for way in group.ways(resident, pose, self)]
-            ways += [chain.members(chain.posed(resident, pose), cut) for cut in cuts]
+            posed = chain.posed(resident, pose)
+            ways += [chain.members(posed, cut) for cut in cuts]
             assured = assured_space(room, bystanders, resident)
-            if found := searches.fused(ways, room, assured, resident=chosen, fuses=path):
-                yield found
+            if found := searches.fused(tuple(ways), room, assured):
+                yield replace(found, resident=chosen, fuses=path)
+
+
+def _may_fuse(operator: Operator) -> bool:
+    """Attention is fused already. A wide concatenation would multiply the chains, for a fraction of
+    its result each."""
+    whole = concatenation(operator)
+    return not operator.softmax and not (whole and len(whole.parts) > _MOST_PARTS)

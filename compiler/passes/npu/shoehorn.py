@@ -1,7 +1,7 @@
 """looptree-shoehorn"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -13,7 +13,7 @@ from accc.dialects import program
 from accc.dialects.looptree.operator import Operator, read_operator
 from accc.passes.looptree.online_attention import pose_attention
 from accc.passes.looptree.searches import Searches
-from accc.passes.looptree.tiling_problem import can_overwrite, is_tileable, pose
+from accc.passes.looptree.tiling_problem import Poser, can_overwrite, is_tileable
 from accc.passes.npu.residency import Bystanders, assured_space, resident_choices, room_of
 from accc.scheduling.shoehorn import Problem
 from accc.scheduling.shoehorn.attention import Attention
@@ -43,12 +43,11 @@ class ShoehornPass(ModulePass, Chip):
                 raise PassFailedException(
                     f"in {program.describe(nest)}: Shoehorn needs an untiled, linear nest"
                 )
-            candidates, needs, others = [], [], bystanders.rooms([nest])
+            candidates, needs, others, tensors = [], [], bystanders.rooms([nest]), nest.tensors
             for chosen, overwritten, held, problem in self._problems(nest, operator):
-                space, kind = self.capacity - held, {"resident": chosen, "overwrites": overwritten}
-                assured = assured_space(space, others, [nest.tensors[i] for i in chosen])
-                if found := searches.alone(problem, space, assured, **kind):
-                    candidates.append(found)
+                space, resident = self.capacity - held, [tensors[i] for i in chosen]
+                if found := searches.alone(problem, space, assured_space(space, others, resident)):
+                    candidates.append(replace(found, resident=chosen, overwrites=overwritten))
                 elif not chosen or not self.tiling:
                     first, *rest = searches.least_spaces(problem)
                     needs.append([held + first, *rest])
@@ -74,7 +73,7 @@ class ShoehornPass(ModulePass, Chip):
         self, nest: lt.NestOp, operator: Operator
     ) -> Iterator[tuple[tuple[int, ...], int | None, int, Problem | Attention]]:
         """Resident tensors, the one that is overwritten, the bytes of them all, and the rest."""
-        tensors = nest.tensors
+        tensors, pose = nest.tensors, Poser(operator, self)
         replaceable = [i for i, x in enumerate(nest.sources) if can_overwrite(operator, x)]
         for chosen in resident_choices([nest], self, self.capacity if self.residency else 0):
             resident = {tensors[i] for i in chosen}
@@ -85,5 +84,5 @@ class ShoehornPass(ModulePass, Chip):
                     on_chip = {None if x is tensors[-1] else x for x in resident}
                     yield chosen, None, held, pose_attention(operator, on_chip, self)
                 elif held <= self.capacity or not self.tiling:
-                    posed = pose(operator, resident, made, self, overwritten is not None)
+                    posed = pose(resident, made, overwritten is not None)
                     yield chosen, overwritten, held, posed.problem

@@ -4,7 +4,7 @@ A state is the operators that are done, the tensors on chip, and which of those 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import islice
 from math import inf
@@ -18,6 +18,8 @@ from accc.scheduling.cosma.problem import bits
 _RIVALS = 12
 # A beam tries every set of so many tensors for eviction. Of more, it tries a few likely sets.
 _FEW_BYSTANDERS = 5
+# Once so many operators are ready at once, a run keeps to the next few of its reference order.
+_WIDE, _NEXT_FEW = 96, 2
 ALL = 1 << 60
 
 # Cost, tensors on chip, unsaved ones; then the state before, and the operator, option and fetches.
@@ -140,6 +142,8 @@ class Beam:
         dropped, per_state = inf if scope.reach >= len(segment) else 0, 30.0
         for depth in range(len(segment)):
             begun, layer, layers[depth] = self.work, layers[depth], {}
+            if scope.reach > _NEXT_FEW and any(x.ready.bit_count() > _WIDE for x in layer.values()):
+                scope, dropped = replace(scope, width=min(scope.width, 16), reach=_NEXT_FEW), 0
             affordable = (stop - begun) / per_state / max((len(segment) - depth) / 3, 1)
             if scope.width == ALL and sum(len(x.states) for x in layer.values()) > 6 * affordable:
                 waiting = (x for later in (layer, *layers) for x in later.values())

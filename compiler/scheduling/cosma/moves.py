@@ -149,7 +149,7 @@ class Moves:
         lacking = front.spaces[-1] - free
         orders = [latest, sorted(latest, key=lambda t: unsaved >> t & 1)]
         orders.append(sorted(latest, key=lambda t: abs(rooms[t] - lacking) << (rooms[t] < lacking)))
-        self.work += 6 + len(latest) // 2
+        self.work += 6 + len(latest) // 2 + max(len(latest) - 48, 0)
         for order in orders:
             freed, before = free, -1
             for count in range(len(order) + 1):

@@ -18,6 +18,7 @@ _PRICE_STEPS = 1 << 12
 # How many prices are tried, each for this share of the effort.
 _MOST_PRICES = 10
 _SHARE = 0.04
+_PROBING = _MOST_PRICES * _SHARE
 # A price also costs a pass over all options.
 _OPTIONS_PER_SECOND = 40_000
 _BY_TRAFFIC = (Measure(Cost(traffic=1)),)
@@ -105,6 +106,7 @@ class _Product:
             / _PRICE_STEPS
         )
         self._range = lowest + self._unit, highest - self._unit
+        self._spent = 0.0
         self._lines: dict[Fraction, _Line] = {}
         self._energy, self._cycles = Fraction(floor.energy), Fraction(floor.cycles)
 
@@ -117,6 +119,7 @@ class _Product:
         problem = _weighted(self._problem, Cost(0, price.numerator, scale))
         relaxed = relax(problem, pareto_sets_of(problem), _SHARE * self._effort)
         found = relaxed.plan.parts(problem)
+        self._spent += relaxed.effort
         self._lines[price] = _Line(price, Fraction(relaxed.bound, scale), found, problem, relaxed)
         return True
 
@@ -149,12 +152,12 @@ class _Product:
         options = sum(len(op.options) for op in self._problem.operators)
         prices = min(max(self._effort * _OPTIONS_PER_SECOND / (options or 1), 3), _MOST_PRICES)
         if (
-            self._effort
+            self._spent < _PROBING * self._effort
             and first.cycles
             and not 0.7 < min(self._lines) * first.cycles / (first.energy or 1) < 1.4
         ):
             self._try(Fraction(first.energy, first.cycles))
-        while self._effort and len(self._lines) < prices:
+        while len(self._lines) < prices and self._spent < _PROBING * self._effort:
             if (price := self._next_price()) is None or not self._try(price):
                 break
         line = self._best()

@@ -35,6 +35,7 @@ class Relaxed:
 
     plan: Plan
     bound: int
+    effort: float  # what it took
 
 
 def relax(problem: Problem, pareto_sets: ParetoSets, effort: float) -> Relaxed:
@@ -49,7 +50,8 @@ def relax(problem: Problem, pareto_sets: ParetoSets, effort: float) -> Relaxed:
         states, least, gap = search.solve(segment, states, max(share, 500 * len(segment)))
         bound = max(bound, min(least, states[0][0]) - doubt)
         doubt, ahead = doubt + gap, ahead - len(segment) ** 2
-    return Relaxed(_plan(problem, states[0]), max(int(moves.constant + bound) // moves.scale, 0))
+    bound = max(int(moves.constant + bound) // moves.scale, 0)
+    return Relaxed(_plan(problem, states[0]), bound, search.work / _WORK_PER_SECOND)
 
 
 def loosened(
