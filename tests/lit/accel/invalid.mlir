@@ -93,7 +93,7 @@ func.func @main(%x: tensor<4x3xf32>) {
 
 // -----
 
-// CHECK: the instruction is fill, mac, reduce, vector; not fft
+// CHECK: the instruction is fill, mask, mac, reduce, vector; not fft
 func.func @main(%x: tensor<4x3xf32>) {
   %y = looptree.nest [i = 4] reduce [k = 3] : tensor<4xf32> {
     %a = looptree.view %x as [4, 3] at [i, k] : !looptree.tile<f32>
