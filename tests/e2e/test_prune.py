@@ -137,6 +137,26 @@ def test_history_can_be_switched_off(prune):
     assert "format 3" in prune("--macs 0.5 --history earlier.runs", 2)["error"]
 
 
+def test_a_stored_run_with_other_groups_is_left_alone(prune):
+    old = Path(prune("--macs 0.5 --episodes 2")["run"])
+    header = json.loads((old / "run.json").read_text())
+    (old / "run.json").write_text(json.dumps(header | {"names": header["names"][::-1]}))
+    before = {path: path.read_bytes() for path in old.iterdir()}
+    assert [prune("--macs 0.5 --episodes 2")["resumed_episodes"] for _ in range(2)] == [0, 2]
+    assert {path: path.read_bytes() for path in old.iterdir()} == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["chunk", "convtranspose", "groupnorm", "resize_sizes"])
+def test_exported_patterns_meet_the_budget_and_compile(prune, case):
+    model = data_file(f"cases/prune_{case}/model.onnx")
+    macs = prune(f"--macs 0.7 --episodes 2 --data {model.parent}/data.npz", model=model)["macs"]
+    assert 0.6 < macs["pruned"] / macs["dense"] <= 0.7
+    shapes = [{w.shape for w in weights(path)} for path in (model, "out.onnx")]
+    assert shapes[0] != shapes[1]
+    accc.compile("out.onnx", "program", settings={"effort": 0})
+
+
 @pytest.mark.parametrize("strategy", ["ddpg", "uniform"])
 def test_unstructured(prune, strategy):
     result = prune(f"--sparsity 0.8 --strategy {strategy} --test-data data.npz")

@@ -10,6 +10,7 @@ from networks import Graph
 
 from accc.runtime.data import Data
 from accc.runtime.deviation import relative_error
+from accc.runtime.errors import Error
 from accc.tools.prune import samples
 from accc.tools.prune.dependences import Dependences
 from accc.tools.prune.layers import find_layers
@@ -128,6 +129,131 @@ def shuffle(g, x):
     return conv(g, conv(g, g.op("Reshape", y, ints(g, 0, 8, 6, 6)), 8, 6), 6, 4)
 
 
+def size_of(g, x, axis):
+    return g.op("Gather", g.op("Shape", x), ints(g, axis))
+
+
+def chunk(g, x):
+    half = g.op("Div", g.op("Add", size_of(g, x, 1), ints(g, 1)), ints(g, 2))
+    a = g.op("Slice", x, ints(g, 0), half, ints(g, 1))
+    b = g.op("Slice", x, half, g.op("Mul", half, ints(g, 2)), ints(g, 1))
+    return conv(g, g.op("Mul", a, b), 4, 4)
+
+
+def uneven_slices(g, x):
+    return g.op("Add", conv(g, g.part(x, 1, 0, -3), 5, 4), conv(g, g.part(x, 1, -3, 99), 3, 4))
+
+
+def computed_split(g, x):
+    sizes = g.op("Concat", ints(g, 3), g.op("Sub", size_of(g, x, 1), ints(g, 3)), axis=0)
+    g.nodes.append(onnx.helper.make_node("Split", [x, sizes], ["a", "b"], axis=1))
+    return g.op("Add", conv(g, "a", 3, 4), conv(g, "b", 5, 4))
+
+
+def size_as_a_number(g, x):
+    return conv(g, g.op("Div", x, g.op("Cast", size_of(g, x, 1), to=1)), 8, 4)
+
+
+def computed_sizes(g, x):
+    small = conv(g, x, 8, 8, strides=[2, 2])
+    sizes = g.part(g.op("Shape", small), 0, 0, 2), g.part(g.op("Shape", x), 0, 2, 4)
+    return conv(
+        g, g.op("Add", x, g.op("Resize", small, "", "", g.op("Concat", *sizes, axis=0))), 8, 4
+    )
+
+
+def expanded_gate(g, x):
+    gate = g.op("Expand", conv(g, g.op("GlobalAveragePool", x), 8, 8, 1), g.op("Shape", x))
+    return conv(g, g.op("Mul", x, gate), 8, 4)
+
+
+def transposed(g, x, group=1, **attributes):
+    w = g.parameter([8, 16 // group, 3, 2])
+    attributes = attributes or {"pads": [1, 0, 0, 1], "output_padding": [1, 0], "dilations": [1, 2]}
+    y = g.op("ConvTranspose", x, w, strides=[2, 3], group=group, **attributes)
+    return conv(g, g.op("Relu", y), 16, 4)
+
+
+def transposed_grouped(g, x):
+    return transposed(g, x, 2, auto_pad="SAME_UPPER")
+
+
+def transposed_depthwise(g, x):
+    return transposed(g, x, 8, output_shape=[12, 17])
+
+
+def pixel_shuffle(g, x):
+    return conv(g, g.op("DepthToSpace", conv(g, x, 8, 12), blocksize=2, mode="CRD"), 3, 4)
+
+
+def group_norm(g, x, groups=8):
+    y, ones = conv(g, x, 8, 16), np.ones(groups, np.float32)
+    rows = g.op("Reshape", y, ints(g, 0, groups, -1))
+    rows = g.op("InstanceNormalization", rows, g.constant(ones), g.constant(0 * ones))
+    y = g.op("Mul", g.op("Reshape", rows, g.op("Shape", y)), g.parameter([16, 1, 1], mean=1))
+    return conv(g, y, 16, 4)
+
+
+def group_norm_op(g, x, groups=8):
+    scale, shift = g.parameter([16], mean=1), g.parameter([16])
+    y = g.op("GroupNormalization", conv(g, x, 8, 16), scale, shift, num_groups=groups)
+    return conv(g, y, 16, 4)
+
+
+def as_tokens(g, x):
+    rows = g.op("Reshape", g.op("Transpose", x, perm=[0, 2, 3, 1]), ints(g, 0, 36, 8))
+    return g.op("LayerNormalization", rows, g.parameter([8], mean=1))
+
+
+def heads(g, rows, count):
+    shape = g.op("Concat", size_of(g, rows, 0), ints(g, 36, count, 6), axis=0)
+    return g.op(
+        "Transpose", g.op("Reshape", linear(g, rows, 8, count * 6), shape), perm=[0, 2, 1, 3]
+    )
+
+
+def attend(g, q, k, v):
+    """Of four heads, which it merges with the batch on the way."""
+    merged = g.op("Concat", g.op("Mul", size_of(g, k, 0), size_of(g, k, 1)), ints(g, 36, 6), axis=0)
+    k = g.op("Transpose", g.op("Reshape", k, merged), perm=[0, 2, 1])
+    scores = g.op("MatMul", q, g.op("Reshape", k, ints(g, -1, 4, 6, 36)))
+    y = g.op("MatMul", g.op("Softmax", g.op("Add", scores, g.parameter([4, 36, 36]))), v)
+    return linear(
+        g, g.op("Reshape", g.op("Transpose", y, perm=[0, 2, 1, 3]), ints(g, 0, 0, 24)), 24, 8
+    )
+
+
+def attention(g, x):
+    rows = as_tokens(g, x)
+    return attend(g, *(heads(g, rows, 4) for _ in "qkv"))
+
+
+def packed_attention(g, x):
+    packed = g.op("Reshape", linear(g, as_tokens(g, x), 8, 72), ints(g, 0, 36, 3, 4, 6))
+    packed = g.op("Transpose", packed, perm=[2, 0, 3, 1, 4])
+    q, k = (g.op("Squeeze", g.part(packed, 0, i, i + 1), ints(g, 0)) for i in (0, 1))
+    return attend(g, q, k, g.op("Gather", packed, g.constant(2)))
+
+
+def rotary_grouped_attention(g, x):
+    def rotated(y):
+        turned = g.op("Concat", g.op("Neg", g.part(y, 3, 3, 99)), g.part(y, 3, 0, 3), axis=-1)
+        return g.op("Add", y, g.op("Mul", turned, g.parameter([36, 6])))
+
+    def repeated(y):
+        y = g.op("Expand", g.op("Unsqueeze", y, ints(g, 2)), ints(g, 1, 2, 2, 36, 6))
+        return g.op("Reshape", y, ints(g, 0, 4, 36, 6))
+
+    q, k, v = (heads(g, rows, count) for rows in [as_tokens(g, x)] for count in (4, 2, 2))
+    return attend(g, rotated(q), repeated(rotated(k)), repeated(v))
+
+
+def attention_op(g, x):
+    q, k, v = (linear(g, rows, 8, width) for rows in [as_tokens(g, x)] for width in (24, 12, 8))
+    return linear(g, g.op("Attention", q, k, v, q_num_heads=4, kv_num_heads=2), 16, 8)
+
+
+OPSETS = {group_norm_op: 21, attention_op: 23}
 # The sizes of the groups that each must have.
 CASES = {
     residual: [6, 8],
@@ -148,13 +274,32 @@ CASES = {
     odd_windows: [6, 8],
     tokens: [12],
     softmax: [6],
-    shuffle: [6],
+    shuffle: [4, 6],
+    chunk: [4],
+    uneven_slices: [3, 5],
+    computed_split: [3, 5],
+    size_as_a_number: [8],
+    computed_sizes: [8],
+    expanded_gate: [8],
+    transposed: [8, 16],
+    transposed_grouped: [4, 8],
+    transposed_depthwise: [8],
+    pixel_shuffle: [3, 8],
+    group_norm: [8, 8],
+    group_norm_op: [8, 8],
+    attention: [4],
+    packed_attention: [4],
+    rotary_grouped_attention: [2],
+    attention_op: [2],
 }
 
 
 def build(body, batch="n"):
     g = Graph()
-    return g.model(body(g, g.op("Relu", conv(g, g.input("x", [batch, *SHAPE]), 3, 8))))
+    return g.model(
+        body(g, g.op("Relu", conv(g, g.input("x", [batch, *SHAPE]), 3, 8))),
+        opset=OPSETS.get(body, 17),
+    )
 
 
 def run(model, feed=DATA.inputs):
@@ -162,16 +307,17 @@ def run(model, feed=DATA.inputs):
 
 
 def counted_macs(model):
-    """From the shapes that ONNX infers for the pruned file."""
-    graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
-    dims = {t.name: list(t.dims) for t in graph.initializer}
-    total = 0
-    for node in graph.node:
-        if node.op_type in ("Conv", "Gemm", "MatMul"):
-            value = next(v for v in [*graph.value_info, *graph.output] if v.name == node.output[0])
-            shape = [d.dim_value for d in value.type.tensor_type.shape.dim]
-            places = shape[2:] if node.op_type == "Conv" else shape[1:-1]
-            total += np.prod(dims[node.input[1]] + places)
+    """From the shapes of a run on one sample."""
+    nodes = [
+        n for n in model.graph.node if n.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")
+    ]
+    names = list({name for node in nodes for name in (*node.input[:2], node.output[0])})
+    values = reference(model, DATA[:1].inputs, names)
+    found, total = dict(zip(names, values, strict=True)), 0
+    for node in nodes:
+        x, w, y = (found[name] for name in (*node.input[:2], node.output[0]))
+        per_element = w[0].size if node.op_type.startswith("Conv") else x.shape[-1]
+        total += (x if node.op_type == "ConvTranspose" else y).size * per_element
     return total
 
 
@@ -214,6 +360,48 @@ def test_refit_helps_and_macs_are_exact(body, monkeypatch):
     monkeypatch.setattr("accc.tools.prune.channels._FAST_MULTIPLE", 1)
     assert relative_error(run(padded)[0], run(space.sketch(counts).to_model())[0]) < 1e-5
     assert space.cost(counts / space.sizes) == pytest.approx(counted_macs(fitted))
+
+
+@pytest.mark.parametrize("spelling", [group_norm, group_norm_op])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_few_normalised_groups_each_lose_the_same_positions(spelling, groups):
+    g = Graph()
+    model = g.model(spelling(g, conv(g, g.input("x", ["n", *SHAPE]), 3, 8), groups), opset=21)
+    problem = calibrated(model, DATA)
+    assert problem.space.sizes.tolist() == [8, 16 // groups]
+    cut, fitted = (
+        f(np.array([8, 12 // groups])) for f in (problem.space.cut, problem.space.finish)
+    )
+    assert fitted.constants[problem.layers[-1].weight].shape == (4, 12, 3, 3)
+    assert problem.scorer(fitted).reward > problem.scorer(cut).reward > 0.5
+
+
+def test_a_target_counts_its_step_in_channels_and_not_in_heads():
+    problem = Problem(read_network(build(attention)), DATA, multiple=4)
+    problem.calibrate()
+    assert [part.step for part in problem.space.parts] == [2]
+
+
+def quantised(g, x, c, k):
+    w = g.constant(np.ones([k, c, 1, 1], np.int8), f"w{k}")
+    return g.op("Conv", x, g.op("DequantizeLinear", w, g.number(0.1)))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda g, x: conv(g, g.op("LRN", x, size=3, name="it"), 8, 4), "by LRN 'it', the output"),
+        (lambda g, x: conv(g, g.op("Softmax", x, axis=1, name="it"), 8, 4), "by Softmax 'it', "),
+        (lambda g, x: quantised(g, g.op("Relu", x), 8, 4), "the quantised weight 'w4' of Conv"),
+        (
+            lambda g, x: conv(g, g.op("Add", x, g.op("Relu", quantised(g, "x", 3, 8))), 8, 4),
+            "by the quantised weight 'w8' of Conv .* prune the float model",
+        ),
+    ],
+)
+def test_a_refusal_names_what_keeps_the_channels(body, message):
+    with pytest.raises(Error, match=message):
+        Problem(read_network(build(body)), DATA)
 
 
 @pytest.mark.parametrize("batch", ["n", 1, 5])

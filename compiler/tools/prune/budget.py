@@ -93,8 +93,9 @@ class Budget:
         return [counts for counts in choices if self.allows(counts)]
 
 
-def unreachable(measure: str, share: float, lowest: float) -> Error:
+def unreachable(measure: str, share: float, lowest: float, obstacles: str = "") -> Error:
     return Error(
         f"--{measure.replace('_', '-')} {share:g} is out of reach: with everything removed "
         f"that can be, {lowest:.3g} of the dense model's cost remains; raise it"
+        + (f". Channels are kept by {obstacles}" if obstacles else "")
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from math import gcd
 
 import numpy as np
 
@@ -43,9 +44,17 @@ class ChannelSpace(Space):
             half = size // 2
             unseen = self._held_out_error(group.units[order[half:]])
             errors *= (unseen + _NEGLIGIBLE) / (errors[half] + _NEGLIGIBLE)
-            step = multiple if size > multiple else size
+            step = min(multiple // gcd(multiple, self._width(group)), size)
             self.parts.append(Part(group.name, size, step, group.depth, group.coupled, errors))
         self.cost = self._macs()
+
+    def _width(self, group: Group) -> int:
+        """Removing a unit takes a multiple of this many channels from each layer's matrices."""
+        unit, counts = group.units[0], []
+        for layer in self._mixing:
+            rows = self._dependences.units(layer.output, layer).reshape(layer.groups, -1)[0]
+            counts += [(rows == unit).sum(), (self._columns[layer] == unit).sum() // layer.taps]
+        return gcd(*counts)
 
     def _dense(self, layer: Layer) -> Array:
         return layer.matrices(self._network.constants[layer.weight])
@@ -111,10 +120,11 @@ class ChannelSpace(Space):
     def _macs(self) -> Cost:
         network = self._network
         nodes = [node for node in network.nodes if node_macs(network, node)]
-        depthwise = {layer.output for layer in self._calibration.layers if layer.depthwise}
+        # Depthwise filters and attention heads each cost the same, however many others are left.
+        mixing = {layer.node.output[0] for layer in self._mixing}
         terms = np.zeros((len(nodes), 4))
         for row, node in zip(terms, nodes, strict=True):
-            row[2 if node.output[0] in depthwise else 3] = node_macs(network, node)
+            row[3 if node.output[0] in mixing else 2] = node_macs(network, node)
         return Cost(terms, *self.shares(nodes))
 
     def _keep(self, counts: Array) -> Array:
@@ -125,6 +135,9 @@ class ChannelSpace(Space):
 
     def _kept_outputs(self, layer: Layer, keep: Array) -> Array:
         return np.asarray(keep[self._dependences.units(layer.output, layer)])
+
+    def obstacles(self) -> str:
+        return self._dependences.obstacles()
 
     def cut(self, counts: Array) -> Network:
         """Without any refit."""

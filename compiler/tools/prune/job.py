@@ -119,7 +119,7 @@ def _solve(
     view = View(budget)
     lessons = adapt(view, _usable(earlier, settings), request.ways)
     settings["lessons"] = lessons.digest()
-    folder = store.folder_for(request.output, settings)
+    folder = store.folder_for(request.output, settings, budget.layout)
     run = store.Run(folder, view, settings)
     search = new_search(request.strategy, view, request.seed, lessons)
     baselines = budget.uniform()

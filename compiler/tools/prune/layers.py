@@ -10,6 +10,7 @@ import numpy as np
 from accc.runtime.formats import Array
 from accc.tools.prune.network import Network, Node, attribute, kind, reads
 
+WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _RECTIFIERS = ("Relu", "Clip")
 
 
@@ -28,7 +29,7 @@ def bias_adder(network: Network, matmul: Node, sole: Mapping[str, Node]) -> Node
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A Conv, a Gemm, or a MatMul with its Add.
+    """A Conv, a ConvTranspose, a Gemm, or a MatMul with its Add.
 
     `depth` counts the layers on the longest path to it. If its output only goes into a residual sum
     whose other term is ready first, `shortcut` is that term and `result` the sum; otherwise
@@ -60,7 +61,11 @@ class Layer:
 
     @property
     def is_conv(self) -> bool:
-        return self.node.op_type == "Conv"
+        return self.node.op_type in ("Conv", "ConvTranspose")
+
+    @property
+    def transposed(self) -> bool:
+        return self.node.op_type == "ConvTranspose"
 
     @property
     def groups(self) -> int:
@@ -68,7 +73,7 @@ class Layer:
 
     @property
     def depthwise(self) -> bool:
-        return self.groups > 1 and self.weight_shape[1] == 1
+        return self.groups > 1 and self.input_shape[1] == self.groups
 
     @property
     def taps(self) -> int:
@@ -86,11 +91,16 @@ class Layer:
     def matrices(self, weight: Array) -> Array:
         """The weight, pruned or not, as [group, output, input channel and tap]."""
         w = weight.T if self.node.op_type == "MatMul" else weight
+        if self.transposed:
+            w = w.reshape(len(w) if self.depthwise else self.groups, -1, w.shape[1], self.taps)
+            return w.swapaxes(1, 2).reshape(len(w), w.shape[2], -1).astype(np.float32, copy=False)
         per_group = self.weight_shape[0] // self.groups if self.depthwise else len(w) // self.groups
         return w.reshape(-1, per_group, prod(w.shape[1:])).astype(np.float32, copy=False)
 
     def store(self, network: Network, matrices: Array, bias: Array) -> None:
         old = network.constants[self.weight]
+        if self.transposed:
+            matrices = matrices.reshape(*matrices.shape[:2], -1, self.taps).swapaxes(1, 2)
         weight = matrices[0].T if self.node.op_type == "MatMul" else matrices.reshape(old.shape)
         network.constants[self.weight] = weight.astype(old.dtype, order="C")
         network.constants[self.bias] = bias.ravel().astype(old.dtype)
@@ -121,11 +131,19 @@ class Layer:
         strides = np.array(attribute(self.node, "strides", [1] * rank))
         dilations = np.array(attribute(self.node, "dilations", [1] * rank))
         before = np.array(attribute(self.node, "pads", [0] * rank)[:rank])
-        if (mode := attribute(self.node, "auto_pad", b"")).startswith(b"SAME"):
-            reach = (np.array(results) - 1) * strides + (np.array(kernel) - 1) * dilations + 1
-            before = (np.maximum(reach - sizes, 0) + (mode == b"SAME_LOWER")) // 2
-        taps = np.indices(kernel).reshape(rank, -1).T * dilations
-        points = taps[:, None] + np.indices(results).reshape(rank, -1).T * strides - before
+        mode = attribute(self.node, "auto_pad", b"")
+        if mode.startswith(b"SAME") or attribute(self.node, "output_shape"):
+            coarse, fine = (sizes, results) if self.transposed else (results, sizes)
+            reach = (np.array(coarse) - 1) * strides + (np.array(kernel) - 1) * dilations + 1
+            reach += attribute(self.node, "output_padding", 0)
+            before = (np.maximum(reach - fine, 0) + (mode != b"SAME_UPPER")) // 2
+        taps = (np.indices(kernel).reshape(rank, -1).T * dilations)[:, None]
+        places = np.indices(results).reshape(rank, -1).T
+        if self.transposed:
+            points, between = np.divmod(places + before - taps, strides)
+            points[between > 0] = -1
+        else:
+            points = taps + places * strides - before
         inside = ((points >= 0) & (points < sizes)).all(axis=2)
         offsets = np.ravel_multi_index(tuple(np.moveaxis(points, 2, 0)), sizes, mode="clip")
         return np.asarray(offsets), np.asarray(inside, np.float32)
@@ -135,7 +153,7 @@ def _bias_and_output(
     network: Network, node: Node, sole: Mapping[str, Node]
 ) -> tuple[str, str] | None:
     constants, op = network.constants, kind(node)
-    if op not in ("Conv", "Gemm", "MatMul") or not is_float(constants.get(node.input[1])):
+    if op not in WEIGHTED or not is_float(constants.get(node.input[1])):
         return None
     if op == "MatMul":
         add = bias_adder(network, node, sole) if constants[node.input[1]].ndim == 2 else None
@@ -156,14 +174,18 @@ def _rectifies(network: Network, node: Node | None) -> bool:
     return len(node.input) > 1 and network.argument(node, "", 1) == [0]
 
 
-def find_layers(network: Network) -> list[Layer]:
-    """In an order in which they can be refitted: shallow ones first."""
+def find_layers(network: Network, transposed: bool = True) -> list[Layer]:
+    """In an order in which they can be refitted: shallow ones first.
+
+    Without `transposed`, a ConvTranspose is no layer.
+    """
     sole, shapes = network.sole_readers(), network.shapes
     depths: dict[str, int] = {}
     found = []
     for node in network.nodes:
         depth = max((depths.get(name, 0) for name in reads(node)), default=0)
-        if names := _bias_and_output(network, node, sole):
+        wanted = transposed or kind(node) != "ConvTranspose"
+        if names := _bias_and_output(network, node, sole) if wanted else None:
             found.append((depth, node, *names))
         depths |= dict.fromkeys(node.output, depth + bool(names))
     layers = []
@@ -182,7 +204,7 @@ def find_layers(network: Network) -> list[Layer]:
 def node_macs(network: Network, node: Node) -> int:
     """The multiply-accumulates of a node of the dense network, for one sample."""
     op = kind(node)
-    if op not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+    if op not in WEIGHTED:
         return 0
     x, w, y = (
         network.constants[name].shape if name in network.constants else network.shapes[name]

@@ -13,8 +13,9 @@ from onnx import helper, inliner
 from accc.frontend.onnx.file import Model, read_model, read_tensor
 from accc.runtime.data import Data
 from accc.runtime.errors import Error
-from accc.tools.prune.execution import fixed_batch, run
-from accc.tools.prune.layers import bias_adder, is_float
+from accc.runtime.formats import Array
+from accc.tools.prune.execution import Feed, fixed_batch, run
+from accc.tools.prune.layers import WEIGHTED, bias_adder, is_float
 from accc.tools.prune.network import Network, Node, attribute, edited, kind, reads, subgraphs
 
 _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dequantize", "Sequence", "SplitToSequence")
@@ -71,6 +72,7 @@ def normalise(original: Network, samples: Data) -> Network:
     names = [name for node in network.nodes for name in node.output if name]
     values = {**feed, **next(run(network.part(names, feed), [feed], optimise=False))}
     network.shapes = {k: v.shape for k, v in values.items() if isinstance(v, np.ndarray)}
+    network.sizes = _computed_from_shapes(network, values)
     for value in network.shell.graph.output:
         if not value.type.tensor_type.HasField("shape") and value.name in network.shapes:
             element = helper.np_dtype_to_tensor_dtype(values[value.name].dtype)
@@ -84,11 +86,23 @@ def normalise(original: Network, samples: Data) -> Network:
     return network
 
 
+def _is_pure(node: Node) -> bool:
+    return not ("." in kind(node) or kind(node).startswith(_NEVER_FOLDED) or subgraphs(node))
+
+
+def _computed_from_shapes(network: Network, values: Feed) -> dict[str, Array]:
+    known = set(network.constants)
+    for node in network.nodes:
+        if kind(node) in ("Shape", "Size") or (_is_pure(node) and known.issuperset(reads(node))):
+            known.update(node.output)
+    arrays = {k: v for k, v in values.items() if k in known and isinstance(v, np.ndarray)}
+    return {k: v for k, v in arrays.items() if v.ndim == 1 and v.dtype.kind == "i"}
+
+
 def _fold_constants(network: Network) -> None:
     known, folded = set(network.constants), []
     for node in network.nodes:
-        plain = "." not in kind(node) and not kind(node).startswith(_NEVER_FOLDED)
-        if plain and not subgraphs(node) and known.issuperset(reads(node)):
+        if _is_pure(node) and known.issuperset(reads(node)):
             known.update(node.output)
             folded += [name for name in node.output if name]
     if folded:
@@ -114,7 +128,7 @@ def _plain(network: Network, node: Node, sole: dict[str, Node]) -> list[Node]:
     constants, op = network.constants, kind(node)
     if op == "Reshape" and len(node.input) == 2 and node.input[1] not in constants:
         return [_without_computed_shape(network, node)]
-    if op not in ("Conv", "Gemm", "MatMul") or not is_float(constants.get(node.input[1])):
+    if op not in WEIGHTED or not is_float(constants.get(node.input[1])):
         return [node]
     x, weight, bias = [*node.input, ""][:3]
     w, y = constants[weight], node.output[0]
@@ -126,7 +140,7 @@ def _plain(network: Network, node: Node, sole: dict[str, Node]) -> list[Node]:
         bias = network.add_constant(f"{weight}.bias", np.zeros(w.shape[1], w.dtype))
         return [bare, helper.make_node("Add", [product, bias], [y])]
     bias = bias or network.add_constant(f"{weight}.bias", np.zeros(network.shapes[y][1], w.dtype))
-    if op == "Conv":
+    if op.startswith("Conv"):
         return [edited(node, [x, weight, bias])]
     b = constants.get(bias)
     if attribute(node, "transA", 0) or b is None or prod(b.shape[:-1]) > 1:
@@ -138,7 +152,7 @@ def _plain(network: Network, node: Node, sole: dict[str, Node]) -> list[Node]:
 
 
 def _without_computed_shape(network: Network, node: Node) -> Node:
-    """Exporters spell `x.view(x.size(0), -1)` with Shape, which would hold the channels fixed."""
+    """Exporters spell `x.view(x.size(0), -1)` with Shape. A constant is simpler to cut."""
     before, after = network.shapes[node.input[0]], network.shapes[node.output[0]]
     if len(after) < 2 or before[:1] != after[:1] or prod(after[2:]) != 1:
         return node

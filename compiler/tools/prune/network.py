@@ -59,7 +59,7 @@ class Network:
     """`nodes` are in running order. Neither a node nor an array is ever changed in place.
 
     `shell` is the model without nodes and weights. `shapes` are those of the dense network on one
-    batch of `batch` samples.
+    batch of `batch` samples, and `sizes` the integer vectors that it computes from shapes alone.
     """
 
     shell: onnx.ModelProto
@@ -67,6 +67,11 @@ class Network:
     constants: dict[str, Array]
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     batch: int = 1
+    sizes: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def opset(self) -> int:
+        return max(x.version for x in self.shell.opset_import if x.domain in ("", "ai.onnx"))
 
     @property
     def inputs(self) -> list[str]:

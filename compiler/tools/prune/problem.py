@@ -39,11 +39,13 @@ class Problem:
         classifier: bool | None = None,
     ) -> None:
         self.network = network = normalise(original, data)
-        self.layers = find_layers(network)
+        self.layers = find_layers(network, transposed=pattern == "channels")
         if not self.layers:
+            integers = (k for k, x in network.constants.items() if x.ndim > 1 and x.itemsize == 1)
+            quantised = next((k for k in integers if network.constants[k].dtype != bool), None)
             raise Error(
-                "the model has no Conv, Gemm or MatMul with constant floating-point weights; "
-                "if it is quantised, prune the float model"
+                "the model has no Conv, Gemm or MatMul with constant floating-point weights"
+                + (f"; {quantised!r} is quantised, so prune the float model" if quantised else "")
             )
         self.macs = sum(node_macs(network, node) for node in network.nodes)
         self.calibration_data, reward_data, self._held_out = divide(
@@ -58,10 +60,9 @@ class Problem:
     def _channels(self, multiple: int) -> Callable[[Calibration], Space]:
         dependences = Dependences(self.network, self.layers)
         if not dependences.groups:
-            raise Error(
-                "no channel of this model can be removed: each reaches an output, or an op that "
-                "mixes channels; try --sparsity"
-            )
+            obstacles = dependences.obstacles() or "ops that join all of a layer's channels"
+            remedy = "prune the float model" if "the quantised" in obstacles else "try --sparsity"
+            raise Error(f"no channel can be removed: they are kept by {obstacles}; {remedy}")
         return lambda found: ChannelSpace(self.network, dependences, found, multiple)
 
     def _weights(self, two_of_four: bool) -> Callable[[Calibration], Space]:
@@ -86,7 +87,7 @@ class Problem:
         dense = space.cost(np.ones(len(space.parts)))
         budget = Budget(space.parts, space.cost, share * dense)
         if budget.lowest > budget.limit:
-            raise unreachable(option, value or share, budget.lowest / dense)
+            raise unreachable(option, value or share, budget.lowest / dense, space.obstacles())
         return budget
 
     def reward(self, counts: Array) -> float:

@@ -71,6 +71,10 @@ class Space(ABC):
     def sizes(self) -> Array:
         return np.array([part.size for part in self.parts])
 
+    def obstacles(self) -> str:
+        """Names what keeps more from being removed, for a refusal."""
+        return ""
+
     @abstractmethod
     def sketch(self, counts: Array) -> Network:
         """The pruned network, refitted from cached statistics alone. Episodes are scored on it."""

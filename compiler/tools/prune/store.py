@@ -5,6 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -35,9 +36,17 @@ def runs_beside(model: Path) -> Path:
     return model.with_suffix(".runs")
 
 
-def folder_for(model: Path, settings: Mapping[str, Any]) -> Path:
-    """Where the run with these settings is, or will be."""
-    return runs_beside(model) / fingerprint(settings)
+def folder_for(model: Path, settings: Mapping[str, Any], layout: Sequence[tuple[str, int]]) -> Path:
+    """Where the run with these settings is, or will be.
+
+    If another version of accc found other groups in this model, its run is left as it is.
+    """
+    folder = runs_beside(model) / fingerprint(settings)
+    with suppress(*_DAMAGE):
+        header = json.loads((folder / HEADER).read_bytes())
+        if list(zip(header["names"], header["sizes"], strict=True)) != list(layout):
+            return runs_beside(model) / fingerprint([settings, layout])
+    return folder
 
 
 def _read_episodes(folder: Path, sizes: Sequence[int]) -> list[Episode]:

@@ -138,7 +138,7 @@ class TargetCost:
         for ratios in (share**0.5, share * 0.7, *spreads):
             self(np.clip(np.rint(ratios * sizes / steps).astype(np.int64) * steps, steps, sizes))
         if min(x.total for x in self._known.values()) > limit and self(steps) > limit:
-            raise unreachable(self._measure, share, self(steps) / self(sizes))
+            raise unreachable(self._measure, share, self(steps) / self(sizes), space.obstacles())
         return Budget(space.parts, self._fit(), limit)
 
     def _fit(self) -> Cost:
