@@ -14,6 +14,7 @@ from accc.runtime.scalar import Body, Step
 
 # These err by a small amount, not by a small fraction, so they serve only where 1 is added.
 _BESIDE_ONE = {"exp": "quick_exp", "erf": "quick_erf", "tanh": "quick_tanh"}
+_SMALL = 1 << 21
 _JUMPS = {"floor", "ceil", "round", "fmod", "pow"}
 
 
@@ -42,7 +43,20 @@ def approximations(body: Body, to_bytes: bool = False) -> dict[int, str]:
         step = steps.get(number)
         return bool(step and step.function == "add" and any(map(is_one, step.operands)))
 
-    found = {}
+    def is_clamped(number: int, functions: tuple[str, ...] = ("max", "min")) -> bool:
+        """Whether a value serves only within limits that are small literals."""
+        if not functions:
+            return True
+        user = steps[users[number][0]] if len(users[number]) == 1 else None
+        limit = steps.get(user.operands[-1]) if user and user.function == functions[0] else None
+        small = limit and limit.literal and abs(parse_number(limit.literal)) < _SMALL
+        return bool(small) and is_clamped(users[number][0], functions[1:])
+
+    found = {
+        number: "round_small"
+        for number, step in steps.items()
+        if (step.function, step.format) == ("round", "float32") and is_clamped(number)
+    }
     for number, step in steps.items():
         if step.format != "float32" or number in exact:
             continue

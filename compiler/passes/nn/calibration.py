@@ -103,7 +103,7 @@ def calibrate(
         )
     names = [x.name for x in input_specs(module) if x.dtype in (*FLOATS, "int8", "uint8")]
     runs = Runs(module, weights, path)
-    seen = _distributions(runs.tensors(), only)
+    seen = _distributions(runs.tensors(), only, rows=path is not None)
     inputs = {name: _statistics(feed[name] for feed in runs.feeds) for name in names}
     program.extend_note(module, program.CALIBRATION, guessed=path is None, inputs=inputs)
     return seen
@@ -147,12 +147,17 @@ def observe(
 
 
 def _distributions(
-    tensors: Iterable[tuple[SSAValue, Array]], only: Collection[SSAValue] | None = None
+    tensors: Iterable[tuple[SSAValue, Array]],
+    only: Collection[SSAValue] | None = None,
+    rows: bool = True,
 ) -> dict[SSAValue, Distribution]:
+    """With `rows`, the function's outputs are also observed row by row."""
     seen: dict[SSAValue, Distribution] = defaultdict(Distribution)
     for x, value in tensors:
         if format_of(x) in FLOATS and (only is None or x in only):
-            seen[x].observe(value, rows=any(isinstance(use.operation, ReturnOp) for use in x.uses))
+            seen[x].observe(
+                value, rows and any(isinstance(use.operation, ReturnOp) for use in x.uses)
+            )
     return dict(seen)
 
 

@@ -32,7 +32,7 @@ _CLIPPING_COST = 4
 # float16 serves a tensor whose largest value lies in this range, clear of both its ends.
 _HALF_RANGE = 2.0**-4, 2.0**13
 # Normal values of up to 5 deviations get steps of 0.04 deviations.
-_COARSE = 0.06
+_COARSE = 0.1
 
 
 def moved_operands(op: nn.TensorOp) -> Sequence[SSAValue]:
