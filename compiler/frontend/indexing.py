@@ -131,6 +131,12 @@ def scattered(
         raise Error("an index is outside the tensor")
     if not count:
         return table
+    if (
+        isinstance(targets, np.ndarray)
+        and mode == "none"
+        and np.array_equal(targets, np.arange(rows))
+    ):
+        return b.reshape(updates, shape(table))
     if not isinstance(targets, np.ndarray):  # a gather refuses an index that is out of range
         check_working_size((rows, count))
         targets = b.gather(np.arange(rows), targets, 0)

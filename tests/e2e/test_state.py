@@ -9,7 +9,7 @@ import onnx
 import pytest
 from networks import Graph
 from support import assert_close, expected_of, normal
-from transformer_graphs import decoder, ints
+from transformer_graphs import decoder, fused, ints
 
 import accc
 from accc.cli.main import main
@@ -213,6 +213,35 @@ def test_the_storing_kernel_compiles():
     assert entry["blocks"] == 14 and cubin.startswith(b"\x7fELF")
 
 
+def overwritten(g, x):
+    """x[:, :length] = -x, as PyTorch exports it."""
+    sizes, coordinates = g.op("Shape", x), []
+    for axis, along in enumerate(([-1, 1, 1], [1, -1, 1], [1, 1, -1])):
+        size = g.op("Gather", sizes, g.constant(np.int64(axis)))
+        line = g.op("Range", g.constant(np.int64(0)), size, g.constant(np.int64(1)))
+        grid = g.op("Expand", g.op("Reshape", line, ints(g, *along)), sizes)
+        coordinates.append(g.op("Unsqueeze", grid, ints(g, 3)))
+    y = g.op("ScatterND", x, g.op("Concat", *coordinates, axis=3), g.op("Neg", x))
+    return g.op("ReduceMin", y, axes=[1])
+
+
+def test_multi_head_attention_takes_a_cache(tmp_path):
+    new, past = (1, 2, 8), (1, 2, 0, 4)
+    inputs = [new, new, new, None, [np.ones((1, 2), np.int32)], None, past, past]
+    model, feed = fused("MultiHeadAttention", inputs, 3, num_heads=2, unidirectional=1)
+    for value, axis in zip(model.graph.input[3:], (1, 2, 2), strict=True):
+        value.type.tensor_type.shape.dim[axis].dim_param = f"length{axis}"
+    options = {"cache": 7, "state": {"x6": "y1", "x7": "y2"}}
+    session = accc.runtime.load(compiled(model, tmp_path / "out", **options).path)
+    for turn in range(3):
+        feed |= {
+            "x1": normal(*new, seed=turn),
+            "x4": np.int32([[0, 1, 1, 0, 1, 1][: 2 * turn + 2]]),
+        }
+        y, feed["x6"], feed["x7"] = expected_of(model, feed)
+        assert_close(session.run(None, {x.name: feed[x.name] for x in session.get_inputs()}), [y])
+
+
 def growing(body):
     g = Graph()
     x, past = g.input("x", [1, 1, 4]), g.input("past", [1, "length", 4])
@@ -231,6 +260,7 @@ def growing(body):
             "MatMul", g.op("Transpose", g.op("Log", g.op("Abs", x)), perm=[0, 2, 1]), x
         ),
         lambda g, x: g.op("Cast", g.op("Shape", x), to=1),
+        overwritten,
     ],
 )
 def test_any_use_of_the_past_sees_only_what_is_filled(body, tmp_path):

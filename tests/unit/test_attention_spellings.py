@@ -20,11 +20,12 @@ from transformer_graphs import (
 
 from accc.dialects import nn, program
 from accc.dialects.attributes import shape_of
-from accc.dialects.nn.evaluation import input_specs
+from accc.dialects.nn.evaluation import Evaluator, input_specs
 from accc.dialects.text import new_context
 from accc.dialects.weights import attach_weights
 from accc.frontend.onnx.importer import import_onnx
 from accc.passes.nn.decompose import DecomposePass
+from accc.runtime.data import random_inputs
 
 BELOW = np.tri(6, dtype=bool)
 # The first sample is padded on the left, so its first queries see no key under a causal mask.
@@ -256,3 +257,44 @@ def test_a_large_mask_that_no_attention_takes_is_folded():
     DecomposePass().apply(context, module)
     (mask,) = weights.used_by(module).values()
     assert np.array_equal(mask, np.where(np.tri(2048), 0, LOWEST)[None, None])
+
+
+def random_mask(g, random, rows, columns):
+    """One step on the scores: a band or a pattern, by positions or folded, with any fill."""
+    lo, hi = sorted(random.integers(-rows - 1, columns + 1, 2))
+    ahead = np.arange(columns) - np.arange(rows)[:, None]
+    seen = (ahead >= lo * (random.random() < 0.5) - rows * (random.random() < 0.5)) & (ahead <= hi)
+    sizes = [n if random.random() < 0.5 else 1 for n in (2, 4, rows, columns)]
+    test = g.constant(seen & (random.random(sizes) < random.choice([0.8, 1])))
+    if random.random() < 0.4:
+        test = g.op("And", test, g.input(f"mask{len(g.inputs)}", sizes, "bool"))
+    fill = g.number(random.choice([-np.inf, LOWEST, -1e9, -100]))
+    return [
+        lambda x: g.op("Where", test, x, fill),
+        lambda x: g.op("Where", g.op("Not", test), fill, x),
+        lambda x: g.op("Add", g.op("Where", test, g.number(0), fill), x),
+        lambda x: g.op(
+            "Sub", x, g.op("Mul", g.op("Cast", g.op("Not", test), to=1), g.number(1e30))
+        ),
+        lambda x: g.op("Max", x, g.number(LOWEST)),
+        lambda x: g.op("Mul", x, g.number(random.choice([0.5, -2]))),
+        lambda x: g.op("Add", x, g.input(f"bias{len(g.inputs)}", sizes)),
+    ][random.integers(7)]
+
+
+@pytest.mark.parametrize("seed", [*range(30), 55, 73, 139])
+def test_random_masks_keep_their_meaning(seed):
+    random = np.random.default_rng(seed)
+    rows, columns = random.choice([1, 2, 5, 8], 2).tolist()
+
+    def masked(g, scores):
+        for _ in range(random.integers(1, 4)):
+            scores = random_mask(g, random, rows, columns)(scores)
+        return scores
+
+    guard, groups = [None, guarded][seed % 2], 2 ** (seed % 3)
+    module, weights = import_onnx(model := attention(masked, rows, columns, guard, groups))
+    specs = input_specs(module)
+    feed = random_inputs(specs, seed)
+    expected = Evaluator(module, weights).outputs([feed[x.name] for x in specs])
+    assert_close(Recognised(model).run(feed), expected, 1e-5)

@@ -60,9 +60,9 @@ def _weighted(b: NnBuilder, shares: Value, v: Value) -> Value:
     return _joined(b, b.matmul(b.cast(shares, format(v)), values))
 
 
-def _unpadded(b: NnBuilder, mask: Value, batch: int, rows: int, columns: int) -> Value:
+def _unpadded(b: NnBuilder, mask: Value, batch: int, rows: int, j: Value) -> Value:
     """Which keys count, from a mask, from lengths, or from ends and then starts."""
-    sizes, j = shape(mask), positions((1, 1, 1, columns), 3)
+    sizes, (columns,) = shape(mask), shape(j)
     if sizes in ((batch,), (2 * batch,)):
         ends, *starts = (b.reshape(x, (batch, 1, 1, 1)) for x in _parts(b, mask, batch))
         return b.compute(lambda j, end, start: (j < end) & (j >= start), j, ends, *starts or [j])
@@ -75,21 +75,29 @@ def _parts(b: NnBuilder, x: Value, size: int) -> list[Value]:
     return split(b, x, 0, [size] * (shape(x)[0] // size))
 
 
-def _multi_head(b: NnBuilder, node: Node, qkv: Sequence[Value], past: int, mask: int) -> Value:
-    """What `Attention` and `MultiHeadAttention` share. `mask` is the position of that input."""
+def _multi_head(
+    b: NnBuilder, node: Node, qkv: Sequence[Value], past: int | Ragged, mask: int
+) -> Value:
+    """What `Attention` and `MultiHeadAttention` share. `mask` is the position of that input.
+
+    `past` is the number of earlier keys, or the keys themselves if those are a cache.
+    """
     q, k, v = qkv
     scores = _scores(b, node, q, k)
     (batch, _, rows, columns), wide = shape(scores), numpy_type(format(scores))
     padding = np.asarray(node.attribute("mask_filter_value", -10000.0), wide)
     addend: Value = np.zeros((), wide)
+    j = past.places(b) if isinstance(past, Ragged) else positions([columns], 0)
     if node.has(mask):
-        addend = b.apply("select", _unpadded(b, node[mask], batch, rows, columns), addend, padding)
+        addend = b.apply("select", _unpadded(b, node[mask], batch, rows, j), addend, padding)
     if node.flag("unidirectional") and rows > 1:
-        i, j = (positions((rows, columns), axis) for axis in (0, 1))
-        seen = b.compute(lambda i, j: j <= i + past, i, j)
+        start = past.count.value if isinstance(past, Ragged) else np.asarray(past, np.int32)
+        seen = b.compute(lambda i, j, start: j <= i + start, positions((rows, 1), 0), j, start)
         addend = b.apply("select", seen, addend, float(np.finfo(wide).min))
     if node.has(5):
         addend = b.apply("add", b.cast(node[5], format(scores)), addend)
+    if isinstance(past, Ragged):
+        addend = b.apply("select", b.reshape(past.valid(b), [columns]), addend, -np.inf)
     return _weighted(b, b.softmax(b.apply("add", scores, addend), 3), v)
 
 
@@ -128,6 +136,13 @@ def _multi_head_attention(b: NnBuilder, node: Node) -> Results:
         biased = zip(parts, split(b, node[3], 0, widths), strict=True)
         parts = [b.apply("add", x, bias) if len(shape(x)) == 3 else x for x, bias in biased]
     q, k, v = (_by_head(b, x, heads) if len(shape(x)) == 3 else x for x in parts)
+    pasts = [x for x in node.operands[6:8] if isinstance(x, Ragged)]
+    if len(pasts) == 2:
+        keys, values = pasts[0].followed_by(b, k), pasts[1].followed_by(b, v)
+        for i, each in enumerate(node.operands[:6]):
+            if i >= 4 and isinstance(each, Ragged) and np.array_equal(each.lengths, keys.lengths):
+                node.operands[i] = each.laid_out(b, True).value
+        return _multi_head(b, node, (q, keys.value, values.value), keys, 4), keys, values
     if node.has(6):
         k, v = b.concat([node[6], k], 2), b.concat([node[7], v], 2)
     return _multi_head(b, node, (q, k, v), node.shape(6)[2] if node.has(6) else 0, 4), k, v

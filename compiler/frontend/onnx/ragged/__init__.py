@@ -15,7 +15,12 @@ from accc.frontend.onnx.ragged.across import across
 from accc.runtime.errors import Error
 
 # These hand their operands on to other nodes, or see to the lengths themselves.
-_AWARE = ("Identity", "Attention", "RotaryEmbedding", "com.microsoft.GroupQueryAttention")
+_AWARE = (
+    "Identity",
+    "Attention",
+    "RotaryEmbedding",
+    *(f"com.microsoft.{x}Attention" for x in ("MultiHead", "GroupQuery")),
+)
 
 
 def applies(operands: Sequence[Entry | None]) -> bool:

@@ -1,16 +1,21 @@
 """The ops that work along a ragged axis."""
 
+from functools import cache
+from itertools import takewhile
 from math import prod
+from typing import cast
 
 import numpy as np
+from xdsl.ir import SSAValue
 
-from accc.dialects.nn.builder import NnBuilder, Value, format, shape
+from accc.dialects import nn
+from accc.dialects.nn.builder import NnBuilder, Value, check_folded_size, format, shape
 from accc.dialects.nn.expression import Scalar, call, select
 from accc.frontend.indexing import positions, row_offsets, scattered
 from accc.frontend.onnx.ops.lengths import Ragged
 from accc.frontend.onnx.ops.node import Importer, Node, Results, axis_of
 from accc.frontend.onnx.ragged.across import across, plainly
-from accc.runtime.formats import identity
+from accc.runtime.formats import Array, identity
 
 _REDUCTIONS = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
 
@@ -51,6 +56,8 @@ def imported(importer: Importer, b: NnBuilder, node: Node) -> Results | None:
         return _contraction(b, x, node)
     if kind in ("Gather", "GatherND"):
         return _lookup(importer, b, x, node)
+    if kind == "ScatterND":
+        return _overwritten(b, x, node)
     if any(isinstance(each, Ragged) for each in rest):
         return None
 
@@ -72,6 +79,39 @@ def imported(importer: Importer, b: NnBuilder, node: Node) -> Results | None:
     if kind == "Trilu":
         return [x.holding(on(x.value))]
     return _flattened(b, x, on(x.value)) if kind in ("Reshape", "Flatten") else None
+
+
+def _overwritten(b: NnBuilder, x: Ragged, node: Node) -> Results | None:
+    """`x[:, :length] = y`, which PyTorch exports as a scatter to every position in turn."""
+    at, new = node.operands[1:]
+    if not (isinstance(at, Ragged) and isinstance(new, Ragged)) or x.count.mask is not None:
+        return None
+    sizes, indices = shape(x.value), _constant(b, at.value)
+    alike = all(
+        each.axis == x.axis and np.array_equal(each.lengths, x.lengths) for each in (at, new)
+    )
+    if indices is None or not alike or at.gapped or indices.shape != (*sizes, len(sizes)):
+        return None
+    whole = all((indices[..., i] == positions(sizes, i)).all() for i in range(len(sizes)))
+    return [new] if whole and node.attribute("reduction", "none") == "none" else None
+
+
+def _constant(b: NnBuilder, x: Value) -> Array | None:
+    """Ragged constants are not folded as they are made, so that their axis can be followed."""
+
+    @cache
+    def of(y: SSAValue) -> Array | None:
+        if not isinstance(op := y.owner, nn.TensorOp):
+            return b.weights.constant(y)
+        operands = list(takewhile(lambda each: each is not None, map(of, op.operands)))
+        check_folded_size(shape(y), format(y))
+        return (
+            op.to_host()(*cast(list[Array], operands))
+            if len(operands) == len(op.operands)
+            else None
+        )
+
+    return x if isinstance(x, np.ndarray) else of(x)
 
 
 def _concat(b: NnBuilder, node: Node) -> Results | None:

@@ -60,7 +60,8 @@ class Diagonals:
             line = x.ravel().astype(np.float64)
             step = line[1] - line[0]
             start = line[0] + step * self.offsets * moving[2]
-            if step % 1 == 0 and line[0] % 1 == 0 and (np.diff(line) == step).all():
+            whole = (line % 1 == 0).all() and abs(line).max() <= _EXACT_IN_BOUNDS
+            if whole and (np.diff(line) == step).all():
                 return self._checked(Interval(start, start, int(step)), format)
         if x.shape[1:] != (self.rows, self.columns):
             return self._checked(self.between(x.min(), x.max()), format)

@@ -103,6 +103,8 @@ class _Rewriter:
         if scores.padding and scores.band:
             padding = self._tensor(scores.padding, heads, b)
             result = with_empty_rows(b, result, values, padding, scores.band)
+        if found.guarded and analysis.may_overflow(found.scores):
+            result = b.compute(lambda x: select(x.equals(x), x, 0), result)
         if found.zeroed:
             test = self._tensor(found.zeroed, heads, b)
             if not isinstance(test, np.ndarray) or test.any():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from accc.dialects.attributes import format_of
 from accc.dialects.nn.masks import MASK
 from accc.passes.nn.attention.diagonals import Diagonals, Interval
 from accc.passes.nn.attention.terms import Term, factor_of, uncast
@@ -68,6 +69,17 @@ class Analysis:
         simplified = self._simplified(term, within).to(self._wide.format)
         scale, left = _without_scale(simplified, self._wide)
         return Scores(self._wide, left, scale, self._band(within), assured == -np.inf, padding)
+
+    def may_overflow(self, term: Term) -> bool:
+        """Whether a score can be +inf, though no input is larger than a product."""
+        largest = self._bounds[self._product].high
+
+        def bounded(view: View) -> Interval | None:
+            capped = self._diagonals.between(-np.inf, largest)
+            return self._constant(view) or (capped if format_of(view.tensor) in FLOATS else None)
+
+        capped = Analysis(self._product, self._format, self._diagonals, bounded)
+        return bool(capped._bound(term).high.max() == np.inf)
 
     def _band(self, within: slice) -> tuple[int, int] | None:
         offsets = self._diagonals.offsets[within]
