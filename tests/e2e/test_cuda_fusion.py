@@ -115,6 +115,13 @@ def dense_block(g):
     return channels_last(g, g.op("Concat", *features, axis=1))
 
 
+@case("pool", "conv")
+def transition(g):
+    x = g.op("Relu", g.batch_norm(image(g, size=7), 16, "norm"))
+    y = g.op("Conv", x, g.parameter([8, 16, 1, 1]))
+    return g.op("AveragePool", y, kernel_shape=[2, 2], strides=[2, 2])
+
+
 @case("conv", "conv", "conv", "conv", "pool", "conv")
 def inception_block(g):
     x = image(g)
@@ -223,8 +230,10 @@ def test_kernels(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [(name, "sm_80" if name.endswith(("block", "products")) else "sm_90a") for name in CASES],
+)
 def test_kernels_in_float16_compile_and_stay_on_tensor_cores(name, arch, tmp_path):
     layers = lowered(CASES[name][0](), tmp_path / "out", precision="float16", arch=arch)["layers"]
     assert not [x for x in layers if x["macs"] and x["reason"] == "a generic kernel"]

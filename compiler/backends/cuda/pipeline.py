@@ -39,6 +39,7 @@ from accc.passes.nn.fuse import FusePass
 from accc.passes.nn.index_slices import IndexSlicesPass
 from accc.passes.nn.merge_shortcuts import MergeShortcutsPass
 from accc.passes.nn.place_state import PlaceStatePass
+from accc.passes.nn.pool_first import PoolFirstPass
 from accc.passes.nn.quantize.fold import FoldQuantisationPass
 from accc.passes.nn.quantize.only_products import QuantizeProductsPass
 from accc.passes.nn.share_concatenations import ShareConcatenationsPass
@@ -90,6 +91,7 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
             SplitSumsPass(LONGEST_SUM, EVEN_LENGTH),
             IndexSlicesPass(),
             *[MergeShortcutsPass()] * (format not in QUANTISED),  # its inputs would share a scale
+            PoolFirstPass(),
             ShareConcatenationsPass(),
             FusePass(),
             FoldQuantisationPass(),

@@ -30,8 +30,9 @@ _MOST_STEPS = 8
 class FuseProloguesPass(ModulePass):
     """Merge an elementwise nest into the nest that consumes it, where that kernel can have one.
 
-    A reduction across rows takes a variance's squares. With `wgmma`, a narrow 16-bit pointwise
-    product takes a batch norm and ReLU, or the scaling of squeeze-and-excite.
+    A reduction across rows takes a variance's squares, and a pool any elementwise layer. With
+    `wgmma`, a narrow 16-bit pointwise product takes a batch norm and ReLU, or the scaling of
+    squeeze-and-excite.
     """
 
     name = "looptree-fuse-prologues"
@@ -42,7 +43,7 @@ class FuseProloguesPass(ModulePass):
             product = read_operator(nest)
             if product is None or (fused := _with_prologue(product)) is None:
                 continue
-            if columns.lanes_of(fused) or (self.wgmma and _suits_hopper(fused)):
+            if columns.lanes_of(fused) or _is_pool(fused) or (self.wgmma and _suits_hopper(fused)):
                 assert product.inputs[0].source is not None
                 before = product.inputs[0].source.owner
                 assert isinstance(before, Operation)
@@ -69,6 +70,12 @@ def _with_prologue(operator: Operator) -> Operator | None:
     body = builder.finish(builder.inline(before.body, list(map(order.index, reads))))
     inputs = (order[0], *operator.inputs[1:])
     return replace(operator, inputs=inputs, prologue=Prologue(body, tuple(order[1:])))
+
+
+def _is_pool(operator: Operator) -> bool:
+    """One whose windows do not overlap, so that the prologue is not repeated."""
+    once = prod(operator.extents.values()) <= prod(operator.inputs[0].shape)
+    return once and program.note(operator, program.KIND) == "pool"
 
 
 def _suits_hopper(product: Operator) -> bool:

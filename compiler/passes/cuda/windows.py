@@ -16,7 +16,7 @@ from accc.dialects.looptree.contraction import storage_order
 from accc.dialects.looptree.operator import Access, NestBuilder, Operator
 from accc.passes.cuda.family import DRAM_BYTES_PER_CYCLE, Candidate, Config, soft_max
 from accc.passes.cuda.matrix import moved_bytes
-from accc.passes.looptree.thread_tiling import store_lanes
+from accc.passes.looptree.thread_tiling import add_leaf, store_lanes
 from accc.runtime.formats import width
 from accc.targets.cuda.gpu import Gpu
 
@@ -36,7 +36,7 @@ def _reach(access: Access, sizes: Mapping[str, int]) -> list[int]:
 
 
 def _is_plain(operator: Operator) -> bool:
-    accesses = operator.inputs + operator.epilogue_operands
+    accesses = operator.inputs + operator.prologue_operands + operator.epilogue_operands
     small = prod(operator.reductions.values()) <= _MAX_TAPS and not operator.ordered
     return bool(operator.dims and accesses and small) and not any(
         x.lookups or not all(i.is_linear and all(c > 0 for _, c in i.terms) for i in x.indices)
@@ -179,7 +179,7 @@ def _nest(
         accumulator = b.buffer(list(dims), "registers", operator.accumulator, "acc")
         reduction = b.accumulate(accumulator)
         with b.inside(reduction.body):
-            b.leaf([b.copy(x, b.buffer_like(x, "registers")) for x in b.inputs], accumulator)
+            add_leaf(b, lambda x: b.copy(x, b.buffer_like(x, "registers")), accumulator)
         with b.inside(reduction.epilogue):
             epilogue(accumulator)
     return b.nest

@@ -1,6 +1,8 @@
 """Tiles any operator over a grid of threads, and the pieces that other tilings share."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from math import gcd, prod
 
 from xdsl.ir import SSAValue
@@ -46,7 +48,7 @@ def on_threads(
         with b.inside(reduction.body), ExitStack() as loops:
             for dim in operator.reductions:
                 loops.enter_context(b.loop(dim, 1, "unrolled" if work <= _MAX_UNROLLED else None))
-            b.leaf([in_registers(b, view) for view in b.inputs], accumulator)
+            add_leaf(b, partial(in_registers, b), accumulator)
         with b.inside(reduction.epilogue):
             add_epilogue(b, [accumulator])
     return b.nest
@@ -55,6 +57,16 @@ def on_threads(
 def store_lanes(operator: Operator) -> int:
     """How many results make one widest store."""
     return min(CHUNK_BYTES // width(format_of(operator.result_type)), 8)
+
+
+def add_leaf(b: NestBuilder, load: Callable[[SSAValue], SSAValue], accumulator: SSAValue) -> None:
+    """A thread loads the inputs, applies any prologue, and reduces."""
+    first, *others = map(load, b.inputs)
+    if prologue := b.operator.prologue:
+        over = [dim for dim in b.operator.extents if dim in lt.tile_op(first).used_dims]
+        tiles = [first, *map(load, b.prologue_operands)]
+        first = b.prologue(tiles, b.buffer(over, "registers", prologue.body.result, "terms"))
+    b.leaf([first, *others], accumulator)
 
 
 def add_epilogue(b: NestBuilder, accumulator: list[SSAValue]) -> None:

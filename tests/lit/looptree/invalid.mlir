@@ -317,3 +317,21 @@ func.func @main(%x: tensor<4x3xf32>) {
 
 // CHECK: looptree.barrier must be inside a looptree.nest
 looptree.barrier
+
+// -----
+
+func.func @main(%x: tensor<2xf32>) -> tensor<4xf32> {
+  %part = looptree.nest [i = 2] : tensor<4xf32> {
+    %in = looptree.view %x as [2] at [i] : !looptree.tile<f32>
+    %out = looptree.output 0 as [4] at [i] : !looptree.tile<f32>
+    looptree.copy %in to %out
+  }
+  %same = looptree.nest [i = 2] : tensor<4xf32> {
+    %in = looptree.view %x as [2] at [i] : !looptree.tile<f32>
+    %out = looptree.output 0 as [4] at [i + 1] : !looptree.tile<f32>
+    looptree.copy %in to %out
+  }
+  %whole = looptree.join %part, %same : tensor<4xf32>
+  func.return %whole : tensor<4xf32>
+}
+// CHECK: the parts of a join are results that lie end to end along one axis
