@@ -123,7 +123,11 @@ def _schedule(nest: lt.NestOp) -> str:
     notes = [" ".join(loops) or "one tile"]
     notes += [f"{' and '.join(resident)} on chip"] if resident else []
     written = {accel.resident_address(x) for x in nest.outputs} - {None}
-    notes += ["in place"] if written.intersection(map(accel.resident_address, nest.sources)) else []
+    notes += (
+        ["in place"]
+        if written.intersection(map(accel.resident_address, accel.tensors_read(nest)))
+        else []
+    )
     notes += ["fused with the next"] if any(map(accel.is_band, nest.outputs)) else []
     return "; ".join(notes)
 

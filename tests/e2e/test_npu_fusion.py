@@ -95,6 +95,18 @@ def test_a_softmax_or_a_norm_takes_one_pass(kind, tmp_path):
     assert layer.relative_error < 1e-5
 
 
+def test_a_result_in_lockstep_takes_the_place_of_an_operand(tmp_path):
+    """Others need all rows of its input and of its result, and only one of those fits."""
+    g = Graph()
+    x = g.op("Exp", g.input("x", [128, 32]))
+    x = g.op("MatMul", g.op("Sub", x, g.op("ReduceMax", x, axes=[0])), g.parameter([32, 32]))
+    shares = g.op("Softmax", x, axis=-1)
+    model = g.model(g.op("MatMul", g.op("Transpose", shares), shares))
+    report, _ = compiled(tmp_path, model, buffer="26KiB", objective="traffic")
+    assert report["dram_bytes"] == report["floor_bytes"]
+    assert report["layers"][-3]["fused"] and "in place" in report["layers"][-2]["schedule"]
+
+
 def test_a_layer_in_lockstep_can_be_watched(tmp_path):
     g = Graph()
     x = g.op("Tanh", g.input("x", [3, 45, 40]))

@@ -15,7 +15,7 @@ from xdsl.ir import SSAValue
 
 from accc.dialects import accel
 from accc.dialects import looptree as lt
-from accc.dialects.attributes import bytes_of
+from accc.dialects.attributes import bytes_of, shape_of
 from accc.dialects.looptree.operator import MAC, Access, Operator
 from accc.passes.looptree.chains import NestPoser
 from accc.passes.looptree.tiling_problem import Posed, pose_load
@@ -110,6 +110,20 @@ class Group:
             repeats = prod(loop.extent for loop in loops[:-1])
             sizes = tuple(bytes_of(x) // repeats // loops[-1].extent for x in inner)
             yield Way(loops, loaded, posed, Lockstep(tuple(members), sizes, repeats))
+
+    def may_overwrite(self, tensor: SSAValue, way: Way) -> bool:
+        """Whether each tile of the result covers just the tile of an operand that is done with."""
+        last = self.nests[-1]
+        result, operator = last.outputs[0], self.operators[last]
+        cuts = (
+            (x.cuts.get(tensor), _cut(operator.output, x.dims[last], operator)) for x in way.loops
+        )
+        return (
+            tensor not in last.sources
+            and (bytes_of(tensor), prod(shape_of(tensor)))
+            == (bytes_of(result), prod(shape_of(result)))
+            and all(theirs is not None and theirs == own for theirs, own in cuts)
+        )
 
     def _is_read_whole(self, tensor: SSAValue) -> bool:
         return any(

@@ -1,6 +1,6 @@
 """looptree-tile"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -75,8 +75,7 @@ class TilePass(ModulePass, Chip):
             if found:
                 Rewriter.replace_op(nest, build_attention(operator, on_chip, self, found))
             return found.cost if found else None
-        address = accel.resident_address(result)
-        under = [x for x in resident - {result} if accel.resident_address(x) == address]
+        under = _under_result(nest, resident)
         if not all(can_overwrite(operator, x) for x in under):
             raise PassFailedException(
                 f"in {program.describe(nest)}: the result lies on an operand that it needs"
@@ -94,8 +93,14 @@ class TilePass(ModulePass, Chip):
         operators, resident = {nest: _untiled(nest) for nest in nests}, _resident(nests)
         chain, posing = Chain(nests, list(operators.values())), poser(self, operators)
         posed = chain.posed(resident, posing)
-        in_lockstep = {x.lockstep: x for x in Group(nests, operators).ways(resident, posing, self)}
-        ways: list[Fused] = [*in_lockstep, *(chain.members(posed, cut) for cut in chain.cuts())]
+        group, under = Group(nests, operators), _under_result(last, resident)
+        in_lockstep = {
+            way.lockstep: way
+            for way in group.ways(resident, posing, self)
+            if all(group.may_overwrite(x, way) for x in under)
+        }
+        cuts = () if under else chain.cuts()
+        ways: list[Fused] = [*in_lockstep, *(chain.members(posed, cut) for cut in cuts)]
         if (best := searches.best_fused(ways, space, measure)) is None:
             return None
         members, tilings, cost = best
@@ -152,6 +157,11 @@ def _load(access: Access, band: accel.Band, user: lt.NestOp, steps: Mapping[str,
             scopes.enter_context(b.loop(dim, step))
         b.copy(b.epilogue_operands[0], b.output)
     return b.nest
+
+
+def _under_result(nest: lt.NestOp, resident: Iterable[SSAValue]) -> list[SSAValue]:
+    address = accel.resident_address(result := nest.outputs[0])
+    return [x for x in resident if x is not result and accel.resident_address(x) == address]
 
 
 def _resident(nests: Sequence[lt.NestOp]) -> set[SSAValue]:

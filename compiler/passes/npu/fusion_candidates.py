@@ -77,15 +77,25 @@ class FusionCandidatesPass(ModulePass, Chip):
         rooms = [room_of(tensor, self.bank) for tensor in tensors]
         for chosen in resident_choices(chain.nests, self, self.capacity):
             room = self.capacity - sum(rooms[i] for i in chosen)
-            if room < 0:
-                continue
             resident = {tensors[i] for i in chosen}
-            ways: list[Fused] = [way.lockstep for way in group.ways(resident, pose, self)]
-            posed = chain.posed(resident, pose)
-            ways += [chain.members(posed, cut) for cut in cuts]
-            assured = assured_space(room, bystanders, resident)
-            if found := searches.fused(tuple(ways), room, assured):
-                yield replace(found, resident=chosen, fuses=path)
+            spare = rooms[-1] if tensors[-1] in resident else 0
+            if room + spare < 0:
+                continue
+            in_lockstep = list(group.ways(resident, pose, self))
+            for i in (None, *chosen[:-1]) if spare else (None,):
+                ways: list[Fused] = [
+                    way.lockstep
+                    for way in in_lockstep
+                    if i is None or group.may_overwrite(tensors[i], way)
+                ]
+                if i is None:
+                    posed = chain.posed(resident, pose)
+                    ways += [chain.members(posed, cut) for cut in cuts]
+                space = room + spare * (i is not None)
+                if ways and space >= 0:
+                    assured = assured_space(space, bystanders, resident)
+                    if found := searches.fused(tuple(ways), space, assured):
+                        yield replace(found, resident=chosen, overwrites=i, fuses=path)
 
 
 def _may_fuse(operator: Operator) -> bool:

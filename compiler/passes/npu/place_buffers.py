@@ -20,7 +20,13 @@ from accc.passes.npu.residency import room_of
 from accc.runtime.formats import width
 from accc.runtime.integers import round_up
 from accc.scheduling.arena import gaps
-from accc.targets.npu.bands import band_bytes, band_loops
+from accc.targets.npu.bands import (
+    band_bytes,
+    band_loops,
+    have_same_tiles,
+    lockstep_depth,
+    output_of,
+)
 from accc.targets.npu.chip import Memories, scratchpad_size
 
 Span = tuple[int, int]  # an address and a size
@@ -94,26 +100,38 @@ class PlaceBuffersPass(ModulePass, Memories):
 
 
 def _overwritten(op: Operation, live: Sequence[SSAValue]) -> SSAValue | None:
-    """The operand whose place a nest's result may take: its last use, element for element."""
-    if not isinstance(op, lt.NestOp) or len(op.outputs) != 1 or len(accel.chain_of(op)) > 1:
+    """The operand whose place a nest's result may take: its last use, element for element, or in
+    lockstep tile for tile."""
+    if not isinstance(op, lt.NestOp) or len(op.outputs) != 1:
         return None
-    result = op.outputs[0]
+    result, chain = op.outputs[0], accel.chain_of(op)
 
     def layout(tensor: SSAValue) -> tuple[int | None, int, int]:
         return accel.resident_address(tensor), bytes_of(tensor), width(format_of(tensor))
 
-    for x in (x for x in op.sources if x in live and layout(x) == layout(result)):
+    for x in (
+        x for x in accel.chain_tensors(chain)[:-1] if x in live and layout(x) == layout(result)
+    ):
         consumers = [use.operation for use in x.uses]
         later = (
             op.parent and op.parent.find_ancestor_op_in_block(consumer) for consumer in consumers
         )
+        if any(y and op.is_before_in_block(y) for y in later):
+            continue
+        if len(chain) > 1:
+            views = (view for view in consumers if view.parent_op() in chain)
+            if (
+                lockstep_depth(op)
+                and x not in op.sources
+                and have_same_tiles(output_of(result), views)
+            ):
+                return x
+            continue
         windows = [w for w in op.body.ops if isinstance(w, lt.WindowOp) and w.tensor in (x, result)]
         places = {flatten(w.indices, w.shape.data, op.extents) for w in windows}
         users = {use.operation for w in windows for use in w.result.uses}
         steps = [user for user in users if not isinstance(user, lt.StorageOp)]
-        if len(places) == len(steps) == 1 and not any(
-            y and op.is_before_in_block(y) for y in later
-        ):
+        if len(places) == len(steps) == 1:
             return x
     return None
 

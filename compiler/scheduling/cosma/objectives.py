@@ -162,7 +162,8 @@ class _Product:
                 break
         line = self._best()
         exact = line.relaxed.plan.cost(line.problem) == line.relaxed.bound
-        solution = minimise(line.problem, 0.6 * self._effort, line.relaxed if exact else None)
+        done = exact or line.relaxed.effort > 0.3 * self._effort  # or else it is worth more work
+        solution = minimise(line.problem, 0.6 * self._effort, line.relaxed if done else None)
         bound = max(line.bound, Fraction(solution.lower_bound, line.price.denominator))
         self._lines[line.price] = replace(line, bound=bound)
         (energy, cycles), found = self._corner(), solution.plan.parts(line.problem)

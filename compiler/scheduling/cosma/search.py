@@ -19,6 +19,7 @@ _MAX_CHOICES = 4_000
 # What a byte of a nearly full chip costs, in successive tries at a plan that can be packed.
 _PRICES = (0, 0.01, 0.15, 0.6)
 _WINDOWS = (10, 20)
+_OPERATORS_PER_SECOND, _ALWAYS_AFFORDABLE = 50, 256
 # A deterministic second of CP-SAT lasts about this many real ones on these programs.
 _CP_SAT_SECOND = 5
 # CP-SAT counts in 64 bits.
@@ -58,8 +59,10 @@ class _Search:
 
     def run(self, effort: float) -> Plan:
         problem, pareto_sets = self.problem, self.pareto_sets
-        plan = self._addressed(effort)
-        if not self._is_optimal(plan):
+        # Each greedy plan takes work that grows with the square of a wide graph.
+        affordable = len(pareto_sets) <= max(_OPERATORS_PER_SECOND * effort, _ALWAYS_AFFORDABLE)
+        plan = self._addressed(effort, _PRICES if affordable else _PRICES[:1])
+        if affordable and not self._is_optimal(plan):
             orders = {tuple(range(len(pareto_sets))), budgets(problem, effort / 10).order}
             starts = (
                 baseline(problem, pareto_sets, o, e) for o in sorted(orders) for e in EVICTIONS
@@ -100,10 +103,10 @@ class _Search:
         self._left -= spent + 0.005
         return self._best(plan, found), bound
 
-    def _addressed(self, effort: float) -> Plan:
+    def _addressed(self, effort: float, prices: Sequence[float]) -> Plan:
         """The relaxation's plan if the packer can place it, or else the best of some near it."""
         problem, guide, found = self.problem, self.guide, list[Plan]()
-        for price in _PRICES:
+        for price in prices:
             if price:
                 guide = loosened(problem, self.pareto_sets, guide, price, effort / 12)
             if found and guide.cost(problem) >= min(plan.cost(problem) for plan in found):

@@ -1,11 +1,11 @@
 """The band of rows that a fused producer nest passes to its consumers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import TypeAlias
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import accel, program
@@ -116,6 +116,12 @@ def tile_steps(window: lt.WindowOp) -> dict[int, int]:
     return {axis: step for axis, _, step in _cuts(window)}
 
 
+def have_same_tiles(output: lt.OutputOp, users: Iterable[Operation]) -> bool:
+    """Whether nests in lockstep read a tensor in the tiles in which one writes its output."""
+    made = [cut[1:] for cut in _cuts(output)]
+    return all(isinstance(x, lt.ViewOp) and [cut[1:] for cut in _cuts(x)] == made for x in users)
+
+
 def output_of(tensor: SSAValue) -> lt.OutputOp:
     nest = tensor.owner
     found = (
@@ -134,9 +140,7 @@ def band_bytes(tensor: SSAValue) -> int:
         return band(tensor).size
     output, users = output_of(tensor), [use.operation for use in tensor.uses]
     made = [cut[1:] for cut in _cuts(output)]
-    if not users or any(
-        not isinstance(x, lt.ViewOp) or [cut[1:] for cut in _cuts(x)] != made for x in users
-    ):
+    if not users or not have_same_tiles(output, users):
         raise PassFailedException(
             f"in {program.describe(output)}: nests in lockstep must cut their band into the same "
             "tiles; give their loops the same order and steps"
