@@ -4,6 +4,8 @@ Programs of different sizes pack one weight in different tiles, and a tied embed
 and a packed matrix. Each is rows of the same bytes, whose 16-byte chunks may be swizzled. Such a
 weight is stored under `NAME=SOURCE:ROW_BYTES:FORMAT:SHAPE`, with a number for each of its rows:
 8 times the source's row, plus what its chunks' numbers are XORed with; or -1 for zeros.
+With 0 row bytes, it is the source matrix transposed in panels, and the numbers are a panel's width,
+its depth, and an element's bytes.
 """
 
 from collections.abc import Mapping
@@ -49,22 +51,44 @@ def _order(x: Array, source: Array, row_bytes: int) -> Array | None:
     )
 
 
+def _in_panels(table: Array, width: int) -> Array:
+    return table.reshape(-1, width, table.shape[1]).swapaxes(1, 2)
+
+
+def _is_panels_of(x: Array, table: Array) -> bool:
+    if table.ndim != 2 or x.ndim < 2 or x is table or len(table) % x.shape[-1]:
+        return False
+    bits = f"uint{8 * x.itemsize}"
+    panels = _in_panels(table.view(bits), x.shape[-1])
+    own = x.view(bits).reshape(panels.shape)
+    return np.array_equal(own[0, 0], panels[0, 0]) and np.array_equal(own, panels)
+
+
+def _key(name: str, x: Array, source: str, row_bytes: int) -> str:
+    return f"{name}={source}:{row_bytes}:{x.dtype.name}:{'x'.join(map(str, x.shape))}"
+
+
 def shortened(weights: Mapping[str, Array]) -> dict[str, Array]:
-    """Weights that reorder each other have the same greatest hash of a chunk."""
-    stored, sources = {}, dict[int, list[str]]()
-    for name, x in weights.items():
-        large = x.nbytes >= _LEAST_BYTES and x.nbytes % _CHUNK == 0
-        alike = sources.setdefault(int(_hashes(x).max()), []) if large else []
-        tries = ((y, size) for y in alike[:2] for size in _ROW_BYTES)
-        for source, size in tries:
+    """Weights that reorder each other have the same size, or the same greatest hash of a chunk."""
+    stored, sources = {}, dict[object, list[str]]()
+    for name, x in sorted(weights.items(), key=lambda item: item[1].ndim):
+        if x.nbytes < _LEAST_BYTES or x.nbytes % _CHUNK:
+            stored[name] = x
+            continue
+        as_large = sources.setdefault((x.dtype, x.size), [])
+        alike = sources.setdefault(int(_hashes(x).max()), [])
+        if table := next((y for y in as_large if _is_panels_of(x, weights[y])), None):
+            sizes = x.shape[-1], weights[table].shape[1], x.itemsize
+            stored[_key(name, x, table, 0)] = np.array(sizes, np.int32)
+            continue
+        for source, size in ((y, size) for y in alike[:2] for size in _ROW_BYTES):
             if (order := _order(x, weights[source], size)) is not None:
-                stored[f"{name}={source}:{size}:{x.dtype.name}:{'x'.join(map(str, x.shape))}"] = (
-                    order
-                )
+                stored[_key(name, x, source, size)] = order
                 break
         else:
             stored[name] = x
             alike.append(name)
+            as_large.append(name)
     return stored
 
 
@@ -74,7 +98,8 @@ def restored(stored: Mapping[str, Array]) -> dict[str, Array]:
         name, _, recipe = key.partition("=")
         if recipe:
             source, size, format, shape = recipe.split(":")
-            words = _rebuilt(stored[source], int(size), x).reshape(-1)
+            rows, whole = int(size), stored[source]
+            words = (_rebuilt(whole, rows, x) if rows else _in_panels(whole, x[0])).ravel()
             x = words.view(numpy_type(format)).reshape([int(n) for n in shape.split("x")])
         weights[name] = x
     return weights

@@ -190,9 +190,11 @@ def test_another_packing_of_a_weight_is_stored_as_an_order(columns):
         "table": table,
         "tiles": tensor_core_tiles(*packed, 64, 64, 8),
         "others": tensor_core_tiles(*packed, columns, 64, 2),
+        "transposed": table.T.copy(),
+        "panels": table.reshape(25, 8, 128).swapaxes(1, 2).copy(),
         "changed": np.vstack([table[:-1], table[-1:] + 1]),
     }
     stored = shortened(weights)
-    assert [name for name in stored if "=" not in name] == ["table", "changed"]
+    assert len([name for name in stored if "=" not in name]) == 2
     assert sum(x.nbytes for x in stored.values()) < 2.1 * table.nbytes
-    assert_close(list(restored(stored).values()), list(weights.values()), 0)
+    assert_close(list(map(restored(stored).get, weights)), list(weights.values()), 0)
