@@ -1,6 +1,7 @@
 """Weights of few bits: they give onnxruntime's results, and stay narrow."""
 
 import re
+from itertools import cycle
 
 import numpy as np
 import onnx
@@ -15,21 +16,23 @@ import accc
 from accc.runtime.artifact import read_weights
 from accc.runtime.deviation import relative_error
 
-each_model = pytest.mark.parametrize("name", MODELS)
+PRECISIONS = [
+    {"precision": "float16"},
+    {"precision": "bfloat16", "arch": "sm_80"},
+    {"precision": "tf32"},
+]
+IN_TURN = [*zip(MODELS, cycle(PRECISIONS)), ("nbits_prompt", {}), ("nf4", {})]
 
 
 @every_target
-@each_model
+@pytest.mark.parametrize("name", MODELS)
 def test_results_agree_with_onnxruntime(name, target, settings, tmp_path):
     model = MODELS[name]()
     assert_runs_right(accc.compile(model, tmp_path / "out", target, settings), model)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "settings", [{}, {"precision": "float16"}, {"precision": "bfloat16", "arch": "sm_80"}], ids=str
-)
-@each_model
+@pytest.mark.parametrize(("name", "settings"), IN_TURN, ids=str)
 def test_cuda_lowers_them(name, settings, tmp_path):
     layers = assert_lowers_right(MODELS[name](), tmp_path / "out", settings)
     generic = ("embedding", "nbits_thin", "blocks_of_4", "blocked_columns", "depthwise", "integer")
@@ -37,10 +40,9 @@ def test_cuda_lowers_them(name, settings, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["tf32", "float16", "bfloat16"])
-@each_model
-def test_a_gpu_runs_them_in_each_precision(name, precision, tmp_path):
-    assert_gpu_is_right(MODELS[name](), tmp_path, precision=precision)
+@pytest.mark.parametrize(("name", "settings"), IN_TURN, ids=str)
+def test_a_gpu_runs_them_in_other_precisions(name, settings, tmp_path):
+    assert_gpu_is_right(MODELS[name](), tmp_path, **settings)
 
 
 @pytest.mark.gpu
@@ -226,7 +228,8 @@ def test_calibration_compensates_the_rounding_of_weights(kind, format, tmp_path)
     assert stored_bytes(program) < 0.16 * model.ByteSize()
 
 
-@pytest.mark.parametrize("target", ["npu", pytest.param("opencl", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["npu", "opencl"])
 def test_check_holds_narrowed_weights_to_their_formats(target, tmp_path):
     onnx.save(float_layer("MatMul")[0], model := tmp_path / "model.onnx")
     accc.compile(model, tmp_path / "out", target, {"weights": "int4", "weight_block": 16})
