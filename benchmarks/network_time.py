@@ -4,7 +4,8 @@
         [--set KEY=VALUE ...]
 
 The format is int8 unless --set says otherwise. Each program is simulated, which must confirm the
-report's bytes and cycles. The model is what Shoehorn and COSMA predicted from the loops.
+report's bytes and cycles. The model is what Shoehorn and COSMA predicted from the loops. The error
+is relative, against onnxruntime in float32, on the first output.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import onnx
-from npu_runs import compile_and_run
+from npu_runs import compile_and_run, simulate
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import networks
@@ -45,14 +46,15 @@ def main() -> None:
     given = {"format": "int8", **dict(word.split("=", 1) for word in arguments.set)}
     headings = ["Network", "Buffer", "Time, ms", "Over floor", "Energy, mJ", "DRAM bytes"]
     headings += ["Over floor", "Instructions", "Model over counted time", "Gap", "Compile, CPU s"]
+    headings += ["Error"]
     print(f"| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|", flush=True)
     for name in arguments.networks:
         model = build(name)
         for buffer in arguments.buffers:
             with tempfile.TemporaryDirectory() as folder:
-                report, moved, seconds = compile_and_run(
-                    model, Path(folder), given | {"buffer": buffer}
-                )
+                settings = given | {"buffer": buffer}
+                report, moved, seconds = compile_and_run(model, Path(folder), settings, run=False)
+                error = simulate(Path(folder), report, model)
             cells = [name, buffer, f"{report['seconds'] * 1e3:.2f}"]
             cells += [
                 f"{report['seconds'] / report['floor_seconds']:.3f}",
@@ -65,6 +67,7 @@ def main() -> None:
             ]
             cells += [f"{report.get('modelled_cycles', 0) / report['cycles']:.3f}"]
             cells += [f"{report['gap']:.2%}" if report["gap"] else "0", f"{seconds.total():.1f}"]
+            cells += [f"{error:.2g}"]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

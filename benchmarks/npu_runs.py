@@ -1,13 +1,16 @@
 """Compiles for `npu` and simulates, for the benchmarks of traffic and time."""
 
 import logging
+import math
 import time
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+import onnxruntime
 
 import accc
 from accc.driver.compile import Observer, compile_observed
@@ -17,10 +20,16 @@ from accc.runtime.data import random_inputs
 logging.getLogger("accc").setLevel(logging.ERROR)
 
 
-def simulate(folder: Path, report: dict[str, Any]) -> None:
+def simulate(folder: Path, report: dict[str, Any], model: onnx.ModelProto | None = None) -> float:
+    """Confirms the report's counts. With a `model`, gives the relative error against onnxruntime."""
     session = accc.runtime.load(folder / "out")
-    session.run(None, random_inputs(session.get_inputs(), 0))
+    feed = random_inputs(session.get_inputs(), 0)
+    found = session.run(None, feed)[0]
     assert all(session.counters[key] == report[key] for key in ("dram_bytes", "cycles"))
+    if model is None:
+        return math.nan
+    wanted = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)[0]
+    return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
 
 
 def compile_and_run(

@@ -280,6 +280,11 @@ def _attention(g: Graph, projected: Sequence[str], heads: int, width: int, mask:
     return g.op("Reshape", mixed, g.constant([0, 0, width]))
 
 
+def _gelu(g: Graph, x: str) -> str:
+    gate = g.op("Add", g.op("Erf", g.op("Div", x, g.number(2**0.5))), g.number(1))
+    return g.op("Mul", g.op("Mul", x, gate), g.number(0.5))
+
+
 def dinov2(
     state: Mapping[str, Array] | None = None, size: int = 224, layers: int = 12
 ) -> onnx.ModelProto:
@@ -314,10 +319,7 @@ def dinov2(
         y = g.linear(y, f"{at}.attention.output.dense", width, width)
         x = g.op("Add", x, g.op("Mul", y, g.parameter([width], f"{at}.layer_scale1.lambda1", 0.5)))
         y = g.linear(g.layer_norm(x, f"{at}.norm2", width, 1e-6), f"{at}.mlp.fc1", width, 4 * width)
-        gate = g.op("Add", g.op("Erf", g.op("Div", y, g.number(2**0.5))), g.number(1))
-        y = g.linear(
-            g.op("Mul", g.op("Mul", y, gate), g.number(0.5)), f"{at}.mlp.fc2", 4 * width, width
-        )
+        y = g.linear(_gelu(g, y), f"{at}.mlp.fc2", 4 * width, width)
         x = g.op("Add", x, g.op("Mul", y, g.parameter([width], f"{at}.layer_scale2.lambda1", 0.5)))
     return g.model(
         g.op("Identity", g.layer_norm(x, "layernorm", width, 1e-6), name="last_hidden_state")
@@ -353,6 +355,24 @@ def distilgpt2(
     return g.model(g.op("MatMul", x, g.op("Transpose", table), name="logits"))
 
 
+def whisper_encoder(frames: int = 3000, layers: int = 4, width: int = 384) -> onnx.ModelProto:
+    """The encoder of Whisper-tiny."""
+    g = Graph()
+    x, channels = g.input("input_features", [1, 80, frames]), 80
+    for stride in (1, 2):
+        w, b = g.parameter([width, channels, 3]), g.parameter([width])
+        x, channels = _gelu(g, g.op("Conv", x, w, b, strides=[stride], pads=[1, 1])), width
+    x = g.op("Add", g.op("Transpose", x, perm=[0, 2, 1]), g.parameter([frames // 2, width]))
+    for layer in range(layers):
+        at = f"layers.{layer}"
+        y = g.layer_norm(x, f"{at}.attention_norm", width)
+        y = _attention(g, [g.linear(y, f"{at}.{r}_proj", width, width) for r in "qkv"], 6, width)
+        x = g.op("Add", x, g.linear(y, f"{at}.out_proj", width, width))
+        y = g.linear(g.layer_norm(x, f"{at}.final_norm", width), f"{at}.fc1", width, 4 * width)
+        x = g.op("Add", x, g.linear(_gelu(g, y), f"{at}.fc2", 4 * width, width))
+    return g.model(g.layer_norm(x, "last_hidden_state", width))
+
+
 def minilm(quantised: bool = False, tokens: int = 128) -> onnx.ModelProto:
     """The published ONNX export of all-MiniLM-L6-v2, for sequences of `tokens`."""
     from huggingface_hub import hf_hub_download
@@ -382,6 +402,7 @@ _FROM_STATE = {
 }
 _SEEDED = {
     **{each.__name__: each for each in (mobilenet_v2, densenet121, unet, lstm, detector)},
+    "whisper_encoder": whisper_encoder,
     **{f"light_{name}": partial(light, name) for name in LIGHT},
 }
 _PUBLISHED = {"minilm": minilm, "minilm_quantised": partial(minilm, True)}
