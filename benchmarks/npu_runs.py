@@ -21,7 +21,7 @@ logging.getLogger("accc").setLevel(logging.ERROR)
 
 
 def simulate(folder: Path, report: dict[str, Any], model: onnx.ModelProto | None = None) -> float:
-    """Confirms the report's counts. With a `model`, gives the relative error against onnxruntime."""
+    """Confirms the report's counts. With a `model`, gives the error against onnxruntime."""
     session = accc.runtime.load(folder / "out")
     feed = random_inputs(session.get_inputs(), 0)
     found = session.run(None, feed)[0]

@@ -11,6 +11,9 @@ from accc.runtime.integers import ceil_div
 UNITS = LOAD, STORE, ARRAY, VECTOR = "load", "store", "array", "vector"
 # What stays in the array: the weights, the outputs or the inputs.
 DATAFLOWS = "ws", "os", "is"
+# With `rtl`: the cycles from reading a sum until its new value can be read, and from a vector
+# instruction's last read to its end.
+SUM_LATENCY, VECTOR_LATENCY = 8, 15
 
 T = TypeVar("T")
 
@@ -31,6 +34,8 @@ class Hardware:
     dram_energy: float = 100
     buffer_energy: float = 2
     mac_energy: float = 0.5
+    lanes: int = 0
+    rtl: bool = False
 
     @property
     def hertz(self) -> float:
@@ -38,7 +43,8 @@ class Hardware:
 
     @property
     def burst_cycles(self) -> float:
-        return self.burst * self.hertz / (self.bandwidth * 1e9)
+        cycles = self.burst * self.hertz / (self.bandwidth * 1e9)
+        return max(cycles, 1) if self.rtl else cycles  # a burst is a beat of its bus
 
     @property
     def peak_power(self) -> float:
@@ -54,9 +60,12 @@ class Hardware:
         """The cycles of so many copies within the chip, of `size` bytes in all."""
         return count * self.issue_cycles + size / self.burst
 
+    @property
+    def vector_lanes(self) -> int:
+        return self.lanes or self.columns
+
     def lane_cycles(self, elements: Any) -> Any:
-        """The vector unit has a lane for each column of the array."""
-        return ceil_div(elements, self.columns)
+        return ceil_div(elements, self.vector_lanes)
 
     # A product is cut into blocks of the array's shape, and what is left streams through each. It
     # takes `row_blocks * column_blocks * block_cycles + fill_and_drain`.
@@ -73,8 +82,11 @@ class Hardware:
         return ceil_div(length, self.rows)
 
     def column_blocks(self, groups: Any, width: Any) -> Any:
-        """Groups that are narrower than the array lie side by side."""
+        """Groups that are narrower than the array lie side by side; with `rtl`, only groups of one
+        channel do, along the diagonal."""
         abreast = np.maximum(self.columns // width, 1)
+        if self.rtl:
+            abreast = np.where(width == 1, min(self.rows, self.columns), 1)
         return ceil_div(groups, abreast) * ceil_div(width, self.columns)
 
     @property
@@ -84,7 +96,8 @@ class Hardware:
 
     def block_cycles(self, streamed: Any) -> Any:
         """With `preload`, blocks are shifted in or out, a row in each cycle, behind the stream."""
-        return np.maximum(streamed, self.rows) if self.preload else streamed + self._latency
+        least = max(self.rows, SUM_LATENCY * self.rtl)
+        return np.maximum(streamed, least) if self.preload else streamed + self._latency
 
     @property
     def fill_and_drain(self) -> int:

@@ -116,6 +116,8 @@ class Poser:
             for group in (operator.inputs, operator.epilogue_operands)
         )
         own_memory, result = chip.number(accel.ACCUMULATORS), self._results[output_resident]
+        if chip.rtl and operator.function != MAC:  # the array has that memory's write port
+            own_memory = 0
         sums_are_results = operator.function is not None and operator.accumulator == self._format
         in_output = sums_are_results and output_resident and not (overwrites or own_memory)
         accumulates_apart = operator.function is not None and not in_output

@@ -1,6 +1,6 @@
 """What an operator computes, and what flows through each buffer, for many tile sizes at once."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import product
@@ -11,7 +11,7 @@ import numpy as np
 
 from accc.runtime.formats import Array
 from accc.runtime.integers import ceil_div, round_up
-from accc.runtime.npu.hardware import Hardware
+from accc.runtime.npu.hardware import VECTOR_LATENCY, Hardware
 from accc.scheduling.shoehorn.cost import axis_loads, window
 from accc.scheduling.shoehorn.problem import Axis, Memory, Operand, Problem, Work
 
@@ -118,9 +118,28 @@ class Flows:
             for shape in product(*choices)
         ]
 
-    def _lane_cycles(self, dims: Iterable[str], loops: Loops) -> Any:
-        lanes, shapes = self.hardware.lane_cycles, self._shapes(dims, loops)
-        return sum(count * lanes(prod(sizes.values())) for count, sizes in shapes)
+    def _blocks(
+        self, blocks: Callable[[Any], Any], dims: Iterable[str], loops: Loops, operand: Operand
+    ) -> Any:
+        """How many blocks the tiles of some dimensions are cut into. With `rtl`, a block has only
+        neighbouring elements of the `operand`."""
+        along = set(dims := list(dims))
+        if self.hardware.rtl:
+            last = [axis.terms for axis in operand.axes if axis.terms][-1:]
+            along = {terms[0][0] for terms in last if len(terms) == 1}
+        return sum(
+            count
+            * blocks(prod(n for dim, n in sizes.items() if dim in along))
+            * prod(n for dim, n in sizes.items() if dim not in along)
+            for count, sizes in self._shapes(dims, loops)
+        )
+
+    def _lane_cycles(self, dims: Iterable[str], loops: Loops, reads: int = 1) -> Any:
+        """With `rtl`, each of the operands that it `reads` anew for every vector takes a cycle."""
+        cycles = self._blocks(self.hardware.lane_cycles, dims, loops, self.work.result)
+        if self.hardware.rtl:
+            return cycles * max(reads, 1) + self._visits(loops) * VECTOR_LATENCY
+        return cycles
 
     def _leaf(self) -> tuple[Array, Array]:
         """The cycles and the energy of the instructions that multiply or fold."""
@@ -132,9 +151,7 @@ class Flows:
         if work.is_product:
             groups, channels, positions = work.roles(dict(self.problem.dims))
             rows, columns, streamed = hardware.laid_out(list(reduced), channels, positions)
-            down = sum(
-                n * hardware.row_blocks(prod(x.values())) for n, x in self._shapes(rows, every)
-            )
+            down = self._blocks(hardware.row_blocks, rows, every, work.factors[0])
             across = sum(
                 n * hardware.column_blocks(*(prod(x[d] for d in own) for own in (groups, columns)))
                 for n, x in self._shapes(groups + columns, every)
@@ -256,7 +273,9 @@ class Flows:
     def _finish(self, loops: Loops) -> tuple[Array, Any]:
         """The cycles and the energy of the epilogue."""
         work, dims = self.work, dict(self.problem.dims)
-        cycles = self._visits(loops) * self.hardware.issue_cycles + self._lane_cycles(dims, loops)
+        reads = bool(work.factors) + sum(not self.problem.broadcasts(x) for x in work.operands)
+        cycles = self._visits(loops) * self.hardware.issue_cycles
+        cycles = cycles + self._lane_cycles(dims, loops, reads)
         touched = prod(dims.values()) * (work.sum_width + work.result.width)
         touched += sum(self._elements(x, loops, None) * x.width for x in work.operands)
         return cycles, self.hardware.energy(0, touched, 0)

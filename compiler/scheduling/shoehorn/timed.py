@@ -100,7 +100,7 @@ class TimedShoehorn:
         energy = model.compute_energy + hardware.energy(moved / hardware.burst, moved + finished, 0)
         cycles = model.compute
         if not work.factors:  # each tile is an instruction or more
-            cycles = model.leaves * hardware.issue_cycles + elements // hardware.columns
+            cycles = model.leaves * hardware.issue_cycles + elements // hardware.vector_lanes
         return room, Cost(np.full(model.count, moved), np.floor(cycles), np.floor(energy))
 
     def _promising(self, bounds: tuple[Array, Cost]) -> Array:

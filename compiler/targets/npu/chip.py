@@ -64,6 +64,8 @@ class Costs:
     dram_energy: float = Hardware.dram_energy
     buffer_energy: float = Hardware.buffer_energy
     mac_energy: float = Hardware.mac_energy
+    lanes: int = Hardware.lanes
+    rtl: bool = Hardware.rtl
 
     @property
     def hardware(self) -> Hardware:

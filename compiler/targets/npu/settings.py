@@ -93,6 +93,8 @@ class NpuSettings(Settings):
     array: str = setting(lambda value: "{}x{}".format(*array_shape(value)))
     dataflow: str = setting(one_of(*DATAFLOWS))
     preload: bool = setting(_switch)
+    lanes: int = setting(count(0))
+    rtl: bool = setting(_switch)
     align_tiles: bool = setting(_switch)
     format: str = setting(numerics.stored_format)
     weights: str = setting(numerics.narrow_format)
