@@ -30,6 +30,8 @@ class Network:
         with torch.no_grad():
             for parameter in (x for x in module.parameters() if x.squeeze().dim() == 1):
                 parameter += 0.1 * torch.randn_like(parameter)
+            for parameter in (x for x in module.parameters() if not x.any()):
+                parameter.normal_(0, 0.02)  # or a head of zeros would hide every error
             module.eval()
             for norm in norms:
                 norm.train().momentum = 1.0

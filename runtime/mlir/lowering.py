@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from accc.runtime.formats import width
+from accc.runtime.errors import Error
+from accc.runtime.formats import FLOAT8, width
 
 MODEL = "model.mlir"
 ENTRY = "model"
@@ -22,6 +23,8 @@ _TYPES = {"bool": "i1", "bfloat16": "bf16", "float16": "f16", "float32": "f32", 
 
 def scalar_type(format: str) -> str:
     """Upstream's integers are signless; its ops say how they are read."""
+    if format == FLOAT8:
+        raise Error(f"upstream MLIR cannot run {format} on a CPU; run nn-widen-float8 first")
     return _TYPES.get(format) or f"i{8 * width(format)}"
 
 

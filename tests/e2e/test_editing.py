@@ -212,7 +212,7 @@ def test_edited_cuda_stays_right(name, tmp_path, monkeypatch):
         ("hopper", set_step("m", 50, " as grid"), "threads cannot share a 50 by"),
         ("hopper", set_step("k", 24, " as pipelined"), "32, 64 or 128 bytes, not 48"),
         ("hopper", no_pipeline, "at least 2 stages"),
-        ("hopper", set_step("n", 3, " as thread"), "by 2, 4 or 8"),
+        ("hopper", set_step("n", 3, " as thread"), "by 2, 4, 8 or 16"),
         ("blocked", set_step("m", 96, " as grid"), "a warp or more that copies"),
         ("tiled", set_step("m", 50, " as grid"), "whole warps"),
         ("few_rows", set_step("m", 3, " as grid"), "1, 2, 4 or 8 rows"),

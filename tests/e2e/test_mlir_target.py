@@ -21,7 +21,7 @@ from accc.dialects.interpreter import interpret
 from accc.dialects.text import from_text, new_context
 from accc.dialects.weights import Weights
 from accc.runtime.artifact import TensorSpec, read_manifest
-from accc.runtime.formats import FORMATS, numpy_type
+from accc.runtime.formats import FLOAT8, FORMATS, numpy_type
 from accc.runtime.mlir.lowering import memref_type
 from accc.runtime.scalar import FUNCTIONS, Body, Step
 from accc.targets import load_target
@@ -84,7 +84,7 @@ def test_nests_written_by_hand(name):
 
 @pytest.mark.parametrize("format", ["float32", "float16", "bfloat16", "int8", "uint16", "bool"])
 def test_every_scalar_function(format):
-    steps = [Step("cast", to, (0,)) for to in FORMATS] + [
+    steps = [Step("cast", to, (0,)) for to in FORMATS if to != FLOAT8] + [
         Step(name, "bool" if f.predicate else format, tuple(range(f.arity)))
         for name, f in FUNCTIONS.items()
         if format in f.formats and name not in ("cast", "select")
@@ -111,6 +111,11 @@ def test_every_scalar_function(format):
         np.testing.assert_allclose(
             result.astype(float), expected.astype(float), tolerance, err_msg=str(step)
         )
+
+
+def test_float8_is_never_taken_for_an_integer():
+    with pytest.raises(accc.Error, match="nn-widen-float8"):
+        scalars.cast(Writer(), "%x", "int8", FLOAT8)
 
 
 def test_names_stay_text_and_missing_bindings_are_exit_code_3(tmp_path):
