@@ -29,9 +29,6 @@ from accc.backends.backend import Options, pipeline_for
 from accc.dialects import nn
 from accc.dialects.attributes import format_of
 from accc.dialects.nn.evaluation import Evaluator, tensor_ops
-from accc.dialects.program import TARGET, to_attribute
-from accc.dialects.text import new_context
-from accc.dialects.weights import attach_weights
 from accc.frontend.onnx.importer import import_onnx
 from accc.runtime.formats import Array, width
 from accc.targets import load_target
@@ -153,15 +150,10 @@ def quantised(model: onnx.ModelProto, program: str, calibration: Data) -> tuple[
     name, settings = PROGRAMS[program]
     target = load_target(name, settings)
     module, weights = import_onnx(model, {k: (1, *x.shape[1:]) for k, x in calibration.items()})
-    module.attributes[TARGET] = to_attribute(target.describe())
-    attach_weights(ctx := new_context(), weights)
     with tempfile.TemporaryDirectory() as scratch:
         np.savez(data := Path(scratch, "data.npz"), **calibration)
         pipeline = pipeline_for(target, Options(data))
-        passes = [each for stage in pipeline.stages.values() for each in stage]
-        for each in passes[: passes.index(pipeline.rounding) + 1]:
-            each.apply(ctx, module)
-            weights.drop_unused(module)
+        pipeline.round(module, target, weights)
     ops: list[nn.TensorOp] = tensor_ops(module)
     narrow = sum(op.macs for op in ops if all(width(format_of(x)) == 1 for x in op.operands[:2]))
     return Evaluator(module, weights, pipeline.calls(True)), narrow / sum(op.macs for op in ops)

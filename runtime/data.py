@@ -129,8 +129,11 @@ def read_data(
     except (OSError, ValueError, EOFError, zlib.error) as error:
         raise Error(f"cannot read the data file {path}: {error}") from error
     data = Data({name: arrays[name] for name in names}, arrays.get(LABELS))
-    if not specs:
-        return data
+    return conformed(data, specs, path) if specs else data
+
+
+def conformed(data: Data, specs: Sequence[TensorSpec], path: str | os.PathLike[str]) -> Data:
+    """In the formats of `specs`, and checked against their shapes."""
     data = Data({s.name: _conformed(s, data.inputs[s.name], path) for s in specs}, data.labels)
     samples_per_run(specs, {name: x.shape[1:] for name, x in data.inputs.items()})
     return data

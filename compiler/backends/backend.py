@@ -10,8 +10,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from accc.backends.emitted import Emitted
+from accc.dialects import program
 from accc.dialects.nn.evaluation import Override
-from accc.dialects.weights import Weights
+from accc.dialects.text import new_context
+from accc.dialects.weights import Weights, attach_weights
 from accc.passes.looptree.configure import Budget, ConfigurePass, Tunable
 from accc.passes.nn.fold_scales import FoldScalesPass
 from accc.passes.nn.quantize.narrowing import NarrowWeightsPass
@@ -70,6 +72,16 @@ class Pipeline:
     def is_lossy(self, step: ModulePass) -> bool:
         """Weights may be narrowed some passes before the `rounding`, which comes last."""
         return step is self.rounding or isinstance(step, NarrowWeightsPass)
+
+    def round(self, module: ModuleOp, target: Target[Any], weights: Weights) -> None:
+        """Take a module that was just imported through the `rounding`, and no further."""
+        module.attributes[program.TARGET] = program.to_attribute(target.describe())
+        attach_weights(ctx := new_context(), weights)
+        for step in (step for passes in self.stages.values() for step in passes):
+            step.apply(ctx, module)
+            weights.drop_unused(module)
+            if step is self.rounding:
+                break
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,17 @@ _LONG_STEP = 2.0
 
 
 class _Notes(logging.Handler):
+    """Says each thing once, though a model may be imported for several programs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
         kind = "warning" if record.levelno >= logging.WARNING else "note"
-        print(f"accc: {kind}: {printable(record.getMessage())}", file=sys.stderr)
+        if (line := f"accc: {kind}: {printable(record.getMessage())}") not in self._said:
+            self._said.add(line)
+            print(line, file=sys.stderr)
 
 
 @contextmanager

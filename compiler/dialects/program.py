@@ -20,7 +20,7 @@ from xdsl.dialects.builtin import (
     i64,
 )
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
 from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects.attributes import format_of, shape_of
@@ -45,6 +45,8 @@ MIXING = "accc.mixing"
 DEFAULTS = "accc.defaults"
 # The values of the inputs that --fix holds constant.
 FIXED = "accc.fixed"
+# The name of each axis of an input that --dim has sized, or nothing.
+SYMBOLS = "accc.symbols"
 # Which outputs are the next run's inputs, and how those grow.
 STATE = "accc.state"
 # The model's empty inputs, which the function lacks, and outputs, for which it returns zeros.
@@ -87,7 +89,7 @@ def specs(module: ModuleOp, key: str) -> list[dict[str, Any]]:
     ]
 
 
-def state_of(module: ModuleOp) -> Iterator[tuple[SSAValue, int, int | None]]:
+def state_of(module: ModuleOp) -> Iterator[tuple[BlockArgument, int, int | None]]:
     """Each argument that is state, the position of its next value, and a cache's axis."""
     function = main_function(module)
     inputs, outputs = note(function, INPUTS), note(function, OUTPUTS)

@@ -1,8 +1,9 @@
 """The arrays behind weight handles. They stay outside the IR, and never change."""
 
+import hashlib
 import zlib
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from xdsl import irdl
@@ -39,13 +40,18 @@ class WeightOp(ClauseOp):
 
 
 class Weights:
-    """Arrays by handle. With `seeded`, a handle without data gets random values."""
+    """Arrays by handle. With `seeded`, a handle without data gets random values.
+
+    `calibrated` has what calibration decided for arrays, by their `content_key`. The programs of a
+    folder start from the same decisions, so that they round a weight alike and can share it.
+    """
 
     def __init__(self, arrays: dict[str, Array] | None = None, seeded: bool = False) -> None:
         self._arrays = arrays or {}
         self._seeded = seeded
         self._taken = set(self._arrays)
         self._next = 0
+        self.calibrated: dict[object, Any] = {}
 
     @staticmethod
     def open(module: ModuleOp, folder: Path, seeded: bool = False) -> "Weights":
@@ -97,6 +103,11 @@ class Weights:
     def drop_unused(self, root: Operation) -> None:
         used = {op.handle.data for op in root.walk() if isinstance(op, WeightOp)}
         self._arrays = {handle: x for handle, x in self._arrays.items() if handle in used}
+
+
+def content_key(x: Array) -> object:
+    """The same for equal arrays."""
+    return x.dtype.name, x.shape, hashlib.sha256(x.ravel().view(np.uint8).data).digest()
 
 
 def attach_weights(ctx: Context, weights: Weights) -> None:

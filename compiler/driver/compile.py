@@ -17,6 +17,7 @@ from accc.dialects import program
 from accc.dialects.text import diagnostic, new_context, to_text
 from accc.dialects.weights import Weights, attach_weights
 from accc.driver import sizes
+from accc.driver.calibrate_once import calibrate_once
 from accc.driver.format_error import guessed_scales, measure
 from accc.driver.output import check_destination, publish
 from accc.driver.source import Source, UpstreamModule, ir_path, open_source
@@ -105,11 +106,17 @@ def compile_sizes(
         observer.step("import")
         bindings = sizes.with_caches(model, shapes, options["outputs"], bindings)
     options |= {"target": target, "settings": settings, "shapes": shapes}
-    if len(bindings) == 1:
-        return compile_observed(observer, model, output, **options, binding=bindings[0])
-    if options["emit"]:
+    if options["emit"] and len(bindings) > 1:
         raise Error("--emit writes the IR of one program; give --dim one size")
     _check_apart(ir_path(model), folder)
+    if options["calibrate"] is not None and (cache or len(bindings) > 1):
+        observer.step("calibrate")
+        opened = partial(
+            open_source, new_context(), model, target, settings or {}, shapes, options["outputs"]
+        )
+        options["calibrated"] = calibrate_once(opened, bindings[-1], options["calibrate"])
+    if len(bindings) == 1:
+        return compile_observed(observer, model, output, **options, binding=bindings[0])
     options["tune"] = options["tune"] and options["tune"] / len(bindings)
     parallel = not (options["tune"] or observer.after or isinstance(model, UpstreamModule))
     compiler = partial(_compile_size, None if parallel else observer, model, options)
@@ -143,6 +150,7 @@ def compile_observed(
     calibrate: str | os.PathLike[str] | None = None,
     tune: float | None = None,
     binding: Binding | None = None,
+    calibrated: Mapping[object, Any] | None = None,
 ) -> Program:
     if tune is not None and not 0 < tune < float("inf"):
         raise Error(f"--tune takes a positive number of seconds, not {tune}")
@@ -151,6 +159,7 @@ def compile_observed(
     _check_apart(text, folder)
     observer.step("import")
     source = open_source(ctx, model, target, settings or {}, shapes, outputs, binding)
+    source.weights.calibrated.update(calibrated or {})
     budget = None if tune is None else Budget(tune, bench.open_bench, programs.open_programs)
     module, pipeline = source.module, pipeline_for(source.target, Options(calibrate, budget))
     module.attributes[program.TARGET] = program.to_attribute(source.target.describe())

@@ -23,7 +23,6 @@ from accc.dialects.nn.samples import MixesSamples, Samples
 from accc.dialects.weights import Weights
 from accc.frontend.batches import samples_of
 from accc.passes.nn.calibration import calibration_feeds, recorded
-from accc.runtime.data import drawn
 from accc.runtime.deviation import relative_error
 from accc.runtime.errors import Error
 from accc.runtime.formats import FLOATS, Array
@@ -106,7 +105,7 @@ def measure(
     count = min(max(_WORK // max(work, 1), 1), _MOST_RUNS)
     sides = _Side(*exact, lambda _: None, pair[0]), _Side(*rounded, override, pair[1])
     first_size = next((x.shape[0] for x in input_specs(module) if x.shape), 1)
-    feeds = islice(calibration_feeds(*exact, data, drawn(count * first_size)), count)
+    feeds = islice(calibration_feeds(*exact, data, count * first_size), count)
     try:
         runs = [(sides[0].run(feed), sides[1].run(feed)) for feed in feeds]
     except Error as error:

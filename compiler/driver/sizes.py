@@ -3,9 +3,12 @@
 import hashlib
 import itertools
 import json
+import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from logging.handlers import BufferingHandler
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,7 @@ from typing import Any
 from accc.backends.backend import backend_of
 from accc.dialects import program
 from accc.dialects.attributes import bytes_of
+from accc.dialects.weights import content_key
 from accc.driver.output import manifest_text, publish, scratch_beside
 from accc.driver.workers import Paths
 from accc.driver.workers.local import LocalWorkers
@@ -24,6 +28,8 @@ from accc.runtime.artifact import Artifact
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 from accc.runtime.integers import ceil_div
+
+_log = logging.getLogger("accc")
 
 MOST_PROGRAMS = 64
 # A step reads its whole cache, filled or not. Smaller caches keep what it reads for nothing within
@@ -83,6 +89,17 @@ def _compile(paths: Paths, task: tuple[Compiler, Binding, str]) -> None:
         raise type(error)(f"with {sizes}: {error}" if sizes else str(error)) from None
 
 
+def _compile_apart(paths: Paths, task: tuple[Compiler, Binding, str]) -> list[tuple[int, str]]:
+    """In a worker, whose notes and warnings go back to the caller's log."""
+    _log.setLevel(logging.INFO)
+    _log.addHandler(handler := BufferingHandler(sys.maxsize))
+    try:
+        _compile(paths, task)
+        return [(record.levelno, record.getMessage()) for record in handler.buffer]
+    finally:
+        _log.removeHandler(handler)
+
+
 @contextmanager
 def _scratch(folder: Path) -> Iterator[Path]:
     try:
@@ -107,7 +124,9 @@ def compile_all(
     with _scratch(folder) as scratch:
         paths = {"scratch": scratch}
         if parallel:
-            list(LocalWorkers().map(_compile, tasks[::-1], paths))
+            logs = sorted(LocalWorkers().map(_compile_apart, tasks[::-1], paths))
+            for level, message in dict.fromkeys(x for _, log in logs for x in log):
+                _log.log(level, "%s", message)
         else:
             for task in tasks:
                 _compile(paths, task)
@@ -140,12 +159,7 @@ def _joined(parts: Sequence[Artifact]) -> tuple[dict[str, str | bytes], dict[str
             own.remove(artifact.WEIGHTS)
             arrays, names = part.weights(), part.manifest.setdefault(artifact.SHARED, {})
             for handle, x in arrays.items():
-                key = (
-                    x.dtype.name,
-                    x.shape,
-                    hashlib.sha256(x.reshape(-1).view("uint8").data).digest(),
-                )
-                names[handle] = stored.setdefault(key, f"w{len(stored)}")
+                names[handle] = stored.setdefault(content_key(x), f"w{len(stored)}")
                 weights.setdefault(names[handle], x)
         files |= {
             f"{part.folder.name}/{name}": part.path(name).read_bytes() for name in sorted(own)

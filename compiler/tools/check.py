@@ -18,8 +18,7 @@ from xdsl.utils.exceptions import PassFailedException
 from accc.backends.backend import Options, pipeline_for
 from accc.dialects import nn, program
 from accc.dialects.nn.evaluation import Evaluator, Override, work_of
-from accc.dialects.text import new_context
-from accc.dialects.weights import Weights, attach_weights
+from accc.dialects.weights import Weights
 from accc.frontend.onnx.file import Model, read_model
 from accc.frontend.onnx.importer import import_onnx
 from accc.passes.nn.drawing import Drawer, is_mask
@@ -239,15 +238,10 @@ class Check:
             raise Error("the folder was compiled from another form of the model")
         target = Target.from_description(self._manifest["target"], "the manifest")
         target = replace(target, code=load_target(named).code) if named else target
-        pipeline, ctx = pipeline_for(target, Options()), new_context()
+        pipeline = pipeline_for(target, Options())
         module, weights = program.copy(self._module), self._weights.copy()
-        module.attributes[program.TARGET] = program.to_attribute(target.describe())
         module.attributes[program.CALIBRATION] = program.to_attribute(calibration)
-        attach_weights(ctx, weights)
-        for each in (each for passes in pipeline.stages.values() for each in passes):
-            each.apply(ctx, module)
-            if each is pipeline.rounding:
-                break
+        pipeline.round(module, target, weights)
         return module, weights, pipeline.calls(True)
 
     def _ask_float64(self, verdict: Verdict, actual: Sequence[Sequence[Array]]) -> None:

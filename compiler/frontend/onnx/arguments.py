@@ -25,7 +25,8 @@ from accc.runtime.formats import Array, numpy_type
 class Arguments:
     """`symbolic` are the inputs whose first size the model leaves open.
 
-    Those that are `fixed`, or `empty`, have an entry and no argument.
+    Those that are `fixed`, or `empty`, have an entry and no argument. `symbols` names the later
+    axes that --dim or --cache has sized.
     """
 
     sizes: dict[str, tuple[int, ...]]
@@ -35,6 +36,7 @@ class Arguments:
     names: dict[SSAValue, str] = field(default_factory=dict)
     fixed: dict[str, Array] = field(default_factory=dict)
     empty: dict[str, Array] = field(default_factory=dict)
+    symbols: dict[str, list[str]] = field(default_factory=dict)
 
 
 def add_arguments(
@@ -83,6 +85,9 @@ def add_arguments(
             tensor_value = found.empty[name] = np.empty(shape, numpy_type(element.format))
         else:
             tensor_value = argument(name, shape, element.format)
+            symbols = ["", *(str(x.dim_param) for x in tensor.shape.dim[1:])]
+            sized = (binding.dims or state.capacity) and name not in (*shapes, *state.pairs)
+            found.symbols |= {name: symbols} if sized and any(symbols) else {}
         if count and name in state.axes:
             found.entries[name] = state.entry(name, tensor_value, count)
         else:

@@ -72,6 +72,7 @@ def import_onnx(
     digests = {name: value_digest(x) for name, x in arguments.fixed.items()}
     notes[program.DEFAULTS] = default_digests(proto.graph, folder) | digests
     notes[program.FIXED] = {name: to_text(x) for name, x in arguments.fixed.items()}
+    notes[program.SYMBOLS] = arguments.symbols
     function.attributes.update({key: program.to_attribute(x) for key, x in notes.items() if x})
     return module, weights
 

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from math import ceil
@@ -21,7 +21,8 @@ from accc.dialects.nn.evaluation import Evaluator, input_specs, work_of
 from accc.dialects.nn.samples import BatchDim, MixesSamples, Samples
 from accc.dialects.weights import Weights
 from accc.passes.nn.drawing import Drawer
-from accc.runtime.data import Choice, drawn, read_data
+from accc.passes.nn.feeds import Feed, Feeds
+from accc.runtime.data import drawn
 from accc.runtime.formats import FLOATS, Array
 from accc.targets.distribution import Distribution
 
@@ -53,25 +54,29 @@ class Runs:
         specs, work = input_specs(module), max(work_of(module), 1)
         samples = _independent(module, weights) if path and work > _SEEDED_WORK else None
         self._evaluator = Evaluator(module, weights, samples=samples)
+        self.feeds: Feeds | list[Feed]
         if path is None:
             self.feeds = list(calibration_feeds(module, weights, None))
             return
         batch = next((spec.shape[0] for spec in specs if spec.shape), 1) if samples else 1
         affordable = min(max(_MOST_WORK * batch // work, _LEAST_SAMPLES), MOST_SAMPLES)
         most = ceil(affordable * share)
-        choice = partial(calibration_samples, most=most) if share == 1 else drawn(most)
-        defaults = program.note(program.main_function(module), program.DEFAULTS)
-        data = read_data(path, specs, choice, defaults)
+        choice = partial(calibration_samples, most=most) if share == 1 else None
+        self.feeds = Feeds(module, weights, path, most, choice)
+        data = self.feeds.data
         if samples and all(data.inputs[x.name].shape[1:] == x.shape[1:] for x in specs):
             self.feeds = [
                 {x.name: np.broadcast_to(data.inputs[x.name][i], x.shape) for x in specs}
                 for i in range(len(data))
             ]
         else:
-            self._evaluator, self.feeds = Evaluator(module, weights), list(data.feeds(specs))
+            self._evaluator = Evaluator(module, weights)
 
-    def tensors(self) -> Iterator[tuple[SSAValue, Array]]:
+    def tensors(
+        self, watch: Callable[[Feed], None] = lambda _: None
+    ) -> Iterator[tuple[SSAValue, Array]]:
         for feed in self.feeds:
+            watch(feed)
             yield from self._evaluator.tensors(list(feed.values()))
 
 
@@ -101,18 +106,27 @@ def calibrate(
             "the scales come from seeded random inputs, so the program refuses data of another "
             "size; give --calibrate DATA.npz"
         )
-    names = [x.name for x in input_specs(module) if x.dtype in (*FLOATS, "int8", "uint8")]
-    runs = Runs(module, weights, path)
-    seen = _distributions(runs.tensors(), only, rows=path is not None)
-    inputs = {name: _statistics(feed[name] for feed in runs.feeds) for name in names}
+    kept = {x for x, _, _ in program.state_of(module)}
+    arguments = zip(program.main_block(module).args, input_specs(module), strict=True)
+    figures: dict[str, list[tuple[float, ...]]] = {
+        spec.name: []
+        for x, spec in arguments
+        if spec.dtype in (*FLOATS, "int8", "uint8") and (path is None or x not in kept)
+    }
+
+    def watch(feed: Feed) -> None:
+        for name, runs in figures.items():
+            x = np.nan_to_num(np.asarray(compact(feed[name]), np.float32)).astype(np.float64)
+            runs.append((x.mean(), x.var(), x.min(), x.max()))
+
+    seen = _distributions(Runs(module, weights, path).tensors(watch), only, rows=path is not None)
+    inputs = {name: _statistics(np.array(runs)) for name, runs in figures.items()}
     program.extend_note(module, program.CALIBRATION, guessed=path is None, inputs=inputs)
     return seen
 
 
-def _statistics(runs: Iterable[Array]) -> dict[str, float]:
-    """Of one input. `peak` is the largest magnitude in a typical run."""
-    values = (np.nan_to_num(np.asarray(compact(x), np.float32)).astype(np.float64) for x in runs)
-    figures = np.array([(x.mean(), x.var(), x.min(), x.max()) for x in values])
+def _statistics(figures: Array) -> dict[str, float]:
+    """From each run's mean, variance and ends. `peak` is the largest magnitude in a typical run."""
     return {
         "mean": float(figures[:, 0].mean()),
         "deviation": float(np.sqrt(figures[:, 1].mean() + figures[:, 0].var())),
@@ -126,16 +140,14 @@ def calibration_feeds(
     module: ModuleOp,
     weights: Weights,
     path: str | os.PathLike[str] | None,
-    choice: Choice | None = None,
-) -> Iterator[dict[str, Array]]:
-    """Whole sets of inputs: the chosen samples of a data file, or else seeded ones."""
+    most: int = MOST_SAMPLES,
+) -> Iterator[Feed]:
+    """Whole sets of inputs: up to `most` samples of a data file, or else seeded ones."""
     if path is None:
-        most = _SEEDED_WORK // max(work_of(module), 1)
-        drawer, runs = Drawer(module, weights), min(max(most, _SEEDED_RUNS[0]), _SEEDED_RUNS[-1])
+        runs = _SEEDED_WORK // max(work_of(module), 1)
+        drawer, runs = Drawer(module, weights), min(max(runs, _SEEDED_RUNS[0]), _SEEDED_RUNS[-1])
         return (drawer.draw(_FIRST_SEED, turn) for turn in range(runs))
-    specs = input_specs(module)
-    defaults = program.note(program.main_function(module), program.DEFAULTS)
-    return read_data(path, specs, choice or drawn(MOST_SAMPLES), defaults).feeds(specs)
+    return iter(Feeds(module, weights, path, most))
 
 
 def observe(

@@ -17,11 +17,10 @@ from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.nn.evaluation import Evaluator, tensor_ops
 from accc.dialects.nn.narrow import insert_narrow
-from accc.dialects.weights import Weights, weights_of
-from accc.passes.nn.calibration import calibration_feeds
+from accc.dialects.weights import Weights, content_key, weights_of
+from accc.passes.nn.feeds import Feeds
 from accc.passes.nn.quantize import gptq
 from accc.passes.nn.quantize.products import is_weighted
-from accc.runtime.data import drawn
 from accc.runtime.formats import Array
 from accc.runtime.host import windows
 from accc.runtime.narrow import NarrowWeights, spread
@@ -31,7 +30,7 @@ _LOG = logging.getLogger(__name__)
 # Stems and depthwise layers have few weights, and lose most by rounding them.
 LEAST_CHANNELS = 16
 _MOST_SAMPLES = 128
-# Of one run, so many rows of a layer's input count.
+# Of one sample, so many rows of a layer's input count.
 _MOST_ROWS = 2048
 # The layers whose statistics fit these bytes share a pass over the data. A layer with more inputs
 # than this is rounded to the nearest.
@@ -105,24 +104,32 @@ def narrowed(
     ]
     found: dict[nn.TensorOp, NarrowWeights] = {}
 
-    def add(ops: Sequence[nn.TensorOp], hessians: Array | None) -> None:
-        op, w = ops[0], weights.constant(ops[0].operands[1])
+    def rows_of(op: nn.TensorOp) -> Array:
+        w = weights.constant(op.operands[1])
         assert w is not None
-        rows = _as_rows(op, w)
-        size = block if block and bits[op] < 8 else rows.shape[-1]
-        stored = _rounded(rows, bits[op], size, hessians)
-        order = (0, -1, *range(1, w.ndim - 1)) if isinstance(op, nn.ConvOp) else (1, 0)
-        stored = stored.transposed([axis % rows.ndim for axis in order]).reshaped(w.shape)
-        found.update(dict.fromkeys(ops, stored))
+        return _as_rows(op, w)
 
+    def rounded(op: nn.TensorOp, hessians: Array | None) -> NarrowWeights:
+        rows = rows_of(op)
+        return _rounded(
+            rows, bits[op], block if block and bits[op] < 8 else rows.shape[-1], hessians
+        )
+
+    keys: dict[nn.TensorOp, object] = {}
     if data is not None and compensated:
         program.extend_note(module, program.CALIBRATION, compensated=True)
-        for batch in _batches(compensated):
-            for ops, hessians in zip(batch, _statistics(module, weights, batch, data), strict=True):
-                add(ops, hessians if _is_finite(hessians) else None)
+        keys = {op: (content_key(rows_of(op)), bits[op], _groups(op)) for op, *_ in compensated}
+        for batch in _batches([x for x in compensated if keys[x[0]] not in weights.calibrated]):
+            for (op, *_), sums in zip(
+                batch, _statistics(module, weights, batch, data), strict=True
+            ):
+                weights.calibrated[keys[op]] = rounded(op, sums if _is_finite(sums) else None)
     for ops in users.values():
-        if ops[0] not in found:
-            add(ops, None)
+        op, shape = ops[0], shape_of(ops[0].operands[1])
+        stored = weights.calibrated[keys[op]] if op in keys else rounded(op, None)
+        order = (0, len(shape) - 1, *range(1, len(shape) - 1))
+        stored = stored.transposed(order if isinstance(op, nn.ConvOp) else (1, 0))
+        found.update(dict.fromkeys(ops, stored.reshaped(shape)))
     if kept := len(bits) - len(found):
         _LOG.info(f"{kept} products get no blocks: they have under {LEAST_CHANNELS} input channels")
     return found
@@ -178,7 +185,8 @@ def _batches(layers: Sequence[list[nn.TensorOp]]) -> Iterator[list[list[nn.Tenso
             batch, room = [], _STATISTICS_BYTES
         batch.append(ops)
         room -= size
-    yield batch
+    if batch:
+        yield batch
 
 
 def _statistics(
@@ -194,25 +202,27 @@ def _statistics(
         for op in ops:
             readers.setdefault(op.operands[0], []).append((op, total))
     evaluator, random = Evaluator(module, weights), np.random.default_rng(0)
-    for feed in calibration_feeds(module, weights, data, drawn(_MOST_SAMPLES)):
+    feeds = Feeds(module, weights, data, _MOST_SAMPLES)
+    most = _MOST_ROWS * feeds.batch
+    for feed in feeds:
         left = len(readers)
         for x, value in evaluator.tensors(list(feed.values())):
             for op, total in readers.get(x, ()):
                 with np.errstate(all="ignore"):
-                    for rows, each in zip(_input_rows(op, value, random), total, strict=True):
+                    for rows, each in zip(_input_rows(op, value, most, random), total, strict=True):
                         each += rows.T @ rows
             if not (left := left - (x in readers)):
                 break
     return sums
 
 
-def _input_rows(op: nn.TensorOp, x: Array, random: np.random.Generator) -> Array:
+def _input_rows(op: nn.TensorOp, x: Array, most: int, random: np.random.Generator) -> Array:
     """[group, row, term], with terms in the order of `_as_rows`."""
     places = x.shape[:-1]
     if isinstance(op, nn.ConvOp):
         x = np.moveaxis(windows(op.to_host(), x, shape_of(op.filter)[2:], 0), 1, -1)
         places = x.shape[: x.ndim // 2]
-    chosen = random.choice(prod(places), min(prod(places), _MOST_ROWS), replace=False)
+    chosen = random.choice(prod(places), min(prod(places), most), replace=False)
     rows = x[np.unravel_index(chosen, places)].astype(np.float32)
     rows = rows.reshape(len(chosen), -1, _groups(op), x.shape[-1] // _groups(op))
     return np.ascontiguousarray(np.moveaxis(rows, 2, 0)).reshape(_groups(op), len(chosen), -1)

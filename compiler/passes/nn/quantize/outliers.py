@@ -6,10 +6,11 @@ biases of convolutions move, by the mean error that rounding their weights will 
 
 import base64
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -23,7 +24,7 @@ from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.nn.builder import MAX_OPERANDS, NnBuilder, Value
 from accc.dialects.nn.evaluation import tensor_ops
 from accc.dialects.nn.expression import Scalar, call
-from accc.dialects.weights import Weights
+from accc.dialects.weights import Weights, content_key
 from accc.passes.nn.calibration import Runs, recorded
 from accc.passes.nn.quantize.activations import moved_operands, names_of, scale_groups
 from accc.passes.nn.quantize.affine import refold
@@ -140,6 +141,18 @@ def _computes_with(op: Operation, position: int) -> bool:
     return _takes_constants(op) and position >= main
 
 
+class _Surroundings(NamedTuple):
+    """Whether the products can undo `shifts`, and the activation can be scaled `in_place`.
+
+    It is `shared` if other ops read its codes, and one of those may be such that it `needs_floats`.
+    """
+
+    shifts: bool
+    shared: bool
+    needs_floats: bool
+    in_place: bool
+
+
 class _Planner:
     def __init__(self, module: ModuleOp, weights: Weights, formats: NodeFormats) -> None:
         self._module, self._weights, self._formats = module, weights, formats
@@ -148,23 +161,38 @@ class _Planner:
         self._specs = tuple(Spec.parse(formats.default[x]) for x in ("activations", "weights"))
 
     def plans(self, factors: Sequence[Factor], data: str | os.PathLike[str]) -> list[Plan]:
-        free = [factor for factor in factors if self._is_free(factor)]
-        if not free:
-            return [Plan()] * len(factors)
+        keys, turns = dict[Factor, object](), Counter[object]()
+        for factor in filter(self._is_free, factors):
+            turns[key := self._key(factor)] += 1
+            keys[factor] = key, turns[key]
+        known = self._weights.calibrated
+        if seen := [factor for factor, key in keys.items() if key not in known]:
+            for factor, channels in self._observed(seen, data).items():
+                with np.errstate(all="ignore"):
+                    plan = self._plan(factor, channels)
+                # Narrower weights have a rounding of their own.
+                fits = factor.axis == 1 and self._specs[1].bits == 8 and not plan.spared
+                if fits and np.isfinite(means := channels.means).all():
+                    plan = replace(plan, means=means)
+                known[keys[factor]] = plan
+        return [known[keys[factor]] if factor in keys else Plan() for factor in factors]
+
+    def _key(self, factor: Factor) -> object:
+        """What a plan depends on, apart from the data."""
+        arrays = (by_group(op, _array(self._weights, op.operands[1])) for op in factor.products)
+        return frozenset(map(content_key, arrays)), self._surroundings(factor)
+
+    def _observed(
+        self, factors: Sequence[Factor], data: str | os.PathLike[str]
+    ) -> dict[Factor, Channels]:
         runs = Runs(self._module, self._weights, data, _SHARE)
-        seen = {factor: Channels(len(runs.feeds)) for factor in free}
-        watched = {(factor.multiplied, factor.axis): seen[factor] for factor in free}
+        seen = {factor: Channels(len(runs.feeds)) for factor in factors}
+        watched = {(factor.multiplied, factor.axis): seen[factor] for factor in factors}
         with np.errstate(all="ignore"):
             for x, value in runs.tensors():
                 for axis in (axis for axis in (1, -1) if (x, axis) in watched):
                     watched[x, axis].observe(value, axis)
-            plans = {factor: self._plan(factor, seen[factor]) for factor in free}
-        for factor, plan in plans.items():
-            # Narrower weights have a rounding of their own.
-            fits = factor.axis == 1 and self._specs[1].bits == 8 and not plan.spared
-            if fits and np.isfinite(means := seen[factor].means).all():
-                plans[factor] = replace(plan, means=means)
-        return [plans.get(factor, Plan()) for factor in factors]
+        return seen
 
     def _is_free(self, factor: Factor) -> bool:
         """Formats that are given, for a node or with a scale, mean the tensor as it is."""
@@ -175,32 +203,35 @@ class _Planner:
         )
         return own.is_open and own.bits <= 8 and self._specs[1].is_open and not fixed
 
-    def _plan(self, factor: Factor, seen: Channels) -> Plan:
-        if not (np.isfinite(seen.low).all() and np.isfinite(seen.high).all()):
-            return Plan()
-        products, group = factor.products, self._groups[factor.source]
-        arrays = [by_group(op, _array(self._weights, op.operands[1])) for op in products]
-        shifts = factor.axis == -1 and all(
-            map(_takes_constants, products)
-        )  # padding is not shifted
-        found = trials(seen, arrays, (self._specs[0], self._specs[1]), shifts)
+    def _surroundings(self, factor: Factor) -> _Surroundings:
+        group = self._groups[factor.source]
         # Everything else that reads these codes, across data movement too.
         others = [
-            (use.operation, use.index)
+            use.operation
             for use in (use for x in group for use in x.uses)
             if not (use.index == 0 and is_weighted(use.operation))
             and not (isinstance(use.operation, nn.TensorOp) and moved_operands(use.operation))
         ]
-        needs_floats = any(x in self._interiors for x in group) or any(
-            not isinstance(op, nn.ElementwiseOp | nn.AccumulatingOp) for op, _ in others
+        return _Surroundings(
+            # Padding is not shifted.
+            shifts=factor.axis == -1 and all(map(_takes_constants, factor.products)),
+            shared=bool(others),
+            needs_floats=any(x in self._interiors for x in group)
+            or not all(isinstance(op, nn.ElementwiseOp | nn.AccumulatingOp) for op in others),
+            in_place=_takes_constants(factor.source.owner)
+            and all(_computes_with(*use) for use in factor.other_uses),
         )
-        in_place = _takes_constants(factor.source.owner) and all(
-            _computes_with(*use) for use in factor.other_uses
-        )
+
+    def _plan(self, factor: Factor, seen: Channels) -> Plan:
+        if not (np.isfinite(seen.low).all() and np.isfinite(seen.high).all()):
+            return Plan()
+        shifts, shared, needs_floats, in_place = self._surroundings(factor)
+        arrays = [by_group(op, _array(self._weights, op.operands[1])) for op in factor.products]
+        found = trials(seen, arrays, (self._specs[0], self._specs[1]), shifts)
         coarser = 2.0 ** (8 - min(spec.bits for spec in self._specs))
         if not needs_floats:
-            best = _best(found if in_place else found[:1], shared=bool(others))
-            harmless = not others or best.in_itself <= _COPIED * 2.0 ** (8 - self._specs[0].bits)
+            best = _best(found if in_place else found[:1], shared)
+            harmless = not shared or best.in_itself <= _COPIED * 2.0 ** (8 - self._specs[0].bits)
             if harmless and best.in_products <= _SPARED * coarser:
                 return Plan(None if best is found[0] else best.smoothing)
         best = _best(found, shared=False)
