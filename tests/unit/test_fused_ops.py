@@ -141,6 +141,35 @@ def test_embeddings_and_norms(kind, inputs, outputs, attributes):
     agrees(kind, inputs, outputs, **attributes)
 
 
+IMAGE, FILTER = (2, 3, 5, 5), normal(4, 3, 3, 3)
+CODES = [[np.uint8(normal(*X) * 30 + 128)], np.int8(W * 50), BIAS, np.float32(0.03)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "attributes"),
+    [
+        ("FusedConv", [IMAGE, FILTER, BIAS[:4], (2, 4, 3, 3)], {"activation": "Relu"}),
+        ("FusedConv", [IMAGE, FILTER], {"activation": "Clip", "activation_params": [-1.0, 2.0]}),
+        (
+            "FusedConv",
+            [IMAGE, FILTER],
+            {"activation": "HardSigmoid", "activation_params": [0.1, 0.4], "pads": [1] * 4},
+        ),
+        ("FusedGemm", [(3, 16), W, BIAS], {"activation": "LeakyRelu", "activation_alpha": 0.3}),
+        ("FusedGemm", [(3, 48), W], {"activation": "Tanh", "transB": 1, "alpha": 0.5}),
+        (
+            "FusedMatMul",
+            [(5, 2, 3, 4), (6, 2, 3, 4)],
+            {"transBatchA": 1, "transBatchB": 1, "transB": 1},
+        ),
+        ("QAttention", [*CODES, np.float32(0.02), [PADDED], np.uint8(120)], {"num_heads": 4}),
+        ("QAttention", [*CODES, abs(BIAS) / 50], {"num_heads": 2, "unidirectional": 1}),
+    ],
+)
+def test_products_with_more_joined_to_them(kind, inputs, attributes):
+    agrees(kind, inputs, 1, **attributes)
+
+
 def test_what_is_not_implemented_is_named():
     model, _ = fused("GroupQueryAttention", [*PROMPT, *[None] * 5, normal(1)], **GQA)
     with pytest.raises(accc.Error, match="'k_scale' is not supported"):

@@ -16,6 +16,7 @@ _MOST_KINDS = 20
 _REASONS = {
     **dict.fromkeys(("NonMaxSuppression", "Unique"), "its result's shape depends on the data"),
     "SequenceMap": "control flow",
+    "com.microsoft.nchwc": "laid out for one processor; optimise up to ORT_ENABLE_EXTENDED",
 }
 
 
@@ -61,7 +62,8 @@ class Refusal:
         if self.unsupported:
             lines.append("unsupported ops (`accc ops` lists the supported ones):")
         for kind, names in list(self.unsupported.items())[:_MOST_KINDS]:
-            reason = f" ({_REASONS[kind]})" if kind in _REASONS else ""
+            why = _REASONS.get(kind) or _REASONS.get(kind.rpartition(".")[0])
+            reason = f" ({why})" if why else ""
             more = f" and {len(names) - _LISTED} more" if names[_LISTED:] else ""
             lines.append(f"  {kind!r}{reason} in {', '.join(map(repr, names[:_LISTED]))}{more}")
         if others := list(self.unsupported)[_MOST_KINDS:]:

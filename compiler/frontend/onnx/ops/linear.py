@@ -53,7 +53,7 @@ def _matmul(b: NnBuilder, node: Node) -> Value:
 
 
 @imports("Gemm")
-def _gemm(b: NnBuilder, node: Node) -> Value:
+def gemm(b: NnBuilder, node: Node) -> Value:
     for position, name in enumerate(("transA", "transB")):
         if len(node.shape(position)) != 2 and (position or node.opset < 29):
             raise Error(f"input {position} must be a matrix, not {list(node.shape(position))}")
@@ -77,7 +77,9 @@ def _gemm(b: NnBuilder, node: Node) -> Value:
 @imports("com.microsoft.FusedMatMul")
 def _fused_matmul(b: NnBuilder, node: Node) -> Value:
     for position, letter in enumerate("AB"):
-        node.choice(f"transBatch{letter}", 0)
+        if node.flag(f"transBatch{letter}") and (rank := len(node.shape(position))) > 2:
+            order = [*range(1, rank - 1), 0, rank - 1]
+            node.operands[position] = transposed(b, node.entry(position), order)
         if node.flag(f"trans{letter}"):
             _turn(b, node, position)
     return _scaled(b, _product(b, node), node.attribute("alpha", 1.0))

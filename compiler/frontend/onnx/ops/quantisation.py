@@ -203,6 +203,16 @@ def _qgemm(b: NnBuilder, node: Node) -> Entry:
     return b.apply("mul", b.cast(total, "float32"), scale)
 
 
+def float_product(
+    b: NnBuilder, left: tuple[Value, Value, Value | None], right: tuple[Value, Value, Value | None]
+) -> Value:
+    """Of two matrices of bytes, each with its scale and its zero point."""
+    (x, sx, zx), (w, sw, zw) = left, right
+    scale = _product(b, _by_matrix(b, sx, x, -2), _by_matrix(b, sw, w, -1))
+    total = _integer_matmul(b, x, zx, w, zw)
+    return b.cast(b.apply("mul", b.cast(total, "float32"), scale), format(sx))
+
+
 @imports(_CONTRIB + "DynamicQuantizeMatMul", _CONTRIB + "MatMulIntegerToFloat")
 def _matmul_to_float(b: NnBuilder, node: Node) -> Value:
     zx: Value | None
@@ -211,9 +221,7 @@ def _matmul_to_float(b: NnBuilder, node: Node) -> Value:
     else:
         quantised, sx, zx = _dynamic(b, node[0])
         x, (sw, zw, bias) = tensor_of(b, quantised), (2, 3, 4)
-    total = _integer_matmul(b, x, zx, node[1], node.optional(zw))
-    scale = _product(b, _by_matrix(b, sx, x, -2), _by_matrix(b, node[sw], node[1], -1))
-    y = b.cast(b.apply("mul", b.cast(total, "float32"), scale), format(sx))
+    y = float_product(b, (x, sx, zx), (node[1], node[sw], node.optional(zw)))
     return b.apply("add", y, node[bias]) if node.has(bias) else y
 
 

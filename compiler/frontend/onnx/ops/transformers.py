@@ -15,6 +15,7 @@ from accc.frontend.onnx.ops.lengths import Ragged
 from accc.frontend.onnx.ops.movement import split
 from accc.frontend.onnx.ops.node import Node, Results, imports
 from accc.frontend.onnx.ops.normalisation import rms_normalised
+from accc.frontend.onnx.ops.quantisation import float_product
 from accc.runtime.errors import Error
 from accc.runtime.formats import numpy_type, working_format
 
@@ -104,11 +105,24 @@ def _multi_head(
 @imports("com.microsoft.Attention")
 def _attention(b: NnBuilder, node: Node) -> Results:
     _refuse_inputs(node, (6, "past_sequence_length"))
+    return _self_attention(b, node, b.matmul(node[0], node[1]))
+
+
+@imports("com.microsoft.QAttention")
+def _quantised_attention(b: NnBuilder, node: Node) -> Results:
+    """Only its projection is quantised."""
+    x, w = ((node[i], node[3 + i], node.optional(6 + i)) for i in (0, 1))
+    projected = float_product(b, x, w)
+    node.operands = [node.entry(i) if node.has(i) else None for i in (0, 1, 2, 5, 8)]
+    return _self_attention(b, node, projected)
+
+
+def _self_attention(b: NnBuilder, node: Node, x: Value) -> Results:
+    """`x` holds the queries, the keys and the values side by side, without their bias."""
     node.choice("past_present_share_buffer", 0)
     node.choice("do_rotary", 0)
     node.ignore("rotary_embedding_dim")  # it concerns do_rotary alone
-    heads, x = _count(node, "num_heads"), b.matmul(node[0], node[1])
-    x = b.apply("add", x, node[2]) if node.has(2) else x
+    heads, x = _count(node, "num_heads"), b.apply("add", x, node[2]) if node.has(2) else x
     widths = node.attribute("qkv_hidden_sizes", []) or [shape(x)[2] // 3] * 3
     q, k, v = (_by_head(b, part, heads) for part in split(b, x, 2, widths))
     if node.has(4):

@@ -72,7 +72,7 @@ def conv_geometry(b: NnBuilder, node: Node, filter: Sequence[int]) -> Geometry:
 
 
 @imports("Conv")
-def _conv(b: NnBuilder, node: Node) -> Value:
+def conv(b: NnBuilder, node: Node) -> Value:
     shapes = node.shape(0), node.shape(1)
     steps, groups, rank = (
         conv_geometry(b, node, shapes[1]),
