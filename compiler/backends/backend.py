@@ -91,6 +91,7 @@ class Backend(Generic[S]):
     It takes whether time is the measure. A back end that `fills_machine` gains nothing from running
     several sessions side by side. In a folder of several sizes, programs read one weights file if
     the back end `shares_weights`, and `join` may change the files, given each program's manifest.
+    The capacities of a decoder's programs lie about `cache_step` tokens apart, or more.
     """
 
     settings: type[S]
@@ -98,6 +99,7 @@ class Backend(Generic[S]):
     channel_step: Callable[[S, bool], int] = field(default=lambda settings, timed: 1)
     fills_machine: bool = False
     shares_weights: bool = True
+    cache_step: int = 128
     join: (
         Callable[[Mapping[str, Any], dict[str, str | bytes], Mapping[str, Array]], None] | None
     ) = None

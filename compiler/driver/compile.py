@@ -20,7 +20,7 @@ from accc.driver import sizes
 from accc.driver.calibrate_once import calibrate_once
 from accc.driver.format_error import guessed_scales, measure
 from accc.driver.output import check_destination, publish
-from accc.driver.source import Source, UpstreamModule, ir_path, open_source
+from accc.driver.source import DEFAULT_TARGET, Source, UpstreamModule, ir_path, open_source
 from accc.driver.tuning import bench, programs
 from accc.frontend.binding import Binding
 from accc.frontend.onnx.file import Model
@@ -29,6 +29,7 @@ from accc.report.build import build_report
 from accc.report.page import PAGE, to_html
 from accc.runtime import artifact
 from accc.runtime.errors import Error, suggestion
+from accc.targets import load_target
 
 _MOST_TOKENS = 1 << 20
 
@@ -104,7 +105,8 @@ def compile_sizes(
     check_destination(folder := Path(output))
     if cache and not (options["emit"] or ir_path(model) or isinstance(model, UpstreamModule)):
         observer.step("import")
-        bindings = sizes.with_caches(model, shapes, options["outputs"], bindings)
+        chosen = load_target(target or DEFAULT_TARGET, settings or {})
+        bindings = sizes.with_caches(model, chosen, shapes, options["outputs"], bindings)
     options |= {"target": target, "settings": settings, "shapes": shapes}
     if options["emit"] and len(bindings) > 1:
         raise Error("--emit writes the IR of one program; give --dim one size")

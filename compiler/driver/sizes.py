@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from logging.handlers import BufferingHandler
-from math import prod
+from math import ceil, prod
 from pathlib import Path
 from typing import Any
 
 from accc.backends.backend import backend_of
 from accc.dialects import program
-from accc.dialects.attributes import bytes_of
+from accc.dialects.attributes import bytes_of, format_of
 from accc.dialects.weights import content_key
 from accc.driver.output import manifest_text, publish, scratch_beside
 from accc.driver.workers import Paths
@@ -26,15 +26,18 @@ from accc.frontend.onnx.importer import import_onnx
 from accc.runtime import artifact
 from accc.runtime.artifact import Artifact
 from accc.runtime.errors import Error
-from accc.runtime.formats import Array
-from accc.runtime.integers import ceil_div
+from accc.runtime.formats import Array, width
+from accc.runtime.integers import round_up
+from accc.runtime.numbers.spec import Spec
+from accc.targets import Target
+from accc.targets.numerics import AUTO
 
 _log = logging.getLogger("accc")
 
 MOST_PROGRAMS = 64
 # A step reads its whole cache, filled or not. Smaller caches keep what it reads for nothing within
-# this share of the weights, unless that takes over `_MOST_CACHES`, or steps under `_LEAST_STEP`.
-_SPARE, _MOST_CACHES, _LEAST_STEP = 0.09, 8, 128
+# this share of the rest, unless that takes over `_MOST_CACHES`. Their capacities are rounded up.
+_SPARE, _MOST_CACHES, _ROUNDED = 0.09, 16, 16
 _TOTALS = ("macs", "seconds", "dram_bytes", "floor_bytes", "kernel_launches", "arena_bytes")
 
 # Compiles with this binding into this folder.
@@ -62,22 +65,42 @@ def _check_count(count: int) -> None:
 
 def with_caches(
     model: Model,
+    target: Target[Any],
     shapes: Mapping[str, Sequence[int]] | None,
     outputs: Sequence[str] | None,
     bindings: Sequence[Binding],
 ) -> list[Binding]:
     """Each binding at each capacity through which a cache grows. The largest sizes decide those."""
+    most, least_step = bindings[-1].capacity or 0, backend_of(target.backend).cache_step
+    if most <= least_step:
+        return list(bindings)
     module, weights = import_onnx(model, shapes, outputs, bindings[-1])
-    function = program.main_function(module)
-    state, names = (program.note(function, key) for key in (program.STATE, program.INPUTS))
-    cached = state["pairs"].keys() & state["axes"].keys()
-    size = sum(bytes_of(x) for x, name in zip(function.args, names, strict=True) if name in cached)
-    stored, most = sum(x.nbytes for x in weights.used_by(module).values()), state["capacity"]
-    step = max(int(_SPARE * stored * most / size), _LEAST_STEP, state["tokens"])
-    count = min(ceil_div(most, step), most // max(state["tokens"], 1), _MOST_CACHES)
-    count = min(count, MOST_PROGRAMS // len(bindings))
-    capacities = [most * (i + 1) // count for i in range(count)]
-    return [replace(x, capacity=capacity) for capacity in capacities for x in bindings]
+    state = program.note(program.main_function(module), program.STATE)
+    cached = [x for x, _, axis in program.state_of(module) if axis is not None]
+    stored = sum(x.nbytes for x in weights.used_by(module).values())
+    if (narrow := vars(target.settings).get("weights", AUTO)) != AUTO:
+        stored = stored * Spec.parse(narrow).bits // (8 * width(format_of(cached[0])))
+    found = capacities(
+        most,
+        stored * most / sum(map(bytes_of, cached)),
+        max(least_step, state["tokens"]),
+        min(_MOST_CACHES, MOST_PROGRAMS // len(bindings)),
+    )
+    found = [x for x in found if x >= max(state["tokens"], 2)]
+    return [replace(x, capacity=capacity) for capacity in found for x in bindings]
+
+
+def capacities(most: int, weights: float, least_step: int, count: int) -> list[int]:
+    """Up to `count`, in rising order. `weights` is as many tokens as take the weights' bytes."""
+    spare = _SPARE
+    while True:
+        found = [most]
+        while len(found) <= count:
+            below = min((found[0] - spare * weights) / (1 + spare), found[0] - least_step)
+            if below <= 0:
+                return found
+            found.insert(0, round_up(ceil(below), _ROUNDED))
+        spare, least_step = spare * 1.1, least_step + (spare > 1) * least_step
 
 
 def _compile(paths: Paths, task: tuple[Compiler, Binding, str]) -> None:

@@ -16,6 +16,7 @@ from accc.cli.main import main
 from accc.dialects.interpreter import interpret
 from accc.dialects.text import from_text, new_context
 from accc.dialects.weights import Weights
+from accc.driver.sizes import capacities
 from accc.runtime.cuda.stores import store_kernel
 
 SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
@@ -84,11 +85,12 @@ def test_prompts_and_steps_share_a_cache(target, kind, tmp_path):
 @pytest.mark.parametrize("target", [pytest.param("npu", marks=SLOW), TARGETS[2]])
 def test_a_cache_grows_through_smaller_ones(target, tmp_path):
     model = decoder(layers=1)
-    program = compiled(model, tmp_path / "out", target, cache=256, fixed={"attention_mask": 1})
-    assert [x["cache"] for x in program.report["programs"]] == [128, 256]
+    program = compiled(model, tmp_path / "out", target, cache=160, fixed={"attention_mask": 1})
+    step, last = (x["cache"] for x in program.report["programs"])
+    assert 32 <= step < last == 160
     session, peer = accc.runtime.load(program.path), Peer(model)
-    peer.past = {name: normal(1, 2, 127, 16, seed=i) for i, name in enumerate(peer.past)}
-    peer.mask = np.ones((1, 127), np.int64)
+    peer.past = {name: normal(1, 2, step - 1, 16, seed=i) for i, name in enumerate(peer.past)}
+    peer.mask = np.ones((1, step - 1), np.int64)
     session.reset(peer.past)
     counters = []
     for token in (3, 4, 5):
@@ -98,6 +100,18 @@ def test_a_cache_grows_through_smaller_ones(target, tmp_path):
         assert counters[0]["dram_bytes"] < counters[1]["dram_bytes"] == counters[2]["dram_bytes"]
     onnx.save(model, tmp_path / "model.onnx")
     assert main(["check", str(program.path), "--model", str(tmp_path / "model.onnx")]) == 0
+
+
+@pytest.mark.parametrize(("most", "weights"), [(8192, 11_680), (1024, 700), (4096, 1e6)])
+def test_a_step_reads_little_that_is_unfilled(most, weights):
+    found = capacities(most, weights, 32, 16)
+    for filled, capacity in zip([0, *found], found, strict=False):
+        assert 0 < capacity - filled <= 0.09 * (weights + filled)
+    assert (
+        found[-1] == most
+        and len(capacities(most, 0, 32, 3)) <= 3
+        and capacities(most, 0, 32, 1) == [most]
+    )
 
 
 @GPU
@@ -247,7 +261,7 @@ def growing(body):
     x, past = g.input("x", [1, 1, 4]), g.input("past", [1, "length", 4])
     present = g.op("Concat", past, x, axis=1, name="joined")
     y, present = body(g, present)
-    return g.model(y, g.op("Identity", present, name="present"))
+    return g.model(y, g.op("Cast", present, name="present", to=1))
 
 
 @pytest.mark.parametrize(

@@ -95,4 +95,4 @@ def _channel_step(settings: NpuSettings, timed: bool) -> int:
     return gcd(*array_shape(settings.array), _LARGEST_STEP) if timed else 1
 
 
-BACKEND = Backend(NpuSettings, pipeline, _channel_step)
+BACKEND = Backend(NpuSettings, pipeline, _channel_step, cache_step=32)

@@ -58,7 +58,9 @@ def across(importer: Importer, b: NnBuilder, node: Node) -> Results | None:
     found: list[Entry | None] = []
     for i, result in enumerate(results):
         dim = dims.get(result) if isinstance(result, SSAValue) else None
-        if dim and isinstance(result, SSAValue) and shape(result)[dim.axis] == first.size:
+        if result is first.value:  # as after a cast to its own format
+            found.append(first)
+        elif dim and isinstance(result, SSAValue) and shape(result)[dim.axis] == first.size:
             kept = first.coordinates if node.op_type == "Transpose" else ()
             found.append(replace(first.holding(result, dim.axis, zeros), coordinates=kept))
         elif node.wants(i):
