@@ -272,7 +272,9 @@ class _Mover:
 
     def apply(self, old: Factor, plan: Plan) -> Factor:
         factor, smoothing = Factor(self.current(old.source), old.axis), plan.smoothing
-        vectors = [x for x in (smoothing and smoothing.scales, plan.means) if x is not None]
+        vectors = [
+            x for x in (smoothing.scales if smoothing else None, plan.means) if x is not None
+        ]
         if any(len(x) != shape_of(factor.source)[factor.axis] for x in vectors):
             raise PassFailedException("the calibrated channels are not those of this model")
         self.wide += [factor.source] * (plan.copied or plan.spared)
