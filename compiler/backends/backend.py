@@ -43,6 +43,11 @@ class Options:
     calibrate: str | os.PathLike[str] | None = None
     tune: Budget | None = None
 
+    @property
+    def data(self) -> str | None:
+        """`calibrate`, as the option of a pass."""
+        return None if self.calibrate is None else os.fspath(self.calibrate)
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -109,8 +114,8 @@ def narrowing_of(settings: Any, options: Options) -> list[ModulePass]:
     """The pass, if any, that the settings `weights` and `weight_block` ask for."""
     if settings.weights == AUTO:
         return []
-    data = None if options.calibrate is None else os.fspath(options.calibrate)
-    return [NarrowWeightsPass(Spec.parse(settings.weights).bits, settings.weight_block, data)]
+    bits = Spec.parse(settings.weights).bits
+    return [NarrowWeightsPass(bits, settings.weight_block, options.data)]
 
 
 def backend_of(name: str) -> Backend[Any]:

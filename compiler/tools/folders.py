@@ -1,6 +1,6 @@
 """What the tools need of folders with several programs, with fixed inputs, or with state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,27 @@ from onnx import numpy_helper
 from accc.frontend.binding import from_text
 from accc.frontend.onnx.file import Model, Opened, read_model
 from accc.runtime import Error, StatefulSession
-from accc.runtime.artifact import PROGRAMS, STATE, TensorSpec, read_manifest
+from accc.runtime.artifact import PROGRAMS, STATE, Artifact, TensorSpec, read_manifest
 from accc.runtime.formats import Array, numpy_type
+from accc.tools.inputs import read_inputs
 
 
 def program_folders(folder: Path) -> list[Path]:
     return [folder / name for name in read_manifest(folder).get(PROGRAMS, ())] or [folder]
+
+
+def programs_taking(folder: Path, inputs: Sequence[str]) -> list[Path]:
+    """All the folder's programs; with the `inputs` of --input, the one that has their shapes."""
+    folders = program_folders(folder)
+    if not inputs or len(folders) == 1:
+        return folders
+    for each in folders:
+        manifest = Artifact(each).manifest
+        specs = list(map(TensorSpec.from_json, manifest["inputs"]))
+        given = read_inputs(inputs, specs, manifest.get("defaults"))
+        if all(given[x.name].shape == x.shape for x in specs if x.name in given):
+            return [each]
+    raise Error(f"--input must have the shapes of one of the programs, such as {folders[-1]}")
 
 
 def only_program(folder: Path, user: str) -> Path:

@@ -32,7 +32,8 @@ _TIE_MARGIN, _MOST_FOR_TIES = 3, _STEPS / 256
 def of_floats(manifest: Mapping[str, Any], module: ModuleOp) -> float:
     """What the order of sums and the rounding of floats can explain."""
     names = [manifest["target"].get(key) for key in ("format", "accumulator", "precision")]
-    names += ["float16"] if manifest["target"].get("precision") in QUANTISED else []
+    if manifest["backend"] == "cuda" and manifest["target"]["precision"] in QUANTISED:
+        names.append("float16")
     names += [spec["dtype"] for spec in manifest["inputs"] + manifest["outputs"]]
     names += [spec.family for spec in _stored(manifest)]
     names += [format_of(op.result) for op in tensor_ops(module)]

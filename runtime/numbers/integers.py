@@ -117,17 +117,3 @@ class Scaled(_Uniform):
 
     def decode(self, codes: Array) -> Array:
         return np.asarray((np.asarray(codes, np.float64) - self.zero_point) * self.scale)
-
-
-def pack_nibbles(codes: Array) -> Array:
-    """4-bit codes, two to a byte along the last axis, the even one lowest. An odd end is zero."""
-    nibbles = np.asarray(codes).astype(np.uint8) & 15
-    if nibbles.shape[-1] % 2:
-        nibbles = np.concatenate([nibbles, np.zeros_like(nibbles[..., :1])], -1)
-    return np.asarray(nibbles[..., 0::2] | nibbles[..., 1::2] << 4)
-
-
-def unpack_nibbles(packed: Array, count: int, signed: bool = True) -> Array:
-    """The first `count` codes along the last axis."""
-    pairs = np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], -1)[..., :count]
-    return narrow(pairs.astype(np.int8), 4, "wrap") if signed else pairs

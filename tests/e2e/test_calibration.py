@@ -153,6 +153,17 @@ def test_quantising_takes_no_kernel_of_its_own(precision, tmp_path):
     assert len(program.report["layers"]) == 4  # the norm, Q K and V, attention, and the output
 
 
+@pytest.mark.slow
+def test_opencl_quantises_its_products(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(attention_layer().SerializeToString())
+    np.savez(data := tmp_path / "data.npz", x=normal(8, ROWS, WIDTH))
+    program = accc.compile(path, tmp_path / "out", "opencl", {"precision": "int8"}, calibrate=data)
+    assert (program.path / "weights.safetensors").stat().st_size < 0.4 * path.stat().st_size
+    assert program.report["format_error"]["relative_error"] < 0.05
+    checked = command("check", program.path, "--model", path, "--json")
+    assert checked.returncode == 0 and json.loads(checked.stdout)["format_errors"], checked.stdout
+
+
 def test_cuda_refuses_what_it_cannot_quantise(tmp_path):
     with pytest.raises(accc.Error, match="give --calibrate"):
         accc.compile(block(), tmp_path / "out", *CUDA[0])

@@ -84,6 +84,7 @@ def test_the_commands_take_such_a_folder(sized, tmp_path, capsys):
     )
     timed = result("bench", out, "--repeats", "2", "--warmup", "0", "--report")["programs"]
     assert [x["dims"]["tokens"] for x in timed] == [3, 5, 3, 5]
+    assert result("bench", out, "--input", data, "--repeats", "1")["programs"][0]["dims"]["n"] == 4
     (tmp_path / "moved/program_1/notes.txt").write_text("mine")
     result(model, "-o", out, "--dim", "tokens=3")
     assert [x.name for x in (tmp_path / "moved").glob("program_*/*")] == ["notes.txt"]

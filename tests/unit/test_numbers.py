@@ -20,7 +20,6 @@ from accc.runtime.numbers import (
     round_to_integer,
     shift_right,
 )
-from accc.runtime.numbers.integers import pack_nibbles, unpack_nibbles
 
 BYTES = np.arange(256)
 FIXED = np.arange(-(2**19), 2**19)
@@ -84,12 +83,6 @@ def test_scaled_integers():
     assert format.encode(np.array([[0.5, -2], [0, 0]])).tolist() == [[50, -128], [0, 0]]
     shifted = Scaled(8, 0.5, zero_point=10, signed=False)
     assert shifted.quantize(np.array([-6, 0.25, 0.75])).tolist() == [-5, 0, 1]
-
-
-def test_nibbles():
-    codes = np.arange(-8, 7).reshape(3, 5)
-    assert pack_nibbles(codes)[0].tolist() == [0x98, 0xBA, 0x0C]
-    assert np.array_equal(unpack_nibbles(pack_nibbles(codes), 5), codes)
 
 
 @pytest.mark.parametrize("name", SMALL_FLOATS)

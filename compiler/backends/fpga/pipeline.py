@@ -1,7 +1,5 @@
 """Intel FPGAs."""
 
-import os
-
 from xdsl.passes import ModulePass
 
 from accc.backends.backend import Backend, Options, Pipeline
@@ -31,8 +29,7 @@ def pipeline(target: Target[FpgaSettings], options: Options) -> Pipeline:
     fused: list[ModulePass] = [DecomposePass(), SplitSumsPass(), IndexSlicesPass(), FusePass()]
     rounding = None
     if target.settings.format == "int8":
-        data = None if options.calibrate is None else os.fspath(options.calibrate)
-        fused.append(rounding := QuantizePass("int8", calibrate=data))
+        fused.append(rounding := QuantizePass("int8", calibrate=options.data))
     stages: dict[str, list[ModulePass]] = {
         "fused": fused,
         "untiled": [NnToLooptreePass(), AssignLayoutsPass(), LayOutFpgaPass()],

@@ -18,10 +18,11 @@ from accc.passes.nn.decompose import DecomposePass
 from accc.passes.nn.fuse import FusePass
 from accc.passes.nn.index_slices import IndexSlicesPass
 from accc.passes.nn.quantize.fold import FoldQuantisationPass
+from accc.passes.nn.quantize.only_products import QuantizeProductsPass
 from accc.passes.nn.split_sums import SplitSumsPass
 from accc.passes.opencl.attention import LEAST_QUERIES
 from accc.passes.opencl.tile_opencl import TileOpenclPass
-from accc.runtime.errors import UnavailableError
+from accc.runtime.errors import Error, UnavailableError
 from accc.runtime.opencl.device import find_device, kind_of
 from accc.targets import Target
 from accc.targets.opencl.device import TYPICAL, VECTOR_WIDTHS, Device
@@ -39,16 +40,23 @@ def pipeline(target: Target[OpenclSettings], options: Options) -> Pipeline:
     name, device = _device(target.settings.device, required=options.tune is not None)
     device = replace(device, max_threads=min(device.max_threads, target.settings.max_threads))
     tile = TileOpenclPass(**asdict(device))
+    rounding = narrowing = narrowing_of(target.settings, options)
+    quantising: list[ModulePass] = []
+    if target.settings.precision == "int8":
+        if narrowing:
+            raise Error("narrow weights meet float activations; use precision=float32, not int8")
+        rounding = quantising = [QuantizeProductsPass("int8", options.data, "float32")]
     stages: dict[str, list[ModulePass]] = {
         "fused": [
             RecogniseAttentionPass(),
             ExpandDecodingPass(LEAST_QUERIES),
             DecomposePass(keep=("attention", "dequantize")),
-            *(narrowing := narrowing_of(target.settings, options)),
+            *narrowing,
             SplitSumsPass(),
             IndexSlicesPass(),
             FusePass(),
             FoldQuantisationPass(),
+            *quantising,
         ],
         "untiled": [NnToLooptreePass(), AssignLayoutsPass()],
         "looptree": [tile, WidenWeightsPass()],
@@ -61,7 +69,7 @@ def pipeline(target: Target[OpenclSettings], options: Options) -> Pipeline:
         device.kind,
         _RESOURCES,
         tuning=tuning,
-        rounding=next(iter(narrowing), None),
+        rounding=next(iter(rounding), None),
     )
 
 

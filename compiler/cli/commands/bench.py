@@ -27,15 +27,13 @@ def execute(arguments: argparse.Namespace) -> int:
     from accc.runtime import Error, load
     from accc.runtime.artifact import read_manifest
     from accc.tools.bench import Timer, add_to_report, bench
-    from accc.tools.folders import program_folders
+    from accc.tools.folders import programs_taking
     from accc.tools.inputs import read_inputs
 
     if arguments.seed < 0:
         raise Error("--seed must not be negative")
     timer, whole = Timer(arguments.warmup, arguments.repeats), Path(arguments.folder)
-    folders, results = program_folders(whole), {}
-    if arguments.input and folders != [whole]:
-        raise Error(f"with --input, name one of the folder's programs, such as {folders[-1]}")
+    folders, results = programs_taking(whole, arguments.input), {}
     with progress() as step:
         for folder in folders:
             step(f"time {folder.name}")

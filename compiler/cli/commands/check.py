@@ -32,7 +32,7 @@ def _errors(errors: Mapping[str, float]) -> dict[str, float | None]:
 def execute(arguments: argparse.Namespace) -> int:
     from accc.cli.console import progress, show
     from accc.runtime import Error
-    from accc.tools.folders import program_folders
+    from accc.tools.folders import programs_taking
 
     tolerance, whole = arguments.tolerance, Path(arguments.folder)
     if tolerance is not None and not 0 <= tolerance < math.inf:
@@ -40,32 +40,13 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.seed < 0:
         raise Error("--seed must not be negative")
     with progress() as step:
-        checked = {
-            x: _check(x, arguments, step) for x in _taking(arguments, program_folders(whole))
-        }
+        checked = {x: _check(x, arguments, step) for x in programs_taking(whole, arguments.input)}
     result, lines = max(checked.values(), key=lambda x: not x[0]["passed"])
     if whole not in checked:
         result = result | {"programs": {x.name: each for x, (each, _) in checked.items()}}
         lines = [f"{x.name}: {line}" for x, (_, own) in checked.items() for line in own]
     show(arguments.json, result, "\n".join(lines))
     return 0 if result["passed"] else 1
-
-
-def _taking(arguments: argparse.Namespace, folders: list[Path]) -> list[Path]:
-    """With --input, the program that has its shapes."""
-    from accc.runtime import Error
-    from accc.runtime.artifact import Artifact, TensorSpec
-    from accc.tools.inputs import read_inputs
-
-    if not arguments.input or len(folders) == 1:
-        return folders
-    for folder in folders:
-        manifest = Artifact(folder).manifest
-        specs = list(map(TensorSpec.from_json, manifest["inputs"]))
-        given = read_inputs(arguments.input, specs, manifest.get("defaults"))
-        if all(given[x.name].shape == x.shape for x in specs if x.name in given):
-            return [folder]
-    raise Error("--input must have the shapes of one of the folder's programs")
 
 
 def _check(

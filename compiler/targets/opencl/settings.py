@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from accc.targets.numerics import narrow_format
-from accc.targets.settings import Settings, count, setting
+from accc.targets.settings import Settings, count, one_of, setting
 
 
 def _device(value: object) -> str:
@@ -17,6 +17,7 @@ class OpenclSettings(Settings):
     BACKEND = DEFAULTS = "opencl"
 
     device: str = setting(_device)
+    precision: str = setting(one_of("float32", "int8"))
     weights: str = setting(narrow_format)
     weight_block: int = setting(count(0))
     max_threads: int = setting(count(1))
