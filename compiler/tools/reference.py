@@ -50,6 +50,7 @@ def reference_runner(
         held = _as_constants(proto.graph, weights, options)
     else:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        _keep_activations(proto)
     options.log_severity_level = 4
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # a worker's share of cores
         options.intra_op_num_threads = int(threads)
@@ -69,6 +70,13 @@ def reference_runner(
             return list(session.run(list(outputs), weights | given))
 
     return run
+
+
+def _keep_activations(proto: onnx.ModelProto) -> None:
+    """An `accuracy_level` lets onnxruntime round a product's activations, as far as to int8."""
+    for attribute in onnx_graph.messages_in(proto, "AttributeProto"):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
 
 
 def _as_constants(graph: onnx.GraphProto, weights: Mapping[str, Array], options: Any) -> list[Any]:

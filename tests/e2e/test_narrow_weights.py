@@ -101,6 +101,12 @@ def test_npu_moves_each_code_once_through_a_small_scratchpad(tmp_path):
     assert program.report["dram_bytes"] == 256 * 512 * (1 / 2 + 4 / 32) + 4 * (256 + 512)
 
 
+def test_the_reference_does_not_round_activations(tmp_path):
+    model = nbits(2, 16, 64)
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("accuracy_level", 4))
+    assert_runs_right(accc.compile(model, tmp_path / "out", settings={"effort": 0}), model)
+
+
 def test_half_models_keep_their_format(tmp_path):
     model = nbits(3, 40, 128, zeros="codes", dtype="float16", bias=True)
     assert_runs_right(accc.compile(model, tmp_path / "out"), model, 2e-3)

@@ -21,6 +21,8 @@ GQA = {"num_heads": 4, "kv_num_heads": 2}
 PROMPT = [Q, KV, KV, None, None, [i32(4, 4)], np.int32(5)]
 IDS = [[i32([3, 1, 4], [1, 5, 9])], [i32([0, 0, 1], [1, 0, 1])]]
 EMBEDDINGS = [normal(10, 8), normal(6, 8), normal(2, 8), normal(8), normal(8, seed=1)]
+BYTES = [np.uint8(x * 30 + 128) for x in EMBEDDINGS]
+SCALES, ZEROS = np.linspace(0.02, 0.06, 5, dtype="f"), np.arange(125, 130, dtype=np.uint8)
 
 ATTENTION = {
     "plain": ([X, W, BIAS], 1, {"scale": 0.3}),
@@ -134,6 +136,7 @@ def test_packed_heads_are_those_given_apart():
         ),
         ("EmbedLayerNormalization", [*IDS, *EMBEDDINGS, [i32([1, 1, 0], [1, 0, 0])]], 3, {}),
         ("EmbedLayerNormalization", [*IDS, *EMBEDDINGS, None, [i32([5, 2, 0])]], 2, {}),
+        ("QEmbedLayerNormalization", [*IDS, *BYTES, None, *SCALES, *ZEROS], 2, {}),
         ("SkipSimplifiedLayerNormalization", [X, X, normal(16), BIAS[:16]], ["y", "", "", "z"], {}),
     ],
 )

@@ -11,6 +11,7 @@ import numpy as np
 from accc.dialects.nn.builder import NnBuilder, Value, format, shape
 from accc.dialects.nn.expression import Scalar, call, select
 from accc.frontend.indexing import positions, take_along
+from accc.frontend.onnx.ops.entries import Dequantised
 from accc.frontend.onnx.ops.lengths import Ragged
 from accc.frontend.onnx.ops.movement import split
 from accc.frontend.onnx.ops.node import Node, Results, imports
@@ -312,3 +313,13 @@ def _embed_layer_norm(b: NnBuilder, node: Node) -> Results:
         return y, np.zeros(batch, np.int32), x
     ones = b.compute(lambda mask: mask.equals(1), node[7], to="int32")
     return y, b.reshape(b.reduce("add", ones, [1]), [batch]), x
+
+
+@imports("com.microsoft.QEmbedLayerNormalization")
+def _quantised_embed_layer_norm(b: NnBuilder, node: Node) -> Results:
+    """Its tables and the norm's vectors have a scale six inputs on, and a zero point eleven."""
+    for i in filter(node.has, range(2, 7)):
+        scale, zero = (b.reshape(node[i + later], ()) for later in (6, 11))
+        node.operands[i] = Dequantised(node[i], scale, zero, format(scale), ())
+    del node.operands[8:]
+    return _embed_layer_norm(b, node)
