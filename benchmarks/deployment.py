@@ -54,8 +54,8 @@ class Peer:
         return np.asarray(logits[0, -1])
 
 
-def bytes_in(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def bytes_in(folder: Path, pattern: str = "*") -> int:
+    return sum(path.stat().st_size for path in folder.rglob(pattern) if path.is_file())
 
 
 def tokens(folder: Path, options: argparse.Namespace) -> bool:
@@ -73,13 +73,17 @@ def tokens(folder: Path, options: argparse.Namespace) -> bool:
 def traffic(folder: Path, options: argparse.Namespace) -> bool:
     """With an empty cache, just past each capacity, where a step wastes most, and at 1,024."""
     report = accc.compile(options.decoder, folder, "npu", TARGETS["npu"], cache=CAPACITY).report
+    weights = bytes_in(options.decoder.parent, f"{options.decoder.name}*")
+    print(f"the model has {weights:,} bytes, and the folder {bytes_in(folder):,}")
     session, peer, worst = accc.runtime.load(folder), Peer(options.decoder), 0.0
     ids = np.random.default_rng(0).integers(1000, 20000, CACHED).tolist()
     peer.logits_after(ids)
     whole = peer.past
-    for length in sorted({0, CACHED, *(x["cache"] for x in report["programs"])} - {CAPACITY}):
+    for length in sorted(
+        {0, CACHED, *(x["cache"] for x in report.get("programs", ()))} - {CAPACITY}
+    ):
         peer.past = {name: x[:, :, :length].copy() for name, x in whole.items()}
-        needed = report["weight_bytes"] + sum(x.nbytes for x in peer.past.values())
+        needed = weights + sum(x.nbytes for x in peer.past.values())
         session.reset(peer.past if length else None)
         error = relative_error(generate.logits_after(session, [7]), peer.logits_after([7]))
         moved = session.counters["dram_bytes"]

@@ -13,8 +13,10 @@ from math import ceil, prod
 from pathlib import Path
 from typing import Any
 
+from xdsl.ir import SSAValue
+
 from accc.backends.backend import backend_of
-from accc.dialects import program
+from accc.dialects import nn, program
 from accc.dialects.attributes import bytes_of, format_of
 from accc.dialects.weights import content_key
 from accc.driver.output import manifest_text, publish, scratch_beside
@@ -74,10 +76,11 @@ def with_caches(
     most, least_step = bindings[-1].capacity or 0, backend_of(target.backend).cache_step
     if most <= least_step:
         return list(bindings)
-    module, weights = import_onnx(model, shapes, outputs, bindings[-1])
+    module, _ = import_onnx(model, shapes, outputs, bindings[-1])
     state = program.note(program.main_function(module), program.STATE)
     cached = [x for x, _, axis in program.state_of(module) if axis is not None]
-    stored = sum(x.nbytes for x in weights.used_by(module).values())
+    constants = (op.result for op in module.walk() if isinstance(op, nn.WeightOp))
+    stored = sum(bytes_of(x) for x in constants if not _is_table(x))
     if (narrow := vars(target.settings).get("weights", AUTO)) != AUTO:
         stored = stored * Spec.parse(narrow).bits // (8 * width(format_of(cached[0])))
     found = capacities(
@@ -88,6 +91,15 @@ def with_caches(
     )
     found = [x for x in found if x >= max(state["tokens"], 2)]
     return [replace(x, capacity=capacity) for capacity in found for x in bindings]
+
+
+def _is_table(x: SSAValue) -> bool:
+    """Whether a step reads only a few rows of it."""
+    users = (use.operation for use in x.uses)
+    return all(
+        isinstance(op, nn.GatherOp) or (isinstance(op, nn.DequantizeOp) and _is_table(op.result))
+        for op in users
+    )
 
 
 def capacities(most: int, weights: float, least_step: int, count: int) -> list[int]:

@@ -85,9 +85,9 @@ def test_prompts_and_steps_share_a_cache(target, kind, tmp_path):
 @pytest.mark.parametrize("target", [pytest.param("npu", marks=SLOW), TARGETS[2]])
 def test_a_cache_grows_through_smaller_ones(target, tmp_path):
     model = decoder(layers=1)
-    program = compiled(model, tmp_path / "out", target, cache=160, fixed={"attention_mask": 1})
-    step, last = (x["cache"] for x in program.report["programs"])
-    assert 32 <= step < last == 160
+    step = 32 if target == "npu" else 128
+    program = compiled(model, tmp_path / "out", target, cache=2 * step, fixed={"attention_mask": 1})
+    assert [x["cache"] for x in program.report["programs"]] == [step, 2 * step]
     session, peer = accc.runtime.load(program.path), Peer(model)
     peer.past = {name: normal(1, 2, step - 1, 16, seed=i) for i, name in enumerate(peer.past)}
     peer.mask = np.ones((1, step - 1), np.int64)
