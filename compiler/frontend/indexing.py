@@ -15,6 +15,7 @@ from accc.dialects.nn.builder import (
     format,
     shape,
 )
+from accc.dialects.nn.deferred import without_repeats
 from accc.dialects.nn.expression import Scalar, select
 from accc.runtime.errors import Error
 from accc.runtime.formats import FLOATS, INTEGERS, Array, identity, working_format
@@ -75,8 +76,14 @@ def row_offsets(b: NnBuilder, sizes: Sequence[int], indices: Value, batch: int) 
 
 
 def take_along(b: NnBuilder, x: Value, indices: Value, axis: int) -> Value:
-    offsets = element_offsets(b, shape(x), indices, axis)
-    return b.gather(b.reshape(x, [prod(shape(x))]), offsets, 0)
+    """Constant indices are held once for the first axes along which they repeat."""
+    sizes, batch = shape(x), 0
+    while isinstance(indices, np.ndarray) and batch < axis and indices.size:
+        if indices.shape[:1] != (sizes[batch],) or len(without_repeats(indices)) > 1:
+            break
+        indices, batch = np.asarray(indices[0]), batch + 1
+    offsets = element_offsets(b, sizes[batch:], indices, axis - batch)
+    return b.gather(b.reshape(x, [*sizes[:batch], prod(sizes[batch:])]), offsets, batch)
 
 
 def _last_writers(b: NnBuilder, targets: Value, rows: int) -> Value:

@@ -26,11 +26,23 @@ def gate(rows=40, width=24, hidden=64):
     return g.model(g.op("Mul", g.op("Mul", first, g.op("Sigmoid", first)), second))
 
 
+def joint_gate(rows=40, width=24, hidden=64):
+    g = Graph()
+    both = g.linear(g.input("x", [2, rows // 2, width]), "both", width, 2 * hidden)
+    first, second = (
+        g.op("Slice", both, *(g.constant(np.array([n])) for n in (start, start + hidden, 2)))
+        for start in (hidden, 0)
+    )
+    return g.model(g.op("Mul", g.op("Gelu", first), second), opset=20)
+
+
 def products(layers):
     return [layer for layer in layers if layer["macs"]]
 
 
-@pytest.mark.parametrize(("build", "macs"), [(chain, 40 * 64 * 32), (gate, 40 * 64 * 48)])
+@pytest.mark.parametrize(
+    ("build", "macs"), [(chain, 40 * 64 * 32), (gate, 40 * 64 * 48), (joint_gate, 40 * 64 * 48)]
+)
 def test_both_products_are_one_kernel(build, macs, tmp_path):
     layers = assert_lowers_right(build(), tmp_path / "out", SETTINGS)
     assert [layer["macs"] for layer in products(layers)] == [macs]
@@ -46,6 +58,7 @@ MODELS = {
     "ragged_chain": lambda: chain(333, 40, 192, 72),
     "wide_chain": lambda: chain(400, 192, 768, 192),
     "gate": lambda: gate(1000, 576, 384),
+    "joint_gate": lambda: joint_gate(500, 128, 192),
     "ragged_gate": lambda: gate(334, 200, 96),
 }
 

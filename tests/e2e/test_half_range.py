@@ -25,15 +25,17 @@ def assert_matches(model, x, folder, target, settings):
 
 @HALF
 @pytest.mark.parametrize("norm", ["layer", "root mean square"])
-def test_a_norm_takes_an_outlier(norm, target, settings, tmp_path):
+@pytest.mark.parametrize("row", [[0] * 15 + [3000], [0] * 16, [900, -900] * 8, [1e-4, 0] * 8])
+def test_a_norm_takes_any_row(row, norm, target, settings, tmp_path):
     g = Graph()
     x = g.input("x", [2, 16])
     if norm == "layer":
-        y = g.op("LayerNormalization", x, g.parameter([16], mean=1))
+        y = g.op("LayerNormalization", x, g.parameter([16], mean=1), epsilon=1e-12)
     else:
-        y = g.op("Div", x, g.op("Sqrt", g.op("ReduceMean", g.op("Mul", x, x), axes=[1])))
+        square = g.op("Add", g.op("ReduceMean", g.op("Mul", x, x), axes=[1]), g.number(1e-12))
+        y = g.op("Mul", x, g.op("Reciprocal", g.op("Sqrt", square)))
     values = np.random.default_rng(0).standard_normal((2, 16), np.float32)
-    values[0, 3] = 3000
+    values[0] = row
     assert_matches(g.model(y), values, tmp_path, target, settings)
 
 

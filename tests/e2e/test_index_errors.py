@@ -6,10 +6,11 @@ from importlib import import_module
 import numpy as np
 import pytest
 from networks import Graph
-from support import assert_close, expected_of, session_of
+from support import assert_close, assert_runs_right, expected_of, session_of
 from targets import every_target
 
 import accc
+from accc.runtime.artifact import read_weights
 
 KINDS = {
     "Gather": lambda g, i: g.op("Gather", g.parameter([5, 4]), i, name="pick"),
@@ -66,3 +67,14 @@ def test_the_c_library_reports_it(tmp_path):
         words = ["build/example", "out", "i", "y"]
         done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False)
         assert (done.returncode, "pick" in done.stderr) == (status, bool(status))
+
+
+def test_indices_that_repeat_over_the_batch_are_stored_once(tmp_path):
+    g, picks = Graph(), np.random.default_rng(0).integers(-9, 9, (6, 7))
+    indices = g.op("Expand", g.constant(picks), g.constant(np.array([5, 4, 6, 7])))
+    model = g.model(g.op("GatherElements", g.input("x", [5, 4, 6, 9]), indices, axis=3))
+    assert_runs_right(program := accc.compile(model, tmp_path / "out"), model, 0)
+    assert (
+        sum(x.size for x in read_weights(program.path / "weights.safetensors").values())
+        == picks.size
+    )

@@ -43,6 +43,7 @@ from accc.passes.nn.pool_first import PoolFirstPass
 from accc.passes.nn.quantize.fold import FoldQuantisationPass
 from accc.passes.nn.quantize.only_products import QuantizeProductsPass
 from accc.passes.nn.share_concatenations import ShareConcatenationsPass
+from accc.passes.nn.split_gates import SplitGatesPass
 from accc.passes.nn.split_sums import SplitSumsPass
 from accc.runtime import artifact
 from accc.runtime.cuda.nvrtc import compile_plan
@@ -93,6 +94,8 @@ def pipeline(target: Target[CudaSettings], options: Options) -> Pipeline:
             *[MergeShortcutsPass()] * (format not in QUANTISED),  # its inputs would share a scale
             PoolFirstPass(),
             ShareConcatenationsPass(),
+            FusePass(),
+            SplitGatesPass(),
             FusePass(),
             FoldQuantisationPass(),
             rounding := _rounding(settings, format, options),

@@ -32,8 +32,8 @@ class AssignFormatsPass(ModulePass):
     """Store float32 tensors in `format`, and accumulate their sums in `accumulator`.
 
     Scalar bodies go on computing in float32. Tensors that may hold a mask such as -1e9 stay in
-    float32, as do the scales of quantised ones, and the function keeps its signature. With
-    `convert_on_host`, the conversions at its boundary are left to the host.
+    float32, as do a norm's statistics and the scales of quantised tensors. The function keeps its
+    signature. With `convert_on_host`, the conversions at its boundary are left to the host.
     """
 
     name = "nn-assign-formats"
@@ -49,6 +49,7 @@ class AssignFormatsPass(ModulePass):
             return
         block, weights = program.main_block(op), weights_of(ctx, op)
         wide = masked_tensors(block, weights) | _beside_codes(block)
+        wide |= _statistics(block) if self.accumulator == "float32" else set()
         rewritten: dict[SSAValue, SSAValue] = {}
         converted: dict[tuple[SSAValue, str], SSAValue] = {}
 
@@ -136,6 +137,32 @@ class AssignFormatsPass(ModulePass):
         return op.rebuilt(
             operands, result, body and _adapted(body, [*map(format_of, operands)], result)
         )
+
+
+def _statistics(block: Block) -> set[SSAValue]:
+    """Sums that are spread over a larger tensor again, with the steps in between.
+
+    The variance of large values overflows float16, and so does its inverse root for equal ones.
+    """
+    ops = [op for op in block.ops if isinstance(op, nn.TensorOp)]
+    passing = nn.ElementwiseOp | nn.ReshapeOp | nn.TransposeOp
+    summed: set[SSAValue] = set()
+    for op in ops:
+        size = prod(shape_of(op.result))
+        if (isinstance(op, nn.ReduceOp) and op.function.data == "add") or (
+            isinstance(op, passing)
+            and any(x in summed and prod(shape_of(x)) == size for x in op.operands)
+        ):
+            summed.add(op.result)
+    spread: set[SSAValue] = set()
+    for op in reversed(ops):
+        if op.result in spread:
+            spread.update(summed.intersection(op.operands))
+        elif isinstance(op, nn.AccumulatingOp | nn.ElementwiseOp):
+            size = prod(shape_of(op.result))
+            operands = op.epilogue_operands if isinstance(op, nn.AccumulatingOp) else op.operands
+            spread.update(x for x in summed.intersection(operands) if prod(shape_of(x)) < size)
+    return spread
 
 
 def _beside_codes(block: Block) -> set[SSAValue]:
