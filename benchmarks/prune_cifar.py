@@ -2,8 +2,8 @@
 
     python benchmarks/prune_cifar.py --runs FOLDER [--networks resnet20] [--options "--macs 0.5"]
 
-The search gets the 1,000 training images, and the score uses the last 1,000 test images. Results
-are stored in FOLDER, so a second call resumes.
+It gets the 1,000 training images and the first 1,000 test images, and the score uses the last 1,000
+test images. Results are stored in FOLDER, so a second call resumes.
 """
 
 import argparse
@@ -13,15 +13,16 @@ import subprocess
 import sys
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 
 VISION = Path(os.environ.get("ACCC_DATA", Path(__file__).parents[2] / "shared" / "data"), "vision")
-OPTIONS = ["--macs 0.5 --strategy uniform", "--macs 0.5"]
+OPTIONS = ["--macs 0.5 --strategy uniform", "--macs 0.5", "--macs 0.5 --recover 2000"]
 HEADING = (
-    "| Network | Options | Zeros | MACs | Dense, % | Pruned, % | Agreement, % | Episode, s |\n"
+    "| Network | Options | Zeros | MACs | Dense, % | Pruned, % | Agreement, % | Processor, s |\n"
     + "|---" * 8
     + "|"
 )
@@ -54,24 +55,31 @@ def classes(model: Path, test: Path) -> np.ndarray:
 
 def scores(model: Path, out: Path, test: Path) -> list[str]:
     """The share of MACs; the dense and the pruned model's accuracy and their agreement, in %."""
-    onnx.checker.check_model(pruned := onnx.load(out), full_check=True)
+    onnx.checker.check_model(cut := onnx.load(out), full_check=True)
     labels, before, after = np.load(test)["labels"], classes(model, test), classes(out, test)
     percents = [
         f"{100 * x.mean():.1f}" for x in (before == labels, after == labels, after == before)
     ]
-    return [f"{macs(pruned) / macs(onnx.load(model)):.4f}", *percents]
+    return [f"{macs(cut) / macs(onnx.load(model)):.4f}", *percents]
 
 
-def measure(model: Path, data: Path, test: Path, options: str, folder: Path) -> None:
+def pruned(model: Path, data: Path, options: str, folder: Path) -> tuple[Path, dict[str, Any]]:
+    """The file that `accc prune` writes, and its result with the processor time that it took."""
     name = "-".join([model.stem, *(word.strip("-").replace(":", "of") for word in options.split())])
     out, stored = folder / f"{name}.onnx", folder / f"{name}.json"
     if not stored.exists():
         words = ["prune", model, "--data", data, "-o", out, *options.split(), "--json"]
-        stored.write_bytes(subprocess.check_output([sys.executable, "-m", "accc", *words]))
-    result = json.loads(stored.read_bytes())
+        start = sum(os.times()[2:4])
+        result = json.loads(subprocess.check_output([sys.executable, "-m", "accc", *words]))
+        stored.write_text(json.dumps(result | {"processor_seconds": sum(os.times()[2:4]) - start}))
+    return out, json.loads(stored.read_bytes())
+
+
+def measure(model: Path, data: Path, test: Path, options: str, folder: Path) -> None:
+    out, result = pruned(model, data, options, folder)
     zeros = 1 - result["nonzero_weights"]["pruned"] / result["weights"]["pruned"]
     cells = [model.stem, f"`{options}`", f"{zeros:.3f}", *scores(model, out, test)]
-    cells.append(f"{result['seconds_per_episode']:.2f}")
+    cells.append(f"{result['processor_seconds']:.0f}")
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -84,11 +92,14 @@ def main() -> None:
     arguments.runs.mkdir(parents=True, exist_ok=True)
     images, test = np.load(VISION / "cifar10_test_2000.npz"), arguments.runs / "cifar10_test.npz"
     np.savez(test, images=images["images"][-1000:], labels=images["labels"][-1000:])
+    train, data = np.load(VISION / "cifar10_train_1000.npz"), arguments.runs / "cifar10_data.npz"
+    np.savez(
+        data, **{x: np.concatenate([train[x], images[x][:1000]]) for x in ("images", "labels")}
+    )
     print(HEADING)
     for network in arguments.networks:
         for options in arguments.options or OPTIONS:
-            model, data = VISION / f"{network}_cifar10.onnx", VISION / "cifar10_train_1000.npz"
-            measure(model, data, test, options, arguments.runs)
+            measure(VISION / f"{network}_cifar10.onnx", data, test, options, arguments.runs)
 
 
 if __name__ == "__main__":

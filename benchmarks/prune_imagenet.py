@@ -10,7 +10,6 @@ The history is that of ResNet-20. Results are stored in FOLDER, so a second call
 import prune_history  # first, since it sets the number of threads
 
 # isort: split
-import argparse
 import io
 import sys
 from pathlib import Path
@@ -97,8 +96,7 @@ def main() -> None:
             for options in arguments.options or OPTIONS:
                 measure(folder / f"{name}.onnx", data, test, options, folder)
         if "history" in arguments.parts:
-            chosen = argparse.Namespace(**vars(arguments), transfers=[name], brief=True)
-            prune_history.measure(chosen)
+            prune_history.measure(arguments, [name])
             prune_history.problem_of.cache_clear()
 
 

@@ -153,7 +153,9 @@ def compile_observed(
     tune: float | None = None,
     binding: Binding | None = None,
     calibrated: Mapping[object, Any] | None = None,
+    build: bool = True,
 ) -> Program:
+    """Without `build`, the kernels are left to be compiled where they run."""
     if tune is not None and not 0 < tune < float("inf"):
         raise Error(f"--tune takes a positive number of seconds, not {tune}")
     folder, ctx, text = Path(output), new_context(), ir_path(model)
@@ -197,7 +199,7 @@ def compile_observed(
             if calibration.get("guessed"):
                 manifest["guessed"] = guessed_scales(module, report["layers"])
         files = {**emitted.files, PAGE: to_html(report)}
-        if pipeline.build:
+        if pipeline.build and build:
             observer.step("compile kernels")
             pipeline.build(emitted)
     files[artifact.REPORT] = json.dumps(report, indent=1) + "\n"

@@ -1,6 +1,7 @@
 """`accc prune`, as a user runs it."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +9,17 @@ import onnx
 import onnxruntime
 import pytest
 import tutorial_files
+from networks import Graph
 from support import data_file
 
 import accc
 from accc.cli.main import main
 from accc.report.totals import seconds_of
+from accc.runtime.errors import UnavailableError
 from accc.tools.prune.channels import ChannelSpace
+from accc.tools.prune.compiling import Compiler, Measurement
 from accc.tools.prune.history import WAYS
-from accc.tools.prune.problem import Problem
+from accc.tools.prune.store import Run
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +84,7 @@ def test_the_best_episodes_compete_after_their_refit(prune, monkeypatch, episode
         return finish(self, counts if len(refitted) == finalists else np.ones_like(counts))
 
     monkeypatch.setattr(ChannelSpace, "finish", spoil_all_but_the_last)
-    result = prune(f"--macs 0.5 --episodes {episodes}")
+    result = prune(f"--macs 0.5 --episodes {episodes} --reward-samples 33")  # one fold
     lines = Path(result["run"], "episodes.jsonl").read_text().splitlines()
     rewards = {tuple(x["counts"]): x["reward"] for x in map(json.loads, lines)}
     best = sorted(rewards.values(), reverse=True)[:finalists]
@@ -108,20 +112,20 @@ def test_an_interrupted_run_resumes(prune, monkeypatch):
     prune("--macs 0.7")
     options = "--macs 0.5 --history out.runs"  # which will hold the run itself
     whole = prune(f"{options} -o whole.onnx")
-    reward, calls = Problem.reward, iter(range(5))
+    append = Run.append
 
-    def interrupted(self, counts):
-        if next(calls, None) is None:
+    def interrupted(self, episode):
+        if len(self.episodes) == 6:
             raise KeyboardInterrupt
-        return reward(self, counts)
+        append(self, episode)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Problem, "reward", interrupted)
+        patch.setattr(Run, "append", interrupted)
         prune(options, 130)
     with (Path("out.runs", Path(whole["run"]).name) / "episodes.jsonl").open("a") as file:
-        file.write('{"episode": 6, "cou')
+        file.write('{"episode": 7, "cou')
     resumed = prune(options)
-    assert (resumed["resumed_episodes"], resumed["rewards"]) == (5, whole["rewards"])
+    assert (resumed["resumed_episodes"], resumed["rewards"]) == (6, whole["rewards"])
     assert Path("out.onnx").read_bytes() == Path("whole.onnx").read_bytes()
 
 
@@ -135,6 +139,90 @@ def test_history_can_be_switched_off(prune):
     assert "damaged" in prune("--macs 0.5 --history earlier.runs", 2)["error"]
     Path(earlier["run"], "run.json").write_text('{"format_version": 3}')
     assert "format 3" in prune("--macs 0.5 --history earlier.runs", 2)["error"]
+
+
+def test_the_agents_samples_rotate_and_those_of_a_blind_search_do_not(prune, monkeypatch):
+    def folds(strategy):
+        run = prune(f"--macs 0.5 --episodes 11 --strategy {strategy}")["run"]
+        return [json.loads(x)["fold"] for x in Path(run, "episodes.jsonl").read_text().splitlines()]
+
+    monkeypatch.setattr("accc.tools.prune.samples._CALIBRATION_SAMPLES", 16)
+    assert folds("ddpg") == [0] * 5 + [1] * 5 + [2] and folds("random") == [0] * 11
+
+
+def test_data_may_not_override_an_initializer(prune):
+    model, data = onnx.load("model.onnx"), dict(np.load("data.npz"))
+    bias = next(x for x in model.graph.initializer if x.name == "fc.bias")
+    model.graph.input.append(onnx.helper.make_tensor_value_info(bias.name, 1, bias.dims))
+    onnx.save(model, "model.onnx")
+    for name, shift in (("same.npz", 0), ("other.npz", 1)):
+        np.savez(name, **data, **{bias.name: onnx.numpy_helper.to_array(bias) + shift})
+    for option in ("--data", "--test-data"):
+        assert "'fc.bias' another value" in prune(f"--pattern 2:4 {option} other.npz", 2)["error"]
+    assert prune("--pattern 2:4 --data same.npz")["nonzero_weights"]["pruned"]
+
+
+@pytest.mark.parametrize("budget", ["--macs 0.4", "--sparsity 0.9", "--pattern 2:4"])
+def test_recovery_gains_on_unseen_samples_and_keeps_the_zeros(prune, budget):
+    pytest.importorskip("torch")
+    image = np.load("data.npz")["image"]
+    np.savez("data.npz", image=image[:48])
+    np.savez("test.npz", image=image[48:])
+    options = f"{budget} --strategy uniform --test-data test.npz"
+    plain, trained = prune(f"{options} -o plain.onnx"), prune(f"{options} --recover 60")
+    assert plain["recovery"] is None and trained["recovery"]["kept"]
+    before, after = (x["test_data"]["pruned"]["relative_error"] for x in (plain, trained))
+    assert after < 0.95 * before
+    for old, new in zip(weights("plain.onnx"), weights("out.onnx"), strict=True):
+        np.testing.assert_array_equal(old == 0, new == 0)
+
+
+def test_recovery_that_does_harm_is_undone(prune, monkeypatch, caplog):
+    pytest.importorskip("torch")
+    monkeypatch.setattr("accc.tools.prune.recovery._RATE", 100.0)
+    prune("--pattern 2:4 -o plain.onnx")
+    assert not prune("--pattern 2:4 --recover 2")["recovery"]["kept"]
+    assert Path("out.onnx").read_bytes() == Path("plain.onnx").read_bytes()
+
+
+def test_only_recovery_needs_pytorch(prune, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delitem(sys.modules, "accc.tools.prune.recovery", raising=False)
+    assert (
+        "extra [recover]" in prune("--pattern 2:4 --recover 5", UnavailableError.exit_code)["error"]
+    )
+    assert not Path("out.runs").exists()
+    assert prune("--pattern 2:4")["recovery"] is None
+
+
+def test_a_result_that_is_slower_on_the_target_is_not_written(prune, monkeypatch):
+    def measure(self, network, samples):
+        zeros = sum(int((x == 0).sum()) for x in network.constants.values())
+        return {"latency": Measurement(1 + zeros * slope, {})}
+
+    monkeypatch.setattr(Compiler, "measure", measure)
+    slope = 1e-4
+    assert "not written" in prune("--pattern 2:4 --target cuda", 2)["error"]
+    assert not Path("out.onnx").exists()
+    slope = -1e-5
+    assert prune("--pattern 2:4 --target cuda")["latency"]["pruned"] < 1
+
+
+@pytest.mark.slow
+def test_zeros_meet_a_latency_budget_on_the_gpu(prune):
+    g = Graph()
+    x = g.input("image", ["batch", 3, 16, 16])
+    for c, k in ((3, 64), (64, 64), (64, 64)):
+        x = g.op("Relu", g.op("Conv", x, g.parameter([k, c, 3, 3]), pads=[1] * 4))
+    onnx.save(g.model(x), "wide.onnx")
+    np.savez("data.npz", image=np.load("data.npz")["image"])
+    options = "--latency 0.7 --pattern unstructured --episodes 3"
+    on_gpu = "--target cuda --set arch=sm_90a --shape image=256x3x16x16"
+    result = prune(f"{options} {on_gpu}", model="wide.onnx")
+    assert 0.6 < result["latency"]["pruned"] / result["latency"]["dense"] <= 0.7
+    stem, *others = weights("out.onnx")
+    assert stem.all() and all(np.count_nonzero(w) < w.size / 2 for w in others)
+    assert "leave out --pattern" in prune(f"{options} --set effort=0", 2)["error"]
 
 
 def test_a_stored_run_with_other_groups_is_left_alone(prune):
@@ -209,6 +297,9 @@ def test_latency_is_the_compilers(prune):
         ("--macs 0.0001", "out of reach"),
         ("--pattern 2:4 --sparsity 0.9", "half of the weights"),
         ("--macs 0.5 --episodes 0", "1 or more"),
+        ("--macs 0.5 --recover -1", "0 or more"),
+        ("--macs 0.5 --pattern unstructured", "--sparsity or --latency"),
+        ("--macs 0.5 --set array=8x8", "go with --target"),
         ("--macs 0.5 --reward-samples 64", "none for calibration"),
         ("--macs 0.5 --history nowhere", "nowhere is missing"),
         ("--macs 0.5 --target nothing", "neither a built-in target"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from accc.tools.prune.budget import Budget
 from accc.tools.prune.experience import Experience, returns_of
-from accc.tools.prune.history import WAYS, Lessons, Record, adapt
+from accc.tools.prune.history import WAYS, Forecast, Lessons, Record, adapt
 from accc.tools.prune.mlp import Mlp
 from accc.tools.prune.residual import ResidualProcess
 from accc.tools.prune.ridge import dense_solver
@@ -94,7 +94,8 @@ def test_the_agent_nears_the_optimum_and_beats_the_baselines(cold):
 
 def record_of(search):
     view, counts = search.view, np.array([x.counts for x in search.episodes])
-    choices = counts / 60, view.actions(counts), [x.reward for x in search.episodes]
+    rewards, folds = zip(*((x.reward, x.fold) for x in search.episodes), strict=True)
+    choices = counts / 60, view.actions(counts), rewards, folds
     return Record(
         "earlier", view.states, view.budget.layout, *choices, search.weights(), view.sensitivity
     )
@@ -137,7 +138,8 @@ def test_only_repeatable_episodes_shape_the_residual(cold):
 def test_the_residual_is_sure_only_where_episodes_ran(cold):
     view, record = cold.view, record_of(cold)
     returns, ratios = returns_of(record.rewards[:10]), record.ratios[:10]
-    own = Experience(record.actions[:10], returns, view.sensitivity.terms(ratios), ratios)
+    folds = np.zeros(10, int)
+    own = Experience(record.actions[:10], returns, folds, view.sensitivity.terms(ratios), ratios)
     residual = ResidualProcess(view, [own], np.zeros(3))
     residual.fit(residual.whiten(returns))
     (mean, near), (_, far) = residual.at(ratios), residual.at(1 - ratios)
@@ -166,3 +168,33 @@ def test_the_masked_solver_is_least_squares_on_each_row():
     for row, kept in enumerate(mask[0]):
         exact = dense_solver(gram[:, kept][:, :, kept])(moments[:, row : row + 1, kept])
         np.testing.assert_allclose(found[0, row, kept], exact[0, 0], atol=1e-6)
+
+
+def test_history_that_misleads_is_dropped(cold):
+    """The earlier agent does the opposite of what is right here."""
+    record, view = record_of(cold), cold.view
+    flipped = {name: -x if "actor" in name else x for name, x in record.weights.items()}
+    wrong = replace(record, actions=-record.actions, weights=flipped, repeatable=False)
+    search = searched(view, 20, lessons=adapt(view, [wrong], ["agent"]))
+    assert not search._lessons.sources and regret(search) < 0.01
+    right = searched(view, 13, lessons=adapt(view, [record], WAYS))
+    assert right._lessons.sources and right._fits == [1]
+
+
+def test_a_run_counts_by_how_well_it_foretells_this_one(cold):
+    (run,) = adapt(cold.view, [record_of(cold)], ["replay"]).replay
+    forecast, noise = Forecast(cold.view, run), np.random.default_rng(0).normal(size=50)
+    assert forecast.fit(run) == 1 and forecast.fit(replace(run, returns=-run.returns)) == 0
+    assert forecast.fit(replace(run, returns=noise)) < 0.4
+
+
+def test_a_lucky_fold_does_not_choose_the_winner():
+    view = view_of(8, 0.5)
+    search = new_search("ddpg", view, 0, Lessons())
+    for number in range(40):
+        counts, fold = search.propose(), number // 5 % 4
+        search.observe(
+            Episode(tuple(counts), 1 - loss(view, counts) * (1, 0.85, 1, 1)[fold], 0, fold)
+        )
+    luckiest = max(search.episodes, key=lambda episode: episode.reward)
+    assert loss(view, search.ranked()[0].counts) < loss(view, luckiest.counts)

@@ -36,12 +36,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="OUT.onnx", type=Path, required=True, help="runs go in OUT.runs")
     add("--data", metavar="DATA.npz", type=Path, required=True, help="for calibration and reward")
     add("--test-data", metavar="DATA.npz", type=Path, help="for the final score only")
+    add("--recover", metavar="STEPS", type=int, default=0, help="then distil; needs PyTorch")
     add = parser.add_argument_group("budget (one of the first four, or --pattern 2:4)").add_argument
     add("--macs", metavar="SHARE", type=float, help="remove channels until this share is left")
     add("--dram-bytes", metavar="SHARE", type=float, help="the same, of the target's DRAM traffic")
     add("--latency", metavar="SHARE", type=float, help="the same, of the target's estimated time")
     add("--sparsity", metavar="SHARE", type=float, help="set this share of the weights to zero")
-    add("--pattern", choices=["unstructured", "2:4"], help="of the zeros; default: unstructured")
+    add("--pattern", choices=["unstructured", "2:4"], help="of zeros, for --sparsity or --latency")
     add("--target", metavar="NAME|FILE", help="see `accc targets`; default: npu")
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="change a target's setting")
     add("--shape", metavar="INPUT=1x3x224x224", action="append", default=[], help="on the target")
@@ -69,7 +70,7 @@ def _request(arguments: argparse.Namespace) -> "Request":
     given = {name: value for name in _MEASURES if (value := getattr(arguments, name)) is not None}
     strategy = arguments.strategy or "ddpg"
     if arguments.pattern == "2:4":
-        if given.setdefault("sparsity", 0.5) != 0.5:
+        if "latency" not in given and given.setdefault("sparsity", 0.5) != 0.5:
             raise Error("--pattern 2:4 sets half of the weights to zero; leave out --sparsity")
         if arguments.strategy not in (None, "uniform") or arguments.history:
             raise Error("--pattern 2:4 leaves no ratios to choose; drop --strategy and --history")
@@ -83,18 +84,16 @@ def _request(arguments: argparse.Namespace) -> "Request":
     if not 0 < amount < 1:
         option = measure.replace("_", "-")
         raise Error(f"--{option} takes a share between 0 and 1, such as 0.5, not {amount:g}")
-    if arguments.pattern and measure != "sparsity":
-        raise Error("--pattern goes with --sparsity; the other budgets remove whole channels")
-    for name, least in (("episodes", 1), ("seed", 0), ("reward_samples", 1)):
+    if arguments.pattern and measure not in ("sparsity", "latency"):
+        raise Error("--pattern goes with --sparsity or --latency; other budgets remove channels")
+    for name, least in (("episodes", 1), ("seed", 0), ("reward_samples", 1), ("recover", 0)):
         if (value := getattr(arguments, name)) is not None and value < least:
             raise Error(f"--{name.replace('_', '-')} takes {least} or more, not {value}")
     if arguments.history and strategy != "ddpg":
         raise Error(f"only the agent learns from --history; --strategy {strategy} does not")
     compiles = measure in ("dram_bytes", "latency")
-    if (arguments.set or arguments.shape) and not compiles:
-        raise Error("--set and --shape go with --dram-bytes or --latency")
-    if arguments.target and measure == "sparsity":
-        raise Error("--sparsity does not depend on a target; leave out --target")
+    if (arguments.set or arguments.shape) and not (compiles or arguments.target):
+        raise Error("--set and --shape go with --target, --dram-bytes or --latency")
     return Request(
         *(arguments.model, arguments.output, arguments.data, measure, amount),
         pattern=arguments.pattern or ("unstructured" if measure == "sparsity" else "channels"),
@@ -109,6 +108,7 @@ def _request(arguments: argparse.Namespace) -> "Request":
         history=arguments.history,
         ways=[way for way in _WAYS if not getattr(arguments, f"no_history_{way}")],
         classifier=arguments.classifier,
+        recover=arguments.recover,
     )
 
 
@@ -138,6 +138,11 @@ def _summary(result: Mapping[str, Any]) -> str:
         f"Episodes: {result['episodes']}; best reward: {max(result['rewards']):.4f}; "
         f"uniform: {result['uniform_reward']:.4f}"
     )
+    if (recovery := result["recovery"]) and recovery["kept"]:
+        search += (
+            f"\nRecovery: {recovery['steps']:,} steps took the reward from "
+            f"{recovery['reward_before']:.4f} to {recovery['reward_after']:.4f}"
+        )
     files = f"wrote {result['output']} and {result['plot']}"
     return "\n".join(map(str.rstrip, [*table(layers), "", *table(totals), "", search, files]))
 
@@ -149,15 +154,14 @@ def execute(arguments: argparse.Namespace) -> int:
     request, printed = _request(arguments), -_PAUSE
     with progress() as step:
 
-        def episode(done: int, episodes: int, best: float) -> None:
+        def tick(line: str, last: bool) -> None:
             nonlocal printed
-            line = f"episode {done} of {episodes}, best reward {best:.4f}"
             if sys.stderr.isatty():
                 step(line)
-            elif time.monotonic() > printed + _PAUSE or done == episodes:
+            elif time.monotonic() > printed + _PAUSE or last:
                 print(f"accc: {line}", file=sys.stderr)
                 printed = time.monotonic()
 
-        result = prune(request, Progress(step, episode))
+        result = prune(request, Progress(step, tick))
     show(arguments.json, result, _summary(result))
     return 0

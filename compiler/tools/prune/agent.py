@@ -75,24 +75,15 @@ class Agent:
         mean, deviation = self._residual.at(ratios)
         return smooth + mean, deviation
 
-    def learn(self, own: Experience | None, earlier: Sequence[Experience], anchor: Array) -> None:
-        """`anchor` holds the best actions that are known."""
-        if own is None:  # one episode, with whatever return, only fixes the run's baseline
-            ratios = self._view.ratios(anchor[None])
-            own = Experience(
-                anchor[None], np.zeros(1), self._view.sensitivity.terms(ratios), ratios
-            )
-        replay = [x.best(_REPLAYED) for x in (own, *earlier)]
-        if any(len(x.returns) > 1 for x in replay):
-            self._train_critic(replay)
-        self._train_actor(anchor)
-
     def _terms(self, actions: Array) -> Array:
         """What multiplies the parabolas' coefficients."""
         return np.column_stack([self._view.shares * actions, -self._view.shares * actions**2])
 
-    def _train_critic(self, replay: Sequence[Experience]) -> None:
+    def train_critic(self, own: Experience, earlier: Sequence[Experience]) -> None:
         """Generalised least squares, in which the Gaussian process counts as correlated noise."""
+        replay = [x.best(_REPLAYED) for x in (own, *earlier)]
+        if all(len(x.returns) == 1 for x in replay):
+            return
         self._residual = residual = ResidualProcess(self._view, replay, self._sensitivity)
         rows = [
             np.column_stack(
@@ -134,7 +125,8 @@ class Agent:
         slope = (above - below) / (2 * reach) + 2 * curvature * centre
         return np.asarray(np.array([slope, curvature]) / view.shares)
 
-    def _train_actor(self, anchor: Array) -> None:
+    def train_actor(self, anchor: Array) -> None:
+        """`anchor` holds the best actions that are known."""
         view, (low, high) = self._view, self._view.bounds
         slope, curvature = np.array(_coefficients(self._target)) + self._sensitivity_near(anchor)
         shares = view.shares_at(anchor)

@@ -6,13 +6,13 @@ import numpy as np
 
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
-from accc.tools.prune.space import Cost, Part
+from accc.tools.prune.space import Part, Price
 
 
 class Budget:
     """`limit` is in the cost's own unit. `even` is the one ratio for all parts that meets it."""
 
-    def __init__(self, parts: Sequence[Part], cost: Cost, limit: float) -> None:
+    def __init__(self, parts: Sequence[Part], cost: Price, limit: float) -> None:
         self.parts, self.cost, self.limit = parts, cost, limit
         self.layout = [(part.name, part.size) for part in parts]
         self.sizes = np.array([part.size for part in parts])

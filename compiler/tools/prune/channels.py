@@ -136,11 +136,13 @@ class ChannelSpace(Space):
     def _kept_outputs(self, layer: Layer, keep: Array) -> Array:
         return np.asarray(keep[self._dependences.units(layer.output, layer)])
 
+    def kept_outputs(self, layer: Layer, counts: Array) -> Array:
+        return self._kept_outputs(layer, self._keep(counts))
+
     def obstacles(self) -> str:
         return self._dependences.obstacles()
 
     def cut(self, counts: Array) -> Network:
-        """Without any refit."""
         return self._dependences.remove(self._keep(counts))
 
     def sketch(self, counts: Array) -> Network:

@@ -119,7 +119,8 @@ class Dependences:
                 value = attribute(node, size.argument)
                 if isinstance(value, list):
                     value[size.entry] = count
-                node = edited(node, **{size.argument: value if isinstance(value, list) else count})
+                changed = {size.argument: value if isinstance(value, list) else count}
+                node = edited(node, None, **changed)
             elif (name := node.input[size.input]) in network.constants:
                 network.constants[name] = network.constants[name].copy()
                 network.constants[name][size.entry] = count

@@ -11,14 +11,21 @@ from accc.runtime.formats import Array
 NOISE = 1 / 30
 # Of a run's unknown baseline.
 BASELINE_VARIANCE = 1e4
-# The same counts always get the same reward, so the Gaussian process may pass almost through each
-# episode.
+# The same counts always get the same reward on a fold, so the Gaussian process may pass almost
+# through each episode.
 _MISFIT = 0.003
+# Of a fold's own level, which one anchor evens out only roughly.
+_FOLD_VARIANCE = 1.0
 
 
 def returns_of(rewards: Sequence[float]) -> Array:
     """Halving the loss of reward counts the same at every budget and in every network."""
     return np.asarray(-np.log(np.maximum(1 - np.array(rewards), 1e-9)))
+
+
+def contrasts(folds: Array) -> Array:
+    """The covariance of what is peculiar to each episode's fold. It sums to 0 over the folds."""
+    return np.asarray((folds[:, None] == folds) - 1 / len(set(folds.tolist())))
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Experience:
 
     actions: Array
     returns: Array
+    folds: Array
     sensitivities: Array
     ratios: Array | None
     weight: float = 1.0
@@ -38,13 +46,14 @@ class Experience:
     def best(self, count: int) -> "Experience":
         order = np.argsort(-self.returns, kind="stable")[:count]
         ratios = None if self.ratios is None else self.ratios[order]
-        rows = self.actions[order], self.returns[order], self.sensitivities[order]
-        return Experience(*rows, ratios, self.weight)
+        rows = self.actions[order], self.returns[order], self.folds[order]
+        return Experience(*rows, self.sensitivities[order], ratios, self.weight)
 
     def covariance(self) -> Array:
-        """Of the unknown baseline and the noise. The critic fits the worst episodes least."""
+        """Of the unknown levels and the noise. The critic fits the worst episodes least."""
         gaps = self.returns.max() - self.returns
         noise = 1 + (gaps / (np.median(gaps) + 1e-3)) ** 2
         # Without the ratios, all that is rugged in them is noise too.
         noise *= 1 if self.ratios is None else _MISFIT
-        return np.asarray(BASELINE_VARIANCE + np.diag(noise / self.weight))
+        levels = BASELINE_VARIANCE + _FOLD_VARIANCE * contrasts(self.folds)
+        return np.asarray(levels + np.diag(noise / self.weight))

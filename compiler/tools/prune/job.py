@@ -7,17 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from accc.runtime.data import Data
+from accc.runtime.errors import Error
 from accc.runtime.files import write_atomically
 from accc.runtime.formats import Array
 from accc.tools.prune import store
 from accc.tools.prune.budget import Budget
-from accc.tools.prune.channels import ChannelSpace
+from accc.tools.prune.compiling import MEASURES, Compiler, Measurement
 from accc.tools.prune.history import WAYS, Record, adapt
 from accc.tools.prune.loading import read_network
 from accc.tools.prune.network import Network
@@ -28,7 +29,10 @@ from accc.tools.prune.reward import Score, Scorer
 from accc.tools.prune.samples import read_samples
 from accc.tools.prune.search import Search, new_search
 from accc.tools.prune.states import View
-from accc.tools.prune.target_cost import Compiler, TargetCost
+from accc.tools.prune.target_cost import target_cost
+
+if TYPE_CHECKING:
+    from accc.tools.prune.recovery import Recovery
 
 PLOT, RESULT = "search.png", "result.json"
 _THREADED_FAN_IN = 2048
@@ -42,7 +46,10 @@ _log = logging.getLogger("accc")
 
 @dataclass(frozen=True)
 class Request:
-    """`measure` is `macs`, `dram_bytes`, `latency` or `sparsity`, and `amount` its value."""
+    """`measure` is `macs`, `dram_bytes`, `latency` or `sparsity`, and `amount` its value.
+
+    `recover` counts the steps of distillation.
+    """
 
     model: Path
     output: Path
@@ -61,18 +68,44 @@ class Request:
     history: Sequence[Path] = ()
     ways: Sequence[str] = WAYS
     classifier: bool | None = None
+    recover: int = 0
 
 
 @dataclass(frozen=True)
 class Progress:
-    """`step` hears of each step as it starts, and `episode` of (done, all, best reward)."""
+    """`step` hears of each step as it starts, and `tick` of how far it is, and if it is done."""
 
     step: Callable[[str], None] = lambda _: None
-    episode: Callable[[int, int, float], None] = lambda *_: None
+    tick: Callable[[str, bool], None] = lambda *_: None
+
+
+@dataclass(frozen=True)
+class _Finalist:
+    """`costs` are on the target, if there is one."""
+
+    counts: Array
+    network: Network
+    score: Score
+    costs: Mapping[str, Measurement] = field(default_factory=dict)
+
+
+class _OnTarget:
+    """Compiles networks, and counts them aloud."""
+
+    def __init__(self, compiler: Compiler, dense: Network, data: Data, progress: Progress) -> None:
+        self.compiler, self._data, self._progress, self._done = compiler, data, progress, 0
+        self.dense = self(dense)
+
+    def __call__(self, network: Network) -> dict[str, Measurement]:
+        self._done += 1
+        self._progress.step(f"compile for {self.compiler.target.name} ({self._done})")
+        return self.compiler.measure(network, self._data)
 
 
 def prune(request: Request, progress: Progress) -> dict[str, Any]:
     check_output(request.output, request.model)
+    if request.recover:
+        from accc.tools.prune.recovery import Recovery  # which loads PyTorch
     places = [run for place in request.history for run in store.find_runs(place)]
     earlier = [store.read_run(run) for run in {run.resolve(): run for run in places}.values()]
     compiler = (
@@ -89,33 +122,70 @@ def prune(request: Request, progress: Progress) -> dict[str, Any]:
     if request.test_data:
         test_data = read_samples(request.test_data, original)
         tester = Scorer(problem.network, test_data, "--test-data", problem.scorer.classifier)
+    recovery = Recovery(problem, request.recover, request.seed) if request.recover else None
+    target = _OnTarget(compiler, problem.network, data, progress) if compiler else None
+    if target and request.measure in MEASURES and request.measure not in target.dense:
+        raise Error(
+            f"the target {target.compiler.target.name!r} does not report its "
+            f"{request.measure.replace('_', ' ')}; choose another target or budget"
+        )
     # Threads gain nothing on small matrices, and on a busy machine they wait for each other.
     large = max(layer.fan_in for layer in problem.layers) >= _THREADED_FAN_IN
     with threadpool_limits(None if large else 1, "blas"):
-        return _solve(request, progress, problem, data, tester, compiler, earlier)
+        best, found = _search(request, progress, problem, data, target, earlier)
+    recovered = None
+    if recovery:
+        best, recovered = _recover(request, progress, problem, recovery, best)
+    progress.step("score and write")
+    write_model(best.network, request.output, request.model)
+    parts, folder = problem.space.parts, Path(found["run"])
+    result = {
+        "output": str(request.output),
+        "plot": str(folder / PLOT),
+        **_costs(request, problem, best, target),
+        **found,
+        "recovery": recovered,
+        "classifier": problem.scorer.classifier,
+        "calibration_samples": len(problem.samples.calibration),
+        "reward_data": _scores(problem.scorer, best.score),
+        "test_data": _scores(tester, tester(best.network)) if tester else None,
+        "layers": [
+            {"name": part.name, "size": part.size, "kept": count}
+            for part, count in zip(parts, best.counts.tolist(), strict=True)
+        ],
+    }
+    write_atomically(folder / RESULT, json.dumps(result, indent=1).encode())
+    picture = plot(found["rewards"], found["uniform_reward"], parts, best.counts)
+    write_atomically(folder / PLOT, picture)
+    return result
 
 
-def _solve(
+def _search(
     request: Request,
     progress: Progress,
     problem: Problem,
     data: Data,
-    tester: Scorer | None,
-    compiler: Compiler | None,
+    target: _OnTarget | None,
     earlier: Sequence[tuple[Mapping[str, Any], Record]],
-) -> dict[str, Any]:
-    progress.step(f"calibrate on {len(problem.calibration_data)} samples")
+) -> tuple[_Finalist, dict[str, Any]]:
+    """The refitted choice, and the result's entries on how it was found."""
+    progress.step(f"calibrate on {len(problem.samples.calibration)} samples")
     problem.calibrate()
 
-    space, on_target = problem.space, None
-    if compiler and isinstance(space, ChannelSpace) and request.measure != "macs":
-        on_target = TargetCost(compiler, space, data, request.measure, progress.step)
-        budget = on_target.budget(request.amount)
+    space, cost = problem.space, None
+    if target and request.measure in MEASURES:
+
+        def compile(counts: Array) -> Measurement:
+            whole = (counts == space.sizes).all()
+            return (target.dense if whole else target(space.cut(counts)))[request.measure]
+
+        cost = target_cost(space, request.measure, compile)
+        budget = cost.budget(request.amount)
     else:
         share = 1 - request.amount if request.measure == "sparsity" else request.amount
         budget = problem.budget(share, request.measure, request.amount)
 
-    settings = _settings(request, problem.network, data, compiler)
+    settings = _settings(request, problem.network, data, target.compiler if target else None)
     view = View(budget)
     lessons = adapt(view, _usable(earlier, settings), request.ways)
     settings["lessons"] = lessons.digest()
@@ -128,41 +198,46 @@ def _solve(
         _log.info("resuming after episode %d of %d, from %s", resumed, episodes, folder)
     progress.step("search")
     for _ in problem.explore(search, run, episodes):
-        progress.episode(len(search.episodes), episodes, search.ranked()[0].reward)
+        done, reward = len(search.episodes), max(x.reward for x in search.episodes)
+        progress.tick(f"episode {done} of {episodes}, best reward {reward:.4f}", done == episodes)
     uniform = max(map(problem.reward, baselines))
 
     finalists = _finalists(request, problem, search, budget)
-    if on_target:
-        finalists = [on_target.settle(budget, counts) for counts in finalists]
+    if cost:
+        finalists = [cost.settle(budget, counts) for counts in finalists]
     progress.step("refit layer after layer")
-    counts, pruned, score = _best(problem, finalists)
-    progress.step("score and write")
-    write_model(pruned, request.output, request.model)
-    rewards = [episode.reward for episode in search.episodes]
-    result = {
-        "output": str(request.output),
+    return _best(request, problem, finalists, target), {
         "run": str(folder),
-        "plot": str(folder / PLOT),
-        **_costs(request, problem, pruned, counts, on_target),
         "strategy": request.strategy,
         "episodes": episodes,
         "resumed_episodes": resumed,
         "seconds_per_episode": median(x.seconds for x in run.episodes[:episodes]),
         "history": list(lessons.sources),
-        "classifier": problem.scorer.classifier,
-        "rewards": rewards,
+        "rewards": [episode.reward for episode in search.episodes],
         "uniform_reward": uniform,
-        "calibration_samples": len(problem.calibration_data),
-        "reward_data": _scores(problem.scorer, score),
-        "test_data": _scores(tester, tester(pruned)) if tester else None,
-        "layers": [
-            {"name": part.name, "size": part.size, "kept": count}
-            for part, count in zip(space.parts, counts.tolist(), strict=True)
-        ],
     }
-    write_atomically(folder / RESULT, json.dumps(result, indent=1).encode())
-    write_atomically(folder / PLOT, plot(rewards, uniform, space.parts, counts))
-    return result
+
+
+def _recover(
+    request: Request, progress: Progress, problem: Problem, recovery: "Recovery", best: _Finalist
+) -> tuple[_Finalist, dict[str, Any]]:
+    """Training keeps shapes and zeros, and so the costs. It is undone if it lowers the reward."""
+
+    def tick(done: int) -> None:
+        progress.tick(f"recovery step {done} of {request.recover}", done == request.recover)
+
+    progress.step(f"recover on {len(problem.samples.others)} samples, on the {recovery.device}")
+    network = recovery(best.network, best.counts, tick)
+    before, after = best.score.reward, (score := problem.scorer(network)).reward
+    if kept := after > before:
+        best = replace(best, network=network, score=score)
+    else:
+        _log.warning(
+            "recovery took the reward from %.4f to %.4f, so it is undone; give more steps or data",
+            *(before, after),
+        )
+    rewards = {"reward_before": before, "reward_after": after}
+    return best, {"steps": request.recover, "device": recovery.device, **rewards, "kept": kept}
 
 
 def _settings(
@@ -217,19 +292,39 @@ def _finalists(request: Request, problem: Problem, search: Search, budget: Budge
     return [*finalists, baseline]
 
 
-def _best(problem: Problem, finalists: Sequence[Array]) -> tuple[Array, Network, Score]:
-    distinct = {tuple(counts.tolist()): counts for counts in finalists}.values()
+def _best(
+    request: Request, problem: Problem, choices: Sequence[Array], target: _OnTarget | None
+) -> _Finalist:
+    """The highest reward among those that the target runs fast enough, as they will be written."""
+    distinct = {tuple(counts.tolist()): counts for counts in choices}.values()
     networks = ((counts, problem.space.finish(counts)) for counts in distinct)
-    scored = ((counts, network, problem.scorer(network)) for counts, network in networks)
-    return max(scored, key=lambda finalist: finalist[2].reward)
+    scored = (_Finalist(counts, network, problem.scorer(network)) for counts, network in networks)
+    if not target:
+        return max(scored, key=lambda finalist: finalist.score.reward)
+    shares, most = [], request.amount if request.measure == "latency" else 1
+    for finalist in sorted(scored, key=lambda finalist: -finalist.score.reward):
+        costs = target(finalist.network)
+        if "latency" in costs:
+            shares.append(costs["latency"].total / (target.dense["latency"].total or 1))
+        if not shares or shares[-1] <= most * (1 + 1e-9):
+            return replace(finalist, costs=costs)
+    remedy = "prune with --latency, or give the --shape that it will run with"
+    if request.measure == "latency":
+        remedy = "the refit fills in zeros that a model has, so remove channels before weights"
+    raise Error(
+        f"{target.compiler.target.name} would take {min(shares):.3f} times the dense model's time "
+        f"for the pruned one, so it is not written; {remedy}"
+    )
 
 
 def _costs(
-    request: Request, problem: Problem, pruned: Network, counts: Array, on_target: TargetCost | None
+    request: Request, problem: Problem, best: _Finalist, target: _OnTarget | None
 ) -> dict[str, Any]:
-    space, networks = problem.space, {"dense": problem.network, "pruned": pruned}
+    space, networks = problem.space, {"dense": problem.network, "pruned": best.network}
     macs = (
-        round(space.cost(counts / space.sizes)) if request.pattern == "channels" else problem.macs
+        round(space.cost(best.counts / space.sizes))
+        if request.pattern == "channels"
+        else problem.macs
     )
     weights = {k: [n.constants[x.weight] for x in problem.layers] for k, n in networks.items()}
     costs: dict[str, Any] = {
@@ -237,8 +332,10 @@ def _costs(
         "weights": {k: sum(w.size for w in found) for k, found in weights.items()},
         "nonzero_weights": {k: int(sum(map(np.count_nonzero, x))) for k, x in weights.items()},
     }
-    if on_target:
-        costs[request.measure] = {"dense": on_target(space.sizes), "pruned": on_target(counts)}
+    for measure in (request.measure, "latency"):
+        if target and measure in best.costs:
+            pair = target.dense[measure].total, best.costs[measure].total
+            costs[measure] = dict(zip(networks, pair, strict=True))
     return costs
 
 

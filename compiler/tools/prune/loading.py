@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, inliner
 
 from accc.frontend.onnx.file import Model, read_model, read_tensor
+from accc.frontend.onnx.importer import default_digests
 from accc.runtime.data import Data
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
@@ -47,6 +48,7 @@ def read_network(model: Model) -> Network:
     # A copy, since clearing a message does not free its weights.
     network = Network(onnx.ModelProto.FromString(shell.SerializeToString()), nodes, constants)
     network.nodes = network.needed(network.outputs)
+    network.defaults = default_digests(graph, folder)
     if not network.inputs:
         raise Error("the model has no inputs, so there is nothing to calibrate it on")
     return network

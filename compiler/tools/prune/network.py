@@ -60,6 +60,7 @@ class Network:
 
     `shell` is the model without nodes and weights. `shapes` are those of the dense network on one
     batch of `batch` samples, and `sizes` the integer vectors that it computes from shapes alone.
+    `defaults` has the digests of the inputs that have an initializer, which are constants here.
     """
 
     shell: onnx.ModelProto
@@ -68,10 +69,11 @@ class Network:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     batch: int = 1
     sizes: dict[str, Array] = field(default_factory=dict)
+    defaults: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def opset(self) -> int:
-        return max(x.version for x in self.shell.opset_import if x.domain in ("", "ai.onnx"))
+        return int(max(x.version for x in self.shell.opset_import if x.domain in ("", "ai.onnx")))
 
     @property
     def inputs(self) -> list[str]:

@@ -3,6 +3,8 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from accc.tools.prune.loading import normalise
 from accc.tools.prune.network import Network
 from accc.tools.prune.refit import Calibration
 from accc.tools.prune.reward import Scorer
+from accc.tools.prune.rotation import Rotation
 from accc.tools.prune.samples import divide
 from accc.tools.prune.search import Episode, Search
 from accc.tools.prune.space import Space
@@ -48,10 +51,8 @@ class Problem:
                 + (f"; {quantised!r} is quantised, so prune the float model" if quantised else "")
             )
         self.macs = sum(node_macs(network, node) for node in network.nodes)
-        self.calibration_data, reward_data, self._held_out = divide(
-            data, network, self.layers, rewarded
-        )
-        self.scorer = Scorer(network, reward_data, "--data", classifier)
+        self.samples = divide(data, network, self.layers, rewarded)
+        self.scorer = Scorer(network, self.samples.rewarded, "--data", classifier)
         self._rewards: dict[tuple[int, ...], float] = {}
         self._make_space = (
             self._channels(multiple) if pattern == "channels" else self._weights(pattern == "2:4")
@@ -78,8 +79,9 @@ class Problem:
 
     def calibrate(self) -> None:
         """The slow part, apart so that bad input is refused before it. It sets `space`."""
-        found = Calibration(self.network, self.layers, self.calibration_data, self._held_out)
-        self.space = self._make_space(found)
+        samples = self.samples.calibration, self.samples.held_out
+        self.calibration = Calibration(self.network, self.layers, *samples)
+        self.space = self._make_space(self.calibration)
 
     def budget(self, share: float, option: str = "macs", value: float | None = None) -> Budget:
         """A share of the space's own cost, which the user gave as `--option value`."""
@@ -91,21 +93,29 @@ class Problem:
         return budget
 
     def reward(self, counts: Array) -> float:
+        """On the reward samples, which are the first fold of a rotation."""
         if (key := tuple(counts.tolist())) not in self._rewards:
             self._rewards[key] = self.scorer(self.space.sketch(counts)).reward
         return self._rewards[key]
 
     def explore(self, search: Search, run: Run, episodes: int) -> Iterator[Episode]:
         """Yields each episode. Stored ones are shown to the search again, which restores it."""
+        anchor = cache(lambda: self.space.sketch(search.view.budget.uniform()[0]))
+        rotation = Rotation(self.scorer, self.samples, anchor)
         for episode in run.episodes[:episodes]:
             search.observe(episode)
-            self._rewards[episode.counts] = episode.reward
+            if not episode.fold:
+                self._rewards[episode.counts] = episode.reward
             yield episode
         while len(search.episodes) < episodes:
             start = time.perf_counter()
             counts = search.propose()
-            episode = Episode(tuple(counts.tolist()), self.reward(counts))
+            if fold := rotation.fold_of(len(search.episodes)) if search.adapts else 0:
+                reward = rotation.reward(self.space.sketch(counts), fold)
+            else:
+                reward = self.reward(counts)
+            episode = Episode(tuple(counts.tolist()), reward, fold=fold)
             search.observe(episode)
             run.save_agent(search.weights())
-            run.append(Episode(episode.counts, episode.reward, time.perf_counter() - start))
+            run.append(replace(episode, seconds=time.perf_counter() - start))
             yield episode

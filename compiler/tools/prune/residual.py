@@ -2,6 +2,7 @@
 
 Its smooth part is the sensitivity of local errors. The rest is rugged: a part's channels are few,
 some matter more than their errors say, and the errors of different parts add up or cancel.
+Each fold of samples adds ruggedness of its own. Predictions are for the mean of the folds.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from scipy.linalg import block_diag, cholesky, solve_triangular
 from scipy.spatial.distance import cdist
 
 from accc.runtime.formats import Array
-from accc.tools.prune.experience import BASELINE_VARIANCE, NOISE, Experience
+from accc.tools.prune.experience import BASELINE_VARIANCE, NOISE, Experience, contrasts
 from accc.tools.prune.states import View
 
 # Deviations of the weights of errors: those of the traits, and what is peculiar to a part.
@@ -22,6 +23,8 @@ _KNOTS, _TENT_WIDTH, _TENT_HEIGHT = np.linspace(0, 1, 17), 0.09, 0.7
 _WALK_HEIGHT, _JOINT_HEIGHT, _JOINT_LENGTH_SCALE = 2.0, 1.5, 0.5
 # Of a parabola in each ratio, around the best episode: the doubt in the critic's own parabolas.
 _BOWL_HEIGHT = 15.0
+# The variance of what suits only one fold's samples, beside that of the walk and the joint term.
+_LUCK = 0.5
 
 
 class ResidualProcess:
@@ -43,7 +46,11 @@ class ResidualProcess:
         covariance = self._sensitivities @ self._sensitivities.T + block_diag(
             *(x.covariance() for x in replay)
         )
-        covariance[np.ix_(self._ran, self._ran)] += self._kernel(self._errors, self._features)
+        folds = np.concatenate([x.folds for x in replay if x.ratios is not None])
+        luck = _LUCK * contrasts(folds) * self._rugged(self._errors)
+        covariance[np.ix_(self._ran, self._ran)] += (
+            self._kernel(self._errors, self._features) + luck
+        )
         self._factor = cholesky(covariance, lower=True, check_finite=False)
         self.fit(np.zeros(sum(sizes)))
 
@@ -91,7 +98,10 @@ class ResidualProcess:
 
     def _kernel(self, errors: Array, features: Array) -> Array:
         """With each episode that ran."""
+        return np.asarray(features @ self._features.T + self._rugged(errors))
+
+    def _rugged(self, errors: Array) -> Array:
         apart = cdist(errors, self._errors, "cityblock")
         walk = (errors.sum(axis=1)[:, None] + self._errors.sum(axis=1) - apart) / 2
         joint = _JOINT_HEIGHT**2 * np.exp(-apart / _JOINT_LENGTH_SCALE)
-        return np.asarray(features @ self._features.T + _WALK_HEIGHT**2 * walk + joint)
+        return np.asarray(_WALK_HEIGHT**2 * walk + joint)

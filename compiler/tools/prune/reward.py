@@ -81,31 +81,31 @@ class Scorer:
     def __init__(
         self, dense: Network, samples: Data, origin: str, classifier: bool | None = None
     ) -> None:
-        self.samples = samples
+        self.samples, self._network, self._origin = samples, dense, origin
         # A class index or a mask says too little about how near an answer is.
         values = dense.shell.graph.output
         floats = [v.name for v in values if v.type.tensor_type.elem_type in (1, 10, 11)]
-        self._names = list(dict.fromkeys(x for x in floats if x not in dense.constants))
-        if not self._names:
+        self.names = list(dict.fromkeys(x for x in floats if x not in dense.constants))
+        if not self.names:
             raise Error("the model has no floating-point output to score; export its logits")
-        self._dense = _outputs(dense, self._names, samples)
+        self._dense = _outputs(dense, self.names, samples)
         if not all(np.isfinite(x).all() for x in self._dense):
             raise Error(f"the model gives NaN or infinity on {origin}; check the data's scale")
         first = self._dense[0]
         self._has_rows = len(first) == len(samples) and sum(n > 1 for n in first.shape[1:]) == 1
         if classifier and not self._has_rows:
             raise Error(
-                f"the output {self._names[0]!r} is not one row of class scores for each sample; "
+                f"the output {self.names[0]!r} is not one row of class scores for each sample; "
                 "leave out --classifier"
             )
         rows = first.reshape(len(first), -1)
-        self._probabilities = bool(
+        self.probabilities = bool(
             self._has_rows and rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, atol=1e-2)
         )
         if classifier is None:
-            classifier = self._has_rows and (self._probabilities or _look_like_logits(rows))
+            classifier = self._has_rows and (self.probabilities or _look_like_logits(rows))
         self.classifier = classifier or samples.labels is not None
-        self._probabilities &= self.classifier
+        self.probabilities &= self.classifier
         self._discount = 0.0
         self._wanted = self._comparable(self._dense)
         if self._has_rows and self.classifier:
@@ -114,10 +114,14 @@ class Scorer:
         self._labels = None if samples.labels is None else self._checked(samples.labels, origin)
         self.dense = self._score(self._dense)
 
+    def on(self, samples: Data) -> "Scorer":
+        """The same reward, on other samples of the same file."""
+        return Scorer(self._network, samples, self._origin, self.classifier)
+
     def _checked(self, labels: Array, origin: str) -> Array:
         if not self._has_rows:
             raise Error(
-                f"{origin} has labels, but the output {self._names[0]!r} is not one row of class "
+                f"{origin} has labels, but the output {self.names[0]!r} is not one row of class "
                 "scores for each sample; leave them out to score by agreement"
             )
         classes = self._wanted[0].shape[1]
@@ -132,13 +136,13 @@ class Scorer:
         if not self._has_rows:
             return outputs
         rows = outputs[0].reshape(len(outputs[0]), -1)
-        if self._probabilities:
+        if self.probabilities:
             rows = np.log(np.maximum(rows, 1e-12))
             rows -= rows.mean(axis=1, keepdims=True)
         return [rows - self._discount * rows.mean(axis=1, keepdims=True), *outputs[1:]]
 
     def __call__(self, network: Network) -> Score:
-        return self._score(_outputs(network, self._names, self.samples))
+        return self._score(_outputs(network, self.names, self.samples))
 
     def _score(self, outputs: list[Array]) -> Score:
         if [x.shape for x in outputs] != [x.shape for x in self._dense]:

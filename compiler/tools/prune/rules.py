@@ -197,7 +197,8 @@ def _batched_product(t: Trace, node: Node) -> Array | None:
 @_rule("Attention")
 def _attention(t: Trace, node: Node) -> Array | None:
     """A key head goes with its value head and all the query heads that read it."""
-    (q, k, v), (mask, *cache) = node.input[:3], [*node.input[3:], ""]
+    inputs: list[str] = [*node.input, ""]
+    (q, k, v, mask), cache = inputs[:4], inputs[4:]
     if any(cache) or mask in t.labels or (mask and t.shape(mask)[-3:-2] not in ((), (1,))):
         return None
     rank = len(t.shape(q))

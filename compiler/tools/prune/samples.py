@@ -1,6 +1,7 @@
 """Reads a data file for a model, and divides it between calibration and reward."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
@@ -20,6 +21,19 @@ _REWARD_SAMPLES, _CALIBRATION_SAMPLES, _HELD_OUT_SAMPLES = 256, 1024, 64
 _CALIBRATION_BYTES = 2 << 30
 
 
+@dataclass(frozen=True)
+class Division:
+    """Nothing is fitted to the samples `rewarded`, of which `held_out` choose the ridges.
+
+    Recovery trains on all the `others`. The first of them are for `calibration`.
+    """
+
+    rewarded: Data
+    held_out: Data
+    others: Data
+    calibration: Data
+
+
 def read_samples(path: Path, network: Network) -> Data:
     """Dimensions that the model leaves open are the data's."""
     declared = {}
@@ -34,19 +48,14 @@ def read_samples(path: Path, network: Network) -> Data:
             sizes[1:] = [size or found[len(sizes) - 1 - i] for i, size in enumerate(sizes)][1:]
     batch = fixed_batch(network) or 1
     specs = [TensorSpec(k, (batch, *sizes[1:]), dtype) for k, (sizes, dtype) in declared.items()]
-    data = read_data(path, specs)
+    data = read_data(path, specs, defaults=network.defaults)
     if batch > 1 and any(data.inputs[spec.name].ndim > len(spec.shape) for spec in specs):
         raise Error(f"pruning needs a batch axis in the model, and single samples in {path}")
     return Data({s.name: data.inputs[s.name].reshape(-1, *s.shape[1:]) for s in specs}, data.labels)
 
 
-def divide(
-    data: Data, network: Network, layers: Sequence[Layer], rewarded: int | None
-) -> tuple[Data, Data, Data]:
-    """Samples for calibration, others for the reward, and those of the latter that choose ridges.
-
-    They are the same for every seed.
-    """
+def divide(data: Data, network: Network, layers: Sequence[Layer], rewarded: int | None) -> Division:
+    """It is the same for every seed."""
     rewarded = rewarded or min(_REWARD_SAMPLES, ceil_div(len(data), 4))
     if rewarded >= len(data):
         raise Error(
@@ -58,4 +67,5 @@ def divide(
     held_out = min(_HELD_OUT_SAMPLES, rewarded, room // 4)
     most = min(room - held_out, _CALIBRATION_SAMPLES)
     order = np.random.default_rng(0).permutation(len(data))  # files are often sorted by class
-    return data[order[rewarded:][:most]], data[order[:rewarded]], data[order[:held_out]]
+    others = data[order[rewarded:]]
+    return Division(data[order[:rewarded]], data[order[:held_out]], others, others[:most])

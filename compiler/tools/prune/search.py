@@ -1,6 +1,6 @@
 """The strategies that propose episodes. Each is a function of its seed and the rewards."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from scipy.stats import norm
 from accc.runtime.formats import Array
 from accc.tools.prune.agent import Agent
 from accc.tools.prune.experience import Experience, returns_of
-from accc.tools.prune.history import Lessons
+from accc.tools.prune.history import Forecast, Lessons
 from accc.tools.prune.states import View
 
 STRATEGIES = ("ddpg", "uniform", "random")
@@ -25,6 +25,8 @@ _GUIDED_EPISODES = 6
 # if it would get the same reward here, and if not. Those of a less similar problem count less,
 # and fade sooner.
 _SAME_REPLAY, _OTHER_REPLAY = (3.0, 100), (0.5, 10)
+# History is on trial for so many episodes, and is dropped if no run of it fits better than this.
+_TRIAL, _LEAST_FIT = 12, 0.2
 # The critic rounds the actor's choice in so many rounds, each of so many moves of this deviation.
 _ROUNDS, _MOVES, _MOVE = 3, 64, 0.08
 # It explores in so many rounds, each of so many trades of this reach from the best few candidates.
@@ -35,13 +37,21 @@ _SHORT_LEASH, _LONG_LEASH = 1.0, 0.2
 
 @dataclass(frozen=True)
 class Episode:
+    """`fold` numbers the samples that gave the reward."""
+
     counts: tuple[int, ...]
     reward: float
     seconds: float = 0.0
+    fold: int = 0
 
 
 class Search:
-    """Random search, which the other strategies refine."""
+    """Random search, which the other strategies refine.
+
+    One that `adapts` to its rewards could fit their samples, so those rotate.
+    """
+
+    adapts = False
 
     def __init__(self, view: View, seed: int) -> None:
         self.view, self.episodes = view, list[Episode]()
@@ -77,31 +87,65 @@ class UniformSearch(Search):
 class AgentSearch(Search):
     """A new agent explores by noise for `noisy_episodes`. An inherited one has those behind it."""
 
-    noisy_episodes = 50
+    adapts, noisy_episodes = True, 50
 
     def __init__(self, view: View, seed: int, lessons: Lessons) -> None:
         super().__init__(view, seed)
         self._agent, self._lessons = Agent(view, np.random.default_rng(seed)), lessons
         if lessons.weights:
             self._agent.inherit(lessons.weights)
+        self._forecasts = [Forecast(view, x) for x in lessons.replay]
+        self._fits, self._ranking = [1.0] * len(lessons.replay), list[Episode]()
+        # After history's own proposals, even ratios run as a control.
+        self._control = max(len(lessons.guides), 1) if lessons.sources else None
         for _ in range(_WARM_UP if lessons.replay else 0):
-            self._agent.learn(None, self._earlier(), view.actions(view.counts(self._agent.act())))
+            # One episode, with whatever reward, only fixes the run's baseline.
+            counts = view.counts(self._agent.act())
+            self._agent.train_critic(self._experience([Episode(tuple(counts), 0)]), self._earlier())
+            self._agent.train_actor(view.actions(counts))
+
+    def _experience(self, episodes: Sequence[Episode]) -> Experience:
+        view, counts = self.view, np.array([x.counts for x in episodes])
+        returns, folds = (
+            returns_of([x.reward for x in episodes]),
+            np.array([x.fold for x in episodes]),
+        )
+        ratios = counts / view.budget.sizes
+        return Experience(
+            view.actions(counts), returns, folds, view.sensitivity.terms(ratios), ratios
+        )
 
     def _earlier(self) -> list[Experience]:
         faded = []
-        for x in self._lessons.replay:
+        for x, fit in zip(self._lessons.replay, self._fits, strict=True):
             weight, half_life = _OTHER_REPLAY if x.ratios is None else _SAME_REPLAY
             age = len(self.episodes) / half_life
-            faded.append(replace(x, weight=weight * x.weight / (1 + age / x.weight)))
+            if fit >= _LEAST_FIT:
+                faded.append(replace(x, weight=fit**2 * weight * x.weight / (1 + age / x.weight)))
         return faded
 
-    def _best(self) -> Array:
-        return self.view.actions(np.array(self.ranked()[0].counts))
+    def _is_misled(self) -> bool:
+        done, rewards = len(self.episodes), [x.reward for x in self.episodes]
+        if self._control is None or not self._control < done <= _TRIAL:
+            return False
+        lost = rewards[self._control] > max(rewards[: self._control])
+        return lost or max(self._fits, default=1) < _LEAST_FIT
+
+    def _start_afresh(self) -> None:
+        """As without history, but for the episodes that have run."""
+        self._agent = Agent(self.view, np.random.default_rng(self._seed))
+        self._lessons, self._forecasts, self._fits, self._control = Lessons(), [], [], None
+
+    def ranked(self) -> list[Episode]:
+        """Rewards from several folds do not compare, so the critic's means over them decide."""
+        return self._ranking or super().ranked()
 
     def propose(self) -> Array:
         done, guides = len(self.episodes), self._lessons.guides
         if done < len(guides):
             return self.view.counts(guides[done])
+        if done == self._control:
+            return self.view.budget.uniform()[0]
         actions = self._agent.act()
         if guides and done < _GUIDED_EPISODES:
             guide = guides[int(np.argmax([x.reward for x in self.episodes[: len(guides)]]))]
@@ -154,12 +198,19 @@ class AgentSearch(Search):
 
     def observe(self, episode: Episode) -> None:
         super().observe(episode)
-        if self._has_learnt():
-            counts = np.array([x.counts for x in self.episodes])
-            view, returns = self.view, returns_of([x.reward for x in self.episodes])
-            ratios = counts / view.budget.sizes
-            own = Experience(view.actions(counts), returns, view.sensitivity.terms(ratios), ratios)
-            self._agent.learn(own, self._earlier(), self._best())
+        own = self._experience(self.episodes)
+        self._fits = [forecast.fit(own) for forecast in self._forecasts]
+        if self._is_misled():
+            self._start_afresh()
+        if not self._has_learnt():
+            return
+        self._agent.train_critic(own, self._earlier())
+        if own.folds.any():
+            order = np.argsort(-self._agent.values(own.actions)[0], kind="stable")
+            self._ranking = list(
+                {self.episodes[i].counts: self.episodes[i] for i in order}.values()
+            )
+        self._agent.train_actor(self.view.actions(np.array(self.ranked()[0].counts)))
 
     def weights(self) -> Mapping[str, Array]:
         return self._agent.weights()

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from accc.runtime.formats import Array
+from accc.tools.prune.layers import Layer
 from accc.tools.prune.network import Network
 
 
@@ -26,6 +28,17 @@ class Part:
 
     def error(self, ratio: float) -> float:
         return float(np.interp(ratio, np.linspace(0, 1, len(self.errors)), self.errors))
+
+
+class Price(Protocol):
+    """What a budget needs to know of a cost. Ratios are the shares that the parts keep."""
+
+    def each(self, ratios: Array) -> Array:
+        """For each row of ratios."""
+
+    def __call__(self, ratios: Array) -> float: ...
+
+    def slopes(self, ratios: Array) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,6 @@ class Cost:
         return 1 - (1 - ratios) @ self.inputs.T, 1 - (1 - ratios) @ self.outputs.T
 
     def each(self, ratios: Array) -> Array:
-        """For each row of ratios."""
         (i, o), (a, b, c, d) = self._kept(ratios), self.terms.T
         return np.asarray(a.sum() + i @ b + o @ c + (i * o) @ d)
 
@@ -74,6 +86,14 @@ class Space(ABC):
     def obstacles(self) -> str:
         """Names what keeps more from being removed, for a refusal."""
         return ""
+
+    def kept_outputs(self, layer: Layer, counts: Array) -> Array:
+        """A flag for each of a dense layer's output channels."""
+        return np.ones(layer.output_shape[layer.axis], bool)
+
+    @abstractmethod
+    def cut(self, counts: Array) -> Network:
+        """Without any refit. It costs what the pruned network does."""
 
     @abstractmethod
     def sketch(self, counts: Array) -> Network:

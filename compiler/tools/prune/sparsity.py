@@ -90,7 +90,7 @@ def masked_solver(gram: Array, start: Array, mask: Array) -> Solver:
 
 
 class WeightSpace(Space):
-    """A part is a layer, and its units are weights."""
+    """A part is a layer, and its units are weights. `rows` number the layers' nodes."""
 
     def __init__(
         self,
@@ -100,7 +100,9 @@ class WeightSpace(Space):
         two_of_four: bool,
     ) -> None:
         self._network, self._layers, self._calibration = network, layers, calibration
-        self._two_of_four = two_of_four
+        self.two_of_four = two_of_four
+        positions = {node.output[0]: i for i, node in enumerate(network.nodes)}
+        self.rows = [positions[layer.node.output[0]] for layer in layers]
         self._maskers: dict[Layer, _Masker] = {}
         self.parts = [self._part(layer) for layer in layers]
         terms = np.outer(self.sizes, [0.0, 0.0, 1.0, 0.0])
@@ -115,17 +117,25 @@ class WeightSpace(Space):
         sums = np.concatenate([[0], energies.cumsum(dtype=np.float64)]) / statistics.spread
         errors = sums[np.linspace(len(energies), 0, _RESOLUTION + 1).astype(np.int64)]
         size = len(energies)
-        step = size // 2 if self._two_of_four else max(1, size // _RESOLUTION)
+        step = size // 2 if self.two_of_four else max(1, size // _RESOLUTION)
         return Part(layer.name, size, step, layer.depth, False, errors)
 
     def _masker(self, layer: Layer, gram: Array) -> _Masker:
-        if self._two_of_four:
+        if self.two_of_four:
             return _Masker(gram, lambda scores: _favour_two_of_four(scores, layer.taps))
         return _Masker(gram, lambda scores: scores)
 
     def _thinned(self, counts: Array) -> dict[Layer, int]:
         rows = zip(self._layers, counts, self.sizes, strict=True)
         return {layer: int(count) for layer, count, size in rows if count < size}
+
+    def cut(self, counts: Array) -> Network:
+        network = self._network.copy()
+        for layer, count in self._thinned(counts).items():
+            scores = np.abs(dense := self._dense(layer))
+            scores = _favour_two_of_four(scores, layer.taps) if self.two_of_four else scores
+            layer.store(network, dense * _largest(scores, count), network.constants[layer.bias])
+        return network
 
     def sketch(self, counts: Array) -> Network:
         network = self._network.copy()

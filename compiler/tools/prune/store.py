@@ -57,7 +57,8 @@ def _read_episodes(folder: Path, sizes: Sequence[int]) -> list[Episode]:
         try:
             entry = json.loads(line)
             counts = tuple(int(count) for count in entry["counts"])
-            episode = Episode(counts, float(entry["reward"]), float(entry["seconds"]))
+            fold = int(entry.get("fold", 0))
+            episode = Episode(counts, float(entry["reward"]), float(entry["seconds"]), fold)
             fits = all(0 < count <= size for count, size in zip(counts, sizes, strict=True))
             if entry["episode"] != len(episodes) + 1 or not fits or not episode.reward <= 1:
                 break
@@ -121,11 +122,9 @@ def read_run(folder: Path) -> tuple[dict[str, Any], Record]:
         weights = safetensors.numpy.load_file(folder / AGENT) if (folder / AGENT).exists() else None
         curves = np.array(header["curves"], float)
         sensitivity = Sensitivity(curves.reshape(len(sizes), len(RATIOS)), states, header["even"])
-        layout, rewards = (
-            list(zip(header["names"], sizes, strict=True)),
-            [x.reward for x in episodes],
-        )
-        record = Record(str(folder), states, layout, ratios, actions, rewards, weights, sensitivity)
+        layout = list(zip(header["names"], sizes, strict=True))
+        choices = ratios, actions, [x.reward for x in episodes], [x.fold for x in episodes]
+        record = Record(str(folder), states, layout, *choices, weights, sensitivity)
         record.check()
         return dict(header["settings"]), record
     except _DAMAGE as error:

@@ -1,0 +1,99 @@
+"""The network that recovery trains is the one that onnxruntime runs."""
+
+import numpy as np
+import prunable
+import pytest
+from prunable import CASES, DATA, FILES, build, recorded, run
+
+from accc.runtime.data import Data
+from accc.runtime.deviation import relative_error
+from accc.tools.prune.layers import find_layers
+from accc.tools.prune.loading import normalise, read_network
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def in_torch(torch, network, feed):
+    """The outputs, and the layers' weights and biases."""
+    from accc.tools.prune.differentiable import Differentiable, to_tensor
+
+    cpu = torch.device("cpu")
+    names = [name for layer in find_layers(network) for name in (layer.weight, layer.bias)]
+    weights = {name: to_tensor(network.constants[name], cpu).requires_grad_() for name in names}
+    shapes = {name: x.shape for name, x in feed.items()}
+    function = Differentiable(network, shapes, names, network.outputs, cpu)
+    return function(weights | {name: to_tensor(x, cpu) for name, x in feed.items()}), weights
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("body", CASES, ids=lambda body: body.__name__)
+def test_values_and_gradients_match_onnxruntime(torch, body):
+    network, feed = normalise(read_network(build(body)), DATA), DATA[:4].inputs
+    for layer in find_layers(network):  # a ReLU has no gradient at exactly 0
+        network.constants[layer.bias] = network.constants[layer.bias] + np.float32(0.05)
+    (y,), weights = in_torch(torch, network, feed)
+    assert relative_error(y.detach().numpy(), run(network.to_model(), feed)[0]) < 1e-4
+    y.square().sum().backward()
+    gradients = {name: x.grad.numpy() for name, x in weights.items()}
+    length = sum((x**2).sum() for x in gradients.values()) ** 0.5
+
+    def loss(step):
+        moved = network.copy()
+        for name, gradient in gradients.items():
+            moved.constants[name] = network.constants[name] + step / length * gradient
+        return (run(moved.to_model(), feed)[0].astype(float) ** 2).sum()
+
+    assert (loss(2e-3) - loss(-2e-3)) / 4e-3 == pytest.approx(length, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.parent.name)
+def test_ordinary_files_keep_their_function(torch, path):
+    original = read_network(path)
+    feed = dict(zip(original.inputs, recorded(path, "input"), strict=True))
+    found, _ = in_torch(torch, normalise(original, Data(feed)), feed)
+    for x, wanted in zip(found, recorded(path, "output"), strict=True):
+        assert relative_error(x.detach().numpy().astype(wanted.dtype), wanted) < 5e-3
+
+
+def batch_of(torch, size=64, **inputs):
+    from accc.tools.prune.augmentation import Augmenter
+
+    batch = Augmenter(Data(inputs), 0, torch.device("cpu")).batch(size)
+    return {name: x.numpy() for name, x in batch.items()}
+
+
+def test_images_that_go_together_change_together(torch):
+    pixels = np.random.default_rng(0).integers(256, size=(5, 12, 9, 3), dtype=np.uint8)
+    batch = batch_of(torch, last=pixels, first=np.float32(pixels.transpose(0, 3, 1, 2)))
+    assert np.abs(batch["last"] - batch["first"].transpose(0, 2, 3, 1)).max() <= 0.501
+    assert len(np.unique(batch["last"], axis=0)) > 50
+
+
+def test_tokens_are_swapped_but_not_padding_masks_or_positions(torch):
+    mask = np.arange(40) < np.arange(10, 30)[:, None]
+    ids, positions = mask * np.arange(100, 120)[:, None], np.tile(np.arange(40), (20, 1))
+    batch = batch_of(torch, ids=ids, mask=mask.astype(np.int64), positions=positions)
+    np.testing.assert_array_equal(batch["ids"] > 0, batch["mask"])
+    assert (batch["positions"] == np.arange(40)).all()
+    own = batch["mask"].sum(axis=1, keepdims=True) + 90
+    assert 0.05 < (batch["ids"] != own)[batch["mask"] > 0].mean() < 0.2
+
+
+@pytest.mark.parametrize("body", [prunable.transposed_grouped, prunable.attention])
+def test_a_fixed_batch_and_probabilities_are_trained_too(torch, body):
+    from accc.tools.prune.problem import Problem
+    from accc.tools.prune.recovery import Recovery
+
+    def classifier(g, x):
+        return g.op("Softmax", g.part(g.op("Flatten", body(g, x)), 1, 20, 30))
+
+    problem = Problem(read_network(build(classifier, 8)), DATA)
+    problem.calibrate()
+    cut = problem.space.cut(counts := problem.space.sizes // 2)
+    trained = Recovery(problem, 15, 0)(cut, counts, lambda _: None)
+    assert problem.scorer.probabilities
+    assert problem.scorer(trained).reward > problem.scorer(cut).reward
