@@ -1,21 +1,18 @@
 """One model of each kind of ordinary file, on every target."""
 
+import deployed_cases
 import networks
 import numpy as np
 import onnx
 import pytest
-from support import ROOT, assert_close, assert_runs_right, data_file
+from deployed_cases import tensors
+from support import ROOT, assert_close, assert_runs_right
 from targets import every_target
 
 import accc
 
 CASES = ROOT / "tests" / "onnx_cases"
 every_kind = pytest.mark.parametrize("kind", sorted(x.name for x in CASES.iterdir() if x.is_dir()))
-
-
-def tensors(kind, stem):
-    paths = sorted((CASES / kind / "test_data_set_0").glob(f"{stem}_*.pb"))
-    return {x.name: onnx.numpy_helper.to_array(x) for x in map(onnx.load_tensor, paths)}
 
 
 def output_step(kind):
@@ -28,8 +25,8 @@ def output_step(kind):
 @every_target
 def test_kind(kind, target, settings, tmp_path):
     program = accc.compile(CASES / kind / "model.onnx", tmp_path / "out", target, settings)
-    expected = tensors(kind, "output")
-    actual = accc.runtime.load(program.path).run(list(expected), tensors(kind, "input"))
+    expected = tensors(CASES / kind, "output")
+    actual = accc.runtime.load(program.path).run(list(expected), tensors(CASES / kind, "input"))
     if kind in ("qdq", "qoperator"):
         for got, wanted in zip(actual, expected.values(), strict=True):
             np.testing.assert_allclose(got, wanted, 0, 1.001 * output_step(kind), strict=True)
@@ -54,24 +51,11 @@ def test_the_steps_of_a_recurrence_share_their_kernels(tmp_path):
     assert len({layer["kernel"] for layer in program.report["layers"]}) < 16
 
 
-DEPLOYED = (
-    *("ms_attention", "ms_multi_head_attention", "ms_group_query_attention", "ms_rotary_embedding"),
-    *("ms_embed_layer_norm", "ms_skip_simplified_layer_norm", "stft", "random_normal_like"),
-    *("if_on_input", "slice_at_input", "masked_assign", "fixed_input"),
-    *("linalg_dynamic_batch", "linalg_ext", "linalg_scf_if", "linalg_ctlz", "linalg_apply_scale"),
-)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", DEPLOYED)
+@pytest.mark.parametrize("kind", deployed_cases.KINDS)
 @every_target
 def test_deployed_kind(kind, target, settings, tmp_path):
-    folder = data_file(f"cases/{kind}")
-    if (folder / "x.npy").exists():
-        inputs, expected = ([np.load(folder / f"{x}.npy")] for x in ("x", "expected"))
-    else:
-        inputs, expected = (list(tensors(folder, x).values()) for x in ("input", "output"))
-    model = min(folder.glob("model.*"))
-    session = accc.runtime.load(accc.compile(model, tmp_path / "out", target, settings).path)
-    feed = {spec.name: x for spec, x in zip(session.get_inputs(), inputs, strict=True)}
-    assert_close(session.run(None, feed), expected)
+    model, inputs, expected = deployed_cases.case(kind)
+    assert_close(
+        deployed_cases.results(model, inputs, tmp_path / "out", target, settings), expected
+    )
