@@ -128,6 +128,10 @@ class Session(ABC):
         """The time of the last run's kernels and of each layer, where the device has a clock."""
         return None
 
+    def bound_seconds(self) -> list[float] | None:
+        """The least time of each layer, where it takes measuring the device to know that."""
+        return None
+
     def hold(self, x: Array) -> Any:
         """A copy that stays where the program runs. A simulator's main memory is the host's."""
         return np.array(x, order="C")

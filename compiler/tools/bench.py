@@ -101,6 +101,9 @@ def bench(
             | {key: layer[own] for key, own in _ESTIMATES.items() if own in layer}
             for layer, seconds in zip(report["layers"], each, strict=True)
         ]
+        bounds = session.programs[0].bound_seconds() or ()
+        for layer, seconds in zip(result["layers"], bounds, strict=False):
+            layer["bound_seconds"] = seconds
     if model is not None:
         names = [spec["name"] for spec in manifest["outputs"]]
         whole = feed | {name: np.array(x) for name, x in others.items()}

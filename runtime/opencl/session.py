@@ -19,6 +19,7 @@ from accc.runtime.opencl.device import (
     import_opencl,
     kind_of,
 )
+from accc.runtime.opencl.roofline import Roofline, seconds_of
 from accc.runtime.session import Session, Step, Store
 
 _TIMED_ROUNDS = 5
@@ -242,8 +243,15 @@ class OpenclSession(Session):
         with self._using_device():
             rounds = [self._launch_kernels() for _ in range(_TIMED_ROUNDS)]
             self._queue.finish()
-        each = np.median([list(map(_seconds, events)) for events in rounds], axis=0)
+        each = np.median([list(map(seconds_of, events)) for events in rounds], axis=0)
         return float(each.sum()), each.tolist()
+
+    def bound_seconds(self) -> list[float] | None:
+        if not all("work" in launch for launch in self._plan["launches"]):
+            return None
+        with self._using_device():
+            roofline = Roofline(self._queue)
+            return [roofline.seconds(*launch["work"]) for launch in self._plan["launches"]]
 
     def _kernel_seconds(self) -> list[float]:
         """Run again on the last inputs, and give each launch's time by the device's own clock.
@@ -255,16 +263,12 @@ class OpenclSession(Session):
             events = self._launch_kernels()
             self._queue.finish()
             used = time.process_time() - start
-        times = list(map(_seconds, events))
+        times = list(map(seconds_of, events))
         if kind_of(self._device) != "cpu" or not used:
             return times
         blocks = np.array([total // each for _, (total,), (each,) in self._launches])
         cores = blocks / np.ceil(blocks / self._device.max_compute_units)
         return [sum(times) * used / max(float(cores @ times), used)]
-
-
-def _seconds(event: Any) -> float:
-    return float(event.profile.end - event.profile.start) * 1e-9
 
 
 def _bytes(x: Array) -> Array:

@@ -175,6 +175,7 @@ def test_bench(target, tmp_path, capsys):
     assert result["samples_per_second"] == 4 / result["median_seconds"]
     assert (result["repeats"], result["onnxruntime"]["repeats"]) == (3, 3)
     assert result["simulated"] == (target == "npu") == ("layers" not in result)
+    assert all(x["bound_seconds"] > 0 for x in result.get("layers", ()))
     assert report["bench"]["median_seconds"] == result["median_seconds"]
     assert all(("bench_seconds" in x) != result["simulated"] for x in report["layers"])
     assert "99th percentile" in (out / "report.html").read_text()

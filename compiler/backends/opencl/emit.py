@@ -1,11 +1,13 @@
 """Writes the OpenCL program of a function: a source file for each distinct kernel, and a plan."""
 
 import json
+from math import prod
 from pathlib import Path
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp, f64
 from xdsl.dialects.func import ReturnOp
+from xdsl.ir import SSAValue
 
 from accc.backends.cfamily.scalars import comment
 from accc.backends.emitted import Emitted, index_check
@@ -14,13 +16,14 @@ from accc.backends.opencl.kernel import OpenclKernel
 from accc.backends.storage import storage_of
 from accc.dialects import looptree as lt
 from accc.dialects import nn, program
-from accc.dialects.attributes import format_of, shape_of
+from accc.dialects.attributes import bytes_of, format_of, shape_of
 from accc.dialects.looptree.config import choice_for_report
 from accc.dialects.weights import Weights
 from accc.runtime.artifact import PLAN
 from accc.runtime.errors import Error
+from accc.runtime.formats import width
 from accc.targets import Target
-from accc.targets.opencl.device import MODELLED
+from accc.targets.opencl.device import MODELLED, QUAD
 from accc.targets.opencl.settings import OpenclSettings
 
 PRELUDE = "kernels/prelude.cl"
@@ -35,6 +38,22 @@ def _modelled(nest: lt.NestOp) -> dict[str, Any]:
         case {"reason": str(reason), "nanoseconds": int(nanoseconds)}:
             return {"reason": reason, "seconds": nanoseconds * 1e-9}
     return {"reason": "tiled by hand"}
+
+
+def _work(nest: lt.NestOp) -> tuple[int, int]:
+    """The multiply-add instructions and the bytes that it cannot do without.
+
+    Four products of bytes count as one. A mask may skip any share of them, so those do not count.
+    """
+    ops, extents = list(nest.walk()), nest.extents
+    count = min(prod(extents.values()), program.note(nest, program.MACS) or 0)
+    sums = [format_of(op.target) for op in ops if isinstance(op, lt.ContractOp)]
+    masked = any(isinstance(op, lt.MaskOp) for op in ops)
+    touched: dict[SSAValue, int] = {}
+    for view in (op for op in ops if isinstance(op, lt.ViewOp)):
+        size = prod(extents.get(dim, 1) for dim in view.used_dims) * width(format_of(view.source))
+        touched[view.source] = min(touched.get(view.source, 0) + size, bytes_of(view.source))
+    return 0 if masked else count // (QUAD if "int32" in sums else 1), sum(touched.values())
 
 
 def emit(
@@ -74,7 +93,7 @@ def emit(
             faults.append((len(sizes), error))
             sizes.append(4)
         result = buffer_of[op.outputs[0]], shape_of(op.outputs[0]), format_of(op.outputs[0])
-        launches.append({"kernel": number, "buffers": buffers, "result": result})
+        launches.append({"kernel": number, "buffers": buffers, "result": result, "work": _work(op)})
         emitted.layers[op] = {"kernel": kernels[number]["file"], **launch, **_modelled(op)}
         emitted.layers[op] |= choice_for_report(op)
 
