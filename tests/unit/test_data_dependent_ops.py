@@ -189,6 +189,14 @@ def test_noise_has_its_distribution_and_follows_its_seed():
     assert max(abs(np.corrcoef(*pair)[0, 1]) for pair in pairs) < 0.02
 
 
+def test_noise_in_a_loop_is_refused():
+    body = """n = Constant <value = int64 {2}> ()
+        y = Loop <body = round (int64 i, bool go, float[3] a) => (bool on, float[3] b) {
+            on = Identity(go) r = RandomNormalLike(a) b = Add(a, r) }> (n, , x)"""
+    with pytest.raises(accc.Error, match="the same numbers in each round"):
+        run(parse(body, "float[3] x", "y"), {"x": np.zeros(3, np.float32)})
+
+
 def test_a_refusal_stays_short():
     names = [f"layer_{i}" for i in range(300)]
     body = " ".join(f"r{x} = Relu(x) {x} = Unknown{i % 40}(r{x})" for i, x in enumerate(names))

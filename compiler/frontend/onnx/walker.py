@@ -54,6 +54,8 @@ class Shared:
     folder: Path | None
     nodes: int = 0
     warnings: list[str] = field(default_factory=list)
+    # The names of the random nodes that have drawn their numbers.
+    drawn: set[str] = field(default_factory=set)
     # For each mask that NonZero has read at run time, unless that is refused.
     selections: dict[SSAValue, Count] | None = None
 
@@ -89,6 +91,14 @@ class Walker:
 
     def warn(self, message: str) -> None:
         self.shared.warnings.append(f"{self.name!r} {message}")
+
+    def draw(self, own_name: str) -> None:
+        if own_name in self.shared.drawn:
+            raise Error(
+                "it would draw the same numbers in each round or call; make them an input instead"
+            )
+        self.shared.drawn.add(own_name)
+        self.warn("is random, and draws the same numbers in every run, from its seed or its name")
 
     def count_of(self, mask: Value) -> Count | None:
         found = self.shared.selections

@@ -72,5 +72,5 @@ def _defined(b: NnBuilder, node: Node) -> Results:
 def _random(b: NnBuilder, node: Node) -> Results:
     function = noise.definition(node.op_type, node.name, node.attributes, node.opset)
     node.ignore(*node.attributes)
-    node.place.warn("is random, and draws the same numbers in every run, from its seed or its name")
+    node.place.draw(node.name)
     return node.place.call(function, node.operands, {}, node.needed, True)

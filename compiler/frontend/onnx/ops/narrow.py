@@ -25,13 +25,6 @@ _NF4 = [
 _TABLES = np.array([[*_FP4, *-_FP4], _NF4], np.float32)
 
 
-def _positive(node: Node, name: str, *default: int) -> int:
-    value = node.attribute(name, *default)
-    if not isinstance(value, int) or value < 1:
-        raise Error(f"{name} must be a positive integer, not {value!r}")
-    return value
-
-
 def _part(
     node: Node, position: int, name: str, sizes: Sequence[int], formats: Sequence[str] = FLOATS
 ) -> Array:
@@ -54,7 +47,7 @@ def _times(b: NnBuilder, x: Value, stored: NarrowWeights) -> Value:
 @imports("com.microsoft.MatMulNBits")
 def _matmul_nbits(b: NnBuilder, node: Node) -> Value:
     """`accuracy_level` lets a runtime round the activations too, which accc does not."""
-    k, n, block = (_positive(node, name) for name in ("K", "N", "block_size"))
+    k, n, block = (node.positive(name) for name in ("K", "N", "block_size"))
     bits, count, x = node.choice("bits", 4, 2, 8), ceil_div(k, block), node[0]
     node.ignore("accuracy_level")
     node.choice("weight_prepacked", 0)
@@ -86,7 +79,7 @@ def _matmul_nbits(b: NnBuilder, node: Node) -> Value:
 @imports("com.microsoft.MatMulBnb4")
 def _matmul_bnb4(b: NnBuilder, node: Node) -> Value:
     """Its blocks run on from row to row, and the first code of a byte is the high one."""
-    k, n, block = (_positive(node, name) for name in ("K", "N", "block_size"))
+    k, n, block = (node.positive(name) for name in ("K", "N", "block_size"))
     table = _TABLES[node.choice("quant_type", 0, 1)]
     node.ignore("training_mode")
     packed = _part(node, 1, "weights", [ceil_div(n * k, 2)], ["uint8"])
@@ -102,7 +95,7 @@ def _gather_block_quantized(b: NnBuilder, node: Node) -> Value:
     codes, element = node.constant(0), type_of(node.entry(0))
     gathered = axis_of(node.attribute("gather_axis", 0), codes.ndim)
     axis = axis_of(node.attribute("quantize_axis", 1), codes.ndim)
-    block, bits = _positive(node, "block_size", 128), node.choice("bits", 4, 2, 8)
+    block, bits = node.positive("block_size", 128), node.choice("bits", 4, 2, 8)
     if element.name not in ("int4", "uint4", "uint8"):
         raise Error(f"its table must be int4, uint4 or uint8, not {element.name}")
     in_bytes, least = element.name == "uint8", element.limits[0]

@@ -47,6 +47,9 @@ class Place(Protocol):
     def warn(self, message: str) -> None:
         """Tell the user something of this node."""
 
+    def draw(self, own_name: str) -> None:
+        """Note that this node is random, or refuse it if it has drawn before."""
+
     def count_of(self, mask: Value) -> Count | None:
         """The one count of all that this mask selects, or None if selections are refused."""
 
@@ -217,6 +220,12 @@ class Node:
         value = self.attribute(name, supported[0])
         if value not in supported:
             raise Error(f"{name}={value!r} is not supported; these are: {list(supported)}")
+        return value
+
+    def positive(self, name: str, default: Any = _REQUIRED) -> int:
+        value = self.attribute(name, default)
+        if not isinstance(value, int) or value < 1:
+            raise Error(f"{name} must be a positive integer, not {value!r}")
         return value
 
     def flag(self, name: str, default: bool = False) -> bool:

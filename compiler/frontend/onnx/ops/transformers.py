@@ -27,12 +27,6 @@ def _refuse_inputs(node: Node, *names: tuple[int, str]) -> None:
             raise Error(f"its input {name!r} is not supported; export the model without it")
 
 
-def _count(node: Node, name: str) -> int:
-    if (count := node.attribute(name, 0)) < 1:
-        raise Error(f"{name} must be positive, not {count}")
-    return int(count)
-
-
 def _by_head(b: NnBuilder, x: Value, heads: int) -> Value:
     """[batch, tokens, heads * width] as [batch, heads, tokens, width]."""
     batch, tokens, hidden = shape(x)
@@ -123,7 +117,7 @@ def _self_attention(b: NnBuilder, node: Node, x: Value) -> Results:
     node.choice("past_present_share_buffer", 0)
     node.choice("do_rotary", 0)
     node.ignore("rotary_embedding_dim")  # it concerns do_rotary alone
-    heads, x = _count(node, "num_heads"), b.apply("add", x, node[2]) if node.has(2) else x
+    heads, x = node.positive("num_heads"), b.apply("add", x, node[2]) if node.has(2) else x
     widths = node.attribute("qkv_hidden_sizes", []) or [shape(x)[2] // 3] * 3
     q, k, v = (_by_head(b, part, heads) for part in split(b, x, 2, widths))
     if node.has(4):
@@ -135,7 +129,7 @@ def _self_attention(b: NnBuilder, node: Node, x: Value) -> Results:
 @imports("com.microsoft.MultiHeadAttention")
 def _multi_head_attention(b: NnBuilder, node: Node) -> Results:
     _refuse_inputs(node, (8, "past_sequence_length"), (9, "cache_indirection"))
-    heads, parts = _count(node, "num_heads"), list[Value]()
+    heads, parts = node.positive("num_heads"), list[Value]()
     for x in (node[i] for i in range(3) if node.has(i)):
         if len(sizes := shape(x)) == 5:  # packed as [batch, tokens, heads, parts, width]
             parts += [
@@ -207,7 +201,7 @@ def _grouped_operands(b: NnBuilder, node: Node, start: Value) -> Sequence[Value]
         node.choice(name, 0)
     for name in ("k_quant_type", "v_quant_type"):
         node.choice(name, "NONE")
-    counts = [_count(node, "num_heads"), *[_count(node, "kv_num_heads")] * 2]
+    counts = [node.positive("num_heads"), *[node.positive("kv_num_heads")] * 2]
     if node.has(1):
         parts = [node[0], node[1], node[2]]
     else:
