@@ -7,8 +7,9 @@ from layers import Conv
 from networks import Graph
 from support import expected_of, session_of
 
+import accc
 from accc.backends.cuda.saturation import before_saturation
-from accc.dialects.nn.expression import call, clamp, trace
+from accc.dialects.nn.expression import call, clamp, select, trace
 
 LAYERS = {
     "same": Conv(48, 72, 13, 3, pad=1, batch=3),
@@ -22,6 +23,11 @@ LAYERS = {
     "deep": Conv(1024, 64, 3, 3, pad=1),
     "many_tiles": Conv(16, 64, 50, 3, pad=1, batch=30),
 }
+DEPTHWISE = [
+    Conv(48, 48, 14, 3, groups=48, pad=1, batch=30),
+    Conv(24, 24, 13, 5, stride=2, groups=24, pad=2, batch=40),
+    Conv(32, 32, 12, 4, dilation=2, groups=32, pad=3, batch=30),
+]
 # The input's format and zero point, and the weights' format.
 KINDS = [("int8", -128, "int8"), ("uint8", 37, "int8"), ("uint8", 0, "uint8"), ("int8", 5, "uint8")]
 
@@ -89,6 +95,41 @@ def test_only_a_true_rounding_becomes_the_saturating_instruction(expression, ste
     assert (short and len(short.steps)) == steps
     x = np.arange(-600, 600, dtype=np.float32) / 4
     assert short is None or (np.rint(short(x)).clip(-128, 127) == body(x)).all()
+
+
+def test_a_padded_result_is_saturated_too():
+    def padded(x, kept):
+        return select(kept, clamp(call("round", x), -128, 127).to("int8"), 0)
+
+    short = before_saturation(trace(padded, ["float32", "bool"], "int8"))
+    assert short(np.float32([300.5, 7]), np.array([True, False])).tolist() == [300.5, 0]
+
+
+def depthwise(conv, kind, folder):
+    """Compiled with its channels last, as inside a network. Gives an input, and the kernels' text."""
+    g, w = Graph(), random_bytes(conv.weights().shape, kind[2], 1)
+    x = random_bytes((conv.batch, conv.size, conv.size, conv.channels), kind[0])
+    image = g.op("Transpose", g.input("x", x.shape, kind[0]), perm=[0, 3, 1, 2])
+    operands = image, g.constant(w), g.constant(np.array(kind[1], kind[0]))
+    geometry = {"strides": [conv.stride] * 2, "dilations": [conv.dilation] * 2}
+    y = g.op("ConvInteger", *operands, pads=[conv.pad] * 4, group=conv.groups, **geometry)
+    accc.compile(g.model(g.op("Transpose", y, perm=[0, 2, 3, 1])), folder, "cuda")
+    return x, "".join(path.read_text() for path in folder.glob("kernels/*.cu"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("conv", "kind"), list(zip(DEPTHWISE, KINDS[1:], strict=True)))
+def test_a_depthwise_layer_multiplies_a_row_of_bytes_at_once(conv, kind, tmp_path):
+    assert f"dot_bytes<{conv.kernel}>" in depthwise(conv, kind, tmp_path)[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("conv", DEPTHWISE)
+def test_depthwise_sums_are_exact(conv, kind, tmp_path):
+    x, _ = depthwise(conv, kind, tmp_path)
+    (y,) = accc.runtime.load(tmp_path).run(None, {"x": x})
+    np.testing.assert_array_equal(np.moveaxis(y, 3, 1), exact(conv, kind, np.moveaxis(x, 3, 1)))
 
 
 @pytest.mark.gpu

@@ -186,6 +186,8 @@ class CudaKernel(KernelPrinter):
                 self._load_window(op)
             case lt.ContractOp() if op.unit and self.in_thread:
                 raise self.refuse(f"one thread cannot contract on {op.unit.data}")
+            case lt.ContractOp() if dim := self._run_of_bytes(op):
+                self._dot_bytes(op, dim)
             case lt.ForOp() if op.kind_name == "pipelined":
                 raise self.refuse("only the loop over k of a product on a unit can be pipelined")
             case lt.ForOp(kind_name="sequential") if self.in_thread and op.upper:
@@ -236,6 +238,29 @@ class CudaKernel(KernelPrinter):
         origin = [index.substitute(self.corner(), self.extents) for index in op.indices]
         self.windows[op.result] = name, origin, shape
         self.out.line(self.declare_registers(format_of(op.result), name, prod(shape)))
+
+    def _run_of_bytes(self, op: lt.ContractOp) -> str | None:
+        """The reduced dimension along which two windows of bytes are multiplied, if it is whole."""
+        dims = [x for x in self.used(op.inputs) if x not in self.used([op.target])]
+        dim = next((x for x in reversed(dims) if self.spans[x].size > 1), None)
+        held = all(
+            x in self.windows
+            and format_of(x) in ("int8", "uint8")
+            and prod(self.windows[x][2]) % 4 == 0
+            and all(index.is_linear for index in lt.tile_op(x).indices)
+            for x in op.inputs
+        )
+        plain = held and format_of(op.target) == "int32" and not self.is_combined(op.target)
+        return dim if plain and dim and self.spans[dim].size == self.nest.extents[dim] else None
+
+    def _dot_bytes(self, op: lt.ContractOp, dim: str) -> None:
+        with self.points([x for x in self.used(op.operands) if x != dim]) as point:
+            arguments = [self.place(self.element(op.target, point))]
+            for tile in op.inputs:
+                first, second = (self.element(tile, {**point, dim: point[dim] + n}) for n in (0, 1))
+                steps = first.offset, second.offset - first.offset
+                arguments += [first.array, *map(self.spell, steps)]
+            self.out.line(f"dot_bytes<{self.spans[dim].size}>({', '.join(arguments)});")
 
     def _load_window(self, op: lt.CopyOp) -> None:
         """Each element once, however many points of the ranges read it."""

@@ -23,7 +23,19 @@ def before_saturation(body: Body) -> Body | None:
         known = literal(number)
         return bool(step and step.function == "round") if known is None else known % 1 == 0
 
-    last = steps.get(len(body.formats) - 1)
+    last, count = steps.get(len(body.formats) - 1), len(body.arguments)
+    builder = BodyBuilder(body.arguments)
+
+    def up_to(number: int) -> Body:
+        return Body(body.arguments, body.steps[: number - count + 1])
+
+    if last and last.function == "select":  # the padding of a result is zero
+        test, value, other = last.operands
+        inner = test < count <= value and literal(other) == 0 and before_saturation(up_to(value))
+        if not inner:
+            return None
+        sides = builder.inline(inner, range(count)), builder.add(Step.constant(0, "float32"))
+        return builder.finish(builder.apply("select", test, *sides))
     if last is None or last.function != "cast" or width(format) != 1 or format == "bool":
         return None
     (value,) = last.operands
@@ -44,10 +56,8 @@ def before_saturation(body: Body) -> Body | None:
             (value,) = steps[value].operands
     if body.formats[value] != "float32":
         return None
-    count = len(body.arguments)
-    builder = BodyBuilder(body.arguments)
     if value >= count:
-        value = builder.inline(Body(body.arguments, body.steps[: value - count + 1]), range(count))
+        value = builder.inline(up_to(value), range(count))
     for function, limit in limits.items():
         if limit != identity(function, format):
             value = builder.apply(function, value, builder.add(Step.constant(limit, "float32")))

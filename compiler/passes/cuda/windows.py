@@ -92,7 +92,8 @@ def candidates(operator: Operator, gpu: Gpu) -> Iterator[Candidate]:
     extents = [operator.dims[dim] for dim in dims]
     widest = gcd(store_lanes(operator), extents[0])
     # Large filters gain more from a larger box than from wider loads.
-    choices = [sorted({max(widest // n, 1) for n in (1, 2, 4) if n < 4 or taps > 9})]
+    least = min(widest, 4) if width(operator.inputs[0].format) == 1 else 1  # bytes go by words
+    choices = [sorted({max(widest // n, least) for n in (1, 2, 4) if n < 4 or taps > 9})]
     choices += [[n for n in range(1, 17) if extent % n == 0] for extent in extents[1:]]
     for box in product(*choices):
         sizes = {**dict(zip(dims, box, strict=True)), **operator.reductions}
