@@ -106,7 +106,7 @@ def test_a_padded_result_is_saturated_too():
 
 
 def depthwise(conv, kind, folder):
-    """Compiled with its channels last, as inside a network. Gives an input, and the kernels' text."""
+    """Compiled with its channels last, as in a network. Gives an input, and the kernels' text."""
     g, w = Graph(), random_bytes(conv.weights().shape, kind[2], 1)
     x = random_bytes((conv.batch, conv.size, conv.size, conv.channels), kind[0])
     image = g.op("Transpose", g.input("x", x.shape, kind[0]), perm=[0, 3, 1, 2])

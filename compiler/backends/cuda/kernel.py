@@ -243,15 +243,15 @@ class CudaKernel(KernelPrinter):
         """The reduced dimension along which two windows of bytes are multiplied, if it is whole."""
         dims = [x for x in self.used(op.inputs) if x not in self.used([op.target])]
         dim = next((x for x in reversed(dims) if self.spans[x].size > 1), None)
-        held = all(
-            x in self.windows
-            and format_of(x) in ("int8", "uint8")
-            and prod(self.windows[x][2]) % 4 == 0
-            and all(index.is_linear for index in lt.tile_op(x).indices)
-            for x in op.inputs
-        )
-        plain = held and format_of(op.target) == "int32" and not self.is_combined(op.target)
-        return dim if plain and dim and self.spans[dim].size == self.nest.extents[dim] else None
+        if dim is None or self.spans[dim].size != self.nest.extents[dim]:
+            return None
+        for tile in op.inputs:
+            words = tile in self.windows and prod(self.windows[tile][2]) % 4 == 0
+            rests = (x - Index.of(dim) * x.coefficient(dim) for x in lt.tile_op(tile).indices)
+            bytes_ = format_of(tile) in ("int8", "uint8")
+            if not (words and bytes_) or any(dim in x.variables for x in rests):
+                return None
+        return dim if format_of(op.target) == "int32" and not self.is_combined(op.target) else None
 
     def _dot_bytes(self, op: lt.ContractOp, dim: str) -> None:
         with self.points([x for x in self.used(op.operands) if x != dim]) as point:
