@@ -23,6 +23,7 @@ from accc.dialects.nn.samples import MixesSamples, Samples
 from accc.dialects.weights import Weights
 from accc.frontend.batches import samples_of
 from accc.passes.nn.calibration import calibration_feeds, recorded
+from accc.passes.nn.drawing import is_mask
 from accc.runtime.deviation import relative_error
 from accc.runtime.errors import Error
 from accc.runtime.formats import FLOATS, Array
@@ -103,6 +104,8 @@ def measure(
     if (work > _MOST_WORK or largest > _MOST_ELEMENTS) and recorded(module, "inputs") is None:
         return _unmeasured(module, "one run would take the host too long; `accc eval` measures it")
     count = min(max(_WORK // max(work, 1), 1), _MOST_RUNS)
+    if data is None and any(map(is_mask, input_specs(module))):
+        count = max(count, 2)  # the first seeded mask hides nothing, and so never saturates
     sides = _Side(*exact, lambda _: None, pair[0]), _Side(*rounded, override, pair[1])
     first_size = next((x.shape[0] for x in input_specs(module) if x.shape), 1)
     feeds = islice(calibration_feeds(*exact, data, count * first_size), count)
