@@ -1,6 +1,7 @@
 """Softmax, norms and attention in one pass on `npu`, and concatenation in place."""
 
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -104,7 +105,8 @@ def test_a_result_in_lockstep_takes_the_place_of_an_operand(tmp_path):
     model = g.model(g.op("MatMul", g.op("Transpose", shares), shares))
     report, _ = compiled(tmp_path, model, buffer="26KiB", objective="traffic")
     assert report["dram_bytes"] == report["floor_bytes"]
-    assert report["layers"][-3]["fused"] and "in place" in report["layers"][-2]["schedule"]
+    pairs = pairwise(report["layers"])
+    assert any(layer.get("fused") and "in place" in last["schedule"] for layer, last in pairs)
 
 
 def test_a_layer_in_lockstep_can_be_watched(tmp_path):

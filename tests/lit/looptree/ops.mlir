@@ -14,6 +14,7 @@ func.func @main(%x: tensor<6x8xf16>) -> tensor<6x6xf32> {
           looptree.barrier
           looptree.contract %t, %b into %acc on wgmma
           looptree.reduce max %t into %acc
+          looptree.mask %acc where [m - n] else 0.0
         }
       } then {
         looptree.map %acc into %out {
@@ -39,6 +40,7 @@ func.func @main(%x: tensor<6x8xf16>) -> tensor<6x6xf32> {
 // CHECK-NEXT:         looptree.barrier
 // CHECK-NEXT:         looptree.contract %t, %b into %acc on wgmma
 // CHECK-NEXT:         looptree.reduce max %t into %acc
+// CHECK-NEXT:         looptree.mask %acc where [m - n] else 0.0
 // CHECK-NEXT:       }
 // CHECK-NEXT:     } then {
 // CHECK-NEXT:       looptree.map %acc into %out {
