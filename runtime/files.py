@@ -73,15 +73,15 @@ class Output:
             draft.write_bytes(content)
 
 
-def signed(command: str, content: bytes) -> bytes:
-    """TOML under a comment with its digest, by which `is_signed` knows that it is unedited."""
+def signed(command: str, content: bytes, comment: str = "#") -> bytes:
+    """Text under a comment with its digest, by which `is_signed` knows that it is unedited."""
     digest = hashlib.sha256(content).hexdigest()[:16]
-    return f"# From `{command}` ({digest}).\n".encode() + content
+    return f"{comment} From `{command}` ({digest}).\n".encode() + content
 
 
-def is_signed(command: str, path: Path) -> bool:
+def is_signed(command: str, path: Path, comment: str = "#") -> bool:
     found = path.read_bytes()
-    return found == signed(command, found.partition(b"\n")[2])
+    return found == signed(command, found.partition(b"\n")[2], comment)
 
 
 def try_lock(file: IO[Any]) -> bool | None:

@@ -14,18 +14,27 @@ from accc.runtime.artifact import read_manifest
 from accc.runtime.data import add_arrays, random_inputs
 from accc.runtime.files import Output
 from accc.runtime.formats import Array
+from accc.tools.folders import only_program
 from accc.tools.inputs import read_inputs
 
 
+def open_session(folder: Path, rtl: bool) -> Session:
+    if not rtl:
+        return load(folder)
+    from accc.runtime.chip.runner import RtlSession
+
+    return RtlSession(only_program(folder, "--rtl"))
+
+
 def run_folder(
-    arguments: argparse.Namespace,
+    arguments: argparse.Namespace, rtl: bool = False
 ) -> tuple[Session, dict[str, Array], dict[str, Array], float]:
     """The session, its inputs and outputs, and the seconds that the run took."""
     if arguments.seed < 0:
         raise Error("--seed must not be negative")
     with progress() as step:
         step("load")
-        session = load(arguments.folder)
+        session = open_session(Path(arguments.folder), rtl)
         specs = session.get_inputs()
         defaults = read_manifest(Path(arguments.folder)).get("defaults")
         inputs = read_inputs(arguments.input, specs, defaults) or random_inputs(

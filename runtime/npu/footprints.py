@@ -9,6 +9,7 @@ import numpy as np
 
 from accc.runtime.formats import Array, width
 from accc.runtime.npu.hardware import ARRAY, UNITS, Hardware
+from accc.runtime.npu.isa.lowering import lower
 from accc.runtime.npu.model import DRAM, memory_of, reads_output, unit_of
 from accc.runtime.npu.program import Descriptor
 
@@ -112,6 +113,12 @@ class Footprints:
     def addresses(self, commands: Any, port: Port) -> Any:
         return self._stream[self.starts[commands] + port.word]
 
+    def _far(self, kind: int, commands: Array) -> Any:
+        """The addresses of a transfer's side in DRAM, or else of its source."""
+        own = self.descriptors[kind]
+        name = "out.address" if own.fields["op"] == "store" else own.streamed[-1]
+        return self._stream[self.starts[commands] + 1 + own.streamed.index(name)]
+
     def _count(self, kind: int, commands: Array, hardware: Hardware) -> None:
         fields, ports = self.descriptors[kind].fields, self.ports[kind]
         unit, written = unit_of(fields["op"]), sum(x.size for x in ports if x.writes)
@@ -130,4 +137,6 @@ class Footprints:
         else:
             points = fields["in0.extents" if "axes" in fields else "out.shape"]
             cycles = hardware.lane_cycles(prod(points)) + hardware.issue_cycles
+        if hardware.rtl:
+            cycles = lower(fields, hardware).duration(hardware, self._far(kind, commands))
         self.cycles[commands] = np.ceil(np.asarray(cycles) - 1e-9)

@@ -16,6 +16,8 @@ STREAM = "stream.npy"
 # A row for each command: how many commands of each unit must have ended before it starts; and then
 # its op, as a position among the plan's `ops`, each of which has a `label` and a layer's `name`.
 WAITS = "waits.npy"
+# With `rtl`: all of DRAM before a run, with the weights and the encoded commands.
+IMAGE = "memory.bin"
 
 
 @dataclass(frozen=True)

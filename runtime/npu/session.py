@@ -23,7 +23,7 @@ from accc.runtime.npu.simulator import Simulator
 from accc.runtime.npu.timeline import Timeline, count_cycles
 
 
-def _tile_by_tile(lanes: Array, tiles: Sequence[int]) -> Array:
+def tile_by_tile(lanes: Array, tiles: Sequence[int]) -> Array:
     """Each lane's array with an axis of tiles for each of its own, and then the axes of a tile."""
     padded = np.pad(
         lanes, [(0, 0), *((0, -n % t) for n, t in zip(lanes.shape[1:], tiles, strict=True))]
@@ -50,7 +50,7 @@ def _read_tile(memory: MemoryState, band: Mapping[str, Any], turn: int, result: 
     tile[...] = Pattern(memory, band["format"], tile.shape[1:], strides).peek(band["address"])
 
 
-class _Runner(PlanRunner):
+class NpuRunner(PlanRunner):
     def __init__(self, artifact: Artifact) -> None:
         super().__init__(artifact.json(PLAN), artifact.weights())
         self._model: language.Ila = language.from_json(artifact.json(program.ILA))
@@ -98,7 +98,7 @@ class _Runner(PlanRunner):
 
     def put(self, place: Place, value: Array) -> None:
         if "tiles" in place:
-            value = _tile_by_tile(value.reshape(len(value), *place["whole"]), place["tiles"])
+            value = tile_by_tile(value.reshape(len(value), *place["whole"]), place["tiles"])
         self._tensor(place).poke(place["address"], value)
 
     def accelerate(self, number: int, watched: bool) -> dict[int, Array]:
@@ -137,8 +137,8 @@ class _Runner(PlanRunner):
 class NpuSession(IlaSession):
     WATCHES = True
 
-    def __init__(self, artifact: Artifact) -> None:
-        self._npu = _Runner(artifact)
+    def __init__(self, artifact: Artifact, runner: NpuRunner | None = None) -> None:
+        self._npu = runner or NpuRunner(artifact)
         super().__init__(artifact, self._npu)
 
     def trace_events(self) -> Iterator[dict[str, Any]]:

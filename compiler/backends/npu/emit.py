@@ -13,6 +13,7 @@ from xdsl.ir import Operation
 from accc.backends.emitted import Emitted
 from accc.backends.npu import watching
 from accc.backends.npu.addresses import Dram, address_ranges, scratchpad_map
+from accc.backends.npu.board import for_board
 from accc.backends.npu.figures import figures
 from accc.backends.npu.nests import Machine, nest_commands
 from accc.backends.npu.stream import Commands, StreamBuilder
@@ -32,6 +33,7 @@ from accc.runtime.npu.timeline import count_cycles
 from accc.targets import Target
 from accc.targets.npu.bands import band_bytes
 from accc.targets.npu.layouts import byte_strides
+from accc.targets.npu.rtl import design_of, resources
 from accc.targets.npu.settings import NpuSettings
 
 
@@ -77,7 +79,7 @@ def emit(module: ModuleOp, target: Target[NpuSettings], weights: Weights) -> Emi
     ops, (waits, issuers) = list(stream.op_numbers), resolve_waits(stream, pauses)
     payers = [_charged(op) for op in ops]
     constants = [op for op in block.ops if isinstance(op, nn.WeightOp)]
-    plan = {
+    plan: dict[str, Any] = {
         "memory": npu.DRAM,
         "weights": {op.handle.data: tensor(op.result) for op in constants},
         "inputs": [tensor(x) for x in block.args],
@@ -90,7 +92,11 @@ def emit(module: ModuleOp, target: Target[NpuSettings], weights: Weights) -> Emi
         ],
     }
     words, on_chip = stream.stream(), max(memory.stop for memory in memories.values())
-    emitted.files = {
+    if hardware.rtl:
+        plan["chip"], emitted.files = for_board(
+            plan, stream, waits, dram.size, target, weights.used_by(module)
+        )
+    emitted.files |= {
         ILA: json.dumps(language.to_json(npu.npu(on_chip, dram.size))),
         DESCRIPTORS: stream.descriptors_text(),
         STREAM: _saved(words),
@@ -104,6 +110,8 @@ def emit(module: ModuleOp, target: Target[NpuSettings], weights: Weights) -> Emi
     owners = np.array([position[payer] for payer in payers], np.int64)[issuers]
     emitted.totals, shares = figures(timeline, owners, len(layers), hardware)
     emitted.layers = dict(zip(layers, shares, strict=True)) | emitted.layers
+    if hardware.rtl:
+        emitted.totals["fpga"] = asdict(resources(design_of(target.settings)))
     emitted.totals["scratchpad"] = scratchpad_map(block, layers, memories)
     return emitted
 

@@ -13,6 +13,7 @@ from accc.passes.looptree.nn_to_looptree import NnToLooptreePass
 from accc.passes.looptree.tile import TilePass
 from accc.passes.npu.cosma import CosmaPass
 from accc.passes.npu.dependences import AddDependencesPass
+from accc.passes.npu.fit_chip import FitChipPass
 from accc.passes.npu.fold_copies import FoldCopiesPass
 from accc.passes.npu.formats import float_passes, formats_pass, host_pass, is_in_floats, is_lossy
 from accc.passes.npu.fusion_candidates import FusionCandidatesPass
@@ -20,10 +21,12 @@ from accc.passes.npu.looptree_to_accel import LooptreeToAccelPass
 from accc.passes.npu.narrow_records import NarrowRecordsPass
 from accc.passes.npu.order_axes import OrderAxesPass
 from accc.passes.npu.place_buffers import PlaceBuffersPass
+from accc.passes.npu.rotate_tensors import RotateTensorsPass
 from accc.passes.npu.shoehorn import ShoehornPass
 from accc.runtime.errors import Error
 from accc.targets import Target
 from accc.targets.npu.chip import UNLIMITED, Costs
+from accc.targets.npu.rtl import design_of
 from accc.targets.npu.settings import NpuSettings, array_shape
 from accc.targets.resources import Level, Resources
 
@@ -39,6 +42,8 @@ _RESOURCES = Resources(
 
 def pipeline(target: Target[NpuSettings], options: Options) -> Pipeline:
     settings = target.settings
+    if settings.rtl:
+        design_of(settings)
     buffer, bank = settings.buffer, settings.bank
     budget, capacity = (buffer, UNLIMITED) if isinstance(buffer, str) else (None, buffer)
     if budget and settings.tiling:
@@ -62,14 +67,19 @@ def pipeline(target: Target[NpuSettings], options: Options) -> Pipeline:
     rounding = formats_pass(settings, options.calibrate)
     narrowing = narrowing_of(settings, options) if is_in_floats(settings) else []
     stages: dict[str, list[ModulePass]] = {
-        "fused": [*float_passes(settings, narrowing), rounding, host_pass(settings)],
+        "fused": [
+            *float_passes(settings, narrowing),
+            rounding,
+            host_pass(settings),
+            *[FitChipPass()] * settings.rtl,
+        ],
         "untiled": [
             NnToLooptreePass(),
-            *[FoldCopiesPass()] * settings.tiling,
+            *[FoldCopiesPass()] * (settings.tiling and not settings.rtl),
             NarrowRecordsPass(capacity),
         ],
         "looptree": [
-            OrderAxesPass(),
+            RotateTensorsPass() if settings.rtl else OrderAxesPass(),
             *candidates,
             CosmaPass(capacity, settings.effort, bank, budget, **costs),
             TilePass(**chip),

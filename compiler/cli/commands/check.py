@@ -17,6 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="of the random inputs")
     add("--model", required=True, help="the ONNX model that was compiled")
     add("--layers", action="store_true", help="name the first node that departs")
+    add("--rtl", action="store_true", help="run on the chip's Verilog, beside the ILA")
     add("--tolerance", type=float, help="of the relative error; default: by number format")
     add("--target", metavar="FILE", help="that of your own accelerator, for the exact comparison")
 
@@ -53,13 +54,14 @@ def _check(
     folder: Path, arguments: argparse.Namespace, step: Callable[[str], None]
 ) -> tuple[dict[str, Any], list[str]]:
     """Of one program: the result, and its text."""
-    from accc.runtime import Error, StatefulSession, load
+    from accc.cli.execution import open_session
+    from accc.runtime import Error, StatefulSession
     from accc.tools.check import Check
     from accc.tools.check_state import check_state
     from accc.tools.inputs import read_inputs
 
     step("load")
-    session = load(folder)
+    session = open_session(folder, arguments.rtl)
     step("run")
     if not isinstance(session, StatefulSession):
         check = Check(folder, session, arguments.model)
@@ -86,6 +88,8 @@ def _check(
             f"{'computes' if formats.passed else 'DIFFERS from'} the model in its formats: "
             f"relative error {max(formats.errors.values()):.2e} (tolerance {formats.tolerance:.2g})"
         )
+    if arguments.rtl:
+        lines.append("each command's result on the Verilog equals the ILA's")
     if arguments.layers:
         from accc.tools.layers import compare_layers
 

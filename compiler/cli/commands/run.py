@@ -16,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="OUT.npz", help="save the outputs")
     add("--trace", metavar="DIR", help="write each accelerator's trace into a new folder")
     add("--timeline", metavar="FILE.json", help="write when each instruction runs, for Perfetto")
+    add("--rtl", action="store_true", help="run on the chip's Verilog, beside the ILA")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -32,7 +33,7 @@ def execute(arguments: argparse.Namespace) -> int:
         check_trace_folder(Path(arguments.folder), Path(arguments.trace))
     if arguments.timeline:
         check_timeline(Path(arguments.folder), Path(arguments.timeline), arguments.output)
-    session, inputs, outputs, seconds = run_folder(arguments)
+    session, inputs, outputs, seconds = run_folder(arguments, arguments.rtl)
     counters = session.counters
     if overflow := first_overflow(Path(arguments.folder), session, inputs):
         logging.getLogger("accc").warning(

@@ -1,0 +1,1 @@
+"""The chip in Amaranth. `top.py` joins the parts."""

@@ -1,0 +1,1 @@
+"""The commands of `chip` in binary: the hardware's sizes, their fields, and how they are filled."""
