@@ -31,7 +31,8 @@ from accc.dialects.attributes import (
 )
 from accc.dialects.index import Index
 from accc.dialects.looptree.attributes import AccessAttr
-from accc.dialects.looptree.ops import verify_records, verify_write
+from accc.dialects.looptree.leaves import verify_records
+from accc.dialects.looptree.ops import verify_write
 from accc.dialects.nn.scalar import verify_body, verify_number
 from accc.dialects.syntax import ClauseOp, require
 from accc.runtime.npu.hardware import LOAD, STORE, VECTOR
