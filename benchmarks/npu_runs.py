@@ -33,12 +33,16 @@ def simulate(folder: Path, report: dict[str, Any], model: onnx.ModelProto | None
 
 
 def compile_and_run(
-    model: onnx.ModelProto, folder: Path, settings: dict[str, Any], run: bool = True
+    model: onnx.ModelProto,
+    folder: Path,
+    settings: dict[str, Any],
+    run: bool = True,
+    target: str | Path = "npu",
 ) -> tuple[dict[str, Any], int, Counter[str]]:
     """The report; the bytes moved, which the simulator must confirm; each step's CPU seconds."""
     marks: list[tuple[str, float]] = []
     observer = Observer(step=lambda name: marks.append((name, time.process_time())))
-    program = compile_observed(observer, model, folder / "out", "npu", settings)
+    program = compile_observed(observer, model, folder / "out", target, settings)
     seconds: Counter[str] = Counter()
     for (name, start), (_, end) in pairwise([*marks, ("", time.process_time())]):
         seconds[name] += end - start

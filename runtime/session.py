@@ -1,5 +1,6 @@
 """What every back end's session shares: names, input checks and batches."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -58,6 +59,8 @@ class Session(ABC):
         self._outputs = [TensorSpec.from_json(spec) for spec in artifact.manifest["outputs"]]
         self._batched: list[str] = artifact.manifest.get("independent_inputs", [])
         self._mixing: str | None = artifact.manifest.get("mixing", _UNPROVEN)
+        if artifact.manifest.get("seeded_weights"):
+            logging.getLogger("accc").warning("this program's weights are made up")
         guessed = artifact.manifest.get("guessed")
         self._guessed = GuessedScales(guessed) if guessed else None
         # The program neither takes nor computes tensors without elements.

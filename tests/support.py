@@ -54,7 +54,15 @@ def assert_runs_right(program, model, tolerance=1e-4):
     if "dram_bytes" in report:
         assert session.counters["dram_bytes"] == report["dram_bytes"]
         assert report["floor_bytes"] <= report["lower_bound_bytes"] <= report["dram_bytes"]
+    assert_counts_as_predicted(report, session)
     return session
+
+
+def assert_counts_as_predicted(report, session):
+    """At each level of an `npu` machine."""
+    for level in report.get("machine", {}).get("levels", ()):
+        for key in ("read_bytes", "write_bytes"):
+            assert session.counters[f"{level['name']}_{key}"] == level[key], level["name"]
 
 
 def two_layers(conv):

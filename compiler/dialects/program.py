@@ -44,6 +44,7 @@ MIXING = "accc.mixing"
 # A digest of each of the model's inputs that has an initializer, and so has become a constant.
 DEFAULTS = "accc.defaults"
 # The values of the inputs that --fix holds constant.
+SEEDED = "accc.seeded_weights"  # how many tensors of the model were made up
 FIXED = "accc.fixed"
 # The name of each axis of an input that --dim has sized, or nothing.
 SYMBOLS = "accc.symbols"

@@ -65,6 +65,7 @@ def compile(
     fixed: Mapping[str, Any] | None = None,
     state: Mapping[str, str] | None = None,
     cache: int | None = None,
+    seed_weights: bool = False,
 ) -> Program:
     """Compile `model` (a path, a ModelProto or an MLIR module) into the folder `output`.
 
@@ -76,10 +77,11 @@ def compile(
 
     `dims` gives symbolic dimensions one size or several, and `fixed` holds inputs constant. `state`
     names, for an input, the output that is its next value. `cache` is the number of tokens that a
-    decoder's cache holds.
+    decoder's cache holds. `seed_weights` makes up the weights that an ONNX file lacks.
     """
     options: dict[str, Any] = {"outputs": outputs, "emit": emit, "calibrate": calibrate}
     options |= {"tune": tune, "dims": dims, "fixed": fixed, "state": state, "cache": cache}
+    options |= {"seed_weights": seed_weights}
     return compile_sizes(Observer(), model, output, target, settings, shapes, **options)
 
 
@@ -95,13 +97,16 @@ def compile_sizes(
     fixed: Mapping[str, Any] | None,
     state: Mapping[str, str] | None,
     cache: int | None,
+    seed_weights: bool = False,
     **options: Any,
 ) -> Program:
     """One program, or one for each size. Those share the time for tuning, and run one by one."""
     if cache is not None and not (hasattr(cache, "__index__") and 1 < cache <= _MOST_TOKENS):
         raise Error(f"--cache takes from 2 to {_MOST_TOKENS:,} tokens, not {cache}")
     every = sizes.combinations(dims or {})
-    bindings = [Binding(x, fixed or {}, state or {}, cache and int(cache)) for x in every]
+    bindings = [
+        Binding(x, fixed or {}, state or {}, cache and int(cache), seed_weights) for x in every
+    ]
     check_destination(folder := Path(output))
     if cache and not (options["emit"] or ir_path(model) or isinstance(model, UpstreamModule)):
         observer.step("import")
@@ -262,7 +267,7 @@ def _lower(
 
 def _signature(module: ModuleOp) -> dict[str, Any]:
     function = program.main_function(module)
-    held = {artifact.STATE: program.STATE, "fixed": program.FIXED}
+    held = {artifact.STATE: program.STATE, "fixed": program.FIXED, "seeded_weights": program.SEEDED}
     proven = not function.attributes.keys().isdisjoint((program.INDEPENDENT, program.MIXING))
     proof = {"mixing": program.note(function, program.MIXING)} if proven else {}
     return {

@@ -77,12 +77,15 @@ def open_source(
             if shapes or outputs:
                 raise Error("--shape and --outputs apply to models; emitted IR has its own")
             if binding:
-                raise Error("--dim, --fix, --state and --cache apply to models, not to emitted IR")
+                raise Error(
+                    "--dim, --fix, --state, --cache and --seed-weights apply to models, not to "
+                    "emitted IR"
+                )
             return _resume(ctx, path, text, target, settings)
     if outputs:
         raise Error("--outputs applies to ONNX models; change what the function returns")
-    if binding.fixed or binding.state or binding.capacity:
-        raise Error("--fix, --state and --cache apply to ONNX models")
+    if binding.fixed or binding.state or binding.capacity or binding.seed_weights:
+        raise Error("--fix, --state, --cache and --seed-weights apply to ONNX models")
     chosen = load_target(target or DEFAULT_TARGET, settings)
     return Source(*import_linalg(text, origin, shapes, binding.dims), chosen, None)
 

@@ -21,16 +21,17 @@ class Binding:
     """`dims` gives symbolic dimensions a size, and `fixed` gives inputs a value.
 
     `state` has, for an input, the output that is its next value. With a `capacity`, the state that
-    grows is a cache of so many tokens.
+    grows is a cache of so many tokens. With `seed_weights`, those that are missing are made up.
     """
 
     dims: Mapping[str, int] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)
     state: Mapping[str, str] = field(default_factory=dict)
     capacity: int | None = None
+    seed_weights: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.dims or self.fixed or self.state or self.capacity)
+        return bool(self.dims or self.fixed or self.state or self.capacity or self.seed_weights)
 
 
 def as_array(name: str, given: Any) -> Array:

@@ -32,6 +32,8 @@ def build_report(
         "offloaded_macs": sum(layer["macs"] for layer in layers if layer["device"] != "host"),
         **totals,
     }
+    if seeded := program.note(program.main_function(module), program.SEEDED):
+        report["seeded_weights"] = seeded
     if measured := program.note(module, program.FORMAT_ERROR):
         report["format_error"] = measured
     if "dram_bytes" in totals and "floor_bytes" not in totals:

@@ -172,13 +172,14 @@ def _scratchpad(scratchpad: Report, layers: Sequence[Report]) -> Chart:
 def _timeline(timeline: Report, seconds: float, layers: Sequence[Report]) -> Chart:
     lanes, owners = timeline["busy"], timeline["layers"]
     slot, height, marks = 100 / len(owners), 100 / len(lanes), []
-    kinds = dict(zip(lanes, ("fetched", "spilled", "base", "host"), strict=False))
+    kinds = {"store": "spilled", "drain": "spilled", "array": "base", "vector": "host"}
     for lane, (unit, shares) in enumerate(lanes.items()):
         for i, (share, owner) in enumerate(zip(shares, owners, strict=True)):
             tip = f"{owner + 1}. {layers[owner]['name']}: {unit} is busy {share:.0%} of the time"
             filled = 0.9 * height * share
             top = (lane + 1) * height - filled
-            marks += [Mark(kinds[unit], tip, i * slot, top, slot, filled, owner)] * bool(share)
+            kind = kinds.get(unit.split()[0], "fetched")
+            marks += [Mark(kind, tip, i * slot, top, slot, filled, owner)] * bool(share)
     scale = _Scale(0, seconds)
     return Chart(
         "timeline",

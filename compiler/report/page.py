@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from accc.report import charts, units
+from accc.report import charts, machine, units
 from accc.report.totals import Report, totals
 
 PAGE = "report.html"
@@ -25,6 +25,7 @@ _DRAWN = (
     "layers",
     "scratchpad",
     "timeline",
+    "machine",
     "roofline",
     "pareto",
     "resources",
@@ -61,6 +62,7 @@ def to_html(report: Report) -> str:
         timelines=list(charts.timelines(report)),
         layer_ticks=charts.layer_ticks(len(layers)) if layers else [],
         plots=list(charts.plots(report)),
+        machine=machine.drawing(report),
         places=places,
         columns={key: x for key, x in _COLUMNS.items() if any(key in layer for layer in layers)},
         in_the_row=_IN_THE_ROW,

@@ -57,6 +57,8 @@ def totals(report: Report) -> Iterator[Total]:
 
 def other_totals(report: Report) -> Iterator[Total]:
     """Those that only some targets have."""
+    if seeded := report.get("seeded_weights"):
+        yield Total("Weights", "made up", [f"{seeded:,} seeded tensors, so outputs mean nothing"])
     if scratchpad := report.get("scratchpad"):
         used, capacity = _peak(scratchpad, len(report["layers"])), scratchpad["capacity"]
         notes = [f"{used / capacity:.0%} of {size(capacity)}"]
@@ -68,6 +70,9 @@ def other_totals(report: Report) -> Iterator[Total]:
     if (joules := report.get("joules")) and (least := report.get("floor_joules")):
         notes = [f"{joules / least:.3f} times the floor of {metric(least, 'J')}"]
         yield Total("Energy", metric(joules, "J"), notes, min(least / joules, 1), True)
+    if area := report.get("area_mm2"):
+        array = report["machine"]["array"]["area_mm2"]
+        yield Total("Area", quantity("area_mm2", area), [f"{1 - array / area:.0%} is memory"])
     for name, entry in report.get("resources", {}).items():
         used, limit = entry["used"], entry["limit"]
         share = used / limit if limit else 0

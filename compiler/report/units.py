@@ -40,6 +40,8 @@ def quantity(key: str, value: Any) -> str:
     last = key.rpartition("_")[2]
     if last == "bytes":
         return size(value)
+    if last == "mm2":
+        return f"{_rounded(value)} mm\N{SUPERSCRIPT TWO}"
     if last in _UNITS:
         return metric(value, _UNITS[last])
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
@@ -48,5 +50,6 @@ def quantity(key: str, value: Any) -> str:
 def label(key: str) -> str:
     """`dram_bytes` is "DRAM bytes"."""
     special = {"dram": "DRAM", "macs": "MACs", "dsps": "DSPs", "mhz": "MHz", "ii": "II"}
+    key = key.removesuffix("_mm2")
     text = " ".join(special.get(word, word) for word in key.split("_"))
     return text[:1].upper() + text[1:]

@@ -37,10 +37,13 @@ def total(costs: Iterable[Cost]) -> Cost:
     return Cost(*map(sum, zip(*costs, strict=True)))
 
 
-def whole_transfer(size: int, hardware: Hardware, pieces: int = 1) -> Cost:
+def whole_transfer(size: int, hardware: Hardware, pieces: int = 1, flash: bool = False) -> Cost:
     """The cost of moving so many bytes, which lie in so many pieces, between DRAM and the chip."""
     bursts = ceil_div(size, hardware.burst) + pieces - 1
-    cycles, energy = hardware.transfers(pieces, bursts), hardware.energy(bursts, size, 0)
+    cycles = hardware.transfers(pieces, bursts, flash)
+    energy = (
+        hardware.burst_energy(bursts, flash) + hardware.energy(0, size, 0) + hardware.leak * cycles
+    )
     return Cost(size, round(cycles), round(energy)) if size else Cost()
 
 

@@ -61,16 +61,28 @@ class Target(Generic[S_co]):
     def changed(self, settings: Mapping[str, Any], origin: str) -> Self:
         parsers, values = self.settings.parsers(), {}
         for given, value in settings.items():
-            key = given.strip().lower()
+            key, dot, inner = given.strip().partition(".")
+            key, table = key.lower(), self.settings.table(key.lower())
+            if dot and table is None:
+                key = given.strip().lower()
             if key not in parsers:
                 raise Error(
                     f"{origin}: the target {self.name!r} has no setting {given!r}; "
                     + suggestion(key, parsers)
                 )
             try:
-                values[key] = parsers[key](value)
+                if table is None:
+                    values[key] = parsers[key](value)
+                else:
+                    entries = {inner: value} if dot else value
+                    values[key] = parsers[key](entries, values.get(key, table))
             except ValueError as error:
-                raise Error(f"{origin}: {key} cannot be {value!r}: {error}") from None
+                shown = (
+                    ""
+                    if table is not None and isinstance(value, Mapping)
+                    else f" cannot be {value!r}"
+                )
+                raise Error(f"{origin}: {given.strip() if dot else key}{shown}: {error}") from None
         return replace(self, settings=self.settings.replaced(values))
 
     def resolved(self) -> Self:

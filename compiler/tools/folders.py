@@ -10,6 +10,7 @@ from onnx import numpy_helper
 
 from accc.frontend.binding import from_text
 from accc.frontend.onnx.file import Model, Opened, read_model
+from accc.frontend.onnx.seeding import seeded
 from accc.runtime import Error, StatefulSession
 from accc.runtime.artifact import PROGRAMS, STATE, Artifact, TensorSpec, read_manifest
 from accc.runtime.formats import Array, numpy_type
@@ -49,7 +50,10 @@ def fixed_inputs(manifest: Mapping[str, Any]) -> dict[str, Array]:
 
 
 def as_compiled(model: Model, manifest: Mapping[str, Any]) -> Model:
-    """The model, with what --fix held constant as initializers."""
+    """The model, with what --fix held constant as initializers, and the same made-up weights."""
+    if manifest.get("seeded_weights"):
+        proto, folder = read_model(model)
+        model = Opened(seeded(proto, folder), folder)
     if not (fixed := fixed_inputs(manifest)):
         return model
     (original, folder), proto = read_model(model), onnx.ModelProto()

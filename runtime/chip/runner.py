@@ -14,11 +14,10 @@ from accc.runtime.chip.bench import Bench, Dram, Hung, require_verilator
 from accc.runtime.errors import Error, SimulationError
 from accc.runtime.formats import Array
 from accc.runtime.npu import program
-from accc.runtime.npu.hardware import UNITS
+from accc.runtime.npu.hardware import DRAM, SCRATCHPAD, UNITS
 from accc.runtime.npu.isa.assembler import Launch
 from accc.runtime.npu.isa.design import Design
 from accc.runtime.npu.isa.encoding import Register
-from accc.runtime.npu.model import DRAM, SCRATCHPAD
 from accc.runtime.npu.session import NpuRunner, NpuSession
 from accc.runtime.npu.simulator import Simulator
 
@@ -49,7 +48,7 @@ class RtlRunner(NpuRunner):
         self._counts, self.ends = Counter[str](), np.zeros(len(self._commands.unit), np.int64)
         self._hang: Hung | None = None
         super().open(1)
-        self._simulator = _Compared(self, self._model, self._descriptors)
+        self._simulator = _Compared(self, self._model, self._descriptors, 1, self._simulator.levels)
         return 1
 
     def accelerate(self, number: int, watched: bool) -> dict[int, Array]:

@@ -50,6 +50,11 @@ class VectorCompiler(ABC):
     def _table(self, call: ila.Call) -> Array:
         raise SimulationError(f"{call.name} cannot be called from here")
 
+    def _dot(
+        self, a: Value, b: Value, axes: Sequence[int], format: str
+    ) -> Callable[[Array, Array], Array]:
+        return plan_dot(a.shape, b.shape, axes, format)
+
     def with_sharing(self, root: ila.Vector) -> Value:
         """The value of an expression in which a node that is read twice is computed once."""
         self._uses, self._shared = ila.uses(root), {}
@@ -94,7 +99,7 @@ class VectorCompiler(ABC):
             case ila.Dot():
                 a, b = self._vector(node.left), self._vector(node.right)
                 axes, format = control(node.axes), control(node.format)
-                dot = plan_dot(a.shape, b.shape, axes, format)
+                dot = self._dot(a, b, axes, format)
                 shape = _reduced(broadcast(a.shape, b.shape), axes)
                 return Value(shape, format, lambda w: dot(a.get(w), b.get(w)))
             case ila.Fold():

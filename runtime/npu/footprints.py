@@ -8,9 +8,23 @@ from typing import Any
 import numpy as np
 
 from accc.runtime.formats import Array, width
-from accc.runtime.npu.hardware import ARRAY, UNITS, Hardware
+from accc.runtime.npu.hardware import (
+    ARRAY,
+    DRAIN,
+    DRAM,
+    FETCH,
+    FLASH,
+    INPUTS,
+    OPERANDS,
+    OUTPUTS,
+    SCRATCHPAD,
+    Accesses,
+    Hardware,
+)
 from accc.runtime.npu.isa.lowering import lower
-from accc.runtime.npu.model import DRAM, memory_of, reads_output, unit_of
+from accc.runtime.npu.mapping import Mapping as ArrayMapping
+from accc.runtime.npu.mapping import Product, array_accesses, array_cycles
+from accc.runtime.npu.model import memory_of, reads_output, unit_of
 from accc.runtime.npu.program import Descriptor
 
 
@@ -24,6 +38,8 @@ class Port:
     width: int
     shape: Sequence[int]
     strides: Sequence[int]
+    level: str = SCRATCHPAD
+    operand: str = INPUTS
 
     @property
     def size(self) -> int:
@@ -64,7 +80,9 @@ def ports_of(descriptor: Descriptor) -> list[Port]:
         port = name.removesuffix(".address")
         size, shape = width(fields[f"{port}.format"]), fields[f"{port}.shape"]
         memory = memory_of(fields["op"], port)
-        ports.append(Port(memory, port == "out", word, size, shape, fields[f"{port}.strides"]))
+        level, operand = fields.get(f"{port}.level", memory), fields.get(f"{port}.operand", INPUTS)
+        strides = fields[f"{port}.strides"]
+        ports.append(Port(memory, port == "out", word, size, shape, strides, level, operand))
     return [port for port in ports if port.size]
 
 
@@ -82,8 +100,41 @@ def _product(fields: Mapping[str, Any], hardware: Hardware) -> tuple[int, int]:
     return int(cycles), terms * groups * channels * positions
 
 
+def _mapped(fields: Mapping[str, Any], hardware: Hardware) -> tuple[Any, Accesses]:
+    """The cycles and the accesses of a product that has a mapping."""
+    dims, mapping = fields["dims"], ArrayMapping.parse(fields["mapping"])
+    extents = dict(zip(dims, map(max, fields["in0.extents"], fields["in1.extents"]), strict=True))
+    ports = "in0", "in1", "out"
+    axes = [
+        tuple(
+            tuple((dim, step) for dim, step in zip(dims, steps, strict=True) if step)
+            for steps in zip(*fields[f"{port}.steps"], strict=True)
+        )
+        for port in ports[:2]
+    ]
+    axes.append(tuple(((dim, 1),) for i, dim in enumerate(dims) if i not in fields["axes"]))
+    own = Product(tuple(dims), tuple(axes), tuple(width(fields[f"{x}.format"]) for x in ports))
+
+    def shapes(some: Sequence[str]) -> list[tuple[int, dict[str, int]]]:
+        return [(1, {dim: extents[dim] for dim in some})]
+
+    homes = [fields[f"{port}.level"] for port in ports]
+    fresh = 0 if reads_output(fields["op"]) else prod(fields["out.shape"])
+    accesses = array_accesses(own, mapping, hardware, shapes, homes, fresh)
+    cycles = hardware.fed(
+        array_cycles(own, mapping, shapes), accesses, prod(mapping.lanes.values())
+    )
+    for home, role, port in zip(homes, OPERANDS, ports, strict=True):
+        accesses.add(home, fields[f"{port}.operand"], *accesses.pop((home, role)))
+    return cycles + hardware.fill_and_drain, accesses
+
+
 class Footprints:
-    """Arrays with an entry for each command of a stream. `unit` counts in `UNITS`."""
+    """Arrays with an entry for each command of a stream. `unit` counts in the hardware's units.
+
+    `accesses` are those of all commands. `by_formula` is the part of them that is not simply a tile
+    read or written once, as the simulator does it. `off_chip` has the bytes of the bursts.
+    """
 
     def __init__(
         self, descriptors: Sequence[Descriptor], stream: Array, hardware: Hardware
@@ -97,12 +148,13 @@ class Footprints:
         self.starts = np.array(starts, np.int64)
         self.kind = self._stream[self.starts]
         self.ports = [ports_of(descriptor) for descriptor in descriptors]
-        self.unit, self.cycles, self.dram_bytes, self.bursts, self.chip_bytes, self.macs = np.zeros(
-            (6, len(starts)), np.int64
+        self.hardware, self.energy = hardware, np.zeros(len(starts))
+        self.unit, self.cycles, self.dram_bytes, self.bursts, self.macs = np.zeros(
+            (5, len(starts)), np.int64
         )
+        self.accesses, self.by_formula, self.off_chip = Accesses(), Accesses(), Accesses()
         for kind, commands in self.by_kind():
             self._count(kind, commands, hardware)
-        self.energy = hardware.energy(self.bursts, self.chip_bytes, self.macs)
 
     def by_kind(self) -> Iterator[tuple[int, Array]]:
         """Each descriptor that is used, with its commands."""
@@ -121,22 +173,46 @@ class Footprints:
 
     def _count(self, kind: int, commands: Array, hardware: Hardware) -> None:
         fields, ports = self.descriptors[kind].fields, self.ports[kind]
-        unit, written = unit_of(fields["op"]), sum(x.size for x in ports if x.writes)
-        self.unit[commands] = UNITS.index(unit)
-        on_chip = sum(port.size for port in ports if port.memory != DRAM)
-        self.chip_bytes[commands] = on_chip + written * reads_output(fields["op"])
-        if far := next((port for port in ports if port.memory == DRAM), None):
+        op, unit = fields["op"], fields.get("unit") or unit_of(fields["op"])
+        self.unit[commands] = hardware.unit_number(unit, fields.get("core", 0))
+        tiles = Accesses()
+        for port in (x for x in ports if x.memory == SCRATCHPAD):
+            reads = not port.writes or reads_output(op)
+            tiles.add(port.level, port.operand, port.size * reads, port.size * port.writes)
+        accesses = Accesses(tiles)
+        if far := next((port for port in ports if port.memory in (DRAM, FLASH)), None):
             bursts = far.bursts(self.addresses(commands, far), hardware.burst)
             self.dram_bytes[commands], self.bursts[commands] = far.size, bursts
-            cycles = hardware.transfers(1, bursts)
-        elif fields["op"] in ("move", "shift"):
-            cycles = hardware.moves(1, written)
+            cycles = hardware.transfers(1, bursts, far.memory == FLASH)
+            if limit := hardware.level(next(iter(tiles))[0]).width:
+                cycles = np.maximum(cycles, far.size / limit)
+            self.energy[commands] = hardware.burst_energy(bursts, far.memory == FLASH, far.writes)
+            ways = np.array([not far.writes, far.writes])
+            self.accesses.add(far.memory, far.operand, *ways * far.size * len(commands))
+            self.off_chip.add(far.memory, far.operand, *ways * bursts.sum() * hardware.burst)
+        elif op in ("move", "shift"):
+            cycles = hardware.issue_cycles + hardware.port_cycles(tiles)
+            if unit not in (FETCH, DRAIN):
+                cycles = max(cycles, hardware.moves(1, sum(x.size for x in ports if x.writes)))
         elif unit == ARRAY:
             cycles, self.macs[commands] = _product(fields, hardware)
+            if "mapping" in fields:
+                cycles, accesses = _mapped(fields, hardware)
+            else:
+                cycles = hardware.fed(cycles, accesses, 1)
             cycles += hardware.issue_cycles
+            self.energy[commands] = self.macs[commands] * hardware.mac_energy
         else:
+            if fields.get("inline"):  # the last sums never reach their memory
+                accesses.add(ports[1].level, OUTPUTS, -ports[1].size, -ports[1].size)
             points = fields["in0.extents" if "axes" in fields else "out.shape"]
-            cycles = hardware.lane_cycles(prod(points)) + hardware.issue_cycles
+            cycles = max(hardware.lane_cycles(prod(points)), hardware.port_cycles(accesses))
+            cycles += hardware.issue_cycles
         if hardware.rtl:
             cycles = lower(fields, hardware).duration(hardware, self._far(kind, commands))
         self.cycles[commands] = np.ceil(np.asarray(cycles) - 1e-9)
+        self.energy[commands] += hardware.access_energy(accesses)
+        self.accesses.include(accesses, len(commands))
+        if accesses != tiles:
+            self.by_formula.include(accesses, len(commands))
+            self.by_formula.include(tiles, -len(commands))

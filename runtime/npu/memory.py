@@ -1,5 +1,6 @@
 """Simulated memory that knows which of its bytes were written, and counts its traffic."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from math import prod
 
@@ -12,16 +13,19 @@ from accc.runtime.integers import round_up
 
 
 class MemoryState:
-    """The bytes of one memory, for `lanes` independent runs of the same commands."""
+    """The bytes of one memory, for `lanes` independent runs of the same commands.
 
-    def __init__(self, memory: Memory, lanes: int) -> None:
+    Its traffic is counted apart for the parts between some `edges`.
+    """
+
+    def __init__(self, memory: Memory, lanes: int, edges: Sequence[int] = ()) -> None:
         self.memory = memory
         self.lanes = lanes
         self.pitch = round_up(memory.size, 64)
         self.data = np.zeros(lanes * self.pitch, np.uint8)
         self.written = np.zeros(memory.size, np.uint8)
-        self.bytes_read = 0
-        self.bytes_written = 0
+        self.edges = edges
+        self.bytes_read, self.bytes_written = [0] * (len(edges) + 1), [0] * (len(edges) + 1)
 
     def dense(self, format: str, shape: Sequence[int]) -> "Pattern":
         size = numpy_type(format).itemsize
@@ -80,9 +84,9 @@ class Pattern:
         flags.fill(self._all_written)
 
     def read(self, address: int) -> Array:
-        self._state.bytes_read += self._bytes
+        self._state.bytes_read[bisect_right(self._state.edges, address)] += self._bytes
         return self.peek(address)
 
     def write(self, address: int, tile: Array) -> None:
-        self._state.bytes_written += self._bytes
+        self._state.bytes_written[bisect_right(self._state.edges, address)] += self._bytes
         self.poke(address, tile)

@@ -24,15 +24,13 @@ from accc.runtime.ila.language import (
     Widen,
     Write,
 )
-from accc.runtime.npu.hardware import ARRAY, LOAD, STORE, VECTOR
+from accc.runtime.npu.hardware import ARRAY, DRAM, FLASH, LOAD, SCRATCHPAD, STORE, VECTOR
 
-DRAM = "dram"
-SCRATCHPAD = "scratchpad"
 VECTOR_PORTS = 8
 
 _PRODUCTS = ("mac", "first_mac", "narrow_mac", "narrow_first_mac")
 _UNITS = {"load": LOAD, "move": LOAD, "store": STORE} | dict.fromkeys(_PRODUCTS, ARRAY)
-_IN_DRAM = {"load": "in0", "store": "out"}
+_OFF_CHIP = {("load", "in0"): DRAM, ("store", "out"): DRAM, ("load_flash", "in0"): FLASH}
 
 
 def unit_of(instruction: str) -> str:
@@ -40,11 +38,11 @@ def unit_of(instruction: str) -> str:
 
 
 def memory_of(instruction: str, port: str) -> str:
-    return DRAM if _IN_DRAM.get(instruction) == port else SCRATCHPAD
+    return _OFF_CHIP.get((instruction, port), SCRATCHPAD)
 
 
 def reads_output(instruction: str) -> bool:
-    return instruction in ("mac", "narrow_mac", "reduce")
+    return instruction in ("mac", "narrow_mac", "reduce", "mask")
 
 
 def _tile(memory: str, port: str) -> Tile:
@@ -58,7 +56,8 @@ def _window(port: str) -> Vector:
     return Slide(padded, *(Field(f"{port}.{f}") for f in ("extents", "origin", "steps")))
 
 
-def npu(scratchpad_bytes: int, dram_bytes: int) -> Ila:
+def npu(scratchpad_bytes: int, dram_bytes: int, flash_bytes: int = 0) -> Ila:
+    """All memories on chip lie in the address space `scratchpad`."""
     out, format = _tile(SCRATCHPAD, "out"), Field("out.format")
     products = Dot(_window("in0"), _window("in1"), Field("axes"), format)
     widened = Widen(_window("in1"), Field("records"), Field("record_axes"))
@@ -73,7 +72,7 @@ def npu(scratchpad_bytes: int, dram_bytes: int) -> Ila:
     updates = {
         **{
             op: Write(_tile(memory_of(op, "out"), "out"), _tile(memory_of(op, "in0"), "in0"))
-            for op in ("load", "store", "move", "shift")
+            for op in ("load", "store", "move", "shift", *["load_flash"] * bool(flash_bytes))
         },
         "fill": Write(out, value),
         "mask": Write(out, Apply("select", format, (keeps, out, value))),
@@ -85,8 +84,9 @@ def npu(scratchpad_bytes: int, dram_bytes: int) -> Ila:
         "first_reduce": Write(out, Apply(Field("function"), format, (value, folded))),
         "vector": Write(out, Run(Field("program"), ports)),
     }
+    flash = [Memory(FLASH, flash_bytes, off_chip=True)] if flash_bytes else []
     return Ila(
         "npu",
-        (Memory(DRAM, dram_bytes, off_chip=True), Memory(SCRATCHPAD, scratchpad_bytes)),
+        (Memory(DRAM, dram_bytes, off_chip=True), Memory(SCRATCHPAD, scratchpad_bytes), *flash),
         tuple(Instruction(op, Equal(Field("op"), op), (write,)) for op, write in updates.items()),
     )

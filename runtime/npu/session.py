@@ -58,7 +58,7 @@ class NpuRunner(PlanRunner):
         self._stream = np.load(artifact.path(program.STREAM), allow_pickle=False)
         self.is_timed = "hardware" in self.plan
         if self.is_timed:
-            self._hardware = Hardware(**self.plan["hardware"])
+            self._hardware = Hardware.from_json(self.plan["hardware"])
             table = np.load(artifact.path(program.WAITS), allow_pickle=False)
             self._waits, self._ops = table[:, :-1], table[:, -1]
 
@@ -84,7 +84,10 @@ class NpuRunner(PlanRunner):
 
     def open(self, runs: int) -> int:
         most = LANE_BYTES // sum(memory.size for memory in self._model.memories)
-        self._simulator = Simulator(self._model, self._descriptors, min(max(most, 1), runs))
+        ranges = self._hardware.addresses if self.is_timed else {}
+        levels = {name: copies[0].start for name, copies in ranges.items()}
+        lanes, gates = min(max(most, 1), runs), self.is_timed and self._hardware.gated > 0
+        self._simulator = Simulator(self._model, self._descriptors, lanes, levels, gates)
         return self._simulator.lanes
 
     def _tensor(self, place: Place) -> Pattern:
@@ -110,12 +113,17 @@ class NpuRunner(PlanRunner):
         return {step["layer"]: self.get(step["stored"])} if watched and "stored" in step else {}
 
     def counted(self, runs: int) -> Counter[str]:
-        counters = Counter(self._simulator.take_counters())
+        counters, zeros = Counter(self._simulator.take_counters()), self._simulator.zeros
         del self._simulator  # its memories are large
         counters = Counter({name: count * runs for name, count in counters.items()})
+        if zeros is not None:
+            counters["zero_macs"] = int(zeros[:runs].sum())
         if self.is_timed:
             counters["dram_bursts"] = int(self.timeline.commands.bursts.sum()) * runs
             counters["cycles"] = self.timeline.cycles * runs
+            for level, counts in self.timeline.commands.by_formula.by_level().items():
+                for way, count in zip(("read", "write"), counts, strict=True):
+                    counters[f"{level}_{way}_bytes"] += int(count) * runs
         return counters
 
     def _execute(

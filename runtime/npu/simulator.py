@@ -5,7 +5,8 @@ values, and every tile in them has a leading lane axis.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from operator import itemgetter
 from typing import Any
 
@@ -20,12 +21,28 @@ from accc.runtime.npu.program import Descriptor, commands
 
 
 class Simulator:
-    """The state of an ILA, and the means to execute commands on it."""
+    """The state of an ILA, and the means to execute commands on it.
 
-    def __init__(self, model: ila.Ila, descriptors: Sequence[Descriptor], lanes: int = 1) -> None:
+    `levels` has the first address of each level on chip. If it `counts_zeros`, `zeros` has each
+    lane's products with a zero factor.
+    """
+
+    def __init__(
+        self,
+        model: ila.Ila,
+        descriptors: Sequence[Descriptor],
+        lanes: int = 1,
+        levels: Mapping[str, int] | None = None,
+        counts_zeros: bool = False,
+    ) -> None:
+        self.zeros = np.zeros(lanes, np.int64) if counts_zeros else None
         self.model = model
         self.lanes = lanes
-        self.memories = {memory.name: MemoryState(memory, lanes) for memory in model.memories}
+        self.levels = levels or {}
+        edges = list(self.levels.values())[1:]
+        self.memories = {
+            x.name: MemoryState(x, lanes, () if x.off_chip else edges) for x in model.memories
+        }
         self.executed: Counter[str] = Counter()
         self._descriptors = descriptors
         self._decoded: dict[int, tuple[str, Callable[[Words], None]]] = {}
@@ -44,19 +61,15 @@ class Simulator:
 
     def take_counters(self) -> Counter[str]:
         """What each lane did since the last call."""
-        off_chip = [state for state in self.memories.values() if state.memory.off_chip]
-        read = sum(state.bytes_read for state in off_chip)
-        written = sum(state.bytes_written for state in off_chip)
-        counts = {
-            "dram_bytes": read + written,
-            "dram_read_bytes": read,
-            "dram_write_bytes": written,
-            "instructions": self.executed.total(),
-        }
+        counts = Counter(dram_bytes=0, instructions=self.executed.total())
         self.executed.clear()
-        for state in off_chip:
-            state.bytes_read = state.bytes_written = 0
-        return Counter(counts)
+        for name, state in self.memories.items():
+            for way, own in (("read", state.bytes_read), ("write", state.bytes_written)):
+                names = [name] if state.memory.off_chip else self.levels
+                counts.update({f"{x}_{way}_bytes": n for x, n in zip(names, own, strict=False)})
+                counts["dram_bytes"] += own[0] * state.memory.off_chip
+                own[:] = [0] * len(own)
+        return counts
 
 
 class _Decoder(VectorCompiler):
@@ -78,6 +91,27 @@ class _Decoder(VectorCompiler):
                 pattern.write(address(words), tile)
 
         return instruction.name, update
+
+    def _dot(
+        self, a: Value, b: Value, axes: Sequence[int], format: str
+    ) -> Callable[[Array, Array], Array]:
+        dot, zeros = super()._dot(a, b, axes, format), self._simulator.zeros
+        if zeros is None:
+            return dot
+        shape = broadcast(a.shape, b.shape)
+
+        def counted(x: Array, y: Array) -> Array:
+            # Each factor's non-zeros add up along the axes that the other lacks.
+            ours, theirs = (
+                np.count_nonzero(
+                    own, tuple(i + 1 for i, n in enumerate(other.shape) if n == 1), keepdims=True
+                )
+                for own, other in ((x, b), (y, a))
+            )
+            zeros[:] += prod(shape) - (ours * theirs).sum(tuple(range(1, len(shape) + 1)))
+            return dot(x, y)
+
+        return counted
 
     def _control(self, expression: ila.Control) -> Any:
         return ila.control(expression, self._descriptor.fields)

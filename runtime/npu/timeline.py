@@ -13,7 +13,7 @@ import numpy as np
 from accc.runtime.errors import SimulationError
 from accc.runtime.formats import Array
 from accc.runtime.npu.footprints import Footprints
-from accc.runtime.npu.hardware import UNITS, Hardware
+from accc.runtime.npu.hardware import FLASH, Hardware
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Timeline:
         self, hardware: Hardware, layers: Array, names: Sequence[str]
     ) -> Iterator[dict[str, Any]]:
         """In Chrome's trace format, which counts microseconds. Each unit is a thread."""
-        for number, unit in enumerate(UNITS):
+        for number, unit in enumerate(hardware.unit_names):
             yield {
                 "ph": "M",
                 "name": "thread_name",
@@ -73,17 +73,18 @@ class Timeline:
 
 
 def count_cycles(commands: Footprints, waits: Array) -> Timeline:
-    count = len(commands.unit)
-    queues = [np.flatnonzero(commands.unit == unit) for unit in range(len(UNITS))]
+    count, units = len(commands.unit), commands.hardware.unit_names
+    queues = [np.flatnonzero(commands.unit == unit) for unit in range(len(units))]
     # What each command waits for, by number. The entry -1 of `end` stands for nothing.
-    awaited = np.empty((count, len(UNITS)), np.int64)
+    awaited = np.empty((count, len(units)), np.int64)
     for unit, queue in enumerate(queues):
         if not ((waits[:, unit] >= 0) & (waits[:, unit] <= len(queue))).all():
-            raise SimulationError(f"a command waits for more than the {UNITS[unit]} unit ever runs")
+            raise SimulationError(f"a command waits for more than the {units[unit]} unit ever runs")
         awaited[:, unit] = np.append(-1, queue)[waits[:, unit]]
         awaited[queue, unit] = np.append(-1, queue)[:-1]
     needs: list[list[int]] = awaited.tolist()
-    cycles, far = commands.cycles.tolist(), (commands.bursts > 0).tolist()
+    in_dram = (commands.bursts > 0) & (np.array(units)[commands.unit] != FLASH)
+    cycles, far = commands.cycles.tolist(), in_dram.tolist()
     end, cause = [-1] * count + [0], [-1] * count
     pending = [queue[::-1].tolist() for queue in queues]
     channel = -1  # the last command that had the DRAM channel

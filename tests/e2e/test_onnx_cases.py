@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from deployed_cases import tensors
-from support import ROOT, assert_close, assert_runs_right
+from support import ROOT, assert_close, assert_counts_as_predicted, assert_runs_right
 from targets import every_target
 
 import accc
@@ -26,12 +26,21 @@ def output_step(kind):
 def test_kind(kind, target, settings, tmp_path):
     program = accc.compile(CASES / kind / "model.onnx", tmp_path / "out", target, settings)
     expected = tensors(CASES / kind, "output")
-    actual = accc.runtime.load(program.path).run(list(expected), tensors(CASES / kind, "input"))
+    session = accc.runtime.load(program.path)
+    actual = session.run(list(expected), tensors(CASES / kind, "input"))
+    assert_counts_as_predicted(program.report, session)
     if kind in ("qdq", "qoperator"):
         for got, wanted in zip(actual, expected.values(), strict=True):
             np.testing.assert_allclose(got, wanted, 0, 1.001 * output_step(kind), strict=True)
     else:
         assert_close(actual, list(expected.values()), 5e-3 if kind == "fp16" else 1e-4)
+
+
+@pytest.mark.slow
+@every_kind
+@pytest.mark.parametrize("machine", ["systolic", "eyeriss", "gemmini", "ethos-u55"])
+def test_kind_on_a_real_machine(kind, machine, tmp_path):
+    test_kind(kind, machine, {"format": "float32", "effort": 1}, tmp_path)
 
 
 @pytest.mark.slow

@@ -134,3 +134,21 @@ def test_what_resumes_and_what_is_left_alone(here, capsys):
     (here / "out/sweep.csv").write_text("my notes")
     assert "would be lost" in sweep("--set", "buffer=64KiB", status=2)["error"]
     assert (here / "out/sweep.csv").read_text() == "my notes"
+
+
+@pytest.mark.slow
+def test_several_models_on_nested_keys(here):
+    for name, size in (("a.csv", 16), ("b.csv", 32)):
+        (here / name).write_text(f"Layer,M,N,K\nlayer,{size},32,32\n")
+    grid = "--set", "levels.local.size=8,4KiB,16MiB", "--set", "array=4,8"
+    assert main(["sweep", "a.csv", "b.csv", *grid, "-o", "out"]) == 0
+    rows = table(here / "out")
+    assert [x["model"] for x in rows] == ["a.csv", "b.csv", "all"] * 6
+    assert {x["status"] for x in rows[:6]} == {"failed"}
+    a, b, both = rows[6:9]
+    assert int(both["cycles"]) == int(a["cycles"]) + int(b["cycles"])
+    assert both["area_mm2"] == a["area_mm2"]
+    # A larger array is faster and takes more area. A level that is too large only costs.
+    assert [x["pareto"] for x in rows[8::3]][:2] == ["true", "true"]
+    assert float(rows[11]["area_mm2"]) > float(both["area_mm2"])
+    assert float(rows[14]["joules"]) > 2 * float(both["joules"])

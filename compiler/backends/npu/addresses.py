@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from accc.backends.storage import Arena
@@ -13,17 +12,21 @@ from accc.dialects.attributes import bytes_of, format_of, shape_of
 from accc.dialects.looptree.geometry import buffer_bytes
 from accc.runtime.errors import Error
 from accc.runtime.integers import round_up
+from accc.runtime.npu.hardware import FLASH, Hardware
 from accc.targets.npu.bands import band_bytes
-from accc.targets.npu.chip import SETTINGS, scratchpad_size
 from accc.targets.npu.layouts import Packing, byte_strides
-from accc.targets.npu.settings import NpuSettings
+from accc.targets.npu.tiles import is_weight_in_dram
 
 
 class Dram:
-    """An arena of tensors and partial sums, and then the weights. Each starts a burst."""
+    """An arena of tensors and partial sums, and then the weights. Each starts a burst.
 
-    def __init__(self, block: Block, burst: int) -> None:
-        self.burst, alignment = burst, max(burst, 64)
+    Where the machine has flash, the weights lie there, in `flash_size` bytes.
+    """
+
+    def __init__(self, block: Block, hardware: Hardware) -> None:
+        self.burst = burst = hardware.burst
+        self._has_flash, alignment = bool(hardware.flash), max(burst, 64)
         partials: dict[Operation, int] = {
             op: sum(buffer_bytes(x) for x in op.body.ops if isinstance(x, accel.PartialsOp))
             for op in block.ops
@@ -37,14 +40,24 @@ class Dram:
             if isinstance(op, accel.DmaOp) and op.packed and isinstance(op.source.owner, lt.ViewOp)
         }
         self._weights: dict[SSAValue, int] = {}
+        end = 0 if hardware.flash else self.size
         for op in block.ops:
             if isinstance(op, nn.WeightOp):
                 packing = self._packings.get(op.result)
-                self._weights[op.result] = self.size
-                self.size += round_up(packing.size if packing else bytes_of(op.result), alignment)
+                self._weights[op.result] = end
+                end += round_up(packing.size if packing else bytes_of(op.result), alignment)
             elif isinstance(op, nn.ReshapeOp) and any(map(accel.order_of, (op.input, op.result))):
                 where = program.describe(op)
                 raise Error(f"in {where}: a reshape moves nothing, so it cannot have an order")
+        self.size, self.flash_size = (self.size, end) if hardware.flash else (end, 0)
+        if self.flash_size > hardware.flash:
+            raise Error(
+                f"the weights take {end} bytes of flash, which has {hardware.flash}; use a "
+                f"narrower format, or --set flash={end}"
+            )
+
+    def is_in_flash(self, value: SSAValue) -> bool:
+        return self._has_flash and is_weight_in_dram(value)
 
     def address(self, tensor: SSAValue) -> int:
         home, start = accel.home_of(tensor)
@@ -56,6 +69,8 @@ class Dram:
             raise Error("the host cannot reach a tensor on chip; accel.spill it first")
         shape = shape_of(tensor)
         place = {"address": self.address(tensor), "shape": shape, "format": format_of(tensor)}
+        if self.is_in_flash(tensor):
+            place["memory"] = FLASH
         if packing := self._packings.get(tensor):
             place |= {"whole": packing.whole, "tiles": packing.tiles}
             place["shape"] = [*packing.counts, *packing.tiles]
@@ -63,15 +78,6 @@ class Dram:
         elif accel.order_of(tensor):
             place["strides"] = byte_strides(tensor.type, shape)
         return place
-
-
-def address_ranges(module: ModuleOp, settings: NpuSettings) -> dict[str, range]:
-    """The addresses of each memory that the target has, by level."""
-    ranges, start = {}, 0
-    for level, key in SETTINGS.items():
-        if size := scratchpad_size(module, getattr(settings, key)):
-            ranges[level] = range(start, start := start + size)
-    return ranges
 
 
 def scratchpad_map(

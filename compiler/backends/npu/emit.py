@@ -2,7 +2,7 @@
 
 import io
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ from xdsl.ir import Operation
 
 from accc.backends.emitted import Emitted
 from accc.backends.npu import watching
-from accc.backends.npu.addresses import Dram, address_ranges, scratchpad_map
+from accc.backends.npu.addresses import Dram, scratchpad_map
 from accc.backends.npu.board import for_board
 from accc.backends.npu.figures import figures
-from accc.backends.npu.nests import Machine, nest_commands
+from accc.backends.npu.machine import Machine
+from accc.backends.npu.nests import nest_commands
 from accc.backends.npu.stream import Commands, StreamBuilder
 from accc.backends.npu.waits import resolve_waits
 from accc.dialects import accel, nn, program
@@ -28,20 +29,24 @@ from accc.runtime.formats import Array
 from accc.runtime.ila import language
 from accc.runtime.npu import model as npu
 from accc.runtime.npu.footprints import Footprints
+from accc.runtime.npu.hardware import CHIP, DRAM, OUTPUTS
 from accc.runtime.npu.program import DESCRIPTORS, ILA, STREAM, WAITS
 from accc.runtime.npu.timeline import count_cycles
 from accc.targets import Target
 from accc.targets.npu.bands import band_bytes
+from accc.targets.npu.chip import scratchpad_size
 from accc.targets.npu.layouts import byte_strides
 from accc.targets.npu.rtl import design_of, resources
 from accc.targets.npu.settings import NpuSettings
+from accc.targets.npu.tiles import operand_of
 
 
 def emit(module: ModuleOp, target: Target[NpuSettings], weights: Weights) -> Emitted:
-    block, hardware = program.main_block(module), target.settings.hardware
-    dram, stream, emitted = Dram(block, hardware.burst), StreamBuilder(), Emitted()
-    memories = address_ranges(module, target.settings)
-    machine, tensor = Machine(dram, memories, stream), dram.place
+    block, size = program.main_block(module), scratchpad_size(module, target.settings.buffer)
+    hardware = replace(target.settings, buffer=size).hardware
+    dram, stream, emitted = Dram(block, hardware), StreamBuilder(), Emitted()
+    memories = {x.name: hardware.addresses[x.name][0] for x in hardware.levels_per(CHIP)}
+    machine, tensor = Machine(dram, hardware, stream), dram.place
 
     pauses: list[int] = []  # the host waits for all units, and they for it
     steps: list[dict[str, Any]] = []
@@ -76,11 +81,11 @@ def emit(module: ModuleOp, target: Target[NpuSettings], weights: Weights) -> Emi
             step |= {"layer": numbers[op], "stored": watching.stored(op.results[0], dram)}
         steps.append(step)
 
-    ops, (waits, issuers) = list(stream.op_numbers), resolve_waits(stream, pauses)
+    ops, (waits, issuers) = list(stream.op_numbers), resolve_waits(stream, pauses, hardware)
     payers = [_charged(op) for op in ops]
     constants = [op for op in block.ops if isinstance(op, nn.WeightOp)]
     plan: dict[str, Any] = {
-        "memory": npu.DRAM,
+        "memory": DRAM,
         "weights": {op.handle.data: tensor(op.result) for op in constants},
         "inputs": [tensor(x) for x in block.args],
         "outputs": [tensor(x) for x in program.returned(block)],
@@ -91,13 +96,13 @@ def emit(module: ModuleOp, target: Target[NpuSettings], weights: Weights) -> Emi
             for op, payer in zip(ops, payers, strict=True)
         ],
     }
-    words, on_chip = stream.stream(), max(memory.stop for memory in memories.values())
+    words, on_chip = stream.stream(), max(own[-1].stop for own in hardware.addresses.values())
     if hardware.rtl:
         plan["chip"], emitted.files = for_board(
             plan, stream, waits, dram.size, target, weights.used_by(module)
         )
     emitted.files |= {
-        ILA: json.dumps(language.to_json(npu.npu(on_chip, dram.size))),
+        ILA: json.dumps(language.to_json(npu.npu(on_chip, dram.size, dram.flash_size))),
         DESCRIPTORS: stream.descriptors_text(),
         STREAM: _saved(words),
         WAITS: _saved(np.column_stack([waits, issuers]).astype(np.int32)),
@@ -130,7 +135,7 @@ def _commands(op: Operation, machine: Machine) -> Commands:
         return nest_commands(op, machine)
     if not isinstance(op, accel.MoveOp):
         raise Error(f"{op.name} cannot run on the accelerator or on the host")
-    fields: dict[str, Any] = {"op": op.unit}
+    fields, is_fetch = machine.transfer(op, op.source, op.result), isinstance(op, accel.FetchOp)
     for port, value in (("out", op.result), ("in0", op.source)):
         address = accel.resident_address(value)
         fields |= {
@@ -138,6 +143,7 @@ def _commands(op: Operation, machine: Machine) -> Commands:
             f"{port}.address": machine.dram.address(value) if address is None else address,
             f"{port}.shape": list(shape_of(value)),
             f"{port}.strides": byte_strides(value.type, shape_of(value)),
+            f"{port}.operand": operand_of(op.result) if is_fetch else OUTPUTS,
         }
     return machine.stream.commands(op, np.zeros(1, np.int64), fields)
 

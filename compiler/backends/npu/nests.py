@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
-from accc.backends.npu.addresses import Dram
 from accc.backends.npu.chains import turns_of
-from accc.backends.npu.stream import Commands, StreamBuilder, interleave
+from accc.backends.npu.machine import Machine
+from accc.backends.npu.stream import Commands, interleave
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
@@ -22,6 +22,7 @@ from accc.runtime.formats import Array, width
 from accc.runtime.npu.model import VECTOR_PORTS
 from accc.targets.npu.bands import band, band_bytes, band_loops, lockstep_depth, tile_steps
 from accc.targets.npu.layouts import Packing, byte_strides
+from accc.targets.npu.tiles import core_loop
 
 _MAX_VISITS = 10_000_000
 
@@ -47,25 +48,17 @@ class _Visits:
 
     ranges: Ranges
     repeated: Array
+    cores: Array
     tiles: dict[SSAValue, _Placement] = field(default_factory=dict)
 
     def take(self, which: Array) -> "_Visits":
         tiles = {tile: replace(p, base=p.base[which]) for tile, p in self.tiles.items()}
-        return _Visits(self.ranges.take(which), self.repeated[which], tiles)
+        return _Visits(self.ranges.take(which), self.repeated[which], self.cores[which], tiles)
 
     def box(self, tile: SSAValue) -> tuple[list[Array], list[Array]]:
         """The first stored position and the number of them, on each axis."""
         boxes = [axis.stored(self.ranges) for axis in self.tiles[tile].axes]
         return [first for first, _ in boxes], [count for _, count in boxes]
-
-
-@dataclass(frozen=True)
-class Machine:
-    """Where things lie in DRAM and on chip, and the stream that is written."""
-
-    dram: Dram
-    memories: Mapping[str, range]
-    stream: StreamBuilder
 
 
 def nest_commands(nest: lt.NestOp, machine: Machine) -> Commands:
@@ -91,7 +84,7 @@ class _NestEmitter:
     def __init__(self, nest: lt.NestOp, machine: Machine) -> None:
         self._nest, self._machine = nest, machine
         self._stream, self._partials = machine.stream, 0
-        self._start = _Visits(Ranges.whole(nest.extents), np.zeros(1, bool))
+        self._start = _Visits(Ranges.whole(nest.extents), np.zeros(1, bool), np.zeros(1, np.int64))
 
     def whole(self) -> Commands:
         return self._block(self._nest.body.ops, self._start)
@@ -155,15 +148,18 @@ class _NestEmitter:
     def _band_address(self, tensor: SSAValue) -> int:
         if (encoding := accel.band_of(tensor)) is None or encoding.address is None:
             raise self._refuse("a band has no address; run accel-place-buffers")
-        return self._address(accel.SCRATCHPAD, encoding.address, band_bytes(tensor))
+        return int(self._address(accel.SCRATCHPAD, encoding.address, band_bytes(tensor)))
 
-    def _address(self, level: str, offset: int, size: int) -> int:
-        memory = self._machine.memories.get(level, range(0))
+    def _address(self, level: str, offset: int, size: int, cores: Any = 0) -> Any:
+        if not (copies := self._machine.hardware.addresses.get(level)):
+            known = self._machine.hardware.addresses
+            raise self._refuse(f"a memory is {', '.join(known)}; not {level}")
+        memory = copies[0]
         if not 0 <= offset <= len(memory) - size:
             raise self._refuse(
                 f"{size} bytes at {offset} are out of range: {level} has {len(memory)} bytes"
             )
-        return memory.start + offset
+        return memory.start + offset + cores % len(copies) * len(memory)
 
     def _refuse(self, problem: str) -> Error:
         return Error(f"in {program.describe(self._nest)}: {problem}")
@@ -177,16 +173,26 @@ class _NestEmitter:
             ranges, parents = ranges.take(kept), parents[kept]
         follows = np.diff(ranges.starts[loop.dim.data], prepend=0) == loop.step.data
         repeated = follows & (np.diff(parents, prepend=-1) == 0)
-        return replace(visits.take(parents), ranges=ranges, repeated=repeated), parents
+        inner = replace(visits.take(parents), ranges=ranges, repeated=repeated)
+        if loop.kind_name == "unit":
+            if loop.trips > (most := self._machine.hardware.cores) or core_loop(loop):
+                raise self._refuse(
+                    f"one loop `as unit` gives a tile to each of up to {most} cores, so the one "
+                    f"over {loop.dim.data} cannot run; raise its step, or remove `as unit`"
+                )
+            inner = replace(
+                inner, cores=np.arange(len(parents)) - np.searchsorted(parents, parents)
+            )
+        return inner, parents
 
     def _block(self, ops: Iterable[Operation], visits: _Visits) -> Commands:
         parts: list[Commands] = []
         for op in ops:
             match op:
                 case lt.WindowOp() | accel.BufferOp() | accel.PartialsOp():
-                    visits.tiles[op.result] = self._place(op, visits.ranges)
+                    visits.tiles[op.result] = self._place(op, visits)
                     if isinstance(op, accel.BufferOp) and op.twin is not None:
-                        parts.append(self._stream.marks(op, np.arange(visits.ranges.count)))
+                        parts.append(self._marks(op, visits, np.arange(visits.ranges.count)))
                 case accel.ShiftOp():
                     parts += self._shift(op)
                 case lt.ForOp() if not op.operands:
@@ -203,6 +209,9 @@ class _NestEmitter:
                     raise self._refuse(f"this {op.name} has no instruction")
         return interleave(parts)
 
+    def _marks(self, op: Operation, visits: _Visits, which: Array) -> Commands:
+        return self._stream.marks(op, which, visits.cores[which])
+
     def _first_and_last(self, ranges: Ranges) -> tuple[Array, Array]:
         first = last = np.ones(ranges.count, bool)
         for dim, extent in self._nest.reduced.items():
@@ -210,8 +219,8 @@ class _NestEmitter:
             last = last & (ranges.starts[dim] + ranges.sizes[dim] == extent)
         return first, last
 
-    def _place(self, op: lt.TileOp, ranges: Ranges) -> _Placement:
-        axes, size = axes_of(op.result), width(format_of(op.result))
+    def _place(self, op: lt.TileOp, visits: _Visits) -> _Placement:
+        axes, size, ranges = axes_of(op.result), width(format_of(op.result)), visits.ranges
         if isinstance(op, lt.WindowOp):
             shape, address = list(op.shape.data), accel.resident_address(op.tensor)
             if accel.is_band(op.tensor):
@@ -223,47 +232,47 @@ class _NestEmitter:
             return _Placement(axes, np.full(ranges.count, base), strides)
         assert isinstance(op, lt.StorageOp)
         if isinstance(op, accel.PartialsOp):
-            places = [self._machine.dram.scratch_address(self._nest) + self._partials]
+            places: list[Any] = [self._machine.dram.scratch_address(self._nest) + self._partials]
             self._partials += buffer_bytes(op)
         elif isinstance(op, accel.BufferOp) and op.offset is not None:
             offsets = (x.data for x in (op.offset, op.twin) if x is not None)
-            places = [self._address(op.level, offset, buffer_bytes(op)) for offset in offsets]
+            places = [self._address(op.level, x, buffer_bytes(op), visits.cores) for x in offsets]
         else:
             raise self._refuse("a buffer has no address; run accel-place-buffers")
         strides = [stride * size for stride in row_major_strides(buffer_shape(op))]
         origin = sum(axis.stored(ranges)[0] * n for axis, n in zip(axes, strides, strict=True))
-        return _Placement(
-            axes, np.array(places)[np.arange(ranges.count) % len(places)] - origin, strides
-        )
+        turns = np.zeros(ranges.count, np.int64)  # each core alternates between the copies
+        for core in range(self._machine.hardware.cores):
+            turns[visits.cores == core] = np.arange(np.count_nonzero(visits.cores == core))
+        return _Placement(axes, np.where(turns % 2, places[-1], places[0]) - origin, strides)
 
     def _dma(self, op: accel.DmaOp, visits: _Visits) -> list[Commands]:
         source, target = visits.tiles[op.source], visits.tiles[op.target]
         if source.axes != target.axes:
             raise self._refuse("DMA needs a buffer that is `like` the other tile")
-        format = format_of(op.source)
         firsts, counts = visits.box(op.source)
         if op.packed:
             source = _packed(source, Packing.of(op, self._machine.dram.burst), firsts)
-        parts = []
+        parts, whole = [], self._machine.transfer(op, op.source, op.target)
+        whole |= self._machine.notes({"out": op.target, "in0": op.source})
         if (axis := _sliding_axis(op, target.axes)) is not None:
             # What the last iteration brought and this one needs moves to the buffer's start.
             end_before = np.roll(firsts[axis] + counts[axis], 1)
             kept = np.where(visits.repeated, np.clip(end_before - firsts[axis], 0, counts[axis]), 0)
             halo = [kept if i == axis else count for i, count in enumerate(counts)]
             before = replace(target, base=np.roll(target.base, 1))
-            parts.append(self._transfer(op, "move", format, before, target, firsts, halo))
+            moved = whole | {"op": "move"} | self._machine.notes({"in0": op.target})
+            parts.append(self._transfer(op, moved, visits, before, target, firsts, halo))
             firsts[axis], counts[axis] = firsts[axis] + kept, counts[axis] - kept
-        on_chip = accel.is_on_chip(op.source), accel.is_on_chip(op.target)
-        name = "move" if all(on_chip) else "store" if on_chip[0] else "load"
-        parts.append(self._transfer(op, name, format, source, target, firsts, counts))
+        parts.append(self._transfer(op, whole, visits, source, target, firsts, counts))
         idle = np.setdiff1d(np.arange(visits.ranges.count), parts[-1].visits, True)
-        return [*parts, self._stream.marks(op, idle)]
+        return [*parts, self._marks(op, visits, idle)]
 
     def _transfer(
         self,
         op: accel.DmaOp,
-        name: str,
-        format: str,
+        common: Mapping[str, Any],
+        visits: _Visits,
         source: _Placement,
         target: _Placement,
         firsts: Sequence[Array],
@@ -272,7 +281,7 @@ class _NestEmitter:
         elements = prod(counts, start=np.ones(len(source.base), np.int64))
         busy = np.flatnonzero(elements)
         moving = [i for i, axis in enumerate(source.axes) if axis.terms]
-        fields: dict[str, Any] = {"op": name}
+        fields, format = {**common, **self._core(visits.cores[busy])}, format_of(op.source)
         for port, placement in (("out", target), ("in0", source)):
             fields |= _port(
                 port,
@@ -283,10 +292,13 @@ class _NestEmitter:
             )
         return self._stream.commands(op, busy, fields)
 
+    def _core(self, cores: Array) -> dict[str, Array]:
+        return {"core": cores} if self._machine.hardware.cores > 1 else {}
+
     def _invokes(self, op: accel.InvokeOp, visits: _Visits) -> list[Commands]:
         name = op.instruction.data
         if op.conditions:
-            masks = [self._stream.marks(op, np.arange(visits.ranges.count))]
+            masks = [self._marks(op, visits, np.arange(visits.ranges.count))]
             for index in op.conditions.data:
                 at = np.flatnonzero(_bounds(index, visits.ranges)[0] < 0)
                 masks.insert(0, self._invoke(op, name, visits.take(at), index).regrouped(at))
@@ -320,6 +332,7 @@ class _NestEmitter:
                 "records": asdict(op.widens.data),
                 "record_axes": axes,
             }
+        fields |= self._machine.instruction(op, dims) | self._core(visits.cores)
         fields |= _port(
             "out",
             format=format_of(op.target),

@@ -1,6 +1,6 @@
 """Scratchpad accelerators of the `npu` family."""
 
-from dataclasses import fields
+import json
 from math import gcd
 from typing import Any
 
@@ -18,6 +18,7 @@ from accc.passes.npu.fold_copies import FoldCopiesPass
 from accc.passes.npu.formats import float_passes, formats_pass, host_pass, is_in_floats, is_lossy
 from accc.passes.npu.fusion_candidates import FusionCandidatesPass
 from accc.passes.npu.looptree_to_accel import LooptreeToAccelPass
+from accc.passes.npu.map_leaves import MapLeavesPass
 from accc.passes.npu.narrow_records import NarrowRecordsPass
 from accc.passes.npu.order_axes import OrderAxesPass
 from accc.passes.npu.place_buffers import PlaceBuffersPass
@@ -25,7 +26,7 @@ from accc.passes.npu.rotate_tensors import RotateTensorsPass
 from accc.passes.npu.shoehorn import ShoehornPass
 from accc.runtime.errors import Error
 from accc.targets import Target
-from accc.targets.npu.chip import UNLIMITED, Costs
+from accc.targets.npu.chip import UNLIMITED
 from accc.targets.npu.rtl import design_of
 from accc.targets.npu.settings import NpuSettings, array_shape
 from accc.targets.resources import Level, Resources
@@ -34,7 +35,7 @@ _LARGEST_STEP = 16
 
 _RESOURCES = Resources(
     [Level(name, circular=True, double=True) for name in accel.LEVELS],
-    ("sequential", "pipelined"),
+    ("sequential", "pipelined", "unit"),
     records=True,
     masks=True,
 )
@@ -55,8 +56,15 @@ def pipeline(target: Target[NpuSettings], options: Options) -> Pipeline:
         "accumulator_buffer": settings.accumulator_buffer,
         "bank": bank,
     }
-    rows, columns = array_shape(settings.array) if settings.align_tiles else (1, 1)
-    costs = {x.name: getattr(settings, x.name) for x in fields(Costs)}
+    hardware = settings.hardware
+    if hardware.needs_mapping and settings.weights != "auto":
+        raise Error(
+            f"weights={settings.weights} needs a decoder between the scratchpad and the array, "
+            "which a machine with further levels or a mapped array lacks; use --set weights=auto"
+        )
+    rows, columns = hardware.shape[:2] if settings.align_tiles else (1, 1)
+    machine = {key: value for key, value in settings.as_dict().items() if key != "formats"}
+    costs: dict[str, Any] = {"objective": settings.objective, "machine": json.dumps(machine)}
     double = None if settings.double_buffer == "auto" else settings.double_buffer
     chip: dict[str, Any] = memories | costs | {"rows": rows, "columns": columns}
     chip |= {"double_buffer": double, "tiling": settings.tiling}
@@ -87,6 +95,7 @@ def pipeline(target: Target[NpuSettings], options: Options) -> Pipeline:
         "accel": [
             LooptreeToAccelPass(),
             PlaceBuffersPass(buffer, **memories),
+            *[MapLeavesPass(**costs)] * (not hardware.is_plain or bool(settings.mappings)),
             AddDependencesPass(),
         ],
     }
@@ -102,7 +111,7 @@ def pipeline(target: Target[NpuSettings], options: Options) -> Pipeline:
 
 def _channel_step(settings: NpuSettings, timed: bool) -> int:
     """An array takes as long for part of its width as for all."""
-    return gcd(*array_shape(settings.array), _LARGEST_STEP) if timed else 1
+    return gcd(*array_shape(settings.array)[:2], _LARGEST_STEP) if timed else 1
 
 
 BACKEND = Backend(NpuSettings, pipeline, _channel_step, cache_step=32)

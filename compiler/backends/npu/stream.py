@@ -14,7 +14,7 @@ from accc.runtime.npu.program import Descriptor
 
 @dataclass(frozen=True)
 class Commands:
-    """Rows of a descriptor's number and addresses, padded with -1; the visit and the op of each.
+    """Rows of a descriptor's number and addresses, padded with -1; the visit, op and core of each.
 
     A row of padding alone marks a visit of an op that issues nothing there.
     """
@@ -22,23 +22,25 @@ class Commands:
     visits: Array
     rows: Array
     ops: Array
+    cores: Array
 
     def regrouped(self, parents: Array) -> "Commands":
         """The same commands, as issued by the visits of an enclosing op."""
-        return Commands(parents[self.visits], self.rows, self.ops)
+        return replace(self, visits=parents[self.visits])
 
 
 def interleave(parts: Sequence[Commands]) -> Commands:
     """The commands of the ops of one block, in the order in which they run."""
     visits = np.concatenate([np.zeros(0, np.int64), *(part.visits for part in parts)])
     ops = np.concatenate([np.zeros(0, np.int64), *(part.ops for part in parts)])
+    cores = np.concatenate([np.zeros(0, np.int8), *(part.cores for part in parts)])
     rows = np.full((len(visits), max((part.rows.shape[1] for part in parts), default=1)), -1)
     start = 0
     for part in parts:
         rows[start : start + len(part.rows), : part.rows.shape[1]] = part.rows
         start += len(part.rows)
     order = np.argsort(visits, kind="stable")
-    return Commands(visits[order], rows[order], ops[order])
+    return Commands(visits[order], rows[order], ops[order], cores[order])
 
 
 def _arrays(value: Any) -> Iterator[Array]:
@@ -61,13 +63,15 @@ class StreamBuilder:
         self.descriptors: list[Descriptor] = []
         self._words: list[Array] = []
         self._ops: list[Array] = []
+        self._cores: list[Array] = []
         self._issued: list[Array] = []
         self.op_numbers: dict[Operation, int] = {}
         self.length = self.rows = 0
 
-    def marks(self, op: Operation, visits: Array) -> Commands:
+    def marks(self, op: Operation, visits: Array, cores: Any = 0) -> Commands:
         number = self.op_numbers.setdefault(op, len(self.op_numbers))
-        return Commands(visits, np.full((len(visits), 1), -1), np.full(len(visits), number))
+        rows, cores = np.full((len(visits), 1), -1), np.full(len(visits), cores, np.int8)
+        return Commands(visits, rows, np.full(len(visits), number), cores)
 
     def commands(self, op: Operation, visits: Array, fields: Mapping[str, Any]) -> Commands:
         """One command for each visit. A field holds an array wherever it differs between them."""
@@ -85,7 +89,8 @@ class StreamBuilder:
             for row in examples
         ]
         columns = [np.array(numbers, np.int64)[kinds], *(fields[name] for name in streamed)]
-        return replace(self.marks(op, visits), rows=np.stack(np.broadcast_arrays(*columns), axis=1))
+        marks = self.marks(op, visits, fields.get("core", 0))
+        return replace(marks, rows=np.stack(np.broadcast_arrays(*columns), axis=1))
 
     def _number(self, descriptor: Descriptor) -> int:
         text = json.dumps(vars(descriptor), separators=(",", ":"))
@@ -97,14 +102,15 @@ class StreamBuilder:
     def append(self, commands: Commands) -> None:
         self._words.append(commands.rows[commands.rows != -1])
         self._ops.append(commands.ops)
+        self._cores.append(commands.cores)
         self._issued.append(commands.rows[:, 0] != -1)
         self.length += len(self._words[-1])
         self.rows += len(commands.rows)
 
-    def origins(self) -> tuple[Array, Array]:
-        """For each row so far, the number of its op, and whether it is a command."""
-        ops = np.concatenate([np.zeros(0, np.int64), *self._ops])
-        return ops, np.concatenate([np.zeros(0, bool), *self._issued])
+    def origins(self) -> tuple[Array, Array, Array]:
+        """For each row so far, the number of its op, its core, and whether it is a command."""
+        ops, cores = (np.concatenate([np.zeros(0, np.int64), *x]) for x in (self._ops, self._cores))
+        return ops, cores, np.concatenate([np.zeros(0, bool), *self._issued])
 
     def descriptors_text(self) -> str:
         return "[\n" + ",\n".join(self._numbers) + "\n]\n"

@@ -13,7 +13,7 @@ from accc.backends.npu.stream import Commands
 from accc.dialects import accel
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of, shape_of
-from accc.runtime.npu import model as npu
+from accc.runtime.npu import hardware as npu
 from accc.targets.npu.bands import band, band_loop, output_of, tile_steps
 
 

@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--state", metavar="INPUT=OUTPUT", action="append", default=[], help="keep it between runs")
     add("--cache", metavar="TOKENS", type=int, help="keep a decoder's past in a cache of this size")
     add("--outputs", metavar="TENSOR,...", help="cut the graph at these tensors")
+    add("--seed-weights", action="store_true", help="make up the weights that the file lacks")
     add("--calibrate", metavar="DATA.npz", help="inputs that give quantised formats their scales")
     add("--tune", metavar="SECONDS", type=float, help="measure kernels on the device for this long")
     add("--emit", metavar="STAGE", help="stop at a stage, such as nn or looptree, and write IR")
@@ -58,6 +59,7 @@ def execute(arguments: argparse.Namespace) -> int:
             fixed=parse_fixed(arguments.fix),
             state=parse_pairs(arguments.state, "--state takes INPUT=OUTPUT"),
             cache=arguments.cache,
+            seed_weights=arguments.seed_weights,
         )
     report = program.report
     render = table_of_programs if "programs" in report else to_terminal

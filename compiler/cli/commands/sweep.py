@@ -8,12 +8,12 @@ from typing import Any
 SUMMARY = "compile, and with --data evaluate, every combination of settings"
 EXAMPLE = "accc sweep resnet20.onnx --set buffer=16KiB,64KiB --set format=float16,int8 -o sweep"
 
-_SHOWN = ("status", "dram_bytes", "seconds", "accuracy", "relative_error")
+_SHOWN = ("status", "dram_bytes", "seconds", "joules", "area_mm2", "accuracy", "relative_error")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", type=Path)
+    add("models", metavar="MODEL", type=Path, nargs="+")
     add("-o", "--output", metavar="DIR", required=True, type=Path, help="give it again to resume")
     add("--set", metavar="KEY=V1,V2...", action="append", required=True, help="a setting's values")
     add("--target", metavar="NAME|FILE", help="see `accc targets`; default: npu")
@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--data", metavar="DATA.npz", type=Path, help="evaluate each point, as `accc eval` does")
     add("--limit", metavar="N", type=int, help="evaluate on the first N samples")
     add("--calibrate", metavar="DATA.npz", type=Path, help="for quantised formats; default: --data")
+    add("--seed-weights", action="store_true", help="make up the weights that a file lacks")
     add("--cluster", metavar="ADDRESS", help="run on the workers of this Dask scheduler")
 
 
@@ -32,13 +33,14 @@ def execute(arguments: argparse.Namespace) -> int:
 
     axes = _axes(arguments.set)
     sweep = Sweep(
-        arguments.model,
+        arguments.models,
         axes,
         arguments.target,
         parse_shapes(arguments.shape),
         arguments.data,
         arguments.calibrate,
         arguments.limit,
+        arguments.seed_weights,
     )
     with progress() as step:
         outcome = run_sweep(sweep, arguments.output, arguments.cluster, step)
@@ -53,7 +55,8 @@ def execute(arguments: argparse.Namespace) -> int:
         "table": str(outcome.table),
         "plot": str(outcome.plot),
     }
-    lines = [*_table(outcome.rows, list(axes)), "", f"wrote {outcome.table} and {outcome.plot}"]
+    named = [*["model"] * (len(arguments.models) > 1), *axes]
+    lines = [*_table(outcome.rows, named), "", f"wrote {outcome.table} and {outcome.plot}"]
     show(arguments.json, result, "\n".join(lines))
     return 0
 
@@ -73,7 +76,8 @@ def _axes(arguments: Sequence[str]) -> dict[str, list[str]]:
             cells = []
         if not (values := [value for cell in cells if (value := cell.strip())]):
             raise Error(f"--set takes KEY=V1,V2..., not {argument!r}")
-        axes.setdefault(key.strip().lower(), []).extend(values)
+        head, dot, rest = key.strip().partition(".")  # the rest may be a layer's name
+        axes.setdefault(head.lower() + dot + rest, []).extend(values)
     return {key: list(dict.fromkeys(values)) for key, values in axes.items()}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from xdsl import irdl
-from xdsl.dialects.builtin import TensorType, UnitAttr
+from xdsl.dialects.builtin import StringAttr, TensorType, UnitAttr
 from xdsl.ir import Attribute, Block, Dialect, Operation, SSAValue
 from xdsl.parser import AttrParser
 from xdsl.traits import NoTerminator
@@ -35,11 +35,11 @@ from accc.dialects.looptree.leaves import verify_records
 from accc.dialects.looptree.ops import verify_write
 from accc.dialects.nn.scalar import verify_body, verify_number
 from accc.dialects.syntax import ClauseOp, require
-from accc.runtime.npu.hardware import LOAD, STORE, VECTOR
+from accc.runtime.npu.hardware import FLASH, LOAD, MOVERS, STORE, VECTOR
 from accc.runtime.npu.model import unit_of
 from accc.runtime.scalar import REDUCTIONS
 
-# The memories on chip. A chip that lacks one of the last two uses the first in its place.
+# The memories of the whole chip. The first stands in for either of the others, if that is missing.
 LEVELS = SCRATCHPAD, WEIGHTS, ACCUMULATORS = "scratchpad", "weights", "accumulators"
 
 
@@ -208,13 +208,16 @@ _ORDERING = "| as $label | after $after | lagging $lagging"
 class MoveOp(CommandOp, ABC):
     source = irdl.operand_def(TensorType)
     result = irdl.result_def(TensorType)
-    SYNTAX: ClassVar[str] = "$source" + _ORDERING
+    engine = irdl.opt_prop_def(WordAttr)
+    SYNTAX: ClassVar[str] = "$source | on $engine" + _ORDERING
 
     @property
     def unit(self) -> str:
-        return STORE if resident_address(self.result) is None else LOAD
+        usual = STORE if resident_address(self.result) is None else LOAD
+        return self.engine.data if self.engine else usual
 
     def verify_move(self, on_chip: SSAValue, off_chip: SSAValue) -> None:
+        require(not self.engine or self.unit == FLASH, f"a whole tensor moves only `on` {FLASH}")
         require(
             resident_address(on_chip) is not None and resident_address(off_chip) is None,
             "a fetch goes from DRAM to an #accel.at tensor, and a spill the other way",
@@ -228,7 +231,7 @@ class MoveOp(CommandOp, ABC):
 
 @irdl.irdl_op_definition
 class FetchOp(MoveOp):
-    """Brings a whole tensor from DRAM into the scratchpad."""
+    """Brings a whole tensor from DRAM into the scratchpad; or `on flash`, from there."""
 
     name = "accel.fetch"
 
@@ -282,7 +285,8 @@ class BufferOp(lt.StorageOp):
     """A buffer in the scratchpad, or in another `memory` on chip.
 
     `offset` counts bytes, and is absent until it is placed. A `double` buffer, or one in a
-    pipelined loop, gets a `twin` too, at which it lies on every other visit.
+    pipelined loop, gets a `twin` too, at which it lies on every other visit. Each core has its
+    own copy of a buffer in one of its levels.
     """
 
     name = "accel.buffer"
@@ -298,7 +302,7 @@ class BufferOp(lt.StorageOp):
     @property
     def is_double(self) -> bool:
         stages = (loop.stages.data for loop in self.loops if loop.stages)
-        return self.double is not None or max(stages, default=1) > 1
+        return self.double is not None or (max(stages, default=1) > 1 and self.level in LEVELS)
 
     @property
     def level(self) -> str:
@@ -306,8 +310,9 @@ class BufferOp(lt.StorageOp):
 
     def verify_in(self, nest: lt.NestOp) -> None:
         super().verify_in(nest)
-        require(self.level in LEVELS, f"a memory is {', '.join(LEVELS)}; not {self.level}")
-        pipelined = any(loop.kind_name == "pipelined" for loop in self.loops)
+        pipelined = self.level in LEVELS and any(
+            loop.kind_name == "pipelined" for loop in self.loops
+        )
         require(
             self.offset is None or self.twin is not None or not (pipelined or self.double),
             "a double buffer, or a buffer in a pipelined loop has two addresses: `at` one `and` "
@@ -332,15 +337,18 @@ class DmaOp(lt.TransferOp, CommandOp):
     """Moves a box of elements into, out of or within the scratchpad. Padding is not moved.
 
     A `packed` one reads a weight that lies in DRAM tile by tile, each from the start of a burst.
+    `on` names its unit, if that is `flash`, or the `fetch` or `drain` of a core's levels.
     """
 
     name = "accel.dma"
+    engine = irdl.opt_prop_def(WordAttr)
     packed = irdl.opt_prop_def(UnitAttr)
-    SYNTAX: ClassVar[str] = "$source | to $target | packed $packed" + _ORDERING
+    SYNTAX: ClassVar[str] = "$source | to $target | packed $packed | on $engine" + _ORDERING
 
     @property
     def unit(self) -> str:
-        return LOAD if is_on_chip(self.target) else STORE
+        usual = LOAD if is_on_chip(self.target) else STORE
+        return self.engine.data if self.engine else usual
 
     @property
     def can_pack(self) -> bool:
@@ -353,6 +361,7 @@ class DmaOp(lt.TransferOp, CommandOp):
 
     def verify_in(self, nest: lt.NestOp) -> None:
         super().verify_in(nest)
+        require(not self.engine or self.unit in MOVERS, f"DMA is `on` {', '.join(MOVERS)} or none")
         require(
             self.packed is None or self.can_pack,
             "only the one transfer that reads a weight can be packed, if its tiles are disjoint",
@@ -372,10 +381,12 @@ class InvokeOp(lt.LeafOp, CommandOp):
 
     With a `value`, a mac or a reduce starts from that and not from its target, on the visits where
     the dimensions that it folds stand at their start. A mac `widens` as `looptree.contract` does.
-    A mask fills only where an index after `where` is negative.
+    A mask fills only where an index after `where` is negative. A mac's `mapping` says how it lies
+    on the array, and what each PE keeps.
     """
 
     name = "accel.invoke"
+    mapping = irdl.opt_prop_def(StringAttr)
     instruction = irdl.prop_def(WordAttr)
     function = irdl.opt_prop_def(WordAttr)
     value = irdl.opt_prop_def(NumberAttr)
@@ -384,7 +395,7 @@ class InvokeOp(lt.LeafOp, CommandOp):
     program = irdl.opt_region_def("single_block")
     SYNTAX: ClassVar[str] = (
         "$instruction | by $function | value $value | $inputs | into $target | widens $widens"
-        "| where $conditions" + _ORDERING
+        "| where $conditions | mapping $mapping" + _ORDERING
     )
 
     @property
@@ -413,6 +424,7 @@ class InvokeOp(lt.LeafOp, CommandOp):
             own = index.is_linear and index.variables <= lt.tile_op(self.target).used_dims
             require(own, f"the condition {index} must be linear in the tile's dimensions")
         require(not self.function or self.function.data in REDUCTIONS, "unknown reduction")
+        require(self.mapping is None or kind == "mac", "only a mac has a mapping")
         if self.widens is not None:
             require(kind == "mac", "only a mac widens records")
             verify_records(self, self.widens.data)

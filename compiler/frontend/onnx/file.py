@@ -1,6 +1,7 @@
 """Reads ONNX files and their tensors, with an error for each way in which that can fail."""
 
 import os
+import re
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from accc.dialects.nn.builder import check_folded_size
 from accc.frontend.element_types import ElementType
 from accc.frontend.limits import MAX_FILE_BYTES, MAX_NESTING
 from accc.frontend.onnx.layer_table import read_layer_table
+from accc.frontend.onnx.seeding import lacks_data
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array, numpy_type
 
@@ -28,13 +30,32 @@ class Opened(NamedTuple):
 Model = str | os.PathLike[str] | onnx.ModelProto | Opened
 
 _LFS_POINTER = b"version https://git-lfs"
-# How files start that people mistake for ONNX.
+_SEED = "; or, to cost the model without its weights, make them up with --seed-weights"
+_EXPORT = "export the model to ONNX"
+# How files start that people mistake for ONNX, and else how their names end.
 _LOOKALIKES = {
-    b"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint; export the model to ONNX",
-    b"\x89HDF": "an HDF5 file; export the model to ONNX",
-    b"\x1f\x8b": "compressed with gzip; unpack it",
-    b"<!doctype": "a web page; download the raw file",
-    b"<html": "a web page; download the raw file",
+    rb"PK\x03\x04": f"a zip archive, such as a PyTorch or Keras checkpoint; {_EXPORT}",
+    rb"\x89HDF": f"an HDF5 file; {_EXPORT}",
+    rb"\x1f\x8b": "compressed with gzip; unpack it",
+    rb"(?i)\s*<(!doctype|html)": "a web page; download the raw file",
+    rb"....TFL3": "a TFLite model; convert it, as with `python -m tf2onnx.convert --tflite`",
+    rb"....ORTM": "in onnxruntime's own format; use the .onnx file that it was made from",
+    rb"....ET\d\d": f"an ExecuTorch program; {_EXPORT}",
+    rb"GGUF": f"a GGUF file, which has weights and no graph; {_EXPORT}",
+    rb'....\0\0\0\0{\s*"': f"a safetensors file, which has weights and no graph; {_EXPORT}",
+    rb"\x80[\x02-\x05]": f"a Python pickle, such as an old PyTorch checkpoint; {_EXPORT}",
+    rb"\x93NUMPY": "a NumPy array; an input goes to `accc run --input`",
+    rb"[fp]trt": "a TensorRT engine; use the .onnx file that it was built from",
+}
+_SUFFIXES = {
+    ".pb": "perhaps a TensorFlow graph; convert it, as with `python -m tf2onnx.convert`",
+    ".mlmodel": f"a Core ML model; {_EXPORT}",
+    ".xml": f"XML, such as an OpenVINO model; {_EXPORT}",
+    **dict.fromkeys((".caffemodel", ".prototxt"), f"a Caffe model; {_EXPORT}"),
+    **dict.fromkeys(
+        (".yaml", ".yml"),
+        "YAML, such as a workload of Timeloop or ZigZag; list its layers in a SCALE-Sim .csv",
+    ),
 }
 
 
@@ -67,17 +88,20 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise Error(f"cannot read the model {path}: {cause}; give an .onnx file's path") from error
     if data.startswith(_LFS_POINTER):
         raise Error(f"{path} is a Git LFS pointer, not a model; fetch it with `git lfs pull`")
+    model, fault = onnx.ModelProto(), None
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+        model.ParseFromString(data)
     except DecodeError as error:
-        start = data[:64].lstrip().lower()
-        for magic, kind in _LOOKALIKES.items():
-            if start.startswith(magic.lower()):
-                raise Error(f"{path} is not an ONNX model: it is {kind}") from error
+        fault = error
+    if fault or not model.graph.output:
+        kinds = (x for magic, x in _LOOKALIKES.items() if re.match(magic, data[:64], re.DOTALL))
+        if kind := next(kinds, _SUFFIXES.get(path.suffix.lower())):
+            raise Error(f"{path} is not an ONNX model: it is {kind}") from fault
+    if fault:
         raise Error(
             f"{path} is not an ONNX model, is cut short, or is nested far over the limit of "
             f"{MAX_NESTING}; export or download it again"
-        ) from error
+        ) from fault
     return model
 
 
@@ -92,6 +116,8 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         raise _damaged(tensor.name, "a size is negative")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         tensor = with_data(tensor, folder)
+    elif lacks_data(tensor, folder):
+        raise Error(f"the tensor {tensor.name!r} has no data; export the model again{_SEED}")
     try:
         return numpy_helper.to_array(tensor).astype(numpy_type(format), copy=False)
     except (ValueError, TypeError, OverflowError, onnx.checker.ValidationError) as error:
@@ -156,7 +182,7 @@ def side_file(name: str, folder: Path) -> Path:
     if relative.is_absolute() or ".." in relative.parts:
         raise outside
     if not (path := folder / relative).is_file():
-        raise Error(f"the side file {name!r} is missing; copy it beside the model")
+        raise Error(f"the side file {name!r} is missing; copy it beside the model{_SEED}")
     # Download caches link a model and its side files into one store; any other link is refused.
     homes = [folder, *(x.resolve().parent for x in folder.glob("*.onnx") if x.is_symlink())]
     target = path.resolve()

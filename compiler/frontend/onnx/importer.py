@@ -4,6 +4,7 @@ import logging
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -25,6 +26,7 @@ from accc.frontend.onnx.graph import node_name
 from accc.frontend.onnx.ops.entries import depends_on_data, tensor_of
 from accc.frontend.onnx.ops.node import NotConstantError, schema_of
 from accc.frontend.onnx.refusal import Refusal
+from accc.frontend.onnx.seeding import made_up_count, seeded
 from accc.frontend.onnx.walker import (
     Scope,
     Shared,
@@ -53,6 +55,7 @@ def import_onnx(
 ) -> tuple[ModuleOp, Weights]:
     """The module that computes `outputs`, or else the model's own, and its weights."""
     (proto, folder), binding = read_model(model), binding or Binding()
+    proto = seeded(proto, folder) if binding.seed_weights else proto
     module, weights, arguments = _import(proto, folder, shapes, outputs, binding)
 
     def at_other_sizes(shapes: Shapes) -> tuple[ModuleOp, Weights]:
@@ -62,13 +65,13 @@ def import_onnx(
 
     function = program.main_function(module)
     fed = {name: arguments.sizes.get(name, ()) for name in arguments.names.values()}
+    notes: dict[str, Any] = {program.SEEDED: made_up_count(proto)}
     if arguments.state.pairs:
-        notes = {program.STATE: arguments.state.described(arguments.entries)}
+        notes[program.STATE] = arguments.state.described(arguments.entries)
     else:
         kinds = {node.op_type for node in onnx_graph.messages_in(proto, "NodeProto")}
         reads_shapes = bool(kinds & {"Shape", "Size"})
         Batches(fed, arguments.symbolic, reads_shapes, at_other_sizes).mark(module, weights)
-        notes = {}
     digests = {name: value_digest(x) for name, x in arguments.fixed.items()}
     notes[program.DEFAULTS] = default_digests(proto.graph, folder) | digests
     notes[program.FIXED] = {name: to_text(x) for name, x in arguments.fixed.items()}

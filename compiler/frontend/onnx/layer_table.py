@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from accc.frontend.limits import MAX_FILE_BYTES
+from accc.frontend.onnx.seeding import seeded
 from accc.runtime import tables
 from accc.runtime.errors import Error
 
@@ -54,7 +54,7 @@ def read_layer_table(path: Path) -> onnx.ModelProto:
     if twice := [x for x in columns if names.count(x) > 1]:
         raise Error(f"{path} has two columns {twice[0]!r}")
     label = next((i for i, x in enumerate(names) if x.startswith(("layer", "name"))), None)
-    random, taken, elements = np.random.default_rng(0), set[str](), 0
+    taken, elements = set[str](), 0
     for row in tables.records(path, header, rows):
         name = (row.cells[label] if label is not None else "") or "layer"
         name = name.encode(errors="replace").decode()
@@ -72,10 +72,8 @@ def read_layer_table(path: Path) -> onnx.ModelProto:
                 raise Error("its input, or the weights up to it, would take over 2 GiB")
         except Error as error:
             raise Error(f"{path}, line {row.line}: {error}") from None
-        terms = filters[0] if len(filters) == 2 else prod(filters[1:])
-        weights = random.standard_normal(filters, np.float32) / np.float32(terms**0.5)
         graph.node.append(node)
-        graph.initializer.append(numpy_helper.from_array(weights, node.input[1]))
+        graph.initializer.add(name=node.input[1], dims=filters, data_type=onnx.TensorProto.FLOAT)
         graph.input.append(
             helper.make_tensor_value_info(node.input[0], onnx.TensorProto.FLOAT, shape)
         )
@@ -86,4 +84,4 @@ def read_layer_table(path: Path) -> onnx.ModelProto:
         raise Error(f"{path} lists no layer")
     logging.getLogger("accc").info(f"{path} has only sizes, so its weights are made up")
     opsets = [helper.make_opsetid("", _OPSET)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+    return seeded(helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION), None)

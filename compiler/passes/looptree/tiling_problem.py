@@ -7,16 +7,19 @@ from math import prod
 
 from xdsl.ir import Attribute, SSAValue
 
-from accc.dialects import accel, nn
+from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.index import Index, flatten
 from accc.dialects.looptree.geometry import Axis
 from accc.dialects.looptree.operator import MAC, Access, Operator
 from accc.runtime.formats import width
+from accc.runtime.npu.mapping import Mapping
 from accc.scheduling import shoehorn
+from accc.scheduling.shoehorn.leaves import Leaf
 from accc.targets.npu.chip import Chip, array_dims
 from accc.targets.npu.layouts import byte_strides
+from accc.targets.npu.tiles import is_weight_in_dram
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,12 @@ def can_overwrite(operator: Operator, tensor: SSAValue) -> bool:
     )
 
 
-def _on_chip(access: Access, type: Attribute) -> shoehorn.Operand:
+def _on_chip(access: Access, type: Attribute, chip: Chip) -> shoehorn.Operand:
     axes = map(Axis.of, access.indices, access.shape)
     return shoehorn.Operand(
         tuple(shoehorn.Axis(axis.terms, axis.low, axis.high) for axis in axes),
         width(format_of(type)),
+        chip.number(accel.WEIGHTS) if is_weight(access.source) else 0,
     )
 
 
@@ -65,8 +69,8 @@ def _in_dram(access: Access, type: Attribute, chip: Chip) -> shoehorn.Operand:
     pairs = list(zip(axes, byte_strides(type, access.shape), strict=True))
     views = (use.operation for use in (source.uses if source else ()))
     return replace(
-        _on_chip(access, type),
-        memory=chip.number(accel.WEIGHTS) if is_weight(source) else 0,
+        _on_chip(access, type, chip),
+        in_flash=bool(chip.hardware.flash and source and is_weight_in_dram(source)),
         strides=tuple(axis.scale * stride for axis, stride in pairs),
         offset=sum(max(axis.offset, 0) * stride for axis, stride in pairs),
         packed=any(isinstance(view, lt.ViewOp) and accel.is_packable(view) for view in views),
@@ -100,11 +104,17 @@ class Poser:
         self._operator, self._chip = operator, chip
         own = _typed(operator.inputs), _typed(operator.epilogue_operands)
         self._inputs, self._extras = ([_in_dram(*x, chip) for x in group] for group in own)
-        self._factors, self._operands = (tuple(_on_chip(*x) for x in group) for group in own)
+        self._factors, self._operands = (tuple(_on_chip(*x, chip) for x in group) for group in own)
         made = operator.output, operator.result_type
-        self._results = _in_dram(*made, chip), _on_chip(*made)
+        self._results = _in_dram(*made, chip), _on_chip(*made, chip)
         self._multiples = tuple(_multiples(operator, chip).items())
         self._format = format_of(operator.result_type)
+        self._mapping = Mapping()
+        if operator.function == MAC and chip.hardware.needs_mapping:
+            dims = tuple(operator.dims.items()), tuple(operator.reductions.items())
+            sums = width(operator.accumulator), chip.number(accel.ACCUMULATORS)
+            leaf = Leaf(*dims, self._factors, *sums, lt.BYTE if operator.records else None)
+            self._mapping = chip.mapping(leaf, list(program.names_in(operator.location)))
 
     def __call__(
         self, resident: AbstractSet[SSAValue], output_resident: bool, overwrites: bool = False
@@ -116,7 +126,7 @@ class Poser:
             for group in (operator.inputs, operator.epilogue_operands)
         )
         own_memory, result = chip.number(accel.ACCUMULATORS), self._results[output_resident]
-        if chip.rtl and operator.function != MAC:  # the array has that memory's write port
+        if chip.hardware.rtl and operator.function != MAC:  # the array has that memory's write port
             own_memory = 0
         sums_are_results = operator.function is not None and operator.accumulator == self._format
         in_output = sums_are_results and output_resident and not (overwrites or own_memory)
@@ -129,6 +139,7 @@ class Poser:
             sum_width=width(operator.accumulator) if operator.function else 0,
             has_epilogue=not (operator.body.is_identity and needs_no_copy),
             byte_dim=lt.BYTE if operator.records else None,
+            mapping=self._mapping,
         )
         problem = shoehorn.Problem(
             tuple(operator.dims.items()),

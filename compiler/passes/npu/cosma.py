@@ -23,6 +23,7 @@ from accc.scheduling.objective import Cost, priced, total, whole_transfer
 from accc.targets.npu.chip import Costs
 from accc.targets.npu.floor import floor_bytes
 from accc.targets.npu.settings import BUDGETS
+from accc.targets.npu.tiles import is_weight_in_dram
 
 _NOTHING = cosma.Option(frozenset(), 0, 0)
 
@@ -82,9 +83,9 @@ class CosmaPass(ModulePass, Costs):
     def _floor(self, block: Block) -> Cost:
         hardware, moved = self.hardware, floor_bytes(block).total()
         macs = sum(program.note(op, program.MACS) or 0 for op in block.ops)
-        bursts = moved // hardware.burst
-        cycles = max(macs // (hardware.rows * hardware.columns), hardware.transfers(0, bursts))
-        return Cost(moved, int(cycles), int(hardware.energy(bursts, moved, macs)))
+        waiting = moved * hardware.hertz / (hardware.peak_bandwidth * 1e9)
+        cycles = int(max(macs // hardware.multipliers, waiting))
+        return Cost(moved, cycles, int(hardware.least_energy(moved, macs) + hardware.leak * cycles))
 
     def pose(self, block: Block) -> tuple[list[Operation], list[SSAValue], cosma.Problem]:
         """The ops and the tensors of a function, in the order in which the problem numbers them."""
@@ -106,7 +107,8 @@ class CosmaPass(ModulePass, Costs):
             operators[j] = replace(operators[j], reads=(*operators[j].reads, len(sizes)))
             sizes.append(0)
         hardware = self.hardware
-        transfers = tuple(whole_transfer(size, hardware) for size in sizes)
+        flash = {i for x, i in number.items() if hardware.flash and is_weight_in_dram(x)}
+        transfers = tuple(whole_transfer(n, hardware, 1, i in flash) for i, n in enumerate(sizes))
         problem = cosma.Problem(
             tuple(sizes), tuple(operators), results, self.capacity, self.bank, transfers
         )

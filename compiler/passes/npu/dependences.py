@@ -1,6 +1,6 @@
 """accel-add-dependences"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -14,8 +14,9 @@ from accc.dialects import accel, program
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import WordAttr, WordsAttr, bytes_of
 from accc.dialects.looptree.geometry import buffer_bytes
-from accc.runtime.npu.hardware import LOAD, STORE, UNITS
+from accc.runtime.npu.hardware import CORE_UNITS, LOAD, MOVERS, STORE, UNITS
 from accc.targets.npu.bands import band_bytes, band_loop, lockstep_depth
+from accc.targets.npu.tiles import core_loop
 
 # An op that conflicts with none of so many layers before it waits for the one before those.
 _HORIZON = 8
@@ -37,6 +38,11 @@ class AddDependencesPass(ModulePass):
         if any(isinstance(x, accel.CommandOp) and x.label for x in block.walk()):
             return
         numbers, history = count(1), list[list[_Command]]()
+        every = [x for x in block.walk() if isinstance(x, accel.CommandOp)]
+        units = [
+            unit for unit in UNITS + MOVERS if unit in UNITS or any(x.unit == unit for x in every)
+        ]
+        split = {x.unit for x in every if core_loop(x)}.intersection(CORE_UNITS)
         for each in block.ops:
             if any(map(accel.is_band, each.results)):
                 continue
@@ -49,8 +55,8 @@ class AddDependencesPass(ModulePass):
                 x.label = WordAttr(
                     f"{'shift' if isinstance(x, accel.ShiftOp) else kind}{next(numbers)}"
                 )
-            if commands := [_Command(x, x.unit, tuple(_accesses(x))) for x in ops]:
-                _order(commands, history)
+            if commands := [_Command(x, x.unit, tuple(_accesses(x)), core_loop(x)) for x in ops]:
+                _order(commands, history, units, split)
                 history.append(commands)
 
 
@@ -74,6 +80,13 @@ class _Command:
     op: accel.CommandOp
     unit: str
     accesses: tuple[_Access, ...]
+    cores: lt.ForOp | None
+
+    def follows_in_order(self, other: "_Command") -> bool:
+        """Whether one unit runs the commands of both that can conflict."""
+        return self.unit == other.unit and (
+            self.cores is other.cores or self.unit not in CORE_UNITS
+        )
 
     def conflicts(self, other: "_Command") -> list[tuple[_Access, _Access]]:
         return [(a, b) for a in self.accesses for b in other.accesses if a.conflicts(b)]
@@ -118,18 +131,25 @@ def _of_tensor(tensor: SSAValue, writes: bool) -> _Access:
     return _Access(home, start, start + size, writes)
 
 
-def _order(commands: Sequence[_Command], history: Sequence[Sequence[_Command]]) -> None:
-    """Give their dependences to the ops of a layer, or of fused layers."""
+def _order(
+    commands: Sequence[_Command],
+    history: Sequence[Sequence[_Command]],
+    units: Sequence[str],
+    split: Container[str],
+) -> None:
+    """Give their dependences to the ops of a layer, or of fused layers. The work of some `units`
+    is `split` among cores, so that it is not in order by itself."""
     waited: dict[accel.CommandOp, list[accel.CommandOp]] = {}
     for i, command in enumerate(commands):
         op = command.op
-        waited[op] = list(_in_earlier_layers(command, history))
+        others = [unit for unit in units if unit != command.unit or unit in split]
+        waited[op] = list(_in_earlier_layers(command, history, others))
         # What an op of the same unit has waited for on the way here is over.
-        ahead = (x.op for x in commands[:i] if x.unit == command.unit and _dominates(x.op, op))
+        ahead = (x.op for x in commands[:i] if command.follows_in_order(x) and _dominates(x.op, op))
         over = {x for earlier in ahead for x in waited[earlier]}
         after, lagging = [x for x in waited[op] if x not in over], []
         for j, other in enumerate(commands):
-            conflicts = command.conflicts(other) if other.unit != command.unit else []
+            conflicts = [] if command.follows_in_order(other) else command.conflicts(other)
             if j < i or not _in_one_nest(op, other.op):
                 after += [other.op] * bool(conflicts)
             elif conflicts and (loops := _common_loops(op, other.op)):
@@ -167,10 +187,10 @@ def _dominates(earlier: Operation, later: Operation) -> bool:
 
 
 def _in_earlier_layers(
-    command: _Command, history: Sequence[Sequence[_Command]]
+    command: _Command, history: Sequence[Sequence[_Command]], units: Sequence[str]
 ) -> Iterator[accel.CommandOp]:
-    """For each other unit, the conflicting ops of the last layer that has any."""
-    for unit in (x for x in UNITS if x != command.unit):
+    """For each of some units, the conflicting ops of the last layer that has any."""
+    for unit in units:
         for age, layer in enumerate(reversed(history)):
             own = [x for x in layer if x.unit == unit]
             # The room of a tensor in DRAM goes to later ones once it has been read.

@@ -32,11 +32,14 @@ def is_in_floats(settings: NpuSettings) -> bool:
 
 
 def _fuses_attention(settings: NpuSettings) -> bool:
-    """An online softmax rescales its sums, so it needs floats. Integers run in lockstep."""
+    """An online softmax rescales its sums, so it needs floats. Integers run in lockstep,
+    and so does all attention on several cores or levels."""
     floats = is_in_floats(settings) and settings.accumulator in (AUTO, "float32")
     able = (
         settings.tiling
         and settings.fusion
+        and settings.cores == 1
+        and not settings.hardware.needs_mapping
         and {"matmul", "reduce", "elementwise"} <= {*settings.ops}
     )
     roomy = (
@@ -54,7 +57,8 @@ def float_passes(settings: NpuSettings, narrowing: Sequence[ModulePass] = ()) ->
     """What comes before the formats are assigned. Integer formats round narrow weights anew."""
     attends = _fuses_attention(settings)
     passes: list[ModulePass] = [RecogniseAttentionPass(), ExpandDecodingPass()] if attends else []
-    passes += [DecomposePass(("dequantize",) * is_in_floats(settings) + ("attention",) * attends)]
+    widens = is_in_floats(settings) and not settings.hardware.needs_mapping
+    passes += [DecomposePass(("dequantize",) * widens + ("attention",) * attends)]
     passes += [*narrowing, *[ShareConcatenationsPass()] * settings.tiling]
     return [*passes, host_pass(settings), FusePass()]
 

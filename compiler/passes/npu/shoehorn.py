@@ -17,7 +17,8 @@ from accc.passes.looptree.tiling_problem import Poser, can_overwrite, is_tileabl
 from accc.passes.npu.residency import Bystanders, assured_space, resident_choices, room_of
 from accc.scheduling.shoehorn import Problem
 from accc.scheduling.shoehorn.attention import Attention
-from accc.targets.npu.chip import SETTINGS, Chip
+from accc.targets.npu.chip import Chip
+from accc.targets.npu.levels import SETTINGS
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,7 @@ class AttentionSearch:
         for dims, width in attention.buffers:
             total[0] += round_up(prod(sizes[dim] for dim in dims) * width, flows.memories[0].bank)
         cycles = np.ceil(np.maximum(waiting + self._compute, total[CYCLES]))
-        energy = np.rint(total[ENERGY] + self._energy)
+        energy = np.rint(total[ENERGY] + self._energy + self._hardware.leak * cycles)
         return np.array([np.rint(total[TRAFFIC]), cycles, energy, *total[ROOM]])
 
     def tiling(self, which: int) -> AttentionTiling:

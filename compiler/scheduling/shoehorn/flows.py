@@ -1,8 +1,8 @@
 """What an operator computes, and what flows through each buffer, for many tile sizes at once."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, lru_cache
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, reduce
 from itertools import product
 from math import prod
 from typing import Any
@@ -11,8 +11,9 @@ import numpy as np
 
 from accc.runtime.formats import Array
 from accc.runtime.integers import ceil_div, round_up
-from accc.runtime.npu.hardware import VECTOR_LATENCY, Hardware
+from accc.runtime.npu.hardware import Accesses, Hardware
 from accc.scheduling.shoehorn.cost import axis_loads, window
+from accc.scheduling.shoehorn.leaves import Leaf, last_dim, leaf_costs, vector_cycles
 from accc.scheduling.shoehorn.problem import Axis, Memory, Operand, Problem, Work
 
 Loops = frozenset[str]
@@ -118,55 +119,14 @@ class Flows:
             for shape in product(*choices)
         ]
 
-    def _blocks(
-        self, blocks: Callable[[Any], Any], dims: Iterable[str], loops: Loops, operand: Operand
-    ) -> Any:
-        """How many blocks the tiles of some dimensions are cut into. With `rtl`, a block has only
-        neighbouring elements of the `operand`."""
-        along = set(dims := list(dims))
-        if self.hardware.rtl:
-            last = [axis.terms for axis in operand.axes if axis.terms][-1:]
-            along = {terms[0][0] for terms in last if len(terms) == 1}
-        return sum(
-            count
-            * blocks(prod(n for dim, n in sizes.items() if dim in along))
-            * prod(n for dim, n in sizes.items() if dim not in along)
-            for count, sizes in self._shapes(dims, loops)
-        )
-
-    def _lane_cycles(self, dims: Iterable[str], loops: Loops, reads: int = 1) -> Any:
-        """With `rtl`, each of the operands that it `reads` anew for every vector takes a cycle."""
-        cycles = self._blocks(self.hardware.lane_cycles, dims, loops, self.work.result)
-        if self.hardware.rtl:
-            return cycles * max(reads, 1) + self._visits(loops) * VECTOR_LATENCY
-        return cycles
-
     def _leaf(self) -> tuple[Array, Array]:
         """The cycles and the energy of the instructions that multiply or fold."""
-        work, hardware, every = self.work, self.hardware, frozenset(self.points)
-        if not work.factors:
+        if not self.work.factors:
             return self._zero, self._zero
-        cycles, reduced = self.leaves * hardware.issue_cycles, dict(self.problem.reductions)
-        points = prod(self.extents.values()) // reduced.pop(work.byte_dim or "", 1)
-        if work.is_product:
-            groups, channels, positions = work.roles(dict(self.problem.dims))
-            rows, columns, streamed = hardware.laid_out(list(reduced), channels, positions)
-            down = self._blocks(hardware.row_blocks, rows, every, work.factors[0])
-            across = sum(
-                n * hardware.column_blocks(*(prod(x[d] for d in own) for own in (groups, columns)))
-                for n, x in self._shapes(groups + columns, every)
-            )
-            along = sum(
-                n * hardware.block_cycles(prod(x.values()))
-                for n, x in self._shapes(streamed, every)
-            )
-            cycles = cycles + 1.0 * down * across * along + self.leaves * hardware.fill_and_drain
-        else:
-            cycles = cycles + self._lane_cycles(self.extents, every)
-        rounds = self._visits(every.intersection(reduced))
-        touched = prod(dict(self.problem.dims).values()) * work.sum_width * (2 * rounds - 1)
-        touched = touched + sum(self._elements(x, every, None) * x.width for x in work.factors)
-        return cycles, hardware.energy(0, touched, points * work.is_product)
+        steps = tuple(self.steps.items())
+        costs = leaf_costs(Leaf.of(self.problem), self.work.mapping, self.hardware, steps)
+        at = tuple(self.points.get(dim, 0) for dim in self.extents)
+        return self._zero + costs.cycles[at], self._zero + costs.energy[at]
 
     def _table_of(self, axis: Axis, dim: str | None) -> Array:
         extents = tuple((d, self.extents[d]) for d, _ in axis.terms)
@@ -220,19 +180,25 @@ class Flows:
             for axis, _, table in self._walks(operand, loops)
         )
 
-    def _transfers(self, operand: Operand, loops: Loops, slide: str | None) -> Flow:
+    def _transfers(
+        self, operand: Operand, loops: Loops, slide: str | None, leaves: bool = False
+    ) -> Flow:
+        """An operand comes from DRAM, unless it `leaves` for there."""
         hardware, visits, room = self.hardware, self._visits(loops), self.room(operand, loops)
-        moved = touched = self._elements(operand, loops, slide) * operand.width
+        moved, halos = self._elements(operand, loops, slide) * operand.width, 0
         each = np.ceil(moved / visits / hardware.burst)
         bursts = visits * (each if operand.packed else self._bursts(operand, loops, slide))
-        cycles = hardware.transfers(visits, bursts)
+        cycles = hardware.transfers(visits, bursts, operand.in_flash)
         if slide:
             halos = self._elements(operand, loops, None) * operand.width - moved
             repeats = (visits - visits / self.trips[slide]) * (halos > 0)
-            cycles, touched = cycles + hardware.moves(repeats, halos), moved + 2 * halos
+            cycles = cycles + hardware.moves(repeats, halos)
         table = self._table(operand.memory, room)
         table[TRAFFIC], table[CYCLES], table[FIRST] = moved, cycles, cycles / visits
-        table[ENERGY] = hardware.energy(bursts, touched, 0)
+        near = hardware.memory(operand.memory).energy(
+            halos + moved * leaves, halos + moved * (not leaves)
+        )
+        table[ENERGY] = hardware.burst_energy(bursts, operand.in_flash, leaves) + near
         return Flow(table, visits)
 
     def _output(self, loops: Loops, hoists: bool) -> Output:
@@ -252,14 +218,18 @@ class Flows:
                 table += self.flow(extra, parallel, None).table
         loading, storing, vector = table[CYCLES].copy(), self._zero, self._zero
         if problem.store_width:
-            stored = self.flow(work.result, parallel, None)
+            stored = self.flow(
+                replace(work.result, memory=self._result_memory), parallel, None, True
+            )
             table[TRAFFIC:], storing = (
                 table[TRAFFIC:] + stored.table[TRAFFIC:],
                 stored.table[CYCLES],
             )
         if problem.accumulator_width and loops != parallel:
-            sums = self.flow(Operand(work.result.axes, problem.accumulator_width), parallel, None)
-            table[TRAFFIC:] += sums.table[TRAFFIC:] * 2 * (visits / tiles - 1)
+            sums = Operand(work.result.axes, problem.accumulator_width, problem.accumulator_memory)
+            for leaves in (False, True):
+                spilled = self.flow(sums, parallel, None, leaves).table
+                table[TRAFFIC:] += spilled[TRAFFIC:] * (visits / tiles - 1)
         if work.has_epilogue:
             vector, energy = self._epilogue(parallel)
             table[ENERGY] += energy
@@ -270,12 +240,28 @@ class Flows:
         computing = np.maximum(self.compute + vector / tiles, vector) + storing / tiles
         return Output(table, visits, hoisted, loading, storing, vector, tiles, least, computing)
 
+    @property
+    def _result_memory(self) -> int:
+        """Results that need no buffer of their own take the place of the sums."""
+        problem = self.problem
+        in_place = problem.store_width and problem.accumulator_width and not problem.result_width
+        return problem.accumulator_memory if in_place else 0
+
     def _finish(self, loops: Loops) -> tuple[Array, Any]:
-        """The cycles and the energy of the epilogue."""
-        work, dims = self.work, dict(self.problem.dims)
-        reads = bool(work.factors) + sum(not self.problem.broadcasts(x) for x in work.operands)
-        cycles = self._visits(loops) * self.hardware.issue_cycles
-        cycles = cycles + self._lane_cycles(dims, loops, reads)
-        touched = prod(dims.values()) * (work.sum_width + work.result.width)
-        touched += sum(self._elements(x, loops, None) * x.width for x in work.operands)
-        return cycles, self.hardware.energy(0, touched, 0)
+        """The cycles and the energy of the epilogue, which the cores split evenly."""
+        work, hardware, dims = self.work, self.hardware, dict(self.problem.dims)
+        sums, accesses = prod(dims.values()) * work.sum_width, Accesses()
+        inline = hardware.inline_epilogue and work.is_product
+        touched = [(self.problem.accumulator_memory, *((0, -sums) if inline else (sums, 0)))]
+        touched += [(self._result_memory, 0, prod(dims.values()) * work.result.width)]
+        touched += [(x.memory, self._elements(x, loops, None) * x.width, 0) for x in work.operands]
+        for memory, reads, writes in touched:
+            accesses.add(hardware.memory(memory).name, "", reads, writes)
+        ports = bool(work.factors) + sum(not self.problem.broadcasts(x) for x in work.operands)
+        cycles = vector_cycles(hardware, self._shapes(dims, loops), last_dim(work.result), ports)
+        sizes = (self.sizes[dim] if dim in loops else n for dim, n in dims.items())
+        share = reduce(np.minimum, (ceil_div(n, hardware.cores) / n for n in sizes), 1)
+        cycles = np.maximum(cycles, hardware.port_cycles(accesses)) * share
+        return self._visits(loops) * hardware.issue_cycles + cycles, hardware.access_energy(
+            accesses
+        )

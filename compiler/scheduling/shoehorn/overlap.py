@@ -80,7 +80,9 @@ class Overlap:
             table += own.stack("table")[:, own.of[stagings]]
         computing = output.stack("computing")[output.of[stagings]]
         cycles = np.maximum(table[FIRST] + computing, table[CYCLES])
-        return table[ROOM], Cost(table[TRAFFIC], np.floor(cycles), np.rint(table[ENERGY]))
+        cycles = np.floor(cycles)
+        energy = np.rint(table[ENERGY] + self._flows.hardware.leak * cycles)
+        return table[ROOM], Cost(table[TRAFFIC], cycles, energy)
 
     def tilings(self, staging: Array, point: Array) -> Tilings:
         """Those of these pairs, with each choice of double buffers, that fit the memories."""
@@ -104,7 +106,8 @@ class Overlap:
         rooms = [table[ROOM, pair] * (1 + own) for table, own in zip(tables, double, strict=True)]
         sums = sum(tables[:-1], output.at("least", staging, point))
         cycles = self._cycles(staging, point, [x[CYCLES] for x in tables], visits, hoisted[CYCLES])
-        cost = Cost(sums[TRAFFIC, pair], cycles[choice, pair], np.rint(sums[ENERGY, pair]))
+        energy = np.rint(sums[ENERGY, pair] + flows.hardware.leak * cycles[choice, pair])
+        cost = Cost(sums[TRAFFIC, pair], cycles[choice, pair], energy)
         return Tilings(
             staging[pair], point[pair], double, np.array([*rooms, hoisted[ROOM, pair]]), cost
         )

@@ -1,12 +1,13 @@
 """What Shoehorn is asked, and what it answers."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import compress
 from math import prod
 from operator import or_
 
+from accc.runtime.npu.mapping import Mapping as ArrayMapping
 from accc.scheduling.errors import expect
 
 
@@ -38,6 +39,7 @@ class Operand:
 
     Only time and energy depend on the rest. In DRAM, positions lie `strides` bytes apart, or else
     in row-major order, from the byte `offset` on. A `packed` operand is stored tile by tile.
+    One `in_flash` comes from there.
     """
 
     axes: tuple[Axis, ...]
@@ -47,6 +49,7 @@ class Operand:
     strides: tuple[int, ...] = ()
     offset: int = 0
     packed: bool = False
+    in_flash: bool = False
 
     def __hash__(self) -> int:
         return self._hash
@@ -81,7 +84,8 @@ class Work:
 
     The array multiplies two `factors`, or the vector unit folds one, into sums of `sum_width`
     bytes. If it `has_epilogue`, the vector unit makes the `result` from those and the `operands`.
-    A `byte_dim` runs over the bytes of narrow weights, so it adds no terms to a sum.
+    A `byte_dim` runs over the bytes of narrow weights, so it adds no terms to a sum. The
+    `mapping` says what becomes of a product's tile below the scratchpad.
     """
 
     factors: tuple[Operand, ...]
@@ -90,17 +94,11 @@ class Work:
     sum_width: int
     has_epilogue: bool
     byte_dim: str | None = None
+    mapping: ArrayMapping = field(default_factory=ArrayMapping)
 
     @property
     def is_product(self) -> bool:
         return len(self.factors) == 2
-
-    def roles(self, dims: Iterable[str]) -> tuple[list[str], list[str], list[str]]:
-        """A product's groups, which both factors use; the second's channels; and the positions."""
-        first, second = (factor.dims for factor in self.factors)
-        used = first & second, second - first
-        groups, channels = ([dim for dim in dims if dim in own] for own in used)
-        return groups, channels, [dim for dim in dims if dim not in second]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from accc.runtime.npu.hardware import Hardware
 from accc.scheduling.objective import Cost
 from accc.scheduling.shoehorn.cost import untiled_dims
 from accc.scheduling.shoehorn.flows import Loops
+from accc.scheduling.shoehorn.leaves import Leaf
 from accc.scheduling.shoehorn.overlap import Staging
 from accc.scheduling.shoehorn.problem import Problem, Stage, Tiling
 
@@ -21,15 +22,8 @@ _MOST_POINTS = 30_000
 
 
 def array_multiples(problem: Problem, hardware: Hardware) -> dict[str, int]:
-    """The dimensions of a product that lie first along the array's rows and along its columns."""
-    if problem.work is None or not problem.work.is_product:
-        return {}
-    groups, channels, positions = problem.work.roles(dict(problem.dims))
-    terms = [dim for dim, _ in problem.reductions[:1]]
-    rows, columns, _ = hardware.laid_out(terms, channels[-1:], positions[-1:])
-    return dict.fromkeys(rows, hardware.rows) | dict.fromkeys(
-        columns or groups[-1:], hardware.columns
-    )
+    assert problem.work is not None
+    return Leaf.of(problem).multiples(problem.work.mapping, hardware)
 
 
 def tileable(problem: Problem) -> list[str]:

@@ -96,11 +96,18 @@ class TimedShoehorn:
         moved += sum(
             x.width * prod(map(model.least_loads, x.axes)) for x in problem.inputs + problem.extras
         )
-        finished = elements * (work.sum_width + work.result.width) * work.has_epilogue
-        energy = model.compute_energy + hardware.energy(moved / hardware.burst, moved + finished, 0)
         cycles = model.compute
         if not work.factors:  # each tile is an instruction or more
-            cycles = model.leaves * hardware.issue_cycles + elements // hardware.vector_lanes
+            lanes = hardware.vector_lanes * hardware.cores
+            cycles = model.leaves * hardware.issue_cycles + elements // lanes
+        energy = model.compute_energy + hardware.least_energy(moved) + hardware.leak * cycles
+        if hardware.inline_epilogue:
+            energy -= (
+                elements * work.sum_width * hardware.memory(problem.accumulator_memory).write_energy
+            )
+        else:
+            finished = elements * (work.sum_width + work.result.width) * work.has_epilogue
+            energy += finished * hardware.cheapest_byte
         return room, Cost(np.full(model.count, moved), np.floor(cycles), np.floor(energy))
 
     def _promising(self, bounds: tuple[Array, Cost]) -> Array:

@@ -199,7 +199,7 @@ class TimedFuser:
                 moved = shifted * member.row_bytes
                 room = round_up(rows * member.row_bytes, self._memories[0].bank)
                 cycles, energy = hardware.moves(shifts, moved), hardware.energy(0, 2 * moved, 0)
-                figures[:, column] += round(cycles), round(energy), room
+                figures[:, column] += round(cycles), round(energy + hardware.leak * cycles), room
         return figures
 
     def _own(self, fused: tuple[Member, ...] | Lockstep) -> list[_Tilings]:

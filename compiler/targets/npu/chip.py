@@ -1,8 +1,11 @@
 """The options that describe a scratchpad accelerator, for the passes that schedule for one."""
 
+import json
 import zlib
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
@@ -12,12 +15,16 @@ from accc.dialects import accel, program
 from accc.dialects import looptree as lt
 from accc.runtime.errors import Error
 from accc.runtime.npu.hardware import Hardware
+from accc.runtime.npu.mapping import Mapping, MappingError
 from accc.scheduling.objective import OBJECTIVES, Cost, Measure, measures
 from accc.scheduling.shoehorn import Memory
+from accc.scheduling.shoehorn.leaves import Leaf
+from accc.scheduling.shoehorn.mapper import best_mapping
+from accc.scheduling.shoehorn.mappings import check_mapping
 from accc.targets import load_target
+from accc.targets.npu.levels import SETTINGS
+from accc.targets.npu.settings import NpuSettings
 
-# The setting of a target that gives each memory its size.
-SETTINGS = dict(zip(accel.LEVELS, ("buffer", "weight_buffer", "accumulator_buffer"), strict=True))
 # The size of a scratchpad that is to be made as large as the schedule needs.
 UNLIMITED = 1 << 50
 
@@ -47,33 +54,47 @@ class Memories:
         return levels.index(level) if level in levels else 0
 
 
+@lru_cache(16)
+def _settings(machine: str, **given: Any) -> NpuSettings:
+    try:
+        if not isinstance(keys := json.loads(machine), dict):
+            raise ValueError("it is not an object")
+        settings: NpuSettings = load_target("npu", keys | given).settings
+        _ = settings.hardware
+    except ValueError as error:
+        raise PassFailedException(f"`machine` is a target's keys in JSON: {error}") from None
+    except Error as error:
+        raise PassFailedException(str(error)) from None
+    return settings
+
+
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    """The `objective`, and the figures of a target file by which it is measured. Without one, only
-    traffic counts."""
+    """The `objective`, and the `machine` on which it is measured: keys of a target file, as a JSON
+    object. Without an objective, only traffic counts."""
 
     objective: str | None = None
-    array: str = "16x16"
-    dataflow: str = Hardware.dataflow
-    preload: bool = Hardware.preload
-    clock: float = Hardware.clock
-    bandwidth: float = Hardware.bandwidth
-    burst: int = Hardware.burst
-    transfer_cycles: int = Hardware.transfer_cycles
-    issue_cycles: int = Hardware.issue_cycles
-    dram_energy: float = Hardware.dram_energy
-    buffer_energy: float = Hardware.buffer_energy
-    mac_energy: float = Hardware.mac_energy
-    lanes: int = Hardware.lanes
-    rtl: bool = Hardware.rtl
+    machine: str = "{}"
+
+    @property
+    def settings(self) -> NpuSettings:
+        sizes = {x: size for x in SETTINGS.values() if (size := getattr(self, x, 0))}
+        return _settings(self.machine, **sizes)
 
     @property
     def hardware(self) -> Hardware:
-        given = {x.name: getattr(self, x.name) for x in fields(Costs) if x.name != "objective"}
+        return self.settings.hardware
+
+    def mapping(self, leaf: Leaf, names: Sequence[str]) -> Mapping:
+        """That of a product with these nodes: the one that the target pins, or else the best."""
+        pins = self.settings.mappings
         try:
-            return load_target("npu", given).settings.hardware  # type: ignore[no-any-return]
-        except Error as error:
-            raise PassFailedException(str(error)) from None
+            if not (pinned := [Mapping.parse(pins[name]) for name in names if name in pins]):
+                return best_mapping(leaf, self.hardware, self.objective)
+            check_mapping(leaf, pinned[0], self.hardware)
+        except MappingError as error:
+            raise PassFailedException(f"in {next(iter(names), 'a product')!r}: {error}") from None
+        return pinned[0]
 
     @property
     def measures(self) -> tuple[Measure, ...]:

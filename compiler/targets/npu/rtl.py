@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from accc.runtime.errors import Error
 from accc.runtime.integers import ceil_div
+from accc.runtime.npu.hardware import CHIP, OPERANDS
 from accc.runtime.npu.isa.design import GRAIN, Design
 from accc.targets.npu.settings import NpuSettings
 
@@ -30,6 +31,15 @@ def design_of(settings: NpuSettings) -> Design:
         "transfer_cycles": (1 <= settings.transfer_cycles <= 240, "from 1 to 240"),
         "issue_cycles": (settings.issue_cycles == _ISSUE_CYCLES, str(_ISSUE_CYCLES)),
         "dataflow": (settings.dataflow == "ws", "ws"),
+        "cores": (settings.cores == 1, "1"),
+        "link": (not settings.link, "0"),
+        "flash": (not settings.flash, "0"),
+        "inline_epilogue": (not settings.inline_epilogue, "off"),
+        "multicast": (hardware.multicast == OPERANDS, ", ".join(OPERANDS)),
+        "levels": (
+            all(x.per == CHIP and not x.width for x in hardware.levels),
+            "only the energies and areas of its two memories",
+        ),
         "preload": (settings.preload, "on"),
         "format": (settings.format == "int8", "int8"),
         "accumulator": (settings.accumulator in ("auto", "int32"), "auto or int32"),

@@ -18,11 +18,14 @@ _MOST_SERIES = 12
 
 
 def plot(results: Sequence[Result]) -> bytes:
-    """The cost against the first size that varies, and the quality against the cost."""
+    """The cost against the first size that varies, the quality against the cost, and where the
+    area varies, time and energy against that."""
     objectives = Objectives.of(results)
     cost = objectives.costs[0]
     panels = [(key, cost) for key in objectives.sizes[:1]]
     panels += [(cost, objectives.quality)] if objectives.quality else []
+    if "area_mm2" in objectives.costs and len({x.number("area_mm2") for x in results}) > 1:
+        panels += [("area_mm2", key) for key in ("seconds", "joules")]
     figure = Figure((6.5 * max(len(panels), 1), 4.8), dpi=120, layout="constrained")
     areas = figure.subplots(1, max(len(panels), 1), squeeze=False)[0]
     for axes, (x, y) in zip(areas, panels, strict=False):
@@ -60,7 +63,7 @@ def _scatter(axes: Any, results: Sequence[Result], x: str, y: str, along: Sequen
     for key, values, axis, scale in zip(
         (x, y), columns(results), (axes.xaxis, axes.yaxis), ("xscale", "yscale"), strict=True
     ):
-        spell = size if key == "buffer" else partial(quantity, key)
+        spell = size if key.endswith(("buffer", ".size")) else partial(quantity, key)
         if min(values) > 0 and max(values) >= 8 * min(values):
             getattr(axes, f"set_{scale}")("log", base=10 if key == "relative_error" else 2)
         axis.set_major_formatter(lambda value, _, spell=spell: spell(float(value)))

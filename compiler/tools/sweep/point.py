@@ -21,12 +21,17 @@ FAILED = "failed"
 
 @dataclass(frozen=True)
 class Point:
-    """`targets` are joined. The one at position i is a name, unless there is a file `target{i}`."""
+    """`targets` are joined. The one at position i is a name, unless there is a file `target{i}`.
+
+    `model` is the key of the model's file.
+    """
 
     targets: Sequence[str]
     settings: Mapping[str, Any]
     shapes: Mapping[str, Sequence[int]]
     limit: int | None
+    model: str = "model"
+    seed_weights: bool = False
 
 
 def failure(reason: str) -> Row:
@@ -55,11 +60,17 @@ def _figures(files: Paths, point: Point, folder: Path) -> Row:
     quantised = pipeline_for(load_target(target, point.settings), Options()).rounding is not None
     calibrate = files.get("calibrate", files.get("data")) if quantised else None
     report = compile(
-        files["model"], folder, target, point.settings, point.shapes, calibrate=calibrate
+        files[point.model],
+        folder,
+        target,
+        point.settings,
+        point.shapes,
+        calibrate=calibrate,
+        seed_weights=point.seed_weights,
     ).report
     figures = report | {name: x["used"] for name, x in report.get("resources", {}).items()}
     if "data" in files:
-        figures |= evaluate(folder, files["model"], files["data"], limit=point.limit)
+        figures |= evaluate(folder, files[point.model], files["data"], limit=point.limit)
     # Beyond six digits, sums differ with the number of threads.
     return {"status": report.get("status", "ok")} | {
         key: value if isinstance(value, int) else float(f"{value:.6g}")

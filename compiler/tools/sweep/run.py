@@ -22,7 +22,7 @@ from accc.targets import builtin_names, load_target
 from accc.tools.sweep.plot import plot
 from accc.tools.sweep.point import FAILED, Point, Row, failure, run_point
 from accc.tools.sweep.store import PLOT, TABLE, Store
-from accc.tools.sweep.table import Result, succeeded, to_csv, to_rows
+from accc.tools.sweep.table import ALL, MODEL, Result, succeeded, to_csv, to_rows, with_totals
 
 _log = logging.getLogger("accc")
 _MAX_POINTS = 10_000
@@ -32,13 +32,14 @@ _MAX_POINTS = 10_000
 class Sweep:
     """`axes` gives each setting its values. Without `calibrate`, `data` gives the scales."""
 
-    model: Path
+    models: Sequence[Path]
     axes: Mapping[str, Sequence[str]]
     target: str | None = None
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     data: Path | None = None
     calibrate: Path | None = None
     limit: int | None = None
+    seed_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,24 +64,33 @@ def run_sweep(
     # A package's target has Python too, though no file of the user's names it.
     named = {x.resolve() for path in files.values() for x in companions(path)}
     code = {f"{name}.py": x for name, x in load_target(target).code.items() if x not in named}
-    inputs = [__version__, _digests({**files, **code}), sweep.shapes, sweep.limit]
+    models = {key: path for key, path in files.items() if key.startswith(MODEL)}
+    shared = {key: path for key, path in files.items() if key not in models} | code
+    inputs = {
+        key: [__version__, _digests({MODEL: path, **shared}), sweep.shapes, sweep.limit]
+        + ["seeded"] * sweep.seed_weights
+        for key, path in models.items()
+    }
+    names = dict(zip(models, map(str, sweep.models), strict=True))
     figures: dict[str, Row] = {}
     pending: dict[str, Point] = {}
     planned = []
-    for given in _combinations(sweep.axes, target):
+    for given, model in itertools.product(_combinations(sweep, target), models):
         try:
             chosen = load_target(target, given)
             # As the target read them, so a setting that names a file need not find it on a worker.
             values = {
-                name: chosen.settings.as_dict().get(name, text) for name, text in given.items()
+                name: _read_back(chosen.settings.as_dict(), name, x) for name, x in given.items()
             }
             stored = RELEASED_NAMES.get(chosen.backend, chosen.backend)
-            key = _key([inputs, chosen.describe() | {"backend": stored}])
-            pending[key] = Point(parts, values, sweep.shapes, sweep.limit)
+            key = _key([inputs[model], chosen.describe() | {"backend": stored}])
+            pending[key] = Point(
+                parts, values, sweep.shapes, sweep.limit, model, sweep.seed_weights
+            )
         except Error as error:
             values, key = {}, _key(given)
             figures[key] = failure(str(error))
-        planned.append((key, given, values))
+        planned.append((key, {MODEL: names[model], **given} if len(models) > 1 else given, values))
 
     def results() -> list[Result]:
         return [
@@ -100,10 +110,12 @@ def run_sweep(
             figures[keys[i]] = row
             if row["status"] != FAILED:  # a failure may be the machine's, so it is tried again
                 store.rows[keys[i]] = row
-            store.write(TABLE, to_csv(to_rows(results())))
+            store.write(TABLE, to_csv(to_rows(with_totals(results(), len(models)))))
             step(f"{len(keys) - done} points to go")
-    store.write(TABLE, to_csv(rows := to_rows(results())))
-    if good := succeeded(results()):
+    every = with_totals(results(), len(models))
+    store.write(TABLE, to_csv(rows := to_rows(every)))
+    good = succeeded(every)
+    if good := [x for x in good if x.given.get(MODEL) == ALL] or good:
         store.write(PLOT, plot(good))
     return Outcome(rows, resumed, folder / TABLE, folder / PLOT if good else None)
 
@@ -112,11 +124,17 @@ def _files(sweep: Sweep, targets: Sequence[str]) -> Paths:
     """Refuses now what every point would."""
     if sweep.limit is not None and (sweep.data is None or sweep.limit < 1):
         raise Error("--limit takes a positive number of samples, and needs --data")
-    if ir_path(sweep.model) is None:
-        read_model(sweep.model)
-    elif sweep.data:
-        raise Error("--data needs an ONNX model, which onnxruntime runs as the reference")
-    given = {"model": sweep.model, "data": sweep.data, "calibrate": sweep.calibrate}
+    if len(sweep.models) > 1 and (sweep.data or sweep.calibrate or sweep.shapes):
+        raise Error("--data, --calibrate and --shape belong to one model; sweep each by itself")
+    if len({*sweep.models}) < len(sweep.models):
+        raise Error("a model is given twice")
+    given = {"data": sweep.data, "calibrate": sweep.calibrate}
+    for i, model in enumerate(sweep.models):
+        given[f"{MODEL}{i or ''}"] = model
+        if ir_path(model) is None:
+            read_model(model)
+        elif sweep.data:
+            raise Error("--data needs an ONNX model, which onnxruntime runs as the reference")
     for i, target in enumerate(targets):
         if target.lower() not in builtin_names() and os.path.isfile(target):
             given[f"target{i}"] = Path(target)
@@ -130,11 +148,18 @@ def _digests(files: Paths) -> dict[str, list[str]]:
         raise Error(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def _combinations(axes: Mapping[str, Sequence[str]], target: str) -> Iterator[dict[str, str]]:
-    known = load_target(target).settings.as_dict()
+def _read_back(settings: Any, name: str, text: str) -> Any:
+    """A setting's value as the target read it. A key such as `levels.local.size` is nested."""
+    for key in name.lower().split("."):
+        settings = settings.get(key, text) if isinstance(settings, Mapping) else text
+    return settings
+
+
+def _combinations(sweep: Sweep, target: str) -> Iterator[dict[str, str]]:
+    axes, known = sweep.axes, load_target(target).settings.as_dict()
     for name in axes.keys() - known.keys():
         load_target(target, {name: axes[name][0]})  # its error suggests a name
-    if (count := prod(map(len, axes.values()))) > _MAX_POINTS:
+    if (count := len(sweep.models) * prod(map(len, axes.values()))) > _MAX_POINTS:
         raise Error(f"the sweep has {count:,} points, and the limit is {_MAX_POINTS:,}; split it")
     return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
 

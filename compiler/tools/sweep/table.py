@@ -10,9 +10,13 @@ from typing import Any
 import numpy as np
 
 from accc.report.units import is_number
-from accc.tools.sweep.point import FAILED, Row
+from accc.tools.sweep.point import FAILED, Row, failure
 
-_COSTS = ("dram_bytes", "seconds", "joules")
+# With several models, the column that names each row's, and the name of their totals.
+MODEL, ALL = "model", "all"
+
+_COSTS = ("dram_bytes", "seconds", "joules", "area_mm2")
+_SUMMED = ("macs", "offloaded_macs", "dram_bytes", "cycles", "seconds", "joules")
 # Of each of these kinds, only the first figure that every point has is an objective.
 _LAST_RESORTS = ("arena_bytes", "macs")
 _QUALITIES = ("accuracy", "relative_error")
@@ -61,9 +65,28 @@ def succeeded(results: Sequence[Result]) -> list[Result]:
     return [x for x in results if x.figures["status"] != FAILED]
 
 
+def with_totals(results: Sequence[Result], models: int) -> list[Result]:
+    """After the models of each point, a row for running them all, one after the other."""
+    points: dict[str, list[Result]] = {}
+    for result in results:
+        points.setdefault(repr({**result.given, MODEL: ALL}), []).append(result)
+    for own in (x for x in points.values() if len(x) == models > 1):
+        figures = failure("one of the models failed")
+        if len(succeeded(own)) == models:
+            shared = [key for key in own[0].figures if all(key in x.figures for x in own)]
+            figures = {"status": "ok"}
+            for key in (x for x in shared if x in (*_SUMMED, "area_mm2")):
+                total = (sum if key in _SUMMED else max)(x.figures[key] for x in own)
+                figures[key] = total if isinstance(total, int) else float(f"{total:.6g}")
+        own.append(Result({**own[0].given, MODEL: ALL}, own[0].values, figures))
+    return [x for own in points.values() for x in own] if models > 1 else list(results)
+
+
 def to_rows(results: Sequence[Result]) -> list[Row]:
+    """Each model has its own Pareto front."""
     optimal = set()
-    if good := succeeded(results):
+    for model in {x.given.get(MODEL) for x in succeeded(results)}:
+        good = [x for x in succeeded(results) if x.given.get(MODEL) == model]
         objectives = Objectives.of(good)
         keys = [*objectives.sizes, *objectives.costs, *filter(None, [objectives.quality])]
         costs = np.array([[x.cost(key) for key in keys] for x in good])

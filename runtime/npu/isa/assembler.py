@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from accc.runtime.formats import Array, width
-from accc.runtime.npu.hardware import ARRAY, UNITS, Hardware
+from accc.runtime.npu.hardware import ARRAY, DRAM, UNITS, Hardware
 from accc.runtime.npu.isa import encoding
 from accc.runtime.npu.isa.design import Design
 from accc.runtime.npu.isa.lowering import lower
 from accc.runtime.npu.isa.requantisation import Unsupported
-from accc.runtime.npu.model import DRAM, memory_of, unit_of
+from accc.runtime.npu.model import memory_of, unit_of
 from accc.runtime.npu.program import Descriptor, commands
 
 

@@ -50,6 +50,7 @@ ACTIVATIONS = {
     "LeakyRelu": Activation(lambda x, alpha: select(x < 0, x * alpha, x), {"alpha": 0.01}),
     "ThresholdedRelu": Activation(lambda x, alpha: select(x > alpha, x, 0), {"alpha": 1.0}),
     "Swish": Activation(lambda x, alpha: x * sigmoid(x * alpha), {"alpha": 1.0}),
+    "Silu": Activation(lambda x: x * sigmoid(x)),  # not ONNX's, but the workloads of Stream have it
     "Elu": Activation(_elu, {"alpha": 1.0}),
     "Celu": Activation(
         lambda x, alpha: select(x < 0, call("expm1", x / alpha) * alpha, x), {"alpha": 1.0}
