@@ -65,7 +65,7 @@ SAMPLES = {
 # Any other attribute of a last stage's IR is a note for the report.
 INPUTS_OF_EMITTERS = (
     *(program.TARGET, program.WEIGHTS, program.STAGE, program.INPUTS, program.OUTPUTS),
-    program.HOST,
+    *(program.HOST, program.INDEPENDENT),  # the C library cuts batches by that proof
 )
 LEVELS = ("banana", "registers", "shared", "scratchpad", "weights", "local")
 LAYOUTS = ("banana", "row_major", "swizzle32", "swizzle128", "planes", "boxes")

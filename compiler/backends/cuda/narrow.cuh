@@ -80,7 +80,8 @@ struct NarrowWeights {
   }
   ACCC_INLINE T scale(int channel, int upper) const { return at<T>(0, channel, upper); }
   ACCC_INLINE Zero zero(int channel, int upper) const {
-    return ZEROS ? at<Zero>(SCALE_BYTES, channel, upper) : Zero(ZERO);
+    if constexpr (ZEROS) return at<Zero>(SCALE_BYTES, channel, upper);
+    else return Zero(ZERO);
   }
 
   // A code as the last digits of 2^23, which spares a conversion.
@@ -88,8 +89,8 @@ struct NarrowWeights {
     const uint32 word = words[field * BITS / 16] >> (field * BITS % 16 + 16 * high);
     if (TABLE) return table[word & ((1 << BITS) - 1)] - to_float(zero(channel, field % 2));
     const float biased = __uint_as_float(insert_field(word, (1 << BITS) - 1, 0x4b000000));
-    if (INTEGERS) return biased - __uint_as_float(0x4b000000 | uint32(zero(channel, field % 2)));
-    return biased - 8388608.0f - to_float(zero(channel, field % 2));
+    if constexpr (INTEGERS) return biased - __uint_as_float(0x4b000000 | uint32(zero(channel, field % 2)));
+    else return biased - 8388608.0f - to_float(zero(channel, field % 2));
   }
 
   // A register of a fragment of 16-bit floats. Its two codes are put into the digits of a power of
