@@ -2,11 +2,12 @@
 
     python benchmarks/opencl_narrow.py [COLUMNS CHANNELS]
 
-Nothing is tuned. The error is between the two.
+Nothing is tuned. Times are processor time, which suits a CPU. The error is between the two.
 """
 
 import sys
 import tempfile
+import time
 import timeit
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ def timed(model: Any, x: Any) -> tuple[float, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         session = accc.runtime.load(accc.compile(model, Path(scratch, "out"), "opencl").path)
         run = partial(session.run, None, {"x": x})
-        return min(timeit.repeat(run, number=1, repeat=8)) * 1e3, run()[0]
+        return min(timeit.repeat(run, timer=time.process_time, number=1, repeat=8)) * 1e3, run()[0]
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import onnx
 from gpu_quantised import Images, networks, normal
 from onnxruntime import quantization
@@ -26,19 +27,31 @@ NETWORKS = {
     "resnet50": lambda: networks.resnet(50),
     "mobilenet_v2": networks.mobilenet_v2,
 }
-# A tie that rounds the other way spreads through a network.
+# A tie that rounds the other way spreads through a network, and further with dynamic scales.
 TOLERANCE = 5e-2
 
 
-def compare(name: str, device: str, folder: Path) -> bool:
-    onnx.save(NETWORKS[name](), exact := folder / "float.onnx")
+def saved(name: str, exact: Path, narrow: Path) -> dict[str, np.ndarray]:
+    """Writes both forms, and gives an input. MiniLM is published dynamically quantised."""
+    if name == "minilm":
+        for path in (exact, narrow):
+            onnx.save(networks.minilm(path is narrow), path)
+        ids = np.random.default_rng(0).integers(2000, 12000, (1, 128))
+        return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    onnx.save(NETWORKS[name](), exact)
     quantization.quant_pre_process(exact, exact, skip_symbolic_shape=True)
-    quantization.quantize_static(exact, narrow := folder / "int8.onnx", Images(), per_channel=True)
-    feed, sessions = {"image": normal(1, 3, 224, 224)}, []
+    quantization.quantize_static(exact, narrow, Images(), per_channel=True)
+    return {"image": normal(1, 3, 224, 224)}
+
+
+def compare(name: str, device: str, folder: Path) -> bool:
+    exact, narrow = folder / "float.onnx", folder / "int8.onnx"
+    feed, sessions = saved(name, exact, narrow), []
     for model in (exact, narrow):
         program = accc.compile(model, model.with_suffix(""), "opencl", {"device": device})
         sessions.append(accc.runtime.load(program.path))
-    error = relative_error(sessions[1].run(None, feed)[0], reference(narrow, feed, ["logits"])[0])
+    (expected,) = reference(narrow, feed, [x.name for x in sessions[1].get_outputs()])
+    error = relative_error(sessions[1].run(None, feed)[0], expected)
     clock, times = time.process_time if device == "cpu" else time.perf_counter, [[], []]
     for turn in range(40):
         start = clock()
@@ -49,12 +62,12 @@ def compare(name: str, device: str, folder: Path) -> bool:
         f"{name}: float32 {floats:.2f} ms, int8 {integers:.2f} ms, {floats / integers:.2f}x; "
         f"error {error:.1e}"
     )
-    return error <= TOLERANCE and integers <= floats
+    return error <= TOLERANCE * (3 if name == "minilm" else 1) and integers <= floats
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("networks", nargs="*", default=list(NETWORKS))
+    parser.add_argument("networks", nargs="*", default=[*NETWORKS, "minilm"])
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
