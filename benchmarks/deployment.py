@@ -14,6 +14,7 @@ needs the package onnx-ir, for onnxruntime's quantiser.
 """
 
 import argparse
+import logging
 import sys
 import tempfile
 from pathlib import Path
@@ -108,8 +109,10 @@ def narrow(folder: Path, options: argparse.Namespace) -> bool:
     """MiniLM, as onnxruntime's tool quantises its products and its embeddings."""
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+    logging.disable(logging.INFO)  # the tool names every node
+    exact = onnx.version_converter.convert_version(networks.minilm(False, 32), 21)
     kinds = {"op_types_to_quantize": ("MatMul", "Gather")}
-    tool, ratios = MatMulNBitsQuantizer(networks.minilm(False, 32), block_size=32, **kinds), []
+    tool, ratios = MatMulNBitsQuantizer(exact, block_size=32, **kinds), []
     tool.process()
     onnx.save(tool.model.model, model := folder.with_name("model.onnx"))
     for target in options.targets:
