@@ -16,9 +16,9 @@ from xdsl.utils.exceptions import PassFailedException
 from accc.dialects import nn, program
 from accc.dialects.attributes import element_type, format_of, shape_of, tensor_type
 from accc.dialects.nn.masks import factors, masked_tensors
+from accc.dialects.nn.quantised import is_quantised
 from accc.dialects.nn.scalar import to_region
 from accc.dialects.weights import weights_of
-from accc.passes.nn.quantize.fold import is_quantised
 from accc.runtime.formats import FLOAT8, FLOATS, Array, numpy_type
 from accc.runtime.scalar import Body, BodyBuilder
 
