@@ -11,6 +11,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ LEVELS = {
 }
 OPERANDS = {"I": "inputs", "W": "weights", "O": "outputs"}
 DIMS = {"B": "n", "K": "k", "C": "c", "OY": "p", "OX": "q", "FY": "r", "FX": "s"}
+OUTPUT_DIMS, SUMS = ("B", "K", "OY", "OX"), 8192
 AXES = {"D1": "columns", "D2": "rows"}
 SEARCH = (
     "looptree-shoehorn",
@@ -61,25 +63,29 @@ def model(shape: tuple[int, ...]) -> onnx.ModelProto:
 
 
 def pinned(machine: str, found: dict[str, Any]) -> str:
-    """ZigZag's mapping below the scratchpad. A PE keeps nothing from one instruction to the next,
-    so its tiles end where the one of `sums` does."""
+    """ZigZag's loops below the scratchpad, with its levels at their places.
+
+    In accc a PE keeps nothing from one tile of `sums` to the next, and that level holds finished
+    sums at 16 bits too. So its tile grows or shrinks to the last place where it fits.
+    """
+    spread = [(AXES[x], dim, n) for x, own in found["spatial"].items() for dim, n in own.items()]
+    words = [f"{DIMS[dim]}:{n}@{axis}" for axis, dim, n in spread]
     loops = [loop for level in found["temporal"]["O"] for loop in level]
     places = {
-        (level, operand): sum(map(len, found["temporal"][operand][: i + 1]))
+        f"{level}({OPERANDS[operand]})": sum(map(len, found["temporal"][operand][: i + 1]))
         for operand, own in LEVELS[machine].items()
         for i, level in enumerate(own)
     }
-    outermost = places.get(("sums", "O"), len(loops))
-    words = [
-        f"{DIMS[dim]}:{n}@{AXES[x]}"
-        for x, own in found["spatial"].items()
-        for dim, n in own.items()
-    ]
-    for i in range(outermost + 1):
-        here = [key for key, place in places.items() if min(place, outermost) == i]
-        here.sort(key=lambda key: key[0] == "sums")
-        words += [f"{level}({OPERANDS[operand]})" for level, operand in here]
-        words += [f"{DIMS[dim]}:{round(n)}" for dim, n in loops[i:outermost][:1]]
+    room = SUMS if "sums(outputs)" in places else float("inf")
+    room /= 2 * prod(n for _, dim, n in spread if dim in OUTPUT_DIMS)
+    for i, (dim, trips) in enumerate(loops[: max(places.values())]):
+        words += [keep for keep, place in places.items() if place == i and "pad" in keep]
+        fitting = int(min(trips, room) if dim in OUTPUT_DIMS else trips)
+        words.append(f"{DIMS[dim]}:{fitting}")
+        room /= fitting if dim in OUTPUT_DIMS else 1
+        if fitting < trips:
+            break
+    words += sorted((keep for keep in places if keep not in words), key=lambda x: "pad" not in x)
     return " ".join(reversed(words))
 
 
@@ -90,7 +96,9 @@ def peer(python: str, machine: str) -> list[dict[str, Any]]:
         json.dumps([*LAYERS]),
         machine,
     ]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return json.loads(
+        subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1]
+    )
 
 
 def compare(machine: str, results: list[dict[str, Any]], folder: Path) -> None:

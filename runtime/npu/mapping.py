@@ -2,7 +2,7 @@
 
 A mapping reads from the outside in, as in `sums(outputs) k:8 rf(weights) p:4 c:16@rows`: a loop has
 a dimension and a number of iterations, a spatial one also an axis of the array, and a level keeps
-the tile that the loops after it cover.
+the tile that the loops after it cover. Loops before a `|` run over the tiles in the scratchpad.
 """
 
 import re
@@ -54,10 +54,22 @@ def _trips(loops: Iterable[Loop]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Mapping:
+    """Without `outer` loops, those over the scratchpad's tiles are left to the search."""
+
     nodes: tuple[Loop | Keep, ...] = ()
+    outer: tuple[Loop, ...] | None = None
 
     @staticmethod
     def parse(text: str) -> "Mapping":
+        before, bar, text = text.rpartition("|")
+        if "|" in before:
+            raise MappingError("a mapping has at most one |")
+        if bar:
+            outer = Mapping.parse(before).nodes
+            loops = tuple(x for x in outer if isinstance(x, Loop) and not x.axis)
+            if len(_trips(loops)) < len(outer):
+                raise MappingError("before the | come only loops in time, one for each dimension")
+            return Mapping(Mapping.parse(text).nodes, loops)
         nodes: list[Loop | Keep] = []
         loop = rf"(\w+):([1-9][0-9]{{0,8}})(?:@({'|'.join(AXES)}))?"
         for word in text.lower().split():
@@ -73,7 +85,16 @@ class Mapping:
         return Mapping(tuple(nodes))
 
     def __str__(self) -> str:
-        return " ".join(map(str, self.nodes))
+        outer = () if self.outer is None else (*self.outer, "|")
+        return " ".join(map(str, (*outer, *self.nodes)))
+
+    def outer_steps(self, extents: dict[str, int]) -> dict[str, int]:
+        """The tile in the scratchpad: what the loops within it cover, or else an even share."""
+        inner, steps = _trips(x for x in self.nodes if isinstance(x, Loop)), {}
+        for dim, trips, _ in self.outer or ():
+            covers = inner.get(dim, 1) * trips >= extents[dim] > inner.get(dim, 1)
+            steps[dim] = inner.get(dim, 1) if covers else ceil_div(extents[dim], trips)
+        return steps
 
     @cached_property
     def spatial(self) -> list[Loop]:

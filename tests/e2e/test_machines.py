@@ -168,6 +168,18 @@ def test_a_pinned_mapping_is_the_one_that_is_counted(tmp_path):
     assert level(program, "pad")["operands"]["inputs"]["write_bytes"] == 4 * program.report["macs"]
 
 
+@pytest.mark.parametrize("objective", ["edp", "traffic"])
+@pytest.mark.parametrize(
+    ("loops", "inputs", "weights", "outputs"),
+    [("k:2 c:4", 2, 1, 1), ("c:4 k:2", 1, 1, 7), ("p:3 k:4", 13 / 9, 3, 1), ("", 1, 1, 1)],
+)
+def test_pinned_loops_decide_the_traffic(loops, inputs, weights, outputs, objective, tmp_path):
+    program = compiled(tmp_path, {"mappings.conv.1": f"{loops} |", "objective": objective})
+    assert_runs_right(program, convolution())
+    once = np.array([8 * 81, 16 * 8 * 9, 16 * 81]) * 4
+    assert program.report["dram_bytes"] == round(once @ [inputs, weights, outputs])
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -186,6 +198,10 @@ def test_a_pinned_mapping_is_the_one_that_is_counted(tmp_path):
         ({"flash": "1KiB"}, r"take 4608 bytes of flash.*flash=4608"),
         ({"weights": "int4"} | LOCAL, "needs a decoder"),
         ({"mappings.conv.2": "k:2"}, "'conv.2', which is no product.*'conv.1'"),
+        ({"mappings.conv.1": "k:2"}, "nothing below its scratchpad"),
+        ({"mappings.conv.1": "r:3 |"}, "cannot cut r"),
+        ({"mappings.conv.1": "k:2 k:2 |"}, "one for each dimension"),
+        ({"mappings.conv.1": "|", "buffer": 4096}, r"smallest that works is --set buffer=\d+"),
         ({"mappings.conv.1": "k=2"}, "'k=2' is neither a loop"),
         ({"mappings.conv.1": "k:2@rows"}, "lays out every product by itself"),
         ({"mappings.conv.1": "z:2"} | LOCAL, "the dimensions are k p q c r s"),

@@ -78,7 +78,7 @@ class Searches:
     def least_spaces(self, problem: Problem | Attention) -> list[int]:
         if isinstance(problem, Attention):
             return self._attention(problem).least_spaces
-        if self._is_exact:
+        if self._is_exact and not problem.is_pinned:
             return self._exact(problem.untimed).least_spaces
         return least_spaces(problem, self._memories(0), self._hardware)
 
@@ -89,7 +89,7 @@ class Searches:
             search = self._attention(problem)
             return self._pareto_set([(search.space, search.cost)], space, assured)
         parts = []
-        if self._is_exact:
+        if self._is_exact and not problem.is_pinned:
             exact = self._exact(problem.untimed)
             parts.append((exact.space, self._untimed([problem], exact.traffic)))
         if self._is_timed and space >= 0:
@@ -113,7 +113,7 @@ class Searches:
         timed = None
         if self._is_timed:
             timed = self._timed(problem, space, (measure,), Cost(), space).best(measure)
-        if not self._is_exact:
+        if not self._is_exact or problem.is_pinned:
             return timed
         exact = Shoehorn(problem.untimed, self._memories(space))
         if timed and timed.traffic <= exact.traffic.min(initial=timed.traffic):

@@ -110,7 +110,7 @@ class Poser:
         self._multiples = tuple(_multiples(operator, chip).items())
         self._format = format_of(operator.result_type)
         self._mapping = Mapping()
-        if operator.function == MAC and chip.hardware.needs_mapping:
+        if operator.function == MAC:
             dims = tuple(operator.dims.items()), tuple(operator.reductions.items())
             sums = width(operator.accumulator), chip.number(accel.ACCUMULATORS)
             leaf = Leaf(*dims, self._factors, *sums, lt.BYTE if operator.records else None)

@@ -35,6 +35,8 @@ class FusionCandidatesPass(ModulePass, Chip):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         nests = [x for x in program.main_block(op).ops if isinstance(x, lt.NestOp) and x.menu]
+        pinned = {name for name, text in self.settings.mappings.items() if "|" in text}
+        nests = [nest for nest in nests if pinned.isdisjoint(program.node_names(nest))]
         operators = {nest: x for nest in nests if (x := read_operator(nest)) and _may_fuse(x)}
         searches, pose = Searches(self, self.capacity), poser(self, operators)
         bystanders = Bystanders(program.main_block(op), self.bank, self.capacity)

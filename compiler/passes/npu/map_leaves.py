@@ -62,7 +62,11 @@ class MapLeavesPass(ModulePass, Costs):
                 _enclose(op, dim, parts[dim], "unit")
             return
         leaf, names = leaf_of(op, hardware), program.node_names(op.nest)
-        if is_product and (hardware.needs_mapping or self.settings.mappings.keys() & names):
+        if is_product and hardware.needs_mapping:
+            if op.nest.ordered:
+                raise PassFailedException(
+                    f"in {program.describe(op)}: a mapping reorders a sum; remove `ordered`"
+                )
             mapping = self.mapping(leaf, names)
         steps = tuple((dim, (size,)) for dim, size in sizes.items())
         if (split := int(leaf_costs(leaf, mapping, hardware, steps).split.item())) >= 0:

@@ -8,10 +8,11 @@ such a search, and the exact model of `leaves.py` picks among the results.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from itertools import permutations, product
 from math import prod
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,9 +26,11 @@ from accc.scheduling.shoehorn.leaves import Leaf, leaf_costs
 from accc.scheduling.shoehorn.mappings import check_mapping
 
 # How many spatial mappings are searched, and how many times slower than the fastest they may be.
-_SPATIAL, _TOO_SLOW = 4, 2
+_SPATIAL, _TOO_SLOW = 12, 2
+# So many come from the Pareto front, and so many of the best are searched again at other prices.
+_FINALISTS = 3
 # So many spatial mappings of some axes are combined with those of the next.
-_BEAM = 400
+_BEAM = 2000
 _MOST_POINTS = 4000
 # The register in front of a multiplier, which holds one element of a factor at no cost.
 _LATCH = ""
@@ -66,7 +69,8 @@ def _fits(leaf: Leaf, hardware: Hardware, size: Callable[[str], Any]) -> Any:
 
 
 def _spatial(leaf: Leaf, hardware: Hardware) -> list[tuple[Loop, ...]]:
-    """Some of the Pareto front of cycles against the bytes that enter the array in all of them.
+    """Some of the Pareto front of cycles against the bytes that enter the array in all of them;
+    and the fastest for each set of spread dimensions, since those are lost to reuse in time.
 
     A systolic array has its own layout, so it gets the least tile that fills it, as plain loops.
     """
@@ -80,8 +84,11 @@ def _spatial(leaf: Leaf, hardware: Hardware) -> list[tuple[Loop, ...]]:
     whole = np.array([*extents.values()], np.int64)
     found: list[tuple[Loop, ...]] = [()]
     lanes = np.ones((1, len(whole)), np.int64)
+    cycles = entering = np.ones(1)
     allowed = choices(own, hardware.dataflow, OUTPUTS in hardware.multicast)
     for choice, axis, size in zip(allowed, AXES, hardware.shape, strict=False):
+        if size == 1:
+            continue
         ways = [*_along(extents, choice, axis, size), ()]
         added = np.array([[Mapping(way).lanes.get(dim, 1) for dim in extents] for way in ways])
         lanes = (lanes[:, None] * added.astype(np.int64)).reshape(len(lanes) * len(ways), -1)
@@ -95,14 +102,18 @@ def _spatial(leaf: Leaf, hardware: Hardware) -> list[tuple[Loop, ...]]:
         )
         order = np.lexsort((entering, cycles))
         order = order[np.broadcast_to(_fits(leaf, hardware, sizes.__getitem__), len(order))[order]]
+        codes = lanes[order] @ np.cumprod([1, *lanes.max(0)[:-1] + 1], dtype=float)
+        order = order[np.sort(np.unique(codes, return_index=True)[1])]  # one of each that are alike
         order = np.unique(np.append(order[:_BEAM], np.flatnonzero((lanes == 1).all(1))[:1]))
         found = [found[i // len(ways)] + ways[i % len(ways)] for i in order]
         lanes, cycles, entering = lanes[order], cycles[order], entering[order]
     best = front(cycles, entering)
     best = best[cycles[best] <= _TOO_SLOW * cycles.min()]
-    best = best[np.unique(np.linspace(0, len(best) - 1, _SPATIAL - 1).round().astype(int))]
-    others = (i for i in np.lexsort((entering, cycles)) if (lanes[i] != lanes[best]).any(1).all())
-    return [found[i] for i in [*best, *others][:_SPATIAL]]
+    best = best[np.linspace(0, len(best) - 1, _FINALISTS).round().astype(int)]
+    order = np.lexsort((entering, cycles))
+    order = order[cycles[order] <= _TOO_SLOW * cycles.min()]
+    others = order[np.sort(np.unique(lanes[order] > 1, return_index=True, axis=0)[1])]
+    return [found[i] for i in dict.fromkeys([*best, *others])][:_SPATIAL]
 
 
 def _trip_counts(whole: dict[str, int]) -> dict[str, Array]:
@@ -277,9 +288,11 @@ class _Temporal:
         at = np.unravel_index(part.argmin(), part.shape)
         return float(part.min()), tuple(int(x[i]) for x, i in zip(inside, at, strict=True))
 
-    def limits(self, used: Rooms | None = None, favoured: str | None = None) -> Rooms:
-        """Each tile's room: what it has `used`, or the least, and a share of the rest. A level of
-        a core keeps half its room for second copies, if it can."""
+    def limits(
+        self, used: Rooms | None = None, favoured: str | None = None, halves: bool = True
+    ) -> Rooms:
+        """Each tile's room: what it has `used`, or the least, and a share of the rest. With
+        `halves`, a level of a core keeps half its room for second copies, if it can."""
         limits, own = {}, self._leaf.product
         for level in (x for x in self._hardware.levels if x.per != CHIP):
             unit = self._unit if level.per == CORE else {}
@@ -287,7 +300,10 @@ class _Temporal:
             keeps = [Keep(level.name, role) for role in level.holds]
             rooms = used or {x: own.room(x.operand, sizes.__getitem__, True) for x in keeps}
             taken = sum(rooms[keep] for keep in keeps)
-            spare = level.size / (1 + (level.per == CORE and 2 * taken <= level.size)) - taken
+            spare = (
+                level.size / (1 + (halves and level.per == CORE and 2 * taken <= level.size))
+                - taken
+            )
             for keep in keeps:
                 share = keep.operand == favoured if favoured in level.holds else 1 / len(keeps)
                 limits[keep] = rooms[keep] + spare * share
@@ -322,6 +338,16 @@ class _Temporal:
         return _Found(Mapping(tuple(nodes)), sizes, float(moved))
 
 
+class _Trial(NamedTuple):
+    rank: float
+    mapping: Mapping
+    search: _Temporal
+    port_price: float
+
+
+_RANK = attrgetter("rank")
+
+
 def _check_sizes(leaf: Leaf, hardware: Hardware) -> None:
     if leaf.byte_dim:
         raise MappingError(
@@ -353,22 +379,34 @@ def best_mapping(leaf: Leaf, hardware: Hardware, objective: str | None) -> Mappi
         # Where DRAM takes longer, a faster array still shortens the start and the end.
         return cycles + own.cycles.item() / 16, energy
 
-    def rank(entry: tuple[_Found, Any, float]) -> float:
-        cycles, energy = costs(entry[0])
-        return cycles * (energy or 1) if objective == EDP else energy + price * cycles
+    @cache
+    def tried(
+        search: _Temporal, limits: tuple[tuple[Keep, float], ...], port_price: float
+    ) -> _Trial:
+        found = search.best(dict(limits), price, port_price)
+        cycles, energy = costs(found)
+        rank = cycles * (energy or 1) if objective == EDP else energy + price * cycles
+        return _Trial(rank, found.mapping, search, port_price)
+
+    def trial(search: _Temporal, port_price: float, **shares: Any) -> _Trial:
+        return tried(search, tuple(search.limits(**shares).items()), port_price)
 
     if not leaf.extents:
         levels = (x for x in hardware.levels if x.per != CHIP)
         return Mapping(tuple(Keep(x.name, role) for x in levels for role in x.holds))
     narrow = any(map(hardware.byte_cycles, hardware.levels)) or hardware.levels_per(CORE)
     port_prices = (0, price / 2) if narrow and objective != ENERGY else (0,)
-    searches = [_Temporal(leaf, hardware, base) for base in _spatial(leaf, hardware)]
-    entries = [(x.best(x.limits(), price, y), x, y) for x in searches for y in port_prices]
-    found, search, port_price = min(entries, key=rank)
+    trials = [
+        trial(_Temporal(leaf, hardware, x), port_prices[-1]) for x in _spatial(leaf, hardware)
+    ]
+    finalists = sorted(trials, key=_RANK)[:_FINALISTS]
+    variants = product(finalists, port_prices, (True, False))
+    best = min((trial(x.search, y, halves=halves) for x, y, halves in variants), key=_RANK)
     if any(len(x.holds) > 1 for x in hardware.levels if x.per != CHIP):
         for role in OPERANDS:  # each in turn gets the room that the others leave
-            limits = search.limits(dict(leaf.rooms(found.mapping, hardware)), role)
-            entries.append((search.best(limits, price, port_price), search, port_price))
-            found = min(entries, key=rank)[0]
-    check_mapping(leaf, found.mapping, hardware)
-    return found.mapping
+            used = leaf.rooms(best.mapping, hardware)
+            best = min(
+                best, trial(best.search, best.port_price, used=used, favoured=role), key=_RANK
+            )
+    check_mapping(leaf, best.mapping, hardware)
+    return best.mapping

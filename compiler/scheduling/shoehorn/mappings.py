@@ -7,6 +7,7 @@ from math import prod
 from accc.runtime.errors import suggestion
 from accc.runtime.npu.hardware import AXES, CHIP, OPERANDS, OUTPUTS, PE, Hardware
 from accc.runtime.npu.mapping import Keep, Loop, Mapping, MappingError
+from accc.scheduling.shoehorn.cost import untiled_dims
 from accc.scheduling.shoehorn.dataflows import choices
 from accc.scheduling.shoehorn.leaves import Leaf
 
@@ -18,8 +19,15 @@ def check_mapping(leaf: Leaf, mapping: Mapping, hardware: Hardware, in_pes: bool
 
 
 def _problems(leaf: Leaf, mapping: Mapping, hardware: Hardware, in_pes: bool) -> Iterator[str]:
-    for loop in (x for x in mapping.nodes if isinstance(x, Loop) and x.dim not in leaf.extents):
+    nodes = *(mapping.outer or ()), *mapping.nodes
+    for loop in (x for x in nodes if isinstance(x, Loop) and x.dim not in leaf.extents):
         yield f"the mapping has a loop over {loop.dim}; the dimensions are {' '.join(leaf.extents)}"
+    for loop in (
+        x
+        for x in mapping.outer or ()
+        if in_pes or x.dim in untiled_dims(leaf.extents, leaf.factors)
+    ):
+        yield f"the scratchpad's tiles cannot cut {loop.dim} here; move {loop} after the |"
     levels = {x.name: x for x in hardware.levels if x.per == PE or not (in_pes or x.per == CHIP)}
     keeps = [x for x in mapping.nodes if isinstance(x, Keep)]
     for keep in (x for x in keeps if x.level not in levels):
@@ -41,6 +49,8 @@ def _problems(leaf: Leaf, mapping: Mapping, hardware: Hardware, in_pes: bool) ->
             f"the dataflow {hardware.dataflow} lays out every product by itself; remove "
             f"{mapping.spatial[0]}, or use --set dataflow=any"
         )
+    if mapping.outer is None and not hardware.needs_mapping:
+        yield "the machine has nothing below its scratchpad; end the loops over its tiles with a |"
     allowed = choices(leaf.product, hardware.dataflow, OUTPUTS in hardware.multicast)
     for i, (axis, size) in enumerate(zip(AXES, hardware.shape, strict=True)):
         loops = [x for x in mapping.spatial if x.axis == axis]

@@ -150,6 +150,11 @@ class Problem:
     def extents(self) -> dict[str, int]:
         return dict(self.dims + self.reductions)
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its mapping dictates the tiles and the order of the loops."""
+        return self.work is not None and self.work.mapping.outer is not None
+
     @cached_property
     def untimed(self) -> "Problem":
         """Without what traffic does not depend on."""

@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from accc.runtime.formats import Array
-from accc.runtime.integers import ceil_div
+from accc.runtime.integers import ceil_div, round_up
 from accc.runtime.npu.hardware import Hardware
 from accc.scheduling.objective import Cost
 from accc.scheduling.shoehorn.cost import untiled_dims
@@ -50,6 +50,10 @@ def tile_sizes(problem: Problem, hardware: Hardware) -> dict[str, tuple[int, ...
 
     Along the array, those are multiples of it, and powers of two come below them.
     """
+    if problem.work and problem.is_pinned:
+        steps = problem.work.mapping.outer_steps(problem.extents)
+        cut = (dim for dim in steps if dim in tileable(problem))
+        return {d: (min(round_up(steps[d], problem.unit(d)), problem.extents[d]),) for d in cut}
     along, sizes = array_multiples(problem, hardware), {}
     for bits in (3, 2, 1):
         for dim in tileable(problem):
@@ -119,6 +123,11 @@ def _nestings(
 def stagings(problem: Problem, dims: Sequence[str]) -> list[Staging]:
     stages = range(problem.output + 1)
     hoistings = [True, False] if any(map(problem.broadcasts, problem.extras)) else [False]
+    if problem.is_pinned:  # each buffer stands just inside the last loop that indexes it
+        uses = *(x.dims for x in problem.inputs), frozenset(dict(problem.dims))
+        depths = (max((i + 1 for i, dim in enumerate(dims) if dim in x), default=0) for x in uses)
+        loops = tuple(frozenset(dims[:depth]) for depth in depths)
+        return [Staging(loops, (None,) * problem.output, hoisted) for hoisted in hoistings]
     found = (
         Staging(tuple(x[i][0] for i in stages), tuple(x[i][1] for i in stages[:-1]), hoisted)
         for x in nestings(problem, dims, stages)

@@ -90,7 +90,8 @@ class Costs:
         pins = self.settings.mappings
         try:
             if not (pinned := [Mapping.parse(pins[name]) for name in names if name in pins]):
-                return best_mapping(leaf, self.hardware, self.objective)
+                needed = self.hardware.needs_mapping
+                return best_mapping(leaf, self.hardware, self.objective) if needed else Mapping()
             check_mapping(leaf, pinned[0], self.hardware)
         except MappingError as error:
             raise PassFailedException(f"in {next(iter(names), 'a product')!r}: {error}") from None

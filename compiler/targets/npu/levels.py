@@ -60,8 +60,13 @@ def merge_levels(given: object, known: Mapping[str, Any]) -> dict[str, dict[str,
                 f"a level cannot be named {name!r}; use letters, digits and _, but not dram or "
                 "flash, which have keys of their own, nor array or leakage"
             )
+        if value == {}:
+            raise ValueError(f"the level {name} is empty; give it a size")
         if key not in _KEYS:
-            raise ValueError(f"the level {name} has no key {key!r}; {suggestion(key, _KEYS)}")
+            raise ValueError(
+                f"the level {name} has no key {key!r}; {suggestion(key, _KEYS)} (keys of the "
+                "whole machine go before the first table)"
+            )
         if name in SETTINGS and key in ("size", "per", "holds"):
             raise ValueError(
                 f"the level {name} belongs to the whole chip, and `{SETTINGS[name]}` gives its "

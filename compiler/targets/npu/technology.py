@@ -40,7 +40,7 @@ def _at(table: Mapping[int, tuple[float, float]], size: int) -> tuple[float, flo
     energy, area = (
         a * exp(part * log(b / a)) for a, b in zip(table[low], table[high], strict=True)
     )
-    return float(f"{energy:.3g}"), float(f"{area:.3g}")
+    return float(f"{energy:.4g}"), float(f"{area:.4g}")
 
 
 def memory(size: int) -> tuple[float, float]:
