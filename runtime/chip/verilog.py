@@ -15,6 +15,8 @@ from accc.runtime.npu.isa.design import Design
 MODULE = "accc_chip"
 # Amaranth fills each memory with zeros, word by word. Only four-state simulators need them.
 _CONTENTS = re.compile(r"^  initial begin\n(?:    (.*)\[([0-9]+)\] = .*;\n)+  end\n", re.MULTILINE)
+# Amaranth leaves it to Verilog to extend operands, and assigns a default before each `case`.
+_WAIVERS = "// verilator lint_off WIDTH\n// verilator lint_off CASEINCOMPLETE\n"
 _CLEARING = """`ifndef SYNTHESIS
   initial begin : clear{}
     integer i;
@@ -36,7 +38,7 @@ def generate(design: Design) -> str:
 
         from accc.runtime.chip.hdl.top import Chip
 
-        text = verilog.convert(Chip(design), name=MODULE, emit_src=False)
+        text = _WAIVERS + verilog.convert(Chip(design), name=MODULE, emit_src=False)
         return _CONTENTS.sub(lambda x: _CLEARING.format(x.start(), x[2], x[1]), text).encode()
 
     sources = [*Path(__file__).with_name("hdl").glob("*.py"), Path(__file__)]

@@ -6,7 +6,7 @@ from typing import Any
 from amaranth import Cat, Elaboratable, Module, Mux, Signal
 from amaranth.lib.memory import Memory
 
-from accc.runtime.chip.hdl.parts import chosen, delayed, named
+from accc.runtime.chip.hdl.parts import below, chosen, delayed, named
 from accc.runtime.npu.isa.design import GRAIN, Design
 
 # Data come so many cycles after a read is granted.
@@ -43,7 +43,7 @@ class Banks(Elaboratable):
         """The banks before the one in which an access starts give their next row."""
         low = self._width.bit_length() - 1
         row, bank = address[low : self._size.bit_length() - 1], address[2:low]
-        return [Mux(bank > i, row + 1, row)[: len(row)] for i in range(self._width // GRAIN)]
+        return [Mux(x, row + 1, row)[: len(row)] for x in below(bank, self._width // GRAIN)]
 
     def elaborate(self, platform: object) -> Module:
         m, low, write, written = Module(), self._width.bit_length() - 1, self.write, self.written

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal, Value
+from amaranth import C, Cat, Module, Mux, Signal, Value
 from amaranth.lib import data
 from amaranth.lib.fifo import SyncFIFO
 
@@ -47,7 +47,7 @@ def chosen(flags: Sequence[Any], values: Sequence[Any]) -> Any:
 
 def below(count: Any, size: int) -> Any:
     """A mask of `size` bits, of which the lowest `count` are set."""
-    return Cat(count > i for i in range(size))
+    return Cat(count > i if i + 1 < 1 << len(count) else C(0, 1) for i in range(size))
 
 
 class Fifo:
