@@ -2,8 +2,8 @@
 
     python benchmarks/chip_fpga.py FOLDER [--route]
 
-Each design gets a folder in FOLDER, and what is finished there is not done again. --route also takes
-the first through nextpnr. It needs the tools that `accc rtl`'s script names.
+Each design gets a folder in FOLDER, and what is finished there is not done again. --route also
+takes the first through nextpnr. It needs the tools that `accc rtl`'s script names.
 """
 
 import argparse
@@ -41,7 +41,9 @@ def main() -> None:
             subprocess.run(["sh", folder / "ecp5.sh", *["synthesise"] * (not routes)], check=True)
         cells = json.loads((folder / "cells.json").read_text())["design"]["num_cells_by_type"]
         luts = sum(cells.get(cell, 0) * n for cell, n in LUTS.items())
-        pairs = zip((cells["MULT18X18D"], cells["DP16KD"], luts), estimate["fpga"].values(), strict=True)
+        pairs = zip(
+            (cells["MULT18X18D"], cells["DP16KD"], luts), estimate["fpga"].values(), strict=True
+        )
         row = [*map(str, values), *(f"{found:,} ({guess:,})" for found, guess in pairs), ""]
         if routes:
             (clock,) = json.loads((folder / "routed.json").read_text())["fmax"].values()

@@ -43,7 +43,9 @@ class RtlRunner(NpuRunner):
 
     def open(self, runs: int) -> int:
         self._bench = Bench(self._design, self._image, self._dram, self._verilog)
-        self._queues = [iter(np.flatnonzero(self._commands.unit == i)) for i in range(len(UNITS))]
+        self._queues = [
+            iter(np.flatnonzero(self._commands.unit == i).tolist()) for i in range(len(UNITS))
+        ]
         self._checksums: dict[int, int] = {}
         self._counts, self.ends = Counter[str](), np.zeros(len(self._commands.unit), np.int64)
         self._hang: Hung | None = None

@@ -15,12 +15,13 @@ from accc.runtime.ila import language
 from accc.runtime.ila.plan import LANE_BYTES, IlaSession, Place, PlanRunner
 from accc.runtime.integers import ceil_div
 from accc.runtime.npu import program
+from accc.runtime.npu.contention import timeline_of
 from accc.runtime.npu.footprints import Footprints
 from accc.runtime.npu.hardware import Hardware
 from accc.runtime.npu.hazards import first_hazard
 from accc.runtime.npu.memory import MemoryState, Pattern
 from accc.runtime.npu.simulator import Simulator
-from accc.runtime.npu.timeline import Timeline, count_cycles
+from accc.runtime.npu.timeline import Timeline
 
 
 def tile_by_tile(lanes: Array, tiles: Sequence[int]) -> Array:
@@ -66,7 +67,7 @@ class NpuRunner(PlanRunner):
     def timeline(self) -> Timeline:
         """It does not depend on the data, so all runs share it."""
         commands = Footprints(self._descriptors, self._stream, self._hardware)
-        timeline = count_cycles(commands, self._waits)
+        timeline = timeline_of(commands, self._waits)
         if hazard := first_hazard(commands, self._waits):
             earlier, later = (
                 self.plan["ops"][self._ops[i]] for i in (hazard.earlier, hazard.later)

@@ -28,10 +28,10 @@ from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 from accc.runtime.ila import language
 from accc.runtime.npu import model as npu
+from accc.runtime.npu.contention import timeline_of
 from accc.runtime.npu.footprints import Footprints
 from accc.runtime.npu.hardware import CHIP, DRAM, OUTPUTS
 from accc.runtime.npu.program import DESCRIPTORS, ILA, STREAM, WAITS
-from accc.runtime.npu.timeline import count_cycles
 from accc.targets import Target
 from accc.targets.npu.bands import band_bytes
 from accc.targets.npu.chip import scratchpad_size
@@ -111,7 +111,7 @@ def emit(module: ModuleOp, target: Target[NpuSettings], weights: Weights) -> Emi
     counted = {*numbers, *payers}
     layers = [op for op in block.ops if op in counted]
     position = {op: i for i, op in enumerate(layers)}
-    timeline = count_cycles(Footprints(stream.descriptors, words, hardware), waits)
+    timeline = timeline_of(Footprints(stream.descriptors, words, hardware), waits)
     owners = np.array([position[payer] for payer in payers], np.int64)[issuers]
     emitted.totals, shares = figures(timeline, owners, len(layers), hardware)
     emitted.layers = dict(zip(layers, shares, strict=True)) | emitted.layers

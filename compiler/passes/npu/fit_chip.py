@@ -54,7 +54,8 @@ def _check(op: nn.TensorOp) -> None:
     if isinstance(op, nn.ConvOp | nn.PoolOp) and len(shapes[0]) > 2 + encoding.ARRAY_GUARDS:
         raise Unsupported(f"slides windows over at most {encoding.ARRAY_GUARDS} axes")
     if isinstance(op, nn.ConvOp | nn.MatmulOp):
-        check_product(*map(format_of, (*op.main_operands, op.accumulator)))
+        first, second = map(format_of, op.main_operands)
+        check_product(first, second, format_of(op.accumulator))
     elif isinstance(op, nn.PoolOp | nn.ReduceOp):
         check_formats([format_of(op.input), format_of(op.accumulator)])
         if op.function.data not in encoding.FUNCTIONS:

@@ -33,7 +33,7 @@ def _channels(address: int, data: int, full: bool) -> dict[str, Any]:
         channels["w"] |= {"last": 1}
         channels["b"] |= {"id": _ID_BITS}
         channels["r"] |= {"id": _ID_BITS, "last": 1}
-    signals = {}
+    signals: dict[str, Any] = {}
     for channel, payload in channels.items():
         along, against = (In, Out) if channel in "br" else (Out, In)
         signals |= {channel + name: along(bits) for name, bits in (payload | {"valid": 1}).items()}
@@ -92,9 +92,10 @@ class Chip(Component):
         reads = Fifo(m, "reads", 2, address=ADDRESS, length=8, id=_ID_BITS)
         wishes = [*(queue.wants for queue in queues), dma.offers & ~dma.storing]
         wins = [x & ~Cat(wishes[:i]).any() & reads.has_room for i, x in enumerate(wishes)]
+        addresses = [*(queue.address for queue in queues), dma.address]
         m.d.comb += [
             reads.push.eq(Cat(wishes).any()),
-            reads.tail.address.eq(moved(chosen(wins, [x.address for x in (*queues, dma)]))),
+            reads.tail.address.eq(moved(chosen(wins, addresses))),
             reads.tail.length.eq(chosen(wins, [*(x.beats - 1 for x in queues), dma.length])),
             reads.tail.id.eq(chosen(wins, [*range(1, len(wins)), 0])),
             reads.pop.eq(axi.arready),

@@ -150,7 +150,7 @@ def position_of(layout: Any, path: Sequence[str | int]) -> int:
     """The lowest bit of the part that these keys lead to."""
     position = 0
     for key in path:
-        keys = [*layout] if isinstance(layout, Mapping) else range(len(layout))
-        position += sum(bits_of(layout[x]) for x in keys[: keys.index(key)])  # type: ignore[arg-type]
+        keys = [*(layout if isinstance(layout, Mapping) else range(len(layout)))]
+        position += sum(bits_of(layout[x]) for x in keys[: keys.index(key)])
         layout = layout[key]
     return position

@@ -43,6 +43,7 @@ class Lowered:
 
     `places` has, for each counter that is an address, its path among the fields, its port, and what
     to add to the port's address. A transfer's `runs` start at these bytes from its far address.
+    A product reads weights in `weight_share` of its cycles.
     """
 
     fields: Fields
@@ -50,6 +51,7 @@ class Lowered:
     reach: int
     cycles: int
     runs: Array | None = None
+    weight_share: float = 0
 
     def duration(self, hardware: Hardware, far: Array) -> Any:
         """The cycles from start to end, by the address of the port of the first place."""
@@ -138,9 +140,10 @@ def _product(fields: Fields, hardware: Hardware) -> Lowered:
     }
     names = {"inputs": "in0", "weights": "in1", "sums": "out"}
     places = [((name,), port, walk.offsets[port]) for name, port in names.items()]
-    cycles = iterations(others) * max(iterations(streamed), hardware.rows, SUM_LATENCY)
-    cycles += hardware.rows + hardware.columns + _ARRAY_STAGES
-    return Lowered(command, places, nest.reach(walk.guards), cycles)
+    period = max(iterations(streamed), hardware.rows, SUM_LATENCY)
+    cycles = iterations(others) * period + hardware.rows + hardware.columns + _ARRAY_STAGES
+    share = deep.count / down.count / period
+    return Lowered(command, places, nest.reach(walk.guards), cycles, weight_share=share)
 
 
 @dataclass(frozen=True)
