@@ -49,6 +49,15 @@ def test_weights_that_exist_are_kept(tmp_path):
     assert "seeded_weights" not in (tmp_path / "True" / "report.json").read_text()
 
 
+def test_the_notes_and_the_activation_of_stream(tmp_path):
+    g = Graph()
+    model = g.model(g.op("Relu", g.input("x", [2, 8]), act_size=16, output_size=16))
+    model.graph.node[0].op_type = "Silu"
+    x = np.linspace(-4, 4, 16, dtype=np.float32).reshape(2, 8)
+    (y,) = accc.runtime.load(accc.compile(model, tmp_path / "out").path).run(None, {"x": x})
+    np.testing.assert_allclose(y, x / (1 + np.exp(-x)), 1e-5)
+
+
 def test_a_shape_is_not_made_up(tmp_path):
     g = Graph()
     model = g.model(g.op("Reshape", g.input("x", [2, 8]), g.constant(np.array([4, 4]))))

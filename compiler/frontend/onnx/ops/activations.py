@@ -50,7 +50,8 @@ ACTIVATIONS = {
     "LeakyRelu": Activation(lambda x, alpha: select(x < 0, x * alpha, x), {"alpha": 0.01}),
     "ThresholdedRelu": Activation(lambda x, alpha: select(x > alpha, x, 0), {"alpha": 1.0}),
     "Swish": Activation(lambda x, alpha: x * sigmoid(x * alpha), {"alpha": 1.0}),
-    "Silu": Activation(lambda x: x * sigmoid(x)),  # not ONNX's, but the workloads of Stream have it
+    # ONNX has no such op, but Stream's workloads do.
+    **dict.fromkeys(("Silu", "com.example.Silu"), Activation(lambda x: x * sigmoid(x))),
     "Elu": Activation(_elu, {"alpha": 1.0}),
     "Celu": Activation(
         lambda x, alpha: select(x < 0, call("expm1", x / alpha) * alpha, x), {"alpha": 1.0}

@@ -71,6 +71,10 @@ class Place(Protocol):
     ) -> list[Entry | None]: ...
 
 
+# ZigZag and Stream note on any node how many bits to assume. They do not change what it computes.
+_NOTES = ("act_size", "weight_size", "output_size")
+
+
 def imports(*op_types: str) -> Callable[[F], F]:
     def register(importer: F) -> F:
         IMPORTERS.update(dict.fromkeys(op_types, importer))
@@ -121,12 +125,12 @@ class Node:
     ) -> None:
         self.place, self.name, self.op_type, self.opset = place, name, op_type, opset
         self.operands = list(operands)
-        self.attributes = attributes
+        self.attributes = {name: x for name, x in attributes.items() if name not in _NOTES}
         self.needed = needed
         self.schema = schema_of(op_type, opset)
         self._builder = builder
         self._tensors: dict[Dequantised, Value] = {}
-        self._unread = set(attributes)
+        self._unread = set(self.attributes)
 
     def imported(self, importer: Importer) -> Results:
         if self.schema is not None:
