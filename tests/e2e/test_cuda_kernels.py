@@ -183,6 +183,7 @@ def test_winograd_is_right_at_ragged_ends(tmp_path, monkeypatch):
         model := Conv(4, 4, 9, 5).model("float32", True, True), tmp_path / "out", {}
     )
     assert [x["op"] for x in layers].count("winograd") == 2
+    assert layers[-1]["bound_by"] == "DRAM"  # the direct sums run only for infinities
     assert_keeps_an_infinity(model, run, inputs_for(tmp_path / "out"))
 
 
