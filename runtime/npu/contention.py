@@ -61,6 +61,25 @@ def _uses(commands: Footprints) -> tuple[_Uses, _Uses]:
     return takes, stops
 
 
+def _fetches(commands: Footprints, waits: Array) -> tuple[Array, Array]:
+    """The cycles of the bus that fetch commands: before each one, and as it starts.
+
+    A launch opens with a load that waits for everything before it. The first two commands of each
+    unit arrive ahead of that load's data, and each later one while the one before it runs.
+    """
+    hardware, numbers = commands.hardware, np.arange(len(waits))
+    opens = (waits.sum(1) == numbers) & (commands.unit == UNITS.index(LOAD))
+    launch = np.maximum.accumulate(opens * numbers)
+    opening, fetches = np.zeros((2, len(waits)), np.int64)
+    for number, unit in enumerate(UNITS):
+        cycles = round(ceil_div(command_bytes(unit), hardware.burst) * hardware.burst_cycles)
+        own = np.flatnonzero(commands.unit == number)
+        early = np.arange(len(own)) - np.searchsorted(launch[own], launch[own]) < 2
+        np.add.at(opening, launch[own[early]], cycles)
+        fetches[own[:-1]] = cycles * ~early[1:]
+    return opening, fetches
+
+
 def _taken(start: Array, end: Array, cycles: Array, times: Array) -> Array:
     """How many of their `cycles` some commands have had by these times, at an even pace."""
     own = cycles > 0
@@ -75,21 +94,16 @@ def _taken(start: Array, end: Array, cycles: Array, times: Array) -> Array:
 
 def timeline_of(commands: Footprints, waits: Array) -> Timeline:
     """With `rtl`, the commands' cycles grow by what they lose to others."""
-    hardware = commands.hardware
-    if not hardware.rtl:
+    if not commands.hardware.rtl:
         return count_cycles(commands, waits)
     takes, stops = _uses(commands)
-    beats = np.array([ceil_div(command_bytes(unit), hardware.burst) for unit in UNITS])
-    # A launch waits for all before it. Two commands of each unit arrive ahead of its first data.
-    launches = (waits.sum(1) == np.arange(len(waits))) & (commands.unit == UNITS.index(LOAD))
-    alone = commands.cycles + launches * int(2 * beats.sum() * hardware.burst_cycles)
-    fetches, transfers = beats[commands.unit] * hardware.burst_cycles, commands.bursts > 0
+    opening, fetches = _fetches(commands, waits)
+    alone, transfers = commands.cycles + opening, commands.bursts > 0
     commands.cycles = alone
     for _ in range(_ROUNDS):
         timeline = count_cycles(commands, waits)
         start, end = timeline.start, timeline.end
         times = np.unique(np.concatenate([start, end]))
-        # The next command is fetched as this one starts.
         lost = [_taken(start, start + fetches, fetches, times)]
         lost += [_taken(start, end, x, times) for x in vars(takes).values()]
         kinds, which = np.unique([transfers, *vars(stops).values()], axis=1, return_inverse=True)

@@ -69,10 +69,6 @@ class Shoehorn:
                 self._extend_front(space, traffic)
             self._floors.append(floor)
 
-    @property
-    def least_space(self) -> int:
-        return self.least_spaces[0]
-
     def _fits(self, cost: Cost, space: int) -> Any:
         fits = cost.spaces[0] <= space
         for needed, memory in zip(cost.spaces[1:], self._memories[1:], strict=True):
