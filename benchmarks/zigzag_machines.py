@@ -3,7 +3,8 @@
     python benchmarks/zigzag_machines.py [--zigzag PYTHON]
 
 PYTHON has zigzag-dse. Each layer runs alone, from DRAM to DRAM. Times are processor seconds: for
-ZigZag one search, and for accc the passes that search, for one objective.
+ZigZag one search, and for accc the passes that search, for one objective. All but ZigZag's own
+figures are ratios to those.
 """
 
 import argparse
@@ -102,10 +103,11 @@ def peer(python: str, machine: str) -> list[dict[str, Any]]:
 
 
 def compare(machine: str, results: list[dict[str, Any]], folder: Path) -> None:
-    def ours(shape: tuple[int, ...], **settings: Any) -> tuple[int, float, float]:
+    def ours(shape: tuple[int, ...], **settings: Any) -> tuple[int, float, float, float]:
         target = EXAMPLES / f"{machine}.toml"
         report, _, seconds = compile_and_run(model(shape), folder, settings, False, target)
-        return report["cycles"], report["joules"] * 1e12, sum(seconds[x] for x in SEARCH)
+        searching, floor = sum(seconds[x] for x in SEARCH), report["floor_seconds"] * 1e9
+        return report["cycles"], report["joules"] * 1e12, searching, floor
 
     def row(name: str, x: Any) -> None:
         ratios = (f"{ratio:.3f}" for ratio in x[0] / x[1])
@@ -114,7 +116,7 @@ def compare(machine: str, results: list[dict[str, Any]], folder: Path) -> None:
             flush=True,
         )
 
-    total = np.zeros((2, 5))
+    total = np.zeros((2, 6))
     for (shape, count), theirs in zip(LAYERS.items(), results, strict=True):
         fast, frugal = theirs["time"], theirs["energy"]
         given = [
@@ -123,12 +125,19 @@ def compare(machine: str, results: list[dict[str, Any]], folder: Path) -> None:
         quickest, cheapest = (ours(shape, objective=x) for x in theirs)
         both = np.array(
             [
-                [given[0][0], given[1][1], quickest[0], cheapest[1], max(quickest[2], cheapest[2])],
-                [*[fast["cycles"], frugal["energy"]] * 2, fast["seconds"]],
+                [
+                    given[0][0],
+                    given[1][1],
+                    quickest[0],
+                    cheapest[1],
+                    max(quickest[2], cheapest[2]),
+                    quickest[3],
+                ],
+                [*[fast["cycles"], frugal["energy"]] * 2, fast["seconds"], fast["cycles"]],
             ]
         )
         row("{} to {}, {}x{} at {}".format(*shape[:2], shape[4], shape[4], shape[3]), both)
-        total += both * [count, count, count, count, 1]
+        total += both * [count, count, count, count, 1, count]
     row(f"All {sum(LAYERS.values())}", total)
 
 
@@ -137,7 +146,7 @@ def main() -> None:
     parser.add_argument("--zigzag", default=sys.executable, metavar="PYTHON")
     python = parser.parse_args().zigzag
     headings = ["Machine", "Layer", "ZigZag's cycles", "Its energy, uJ", "Pinned: cycles", "Energy"]
-    headings += ["Searched: cycles", "Energy", "Search time"]
+    headings += ["Searched: cycles", "Energy", "Search time", "Floor of the cycles"]
     print(f"| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for machine in LEVELS:

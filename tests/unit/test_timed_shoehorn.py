@@ -108,8 +108,9 @@ def brute_force(extents, machine):
         energy = traffic * machine.dram_energy + 2 * touched + prod(extents.values()) / 2
 
         def blocking(cycles, visits):
+            streams = [(x[1], x[3]) for x in inputs] + [(count, storing)]
             lates = [
-                cycles - 2 * max(compute - x[3], 0) * visits / x[1] for x in inputs if x[1] > visits
+                cycles - 2 * max(compute - t, 0) * visits / n for n, t in streams if n > visits
             ]
             return max([0, *lates]) * (1 - 1 / visits)
 

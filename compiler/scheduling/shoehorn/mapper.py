@@ -170,10 +170,11 @@ class _Temporal:
             np.argwhere(strict & ~(strict @ strict)).tolist()
             for strict in (x & ~np.eye(len(x), dtype=bool) for x in self._nests)
         ]
-        self._moved, self._excess = self._from_dram()
+        self._moved, self._fills = self._from_dram()
 
     def _from_dram(self) -> tuple[Any, Any]:
-        """The traffic if one operand is stationary, and by how much the tiles overfill the chip."""
+        """The traffic if one operand is stationary, and so is any that is small beside its memory;
+        and the share that the tiles take of the fullest memory."""
         leaf, own, moved = self._leaf, self._leaf.product, []
         rooms: dict[Level, Any] = dict.fromkeys(self._hardware.levels_per(CHIP), 0)
         for role, operand in zip(OPERANDS, leaf.operands, strict=True):
@@ -184,9 +185,10 @@ class _Temporal:
             if role == OUTPUTS:  # results leave as narrow as the inputs came
                 narrow = once * own.widths[0] / own.widths[-1]
                 always, once = 2 * (always - once) + narrow, narrow
-            moved.append((always, once))
+            stays = 3 * own.room(role, leaf.extents.__getitem__, True) <= level.size
+            moved.append((once if stays else always, once))
         least = sum(x for x, _ in moved) - reduce(np.maximum, (a - b for a, b in moved))
-        return least, sum(np.maximum(room / level.size - 0.5, 0) for level, room in rooms.items())
+        return least, reduce(np.maximum, (room / level.size for level, room in rooms.items()))
 
     def _closed(self, cost: Array) -> Array:
         """For each tile, the least cost of those that nest in it."""
@@ -309,8 +311,9 @@ class _Temporal:
                 limits[keep] = rooms[keep] + spare * share
         return limits
 
-    def best(self, limits: Rooms, price: float, port_price: float) -> _Found:
-        """A cycle costs `price` pJ, and one of a port `port_price`."""
+    def best(self, limits: Rooms, price: float, port_price: float, halves: bool) -> _Found:
+        """A cycle costs `price` pJ, and one of a port `port_price`. With `halves`, the tiles in the
+        scratchpad leave room for second copies."""
         hardware, inner, outer = self._hardware, self._chains(PE), self._chains(CORE)
         costs = {x: self._cost(x, limits, port_price) for own in inner + outer for x in own}
         for keep in (x for own in outer for x in own):
@@ -320,7 +323,7 @@ class _Temporal:
         in_core, trace_outer = self._orders(outer, self._closed(in_pes), costs)
         byte = hardware.dram_energy + port_price * hardware.burst_cycles / hardware.burst
         cost = in_core + self._moved * byte
-        cost = cost + np.where(self._excess > self._excess.min(), np.inf, 0)
+        cost = cost + np.where(self._fills > max(self._fills.min(), 1 / (1 + halves)), np.inf, 0)
         _, top = self._least(cost, tuple(n - 1 for n in self._shape))
         kept = list(trace_outer(top))
         kept += trace_inner(self._least(in_pes, kept[-1][1] if kept else top)[1])
@@ -381,15 +384,17 @@ def best_mapping(leaf: Leaf, hardware: Hardware, objective: str | None) -> Mappi
 
     @cache
     def tried(
-        search: _Temporal, limits: tuple[tuple[Keep, float], ...], port_price: float
+        search: _Temporal, limits: tuple[tuple[Keep, float], ...], port_price: float, halves: bool
     ) -> _Trial:
-        found = search.best(dict(limits), price, port_price)
+        found = search.best(dict(limits), price, port_price, halves)
         cycles, energy = costs(found)
         rank = cycles * (energy or 1) if objective == EDP else energy + price * cycles
         return _Trial(rank, found.mapping, search, port_price)
 
-    def trial(search: _Temporal, port_price: float, **shares: Any) -> _Trial:
-        return tried(search, tuple(search.limits(**shares).items()), port_price)
+    def trial(search: _Temporal, port_price: float, halves: bool = True, **shares: Any) -> _Trial:
+        return tried(
+            search, tuple(search.limits(**shares, halves=halves).items()), port_price, halves
+        )
 
     if not leaf.extents:
         levels = (x for x in hardware.levels if x.per != CHIP)

@@ -126,9 +126,10 @@ class Overlap:
         starts = np.take(flows.trips[self._band], point) if self._band else 1
 
         def blocking(cycles: Array, count: Array) -> Any:
-            """The wait behind long transfers, since an inner buffer is only one tile ahead."""
+            """The wait behind long transfers, since an inner buffer is only one tile ahead, and a
+            result has to leave before the next but one is made."""
             wait: Any = 0
-            for theirs, often in inputs:
+            for theirs, often in (*inputs, (storing, np.where(storing > 0, tiles, 1))):
                 late = cycles - 2 * np.maximum(compute - theirs, 0) / often * count
                 wait = np.maximum(wait, np.maximum(late, 0) * (often > count) * (1 - 1 / count))
             return wait
