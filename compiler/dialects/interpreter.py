@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from accc.dialects import accel, nn, program
 from accc.dialects import looptree as lt
+from accc.dialects.attributes import shape_of
 from accc.dialects.nest_interpreter import run_nest
 from accc.dialects.weights import Weights
 from accc.runtime.errors import Error
@@ -32,6 +33,9 @@ def interpret(module: ModuleOp, weights: Weights, inputs: Sequence[Array]) -> li
                     first.reshape(-1, part.period)[:, part.start : part.stop] = 0
                 bits = np.bitwise_or.reduce([x.view(np.uint8) for x in (first, *others)])
                 values[op.result] = bits.view(first.dtype)
+            case accel.JoinOp():
+                whole = np.concatenate([values[x].ravel() for x in op.parts])
+                values[op.result] = whole.reshape(shape_of(op.result))
             case accel.MoveOp():
                 values[op.result] = values[op.source]
             case ReturnOp():

@@ -9,13 +9,13 @@ from support import assert_runs_right, data_file
 import accc
 
 
-def assert_all_on_the_accelerator(program, model):
+def assert_all_on_the_accelerator(program, model, gap=0):
     report = program.report
     heavy = ("Conv", "Gemm", "MatMul", "MaxPool", "AveragePool", "GlobalAveragePool")
     offloaded = {n for x in report["layers"] if x["device"] == "accelerator" for n in x["nodes"]}
     assert {node.name for node in model.graph.node if node.op_type in heavy} <= offloaded
     assert report["offloaded_macs"] == report["macs"]
-    assert report["status"] == "optimal"
+    assert report["status"] == "optimal" or report["gap"] < gap
 
 
 @pytest.mark.slow
@@ -29,8 +29,11 @@ def test_pretrained_resnet(depth, macs, buffer, tmp_path):
     model = networks.resnet(depth, state)
     program = accc.compile(model, tmp_path / "out", settings={"buffer": buffer})
     assert_runs_right(program, model)
-    assert_all_on_the_accelerator(program, model)
+    assert_all_on_the_accelerator(program, model, gap=0.005)  # a product's bound is not tight
     assert program.report["macs"] == macs
+    settings = {"buffer": buffer, "objective": "traffic"}
+    least = accc.compile(model, tmp_path / "out", settings=settings, emit="looptree")
+    assert least.report["status"] == "optimal"
 
 
 @pytest.mark.parametrize("buffer", ["64KiB", "512KiB"])

@@ -49,8 +49,9 @@ def visit(browser, path):
 def test_the_page_shows_the_report(browser, compiled):
     report = compiled.report
     visit(browser, compiled.path / "report.html")
-    first = find(browser, "#totals .card")[0].text
-    assert size(report["dram_bytes"]) in first and size(report["floor_bytes"]) in first
+    objective, moved = (card.text for card in find(browser, "#totals .card")[:2])
+    assert "energy times delay" in objective.lower()
+    assert size(report["dram_bytes"]) in moved and size(report["floor_bytes"]) in moved
     assert "the accelerator has no matmul" in find(browser, "#places")[0].text
     assert len(find(browser, "#scratchpad rect")) == len(report["scratchpad"]["blocks"])
     heights = [

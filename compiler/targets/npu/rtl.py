@@ -10,6 +10,9 @@ from accc.targets.npu.settings import NpuSettings
 
 _SMALLEST, _LARGEST = 1 << 10, 1 << 19
 _ISSUE_CYCLES = 3
+# LUTs, from the parts of `chip` after Yosys: of queues, DMA and sequencers; of a vector lane; of a
+# cell of the array; and of a memory, for each byte and stage of its rotators.
+_FIXED_LUTS, _LANE_LUTS, _CELL_LUTS, _ROTATOR_LUTS = 7400, 1800, 23, 26
 
 
 def _is_memory(size: int | str) -> bool:
@@ -70,4 +73,7 @@ def resources(design: Design) -> Resources:
         2 * (width // GRAIN) * ceil_div(getattr(design, name) // width, 512)
         for name, width in memories.items()
     )
-    return Resources(design.rows * design.columns + 11 * design.lanes, blocks, 0)
+    cells = design.rows * design.columns
+    luts = _FIXED_LUTS + _LANE_LUTS * design.lanes + _CELL_LUTS * cells
+    luts += sum(_ROTATOR_LUTS * width * (width.bit_length() - 1) for width in memories.values())
+    return Resources(cells + 11 * design.lanes, blocks, luts)
