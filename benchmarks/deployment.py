@@ -35,7 +35,7 @@ import networks
 
 PROMPT, COUNT = "The capital of France is Paris. Here is a short history of the city:", 64
 CACHED, CAPACITY = 1024, 1152
-TARGETS = {"npu": {"effort": 0}, "opencl": {}, "cuda": {"precision": "float16"}}
+TARGETS = {"npu": {}, "opencl": {}, "cuda": {"precision": "float16"}}
 
 
 class Peer:
@@ -73,7 +73,7 @@ def tokens(folder: Path, options: argparse.Namespace) -> bool:
 
 def traffic(folder: Path, options: argparse.Namespace) -> bool:
     """With an empty cache, just past each capacity, where a step wastes most, and at 1,024."""
-    report = accc.compile(options.decoder, folder, "npu", TARGETS["npu"], cache=CAPACITY).report
+    report = accc.compile(options.decoder, folder, "npu", {"effort": 0}, cache=CAPACITY).report
     weights = bytes_in(options.decoder.parent, f"{options.decoder.name}*")
     print(f"the model has {weights:,} bytes, and the folder {bytes_in(folder):,}")
     session, peer, worst = accc.runtime.load(folder), Peer(options.decoder), 0.0
