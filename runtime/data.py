@@ -140,21 +140,33 @@ def conformed(data: Data, specs: Sequence[TensorSpec], path: str | os.PathLike[s
 
 
 def value_digest(x: Array) -> str:
-    """The same for arrays whose values are equal as float32, or as integers."""
-    common = np.ascontiguousarray(x, np.int64 if x.dtype.kind in "biu" else np.float32)
+    """The same for arrays whose values are equal as float32, or as integers.
+
+    An array that one number fills has that number's, whatever its size.
+    """
+    common = np.ascontiguousarray(x, np.int64 if x.dtype.kind in "biu" else np.float32).ravel()
+    common = common[:1] if (common == common[:1]).all() else common
     return hashlib.sha256(common.data).hexdigest()[:16]
 
 
 def refuse_overrides(
     arrays: Mapping[str, Array], defaults: Mapping[str, str], path: str | os.PathLike[str]
 ) -> None:
-    """An input with an initializer is compiled as that constant. `defaults` has their digests."""
+    """An input with an initializer is compiled as that constant. `defaults` has their digests.
+
+    An array may hold that value once, or for each sample.
+    """
+
+    def holds(x: Array, digest: str) -> bool:
+        samples = x if x.ndim and len(x) else [x]
+        return value_digest(x) == digest or all(value_digest(y) == digest for y in samples)
+
     for name, x in arrays.items():
-        if name in defaults and (x.dtype.kind in "SUO" or value_digest(x) != defaults[name]):
+        if name in defaults and (x.dtype.kind in "SUO" or not holds(x, defaults[name])):
             raise Error(
-                f"{path} gives {name!r} another value than the model's initializer, which the "
-                "program holds as a constant; remove the array, or remove the initializer from the "
-                "model and compile again"
+                f"{path} gives {name!r} another value than the model's initializer or --fix, which "
+                "the program holds as a constant; remove the array, or compile again without the "
+                "constant"
             )
 
 

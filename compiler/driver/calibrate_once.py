@@ -12,6 +12,7 @@ from accc.dialects import program
 from accc.dialects.text import diagnostic
 from accc.driver.source import Source
 from accc.frontend.binding import Binding
+from accc.passes.nn.calibration import MOST_SAMPLES
 from accc.passes.nn.feeds import Feeds
 from accc.runtime.errors import Error
 
@@ -23,7 +24,7 @@ def calibrate_once(
     source = opened(largest)
     pipeline = pipeline_for(source.target, Options(data))
     if largest.capacity:
-        feeds = Feeds(source.module, source.weights, data, 1)
+        feeds = Feeds(source.module, source.weights, data, MOST_SAMPLES)
         symbols = program.note(program.main_function(source.module), program.SYMBOLS) or {}
         tokens = min(feeds.sequence_length, largest.capacity)
         for symbol in filter(None, symbols.get(feeds.specs[0].name, [])[1:2]):

@@ -5,7 +5,7 @@ import pytest
 
 import accc
 from accc.runtime.artifact import TensorSpec
-from accc.runtime.data import drawn, first, read_data
+from accc.runtime.data import drawn, first, read_data, value_digest
 
 X = TensorSpec("x", (2, 3), "float32")
 
@@ -67,3 +67,12 @@ def test_only_the_chosen_samples_are_held(save, order, tmp_path):
     tracemalloc.stop()
     assert peak < 0.6 * x.nbytes
     np.testing.assert_array_equal(found, [x[:8], x[drawn(8)(1000)]])
+
+
+def test_samples_may_repeat_a_constant_input(tmp_path):
+    defaults = {"shape": value_digest(np.array([3, -1])), "mask": value_digest(np.ones(9, int))}
+    arrays = {"x": np.ones((2, 3)), "shape": [[3, -1]] * 2, "mask": np.ones((2, 4), int)}
+    assert len(read_data(written(tmp_path, **arrays), ["x"], None, defaults)) == 2
+    for name, other in (("shape", [[3, -1], [4, -1]]), ("mask", [[1, 1], [1, 0]])):
+        with pytest.raises(accc.Error, match=f"gives '{name}' another value"):
+            read_data(written(tmp_path, **arrays | {name: other}), ["x"], None, defaults)

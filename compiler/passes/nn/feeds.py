@@ -54,8 +54,8 @@ class Feeds:
             self.sequence_length = max(self._whole.inputs[names[0]].shape[1:2], default=1)
             steps = min(self.sequence_length, state["capacity"]) // self._tokens
             self._steps = max(min(steps, most // _LEAST_SEQUENCES), 1)
-            self._whole = self._whole[: ceil_div(most, self._steps)]
-        self.data = self._at(self._whole, 0)
+        used = slice(ceil_div(most, self._steps))
+        self.data, self._whole = self._at(self._whole, 0)[used], self._whole[used]
         shapes = {name: x.shape[1:] for name, x in self.data.inputs.items()}
         self.batch = samples_per_run(self.specs, shapes)
 
@@ -76,7 +76,7 @@ class Feeds:
     def _part(self, spec: TensorSpec, x: Array, start: int) -> Array:
         """What a run takes of one input's samples, with `start` tokens in the cache."""
         grows, end = self._state.get("axes", {}).get(spec.name), start + self._tokens
-        symbols = self._symbols.get(spec.name, [""] * len(spec.shape))
+        symbols = dict(enumerate(self._symbols.get(spec.name, ())))
         offset = x.ndim - len(spec.shape)  # 1 where a sample is a whole input
         for axis, size in enumerate(spec.shape if offset in (0, 1) else ()):
             if not (at := axis + offset):
@@ -87,7 +87,7 @@ class Feeds:
                 x = np.pad(x, [(0, (size - x.shape[at]) * (i == at)) for i in range(x.ndim)])
             elif (x.shape[at], size) == (self.sequence_length, self._tokens):
                 x = x[*before, start:end]
-            elif symbols[axis]:
+            elif symbols.get(axis):
                 x = x[*before, :size]
         return x
 
