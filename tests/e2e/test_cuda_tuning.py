@@ -83,6 +83,7 @@ def test_a_measurement_counts_however_poor_its_estimate_has_become(tmp_path, mon
         assert (layer["config"], layer["trials"]) == (listed[1], 2)
 
 
+@pytest.mark.slow
 def test_a_later_build_repeats_the_measured_kinds(tmp_path, monkeypatch):
     """Every TILED configuration is made to look fast, in the layouts that it is measured in."""
 
@@ -189,6 +190,7 @@ def kinds_of(model, folder, tune=None):
     return [x["sparse"] for x in layers if "sparse" in x], layers[-1]["reason"]
 
 
+@pytest.mark.slow
 def test_the_whole_programs_time_overrules_the_kernels_alone(tmp_path, monkeypatch):
     def outcome(kinds):
         layers = [{"dense": 6e-6, "tiled": t}[k] for k, t in zip(kinds, (4e-6, 9e-6), strict=True)]
@@ -211,6 +213,7 @@ def test_the_whole_programs_time_overrules_the_kernels_alone(tmp_path, monkeypat
     assert kinds_of(model, tmp_path / "out") == (kinds, reason), "unknown kinds are passed over"
 
 
+@pytest.mark.slow
 def test_a_mix_that_crashes_is_reported_and_not_built(tmp_path, monkeypatch, caplog):
     timed_in_place(monkeypatch, lambda x: "it crashed" if "tiled" in x else Timing(2, [1, 1]))
     model = two_layers(Conv(16, 16, 14, 3, pad=1, zeros=0.8))

@@ -122,6 +122,7 @@ def test_oclgrind_counts_the_bytes_that_the_model_does(little):
     assert counted == [layer["traffic_bytes"] for layer in program.report["layers"]]
 
 
+@pytest.mark.slow
 def test_int8_is_exactly_what_the_interpreter_computes(tmp_path, emulated):
     model = little_network()
     accc.compile(

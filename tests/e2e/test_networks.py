@@ -51,6 +51,7 @@ def test_resnet20_classifies_cifar10(buffer, tmp_path):
     assert session.counters["dram_bytes"] == 100 * program.report["dram_bytes"]
 
 
+@pytest.mark.slow
 def test_mobilenet_v2(tmp_path):
     model = networks.mobilenet_v2(64)
     assert_runs_right(accc.compile(model, tmp_path / "out"), model)

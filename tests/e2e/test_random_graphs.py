@@ -29,6 +29,7 @@ def test_one_op_with_random_attributes(name, seed):
     assert_matches(interpret(*import_onnx(model), list(feed.values())), expected)
 
 
+@pytest.mark.slow
 @every_target
 @examples(4)
 @given(graph=graphs())

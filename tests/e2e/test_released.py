@@ -101,6 +101,7 @@ def test_a_history_and_its_export(stored):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_is_taken_up(stored):
     def traffic():
         rows = csv.DictReader((stored / "sweep/sweep.csv").read_text().splitlines())

@@ -114,6 +114,7 @@ def test_a_cluster_gets_target_files_and_compiled_folders(here, capsys):
     assert remote["points"] == result(*sweep, "-o", "local")["points"]
 
 
+@pytest.mark.slow
 def test_what_resumes_and_what_is_left_alone(here, capsys):
     def sweep(*options, status=0):
         assert main(["sweep", "model.onnx", "-o", "out", "--json", *options]) == status
