@@ -40,10 +40,18 @@ def prune(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     if not stored.exists():
         files = "--data", arguments.data, "--test-data", arguments.test, "-o", model
         options = *VARIANTS[name].split(), "--episodes", arguments.episodes
+        if "cuda" in options:  # it must be faster at the batch that is timed
+            options += "--shape", gpu_shape(arguments), "--set", f"precision={arguments.precision}"
         result = command("prune", arguments.model, *files, *options)
         result["moved"] = dram_bytes(model, arguments.folder)
         stored.write_text(json.dumps(result))
     return json.loads(stored.read_text())
+
+
+def gpu_shape(arguments: argparse.Namespace) -> str:
+    test = np.load(arguments.test)
+    (name,) = set(test.files) - {"labels"}
+    return f"{name}=" + "x".join(map(str, (arguments.batch, *test[name].shape[1:])))
 
 
 def dram_bytes(model: Path, folder: Path) -> int:
@@ -84,13 +92,11 @@ def time_on_gpu(folder: Path, test: Any) -> tuple[float, float]:
 
 def on_gpu(models: list[Path], arguments: argparse.Namespace) -> list[str]:
     test = np.load(arguments.test)
-    (name,) = set(test.files) - {"labels"}
-    shape = "x".join(map(str, (arguments.batch, *test[name].shape[1:])))
     options = "--target", "cuda", "--set", f"precision={arguments.precision}"
     folders = [arguments.folder / f"cuda{i}" for i in range(len(models))]
 
     def build(model: Path, folder: Path) -> None:
-        command(model, "-o", folder, *options, "--shape", f"{name}={shape}")
+        command(model, "-o", folder, *options, "--shape", gpu_shape(arguments))
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(build, models, folders))

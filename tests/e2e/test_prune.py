@@ -331,11 +331,13 @@ def test_an_edited_output_is_not_replaced(prune):
 
 @pytest.mark.slow
 def test_resnet20_keeps_its_accuracy(prune):
+    pytest.importorskip("torch")
     test = np.load(data_file("vision/cifar10_test_2000.npz"))
     np.savez("test.npz", images=test["images"][1000:], labels=test["labels"][1000:])
     options = f"--macs 0.5 --data {data_file('vision/cifar10_train_1000.npz')} --test-data test.npz"
     model = data_file("vision/resnet20_cifar10.onnx")
-    result = prune(f"{options} --episodes 40 --reward-samples 64", model=model)
+    result = prune(f"{options} --episodes 40 --reward-samples 64 --recover 200", model=model)
     assert result["macs"]["pruned"] <= result["macs"]["dense"] / 2
     assert max(result["rewards"]) > result["uniform_reward"] + 0.02
+    assert result["recovery"]["kept"]
     assert result["test_data"]["pruned"]["accuracy"] >= 0.86
