@@ -17,7 +17,7 @@ from accc.runtime.integers import ceil_div
 from accc.runtime.npu import program
 from accc.runtime.npu.contention import timeline_of
 from accc.runtime.npu.footprints import Footprints
-from accc.runtime.npu.hardware import Hardware
+from accc.runtime.npu.hardware import FLASH, Hardware
 from accc.runtime.npu.hazards import first_hazard
 from accc.runtime.npu.memory import MemoryState, Pattern
 from accc.runtime.npu.simulator import Simulator
@@ -122,7 +122,9 @@ class NpuRunner(PlanRunner):
         if self.is_timed:
             counters["dram_bursts"] = int(self.timeline.commands.bursts.sum()) * runs
             counters["cycles"] = self.timeline.cycles * runs
-            for level, counts in self.timeline.commands.by_formula.by_level().items():
+            names = [x.name for x in self._hardware.levels] + [FLASH] * bool(self._hardware.flash)
+            by_formula = dict.fromkeys(names, (0, 0)) | self.timeline.commands.by_formula.by_level()
+            for level, counts in by_formula.items():
                 for way, count in zip(("read", "write"), counts, strict=True):
                     counters[f"{level}_{way}_bytes"] += int(count) * runs
         return counters
