@@ -45,7 +45,9 @@ LEVELS = {
 }
 OPERANDS = {"I": "inputs", "W": "weights", "O": "outputs"}
 DIMS = {"B": "n", "K": "k", "C": "c", "OY": "p", "OX": "q", "FY": "r", "FX": "s"}
-OUTPUT_DIMS, SUMS = ("B", "K", "OY", "OX"), 8192
+OUTPUT_DIMS = "B", "K", "OY", "OX"
+# The bytes of the levels `sums` and `input_pad`.
+SUMS, INPUTS = 8192, 64
 AXES = {"D1": "columns", "D2": "rows"}
 SEARCH = (
     "looptree-shoehorn",
@@ -63,11 +65,19 @@ def model(shape: tuple[int, ...]) -> onnx.ModelProto:
     return g.model(g.op("Conv", x, w, name="layer", strides=[stride] * 2, pads=[pad] * 4))
 
 
-def pinned(machine: str, found: dict[str, Any]) -> str:
+def inputs_in(loops: list[Any], stride: int) -> int:
+    """How many inputs some loops read."""
+    n = {dim: prod(trips for own, trips in loops if own == dim) for dim in DIMS}
+    spans = (min(n[o] * n[f], (n[o] - 1) * stride + n[f]) for o, f in (("OY", "FY"), ("OX", "FX")))
+    return int(n["C"] * prod(spans))
+
+
+def pinned(machine: str, found: dict[str, Any], stride: int) -> str:
     """ZigZag's loops below the scratchpad, with its levels at their places.
 
     In accc a PE keeps nothing from one tile of `sums` to the next, and that level holds finished
-    sums at 16 bits too. So its tile grows or shrinks to the last place where it fits.
+    sums at 16 bits too. So its tile grows or shrinks to the last place where it fits. ZigZag
+    may also keep more inputs in a PE than fit there, and then that tile shrinks too.
     """
     spread = [(AXES[x], dim, n) for x, own in found["spatial"].items() for dim, n in own.items()]
     words = [f"{DIMS[dim]}:{n}@{axis}" for axis, dim, n in spread]
@@ -77,6 +87,8 @@ def pinned(machine: str, found: dict[str, Any]) -> str:
         for operand, own in LEVELS[machine].items()
         for i, level in enumerate(own)
     }
+    while inputs_in(loops[: places.get("input_pad(inputs)", 0)], stride) > INPUTS:
+        places["input_pad(inputs)"] -= 1
     room = SUMS if "sums(outputs)" in places else float("inf")
     room /= 2 * prod(n for _, dim, n in spread if dim in OUTPUT_DIMS)
     for i, (dim, trips) in enumerate(loops[: max(places.values())]):
@@ -120,7 +132,8 @@ def compare(machine: str, results: list[dict[str, Any]], folder: Path) -> None:
     for (shape, count), theirs in zip(LAYERS.items(), results, strict=True):
         fast, frugal = theirs["time"], theirs["energy"]
         given = [
-            ours(shape, objective=x, mappings={"layer": pinned(machine, theirs[x])}) for x in theirs
+            ours(shape, objective=x, mappings={"layer": pinned(machine, theirs[x], shape[5])})
+            for x in theirs
         ]
         quickest, cheapest = (ours(shape, objective=x) for x in theirs)
         both = np.array(

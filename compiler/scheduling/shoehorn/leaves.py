@@ -268,8 +268,9 @@ def _work(
         outwards.add(keep.level, role, moved * (role == OUTPUTS), 0)
         outwards.add(homes[role], role, 0, moved * (role == OUTPUTS))
         issues, share = visits * hardware.issue_cycles, resumed / np.maximum(moved, 1)
-        fetch = hardware.port_cycles(inwards) + issues * share
-        drain = hardware.port_cycles(outwards) + issues * (role == OUTPUTS)
+        # A transfer takes a cycle, however small it is.
+        fetch = np.maximum(hardware.port_cycles(inwards) + issues * share, visits * share)
+        drain = np.maximum(hardware.port_cycles(outwards) + issues, visits) * (role == OUTPUTS)
         fetching, draining, homes[role] = fetching + fetch, draining + drain, keep.level
         if keep.level not in doubled:
             waiting = waiting + fetch + drain
