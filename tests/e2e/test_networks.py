@@ -32,7 +32,7 @@ def test_pretrained_resnet(depth, macs, buffer, tmp_path):
     assert_all_on_the_accelerator(program, model, gap=0.005)  # a product's bound is not tight
     assert program.report["macs"] == macs
     settings = {"buffer": buffer, "objective": "traffic"}
-    least = accc.compile(model, tmp_path / "out", settings=settings, emit="looptree")
+    least = accc.compile(model, tmp_path / "out", settings=settings)
     assert least.report["status"] == "optimal"
 
 
