@@ -36,6 +36,17 @@ def test_guessed_scales_refuse_other_data(target, settings, tmp_path):
             session.run(None, {"x": x})
 
 
+def test_guessed_scales_take_a_padded_mask_however_large_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("accc.driver.format_error._WORK", 1)
+    g = Graph()
+    hidden = g.op("Sub", g.number(1), g.op("Cast", g.input("mask", [1, 16], "int64"), to=1))
+    scores = g.linear(g.input("x", [1, 32]), "scores", 32, 16)
+    model = g.model(g.op("Softmax", g.op("Add", scores, g.op("Mul", hidden, g.number(-1e4)))))
+    inputs = {"x": normal(1, 32), "mask": np.int64([[1] * 9 + [0] * 7])}
+    actual = session_of(model, tmp_path, "npu", INT8).run(None, inputs)
+    assert_close(actual, expected_of(model, inputs), 0.1)
+
+
 @SCALED
 def test_the_report_has_the_error_on_the_calibration_inputs(target, settings, tmp_path):
     model, x = two_products(), normal(16, 32) * 5
