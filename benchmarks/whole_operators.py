@@ -47,10 +47,11 @@ def problems(model: onnx.ModelProto) -> dict[str, cosma.Problem]:
     for name, settings in WEIGHTS.items():
         target = load_target("npu", {**WHOLE, "buffer": "peak", **settings})
         stages = pipeline_for(target, Options()).stages
-        shoehorn, scheduler, _ = stages["looptree"]
+        *before, scheduler, _ = stages["looptree"]
         for each in [] if found else [*stages["nn"], *stages["fused"], *stages["untiled"]]:
             each.apply(ctx, module)
-        shoehorn.apply(ctx, module)
+        for each in before:
+            each.apply(ctx, module)
         found[name] = scheduler.pose(program.main_block(module))[2]
     return found
 
