@@ -226,7 +226,8 @@ def test_more_memory_never_gives_a_worse_proven_result(seed, tmp_path):
         model, sizes = g.model(x), [4000, 8200, 16000, 16384]
     values = []
     for size in sizes:
-        settings = {"buffer": size, "objective": objective}
+        # A larger memory would otherwise cost more energy for the same schedule.
+        settings = {"buffer": size, "objective": objective, "buffer_energy": 2, "leakage": 0}
         report = accc.compile(model, tmp_path / "out", settings=settings).report
         value = report["dram_bytes" if objective == "traffic" else "modelled_cycles"]
         value *= report["modelled_joules"] if objective == "edp" else 1

@@ -46,8 +46,10 @@ def _work(nest: lt.NestOp) -> tuple[int, int]:
     Four products of bytes count as one. A mask may skip any share of them, so those do not count.
     """
     ops, extents = list(nest.walk()), nest.extents
-    count = min(prod(extents.values()), program.note(nest, program.MACS) or 0)
-    sums = [format_of(op.target) for op in ops if isinstance(op, lt.ContractOp)]
+    products = [op for op in ops if isinstance(op, lt.ContractOp)]
+    used = (frozenset().union(*(lt.tile_op(x).used_dims for x in op.operands)) for op in products)
+    count = max((prod(extents.get(dim, 1) for dim in dims) for dims in used), default=0)
+    sums = [format_of(op.target) for op in products]
     masked = any(isinstance(op, lt.MaskOp) for op in ops)
     touched: dict[SSAValue, int] = {}
     for view in (op for op in ops if isinstance(op, lt.ViewOp)):

@@ -170,7 +170,7 @@ class Flows:
             span = span + joins * np.maximum(count - 1, 0) * stride
             full = full + joins * np.maximum(most - 1, 0) * stride
             runs = np.where(joins, runs, runs * count)
-            starts = starts | (~joins & (count > 1)) * stride
+            starts = starts | (np.logical_not(joins) & (count > 1)) * stride
         alignment = starts & -starts
         return runs * (span + -full % alignment + burst - alignment) / burst
 
