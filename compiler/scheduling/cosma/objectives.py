@@ -46,7 +46,7 @@ def solve(
     weights, ties = measures[0].weights, measures[0].ties
     if ties is None:
         return minimise(_weighted(problem, weights), effort)
-    first = minimise(_weighted(problem, weights), 0.75 * effort)
+    first = minimise(_weighted(problem, weights), effort)
     # No plan with a greater first cost makes up for it by the second.
     scale = first.plan.parts(problem).weighed(ties) + 1
     both = Cost(*(scale * a + b for a, b in zip(weights, ties, strict=True)))
