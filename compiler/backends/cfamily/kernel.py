@@ -294,7 +294,7 @@ class KernelPrinter(ABC):
         return f"({test} ? {self.place(element)} : {fill})"
 
     def used(self, tiles: Sequence[SSAValue]) -> list[str]:
-        dims = frozenset().union(*(lt.tile_op(tile).used_dims for tile in tiles))
+        dims = lt.dims_used_by(tiles)
         return [dim for dim in self.spans if dim in dims]
 
     @contextmanager

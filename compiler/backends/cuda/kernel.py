@@ -70,7 +70,7 @@ def _busiest_leaf(nest: lt.NestOp) -> int:
     """The most points that one op must visit. A row's reductions and its results take turns."""
     leaves = (op for op in nest.walk() if isinstance(op, lt.LeafOp | lt.CopyOp))
     ops = [op for op in leaves if not any(loop.upper for loop in op.loops)]
-    used = (frozenset().union(*(lt.tile_op(x).used_dims for x in op.operands)) for op in ops)
+    used = (lt.dims_used_by(op.operands) for op in ops)
     return max((prod(nest.extents[dim] for dim in dims) for dims in used), default=1)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 
 from xdsl.passes import ModulePass
 
@@ -135,8 +134,7 @@ def _rounding(settings: CudaSettings, format: str, options: Options) -> ModulePa
         return AssignFormatsPass(format)
     if format == "fp8" and not MMA_FP8.runs_on(settings.gpu):
         raise Error(f"{settings.gpu.arch} has no fp8 tensor cores; use precision=int8")
-    data = None if options.calibrate is None else os.fspath(options.calibrate)
-    return QuantizeProductsPass(QUANTISED[format], data)
+    return QuantizeProductsPass(QUANTISED[format], options.data)
 
 
 def _build_kernels(emitted: Emitted) -> None:

@@ -316,7 +316,7 @@ class _NestEmitter:
     ) -> Commands:
         if len(op.inputs) > VECTOR_PORTS:
             raise self._refuse(f"the vector unit has {VECTOR_PORTS} ports, not {len(op.inputs)}")
-        used = frozenset().union(*(lt.tile_op(tile).used_dims for tile in op.operands))
+        used = lt.dims_used_by(op.operands)
         dims = [dim for dim in self._nest.extents if dim in used]
         written, target = lt.tile_op(op.target).used_dims, visits.tiles[op.target]
         terms = [dict(axis.terms) for axis in target.axes]

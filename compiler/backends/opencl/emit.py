@@ -47,7 +47,7 @@ def _work(nest: lt.NestOp) -> tuple[int, int]:
     """
     ops, extents = list(nest.walk()), nest.extents
     products = [op for op in ops if isinstance(op, lt.ContractOp)]
-    used = (frozenset().union(*(lt.tile_op(x).used_dims for x in op.operands)) for op in products)
+    used = (lt.dims_used_by(op.operands) for op in products)
     count = max((prod(extents.get(dim, 1) for dim in dims) for dims in used), default=0)
     sums = [format_of(op.target) for op in products]
     masked = any(isinstance(op, lt.MaskOp) for op in ops)

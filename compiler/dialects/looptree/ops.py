@@ -486,13 +486,17 @@ class YieldOp(NestedOp):
     SYNTAX: ClassVar[str] = "$tiles"
 
 
+def dims_used_by(tiles: Sequence[SSAValue]) -> frozenset[str]:
+    return frozenset().union(*(tile_op(tile).used_dims for tile in tiles))
+
+
 def verify_write(
     op: NestedOp, target: SSAValue, sources: Sequence[SSAValue], reduces: bool
 ) -> None:
     """Check that an op writes a writable tile, and one value to each element unless it reduces."""
     written = tile_op(target)
     require(not isinstance(written, ViewOp), "a view cannot be written")
-    dropped = frozenset().union(*(tile_op(x).used_dims for x in sources)) - written.used_dims
+    dropped = dims_used_by(sources) - written.used_dims
     for dim in sorted(dropped - (set(op.nest.reduced) if reduces else set())):
         require(op.tile_sizes[dim] == 1, f"the target does not use {dim}, which a source uses")
     if (reduces or target in sources) and any(len(x.terms) > 1 for x in written.indices):

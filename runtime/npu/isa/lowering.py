@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from accc.runtime.formats import Array, width
+from accc.runtime.integers import ceil_div
 from accc.runtime.npu.hardware import (
     ARRAY,
     SUM_LATENCY,
@@ -60,7 +61,7 @@ class Lowered:
         bus = hardware.burst
         counts = np.bincount(self.runs % bus, minlength=bus)
         heads = np.add.outer(np.arange(bus), np.arange(bus)) % bus
-        beats = ((heads + self.fields["length"] + bus - 1) // bus @ counts)[far % bus]
+        beats = (ceil_div(heads + self.fields["length"], bus) @ counts)[far % bus]
         if self.fields["move"]:
             return self.cycles + hardware.issue_cycles + beats
         return self.cycles + hardware.transfers(1, beats)
