@@ -86,8 +86,8 @@ def ports_of(descriptor: Descriptor) -> list[Port]:
     return [port for port in ports if port.size]
 
 
-def _product(fields: Mapping[str, Any], hardware: Hardware) -> tuple[int, int]:
-    """The cycles and the multiply-accumulates of a product."""
+def product_sizes(fields: Mapping[str, Any]) -> tuple[int, int, int, int]:
+    """Its groups, terms, channels and positions."""
     terms = groups = channels = positions = 1
     for axis, (a, b) in enumerate(zip(fields["in0.extents"], fields["in1.extents"], strict=True)):
         if axis in fields["axes"]:
@@ -96,8 +96,7 @@ def _product(fields: Mapping[str, Any], hardware: Hardware) -> tuple[int, int]:
             groups *= a
         else:
             positions, channels = positions * a, channels * b
-    cycles = hardware.product_cycles(groups, terms, channels, positions)
-    return int(cycles), terms * groups * channels * positions
+    return groups, terms, channels, positions
 
 
 def _mapped(fields: Mapping[str, Any], hardware: Hardware) -> tuple[Any, Accesses]:
@@ -183,7 +182,7 @@ class Footprints:
         if far := next((port for port in ports if port.memory in (DRAM, FLASH)), None):
             bursts = far.bursts(self.addresses(commands, far), hardware.burst)
             self.dram_bytes[commands], self.bursts[commands] = far.size, bursts
-            cycles = hardware.transfers(1, bursts, far.memory == FLASH)
+            cycles = hardware.transfers_alone(1, bursts, far.memory == FLASH)
             if limit := hardware.level(next(iter(tiles))[0]).width:
                 cycles = np.maximum(cycles, far.size / limit)
             self.energy[commands] = hardware.burst_energy(bursts, far.memory == FLASH, far.writes)
@@ -195,7 +194,8 @@ class Footprints:
             if unit not in (FETCH, DRAIN):
                 cycles = max(cycles, hardware.moves(1, sum(x.size for x in ports if x.writes)))
         elif unit == ARRAY:
-            cycles, self.macs[commands] = _product(fields, hardware)
+            sizes = product_sizes(fields)
+            cycles, self.macs[commands] = hardware.product_cycles(*sizes), prod(sizes)
             if "mapping" in fields:
                 cycles, accesses = _mapped(fields, hardware)
             else:
@@ -207,7 +207,7 @@ class Footprints:
                 accesses.add(ports[1].level, OUTPUTS, -ports[1].size, -ports[1].size)
             points = fields["in0.extents" if "axes" in fields else "out.shape"]
             cycles = max(hardware.lane_cycles(prod(points)), hardware.port_cycles(accesses))
-            cycles += hardware.issue_cycles
+            cycles += hardware.issue_cycles + hardware.vector_latency
         if hardware.rtl:
             cycles = lower(fields, hardware).duration(hardware, self._far(kind, commands))
         self.cycles[commands] = np.ceil(np.asarray(cycles) - 1e-9)

@@ -19,9 +19,11 @@ MOVERS = FLASH, FETCH, DRAIN = "flash", "fetch", "drain"
 CORE_UNITS = ARRAY, VECTOR, FETCH, DRAIN
 # What stays in the array: the weights, the outputs or the inputs.
 DATAFLOWS = "ws", "os", "is"
-# With `rtl`: the cycles from reading a sum until its new value can be read, and from a vector
+# With `stalls`: the cycles from reading a sum until its new value can be read, and from a vector
 # instruction's last read to its end.
 SUM_LATENCY, VECTOR_LATENCY = 8, 15
+# Of each unit's commands, in the chip's encoding.
+COMMAND_BYTES = {LOAD: 76, STORE: 76, ARRAY: 166, VECTOR: 258}
 AXES = "rows", "columns", "depth"
 # A product's first factor, its second, and its sums.
 OPERANDS = INPUTS, WEIGHTS, OUTPUTS = "inputs", "weights", "outputs"
@@ -102,6 +104,7 @@ class Hardware:
     mac_energy: float = 0.5
     lanes: int = 0
     rtl: bool = False
+    stalls: bool = False
     gated: float = 0  # it is in `mac_energy` already
     leakage: float = 0
     array_area: float = 0
@@ -210,10 +213,18 @@ class Hardware:
     def peak_bandwidth(self) -> float:
         return self.bandwidth + self.flash_bandwidth * bool(self.flash)
 
-    def transfers(self, count: Any, bursts: Any, flash: bool = False) -> Any:
+    def transfers_alone(self, count: Any, bursts: Any, flash: bool = False) -> Any:
         """The cycles of so many transfers to or from DRAM, which touch `bursts` in all."""
         each = self.burst_cycles * (self.bandwidth / self.flash_bandwidth if flash else 1)
         return count * (self.issue_cycles + self.transfer_cycles) + bursts * each
+
+    def transfers(self, count: Any, bursts: Any, flash: bool = False) -> Any:
+        """With `stalls`, each also waits while the next one's command comes from DRAM."""
+        return self.transfers_alone(count, bursts, flash) + count * self.fetch_cycles(LOAD)
+
+    def fetch_cycles(self, unit: str) -> int:
+        """How long a command of a unit has DRAM's channel."""
+        return round(ceil_div(COMMAND_BYTES[unit], self.burst) * self.burst_cycles) * self.stalls
 
     def far_energy(self, flash: bool = False, writes: bool = False) -> float:
         """Of a byte of a burst."""
@@ -259,6 +270,10 @@ class Hardware:
     def vector_lanes(self) -> int:
         return self.lanes or self.columns
 
+    @property
+    def vector_latency(self) -> int:
+        return VECTOR_LATENCY * self.stalls
+
     def lane_cycles(self, elements: Any) -> Any:
         return ceil_div(elements, self.vector_lanes)
 
@@ -291,7 +306,7 @@ class Hardware:
 
     def block_cycles(self, streamed: Any) -> Any:
         """With `preload`, blocks are shifted in or out, a row in each cycle, behind the stream."""
-        least = max(self.rows, SUM_LATENCY * self.rtl)
+        least = max(self.rows, SUM_LATENCY * self.stalls)
         return np.maximum(streamed, least) if self.preload else streamed + self._latency
 
     @property

@@ -21,6 +21,8 @@ from accc.runtime.chip.bench import BASE, Bench, Dram
 from accc.runtime.chip.runner import RtlSession
 from accc.runtime.chip.verilog import MODULE, generate
 from accc.runtime.errors import SimulationError
+from accc.runtime.npu.hardware import COMMAND_BYTES
+from accc.runtime.npu.isa import encoding
 from accc.targets import load_target
 from accc.targets.npu.rtl import design_of
 
@@ -68,13 +70,17 @@ def test_the_chip_gives_the_bits_of_npu_and_leaves_the_rest_to_the_host(tmp_path
     [
         *("array=64x64", "lanes=32", "buffer=48KiB", "accumulator_buffer=0", "weight_buffer=8KiB"),
         *("bank=1", "burst=64", "dataflow=os", "preload=off", "format=float16", "weights=int4"),
-        *("issue_cycles=4", "transfer_cycles=999", "accumulator=int64"),
+        *("issue_cycles=4", "transfer_cycles=999", "accumulator=int64", "stalls=off"),
     ],
 )
 def test_what_cannot_be_built_is_refused_by_its_key(word):
     key, value = word.split("=")
     with pytest.raises(accc.Error, match=f"cannot be built with {key} = "):
         design_of(load_target("chip", {key: value}).settings)
+
+
+def test_the_timeline_has_the_sizes_of_the_encoding():
+    assert {unit: encoding.command_bytes(unit) for unit in encoding.COMMANDS} == COMMAND_BYTES
 
 
 def test_without_verilator_the_error_says_how_to_get_it(folder, monkeypatch):

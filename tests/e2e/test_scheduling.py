@@ -172,6 +172,7 @@ def test_the_costs_follow_the_targets_figures(tmp_path):
     figures = {"clock": 100, "bandwidth": "0.4 GB/s", "dram_energy": 10, "mac_energy": 2}
     figures |= {"buffer_energy": 0, "array": "16x8", "burst": 512, "objective": "energy"}
     figures |= {"leakage": 0, "transfer_cycles": 7, "issue_cycles": 3, "tiling": "off"}
+    figures |= {"stalls": "off"}
     bursts = sum(-(-4 * n // 512) for n in (24 * 40, 40 * 72, 24 * 72))
     cycles = 3 * 7 + 4 * 3 + bursts * 128 + 3 * 9 * 24 + (16 + 16 + 8 - 2)
     for double in ("off", "on"):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -10,6 +11,9 @@ from networks import Graph
 from support import assert_runs_right, command, inputs_for
 
 import accc
+from accc.runtime.npu.contention import timeline_of
+from accc.runtime.npu.footprints import Footprints
+from accc.runtime.npu.hardware import ARRAY, UNITS, VECTOR, VECTOR_LATENCY
 
 
 def two_convolutions():
@@ -90,3 +94,39 @@ def test_the_next_layers_weights_load_while_this_one_computes(tmp_path):
     events = [x for x in session.trace_events() if x["ph"] == "X"]
     first, second = ([x for x in events if x["name"] == events[i]["name"]] for i in (0, -1))
     assert min(x["ts"] for x in second) < max(x["ts"] for x in first if "mac" in x["cat"])
+
+
+def losses(model, path, **settings):
+    """What stalls add to each kind of instruction, where nothing is left to choose."""
+    found = Counter()
+    for stalls, sign in (("on", 1), ("off", -1)):
+        own = {"tiling": "off", "effort": 0, "stalls": stalls, **settings}
+        session = accc.runtime.load(accc.compile(model, path / stalls, settings=own).path)
+        for event in (x for x in session.trace_events() if x["ph"] == "X"):
+            found[event["cat"]] += sign * event["args"]["cycles"]
+    return dict(found)
+
+
+def test_commands_come_from_dram_and_the_vector_unit_has_a_pipeline(tmp_path):
+    g = Graph()
+    lost = losses(g.model(g.op("Relu", g.input("x", [8, 64]))), tmp_path, burst=512)
+    assert lost == {"load": 3 * 512 // 16, "vector": VECTOR_LATENCY, "store": 0}
+
+
+def test_the_array_takes_the_read_port_from_the_vector_unit(tmp_path):
+    """With 32 positions, 16 rows of weights leave the port free for half of the time."""
+    g = Graph()
+    x = g.input("x", [32, 256])
+    model = g.model(g.op("MatMul", x, g.parameter([256, 256])), g.op("Relu", x))
+    program = accc.compile(model, tmp_path / "out", settings={"tiling": "off", "bandwidth": 1000})
+    runner = accc.runtime.load(program.path)._npu
+    commands = Footprints(runner._descriptors, runner._stream, runner._hardware)
+    alone = commands.cycles.copy()
+    slower = timeline_of(commands, 0 * runner._waits).commands.cycles / alone
+    array, vector = (slower[commands.unit == UNITS.index(x)].item() for x in (ARRAY, VECTOR))
+    assert array == 1 and vector == pytest.approx(2, rel=0.05)
+
+
+def test_stalls_are_refused_where_they_are_not_modelled(tmp_path):
+    with pytest.raises(accc.Error, match="use --set stalls=auto"):
+        accc.compile(two_convolutions(), tmp_path / "out", settings={"stalls": "on", "cores": 2})

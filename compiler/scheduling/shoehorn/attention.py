@@ -136,7 +136,8 @@ class AttentionSearch:
             points = size(frozenset().union(*tiles))
             touched = sum(size(dims) * width for dims, width in instruction.tiles)
             if instruction.kind != "product":
-                return hardware.lane_cycles(points), hardware.energy(0, touched, 0)
+                cycles = hardware.lane_cycles(points) + hardware.vector_latency
+                return cycles, hardware.energy(0, touched, 0)
             a, b, out = tiles
             cycles = hardware.product_cycles(1, size((a | b) - out), size(out - a), size(out & a))
             return cycles, hardware.energy(0, touched, points)

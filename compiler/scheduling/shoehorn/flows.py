@@ -11,7 +11,7 @@ import numpy as np
 
 from accc.runtime.formats import Array
 from accc.runtime.integers import ceil_div, round_up
-from accc.runtime.npu.hardware import Accesses, Hardware
+from accc.runtime.npu.hardware import ARRAY, VECTOR, Accesses, Hardware
 from accc.scheduling.shoehorn.cost import axis_loads, window
 from accc.scheduling.shoehorn.leaves import Leaf, last_dim, leaf_costs, vector_cycles
 from accc.scheduling.shoehorn.problem import Axis, Memory, Operand, Problem, Work
@@ -201,6 +201,12 @@ class Flows:
         table[ENERGY] = hardware.burst_energy(bursts, operand.in_flash, leaves) + near
         return Flow(table, visits)
 
+    def fetching(self, leaves: Any, tiles: Any) -> Any:
+        """DRAM's cycles for the commands of so many products or folds, and epilogues."""
+        work, fetch = self.work, self.hardware.fetch_cycles
+        each = fetch(ARRAY if work.is_product else VECTOR) * bool(work.factors)
+        return leaves * each + tiles * (work.has_epilogue * fetch(VECTOR))
+
     def _output(self, loops: Loops, hoists: bool) -> Output:
         problem, work, dims = self.problem, self.work, dict(self.problem.dims)
         parallel = loops.intersection(dims)
@@ -236,6 +242,7 @@ class Flows:
         table[FIRST] = 0
         least = table + hoisted
         least[CYCLES] += self.compute / self.leaves + vector / tiles
+        least[CYCLES] += self.fetching(self.leaves, tiles)
         least[ENERGY] += self.compute_energy
         computing = np.maximum(self.compute + vector / tiles, vector) + storing / tiles
         return Output(table, visits, hoisted, loading, storing, vector, tiles, least, computing)

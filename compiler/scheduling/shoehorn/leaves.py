@@ -16,7 +16,7 @@ import numpy as np
 from accc.runtime.formats import Array
 from accc.runtime.integers import ceil_div, round_up
 from accc.runtime.npu import mapping as mappings
-from accc.runtime.npu.hardware import CORE, OPERANDS, OUTPUTS, VECTOR_LATENCY, Accesses, Hardware
+from accc.runtime.npu.hardware import CORE, OPERANDS, OUTPUTS, Accesses, Hardware
 from accc.scheduling.shoehorn.cost import untiled_dims
 from accc.scheduling.shoehorn.problem import Axis, Operand, Problem
 
@@ -49,9 +49,8 @@ def _blocks(
 def vector_cycles(hardware: Hardware, shapes: Shapes, last: str | None, reads: int = 1) -> Any:
     """With `rtl`, each of the operands that it `reads` anew for every vector takes a cycle."""
     cycles = _blocks(hardware, hardware.lane_cycles, shapes, last)
-    if hardware.rtl:
-        return cycles * max(reads, 1) + sum(count for count, _ in shapes) * VECTOR_LATENCY
-    return cycles
+    cycles = cycles * (max(reads, 1) if hardware.rtl else 1)
+    return cycles + sum(count for count, _ in shapes) * hardware.vector_latency
 
 
 @dataclass(frozen=True)

@@ -152,5 +152,6 @@ class Overlap:
         ends = np.where(double[-1], (storing + loading) / tiles, storing + loading) - lead
         by_vector = first + compute * share + vector + ends
         by_dram = hoisted + sum(dram) + compute / leaves + vector / tiles
+        by_dram = by_dram + flows.fetching(leaves, tiles)
         longest: Array = np.ceil(np.maximum(np.maximum(by_array, by_vector), by_dram) - 1e-6)
         return longest

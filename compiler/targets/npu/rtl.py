@@ -43,6 +43,7 @@ def design_of(settings: NpuSettings) -> Design:
             all(x.per == CHIP and not x.width for x in hardware.levels),
             "only the energies and areas of its two memories",
         ),
+        "stalls": (settings.stalls, "auto or on"),
         "preload": (settings.preload, "on"),
         "format": (settings.format == "int8", "int8"),
         "accumulator": (settings.accumulator in ("auto", "int32"), "auto or int32"),

@@ -113,6 +113,7 @@ class NpuSettings(Settings):
     preload: bool = setting(_switch)
     lanes: int = setting(count(0))
     rtl: bool = setting(_switch)
+    stalls: bool | str = setting(_auto_or_switch)
     inline_epilogue: bool = setting(_switch)
     cores: int = setting(_cores)
     link: float = setting(figure("bytes", 0))
@@ -176,7 +177,16 @@ class NpuSettings(Settings):
             * self.cores,
         }
         unleaking = Hardware(*shape, **values)
-        return replace(unleaking, leakage=chosen("leakage", unleaking.area * technology.LEAKAGE))
+        if self.stalls is True and not unleaking.is_plain:
+            raise Error(
+                "stalls are modelled for one core, without further levels, a mapped array or "
+                "flash; use --set stalls=auto"
+            )
+        return replace(
+            unleaking,
+            stalls=bool(self.stalls) and unleaking.is_plain,
+            leakage=chosen("leakage", unleaking.area * technology.LEAKAGE),
+        )
 
     def _check_array(self, shape: tuple[int, int, int]) -> None:
         axes = parse_dataflow(self.dataflow)

@@ -64,7 +64,7 @@ class Lowered:
         beats = (ceil_div(heads + self.fields["length"], bus) @ counts)[far % bus]
         if self.fields["move"]:
             return self.cycles + hardware.issue_cycles + beats
-        return self.cycles + hardware.transfers(1, beats)
+        return self.cycles + hardware.transfers_alone(1, beats)
 
 
 def lower(fields: Fields, hardware: Hardware) -> Lowered:
