@@ -114,21 +114,30 @@ def brute_force(extents, machine):
             ]
             return max([0, *lates]) * (1 - 1 / visits)
 
+        def exposed(stage, cycles, visits):
+            """Each short tile but the very last is followed by a whole tile's load."""
+            cut = [d for d in "kpc" if d in dict(around(stage)) and d in USES[stage]]
+            if not cut or not (short := extents[dim := cut[-1]] % steps[dim]):
+                return 0
+            rounds = visits / ceil(extents[dim] / steps[dim])
+            load, products = (x / rounds / extents[dim] for x in (cycles, compute))
+            return max(load * steps[dim] - products * short, 0) * (rounds - 1)
+
         for double in product(
             *({False, n > 1} for n in (inputs[0][1], inputs[1][1], count * (not spills)))
         ):
             first = whole + sum(x[3] / x[1] for x in inputs)
             array = whole + compute + spilling
-            for (_, visits, _, cycles, _), twice in zip(inputs, double, strict=False):
-                array += (
-                    min(cycles / visits + blocking(cycles, visits), cycles) if twice else cycles
-                )
+            for stage, (_, visits, _, cycles, _) in enumerate(inputs):
+                waits = cycles / visits + blocking(cycles, visits) + exposed(stage, cycles, visits)
+                array += min(waits, cycles) if double[stage] else cycles
             share = 1 / count if double[OUT] else 1
             leaving = vector * share + storing / count + blocking(loading + storing, count)
             array += min(leaving, vector + loading + storing)
             lanes = first + compute / count + vector + (loading + storing) * share - loading / count
             dram = whole + sum(x[3] for x in inputs) + loading + storing + spilling
-            dram += compute / leaves + vector / count
+            alone = 0 if double[OUT] else count - max(x[1] for x in inputs)
+            dram += compute / leaves + vector / count * max(alone, 1)
             output = 5 * size(OUT, done[0]) + (0 if hoisted else 4 * len(done[0]["k"]))
             rooms = zip((inputs[0][0], inputs[1][0], output), double, strict=True)
             space = sum(room * (1 + twice) for room, twice in rooms) + 4 * extents["k"] * hoisted

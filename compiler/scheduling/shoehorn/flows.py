@@ -33,6 +33,13 @@ class Flow:
 
 
 @dataclass(frozen=True)
+class Input(Flow):
+    """A second copy cannot hide the `exposed` cycles, of loads that follow a short last tile."""
+
+    exposed: Array
+
+
+@dataclass(frozen=True)
 class Output(Flow):
     """All that happens at the accumulator's level, apart from the extras that are `hoisted`.
 
@@ -206,6 +213,16 @@ class Flows:
         work, fetch = self.work, self.hardware.fetch_cycles
         each = fetch(ARRAY if work.is_product else VECTOR) * bool(work.factors)
         return leaves * each + tiles * (work.has_epilogue * fetch(VECTOR))
+
+    def input(self, operand: Operand, loops: Loops, slide: str | None) -> Input:
+        flow, exposed = self.flow(operand, loops, slide), self._zero
+        for dim in (d for d in self.extents if d in loops & operand.dims):  # the innermost counts
+            size, trips = self.sizes[dim], self.trips[dim]
+            last = self.extents[dim] - (trips - 1) * size
+            late = np.maximum(flow.table[CYCLES] * size - self.compute * last, 0)
+            late = late / self.extents[dim] * (1 - trips / flow.visits) * (last < size)
+            exposed = np.where(trips > 1, late, exposed)
+        return Input(flow.table, flow.visits, exposed)
 
     def _output(self, loops: Loops, hoists: bool) -> Output:
         problem, work, dims = self.problem, self.work, dict(self.problem.dims)

@@ -64,7 +64,7 @@ class Overlap:
     def __init__(self, flows: Flows, stagings: Sequence[Staging], band: str | None = None) -> None:
         self._flows, self._band, problem = flows, band, flows.problem
         self._inputs = [
-            _Variants([(x, s.loops[i], s.slides[i]) for s in stagings], lambda x: flows.flow(*x))
+            _Variants([(x, s.loops[i], s.slides[i]) for s in stagings], lambda x: flows.input(*x))
             for i, x in enumerate(problem.inputs)
         ]
         keys = [(s.loops[-1], s.hoisted) for s in stagings]
@@ -139,7 +139,8 @@ class Overlap:
             ahead = (
                 cycles / count * np.where(self._lasting[staging, i], 1, np.minimum(starts, count))
             )
-            hidden = np.minimum(ahead + blocking(cycles, count), cycles)
+            exposed = self._inputs[i].at("exposed", staging, point)
+            hidden = np.minimum(ahead + exposed + blocking(cycles, count), cycles)
             waiting, first = waiting + np.where(double[i], hidden, cycles), first + ahead
         # A single accumulator is busy until its results have left it.
         held, share = vector + (0 if flows.problem.result_width else storing), starts / tiles
@@ -151,7 +152,10 @@ class Overlap:
         lead = loading / tiles if flows.work.factors else 0
         ends = np.where(double[-1], (storing + loading) / tiles, storing + loading) - lead
         by_vector = first + compute * share + vector + ends
-        by_dram = hoisted + sum(dram) + compute / leaves + vector / tiles
+        # With one buffer for results, DRAM rests during each epilogue that no load comes with.
+        alone = np.maximum(1 - np.max(visits[:-1], 0, initial=0) / tiles, 0) * (storing > 0)
+        resting = np.maximum(np.where(double[-1], 0, vector * alone), vector / tiles)
+        by_dram = hoisted + sum(dram) + compute / leaves + resting
         by_dram = by_dram + flows.fetching(leaves, tiles)
         longest: Array = np.ceil(np.maximum(np.maximum(by_array, by_vector), by_dram) - 1e-6)
         return longest
