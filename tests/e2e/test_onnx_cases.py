@@ -10,6 +10,8 @@ from support import ROOT, assert_close, assert_counts_as_predicted, assert_runs_
 from targets import every_target
 
 import accc
+from accc.dialects.interpreter import interpret
+from accc.driver.compile import Observer, compile_observed
 
 CASES = ROOT / "tests" / "onnx_cases"
 every_kind = pytest.mark.parametrize("kind", sorted(x.name for x in CASES.iterdir() if x.is_dir()))
@@ -38,9 +40,32 @@ def test_kind(kind, target, settings, tmp_path):
 
 @pytest.mark.slow
 @every_kind
-@pytest.mark.parametrize("machine", ["systolic", "eyeriss", "gemmini", "ethos-u55"])
-def test_kind_on_a_real_machine(kind, machine, tmp_path):
-    test_kind(kind, machine, {"format": "float32", "effort": 1}, tmp_path)
+def test_kind_on_a_systolic_array(kind, tmp_path):
+    test_kind(kind, "systolic", {"effort": 1}, tmp_path)
+
+
+@pytest.mark.slow
+@every_kind
+@pytest.mark.parametrize(
+    ("machine", "tolerance"), [("eyeriss", 0.01), ("gemmini", 0.03), ("ethos-u55", 0.03)]
+)
+def test_kind_in_a_real_machine_s_own_format(kind, machine, tolerance, tmp_path):
+    """It gives the bits of the whole tensors' integer computation, which are near the floats."""
+    inputs, expected = (tensors(CASES / kind, stem) for stem in ("input", "output"))
+    np.savez(data := tmp_path / "data.npz", **{name: x[None] for name, x in inputs.items()})
+    untiled = []
+
+    def after(name, module, weights):
+        if name == "nn-quantize":
+            untiled.extend(interpret(module, weights, list(inputs.values())))
+
+    model, observer = CASES / kind / "model.onnx", Observer(after=after)
+    program = compile_observed(observer, model, tmp_path / "out", machine, calibrate=data)
+    session = accc.runtime.load(program.path)
+    actual = session.run(list(expected), inputs)
+    assert_counts_as_predicted(program.report, session)
+    assert [x.tobytes() for x in actual] == [x.tobytes() for x in untiled]
+    assert_close(actual, list(expected.values()), tolerance)
 
 
 @pytest.mark.slow
