@@ -45,9 +45,9 @@ LEVELS = {
 }
 OPERANDS = {"I": "inputs", "W": "weights", "O": "outputs"}
 DIMS = {"B": "n", "K": "k", "C": "c", "OY": "p", "OX": "q", "FY": "r", "FX": "s"}
-OUTPUT_DIMS = "B", "K", "OY", "OX"
-# The bytes of the levels `sums` and `input_pad`.
-SUMS, INPUTS = 8192, 64
+OUTPUT_DIMS, WINDOW_DIMS = ("B", "K", "OY", "OX"), ("FY", "FX")
+# The bytes of the level `sums`.
+SUMS = 8192
 AXES = {"D1": "columns", "D2": "rows"}
 SEARCH = (
     "looptree-shoehorn",
@@ -65,41 +65,49 @@ def model(shape: tuple[int, ...]) -> onnx.ModelProto:
     return g.model(g.op("Conv", x, w, name="layer", strides=[stride] * 2, pads=[pad] * 4))
 
 
-def inputs_in(loops: list[Any], stride: int) -> int:
-    """How many inputs some loops read."""
-    n = {dim: prod(trips for own, trips in loops if own == dim) for dim in DIMS}
-    spans = (min(n[o] * n[f], (n[o] - 1) * stride + n[f]) for o, f in (("OY", "FY"), ("OX", "FX")))
-    return int(n["C"] * prod(spans))
-
-
-def pinned(machine: str, found: dict[str, Any], stride: int) -> str:
-    """ZigZag's loops below the scratchpad, with its levels at their places.
-
-    In accc a PE keeps nothing from one tile of `sums` to the next, and that level holds finished
-    sums at 16 bits too. So its tile grows or shrinks to the last place where it fits. ZigZag
-    may also keep more inputs in a PE than fit there, and then that tile shrinks too.
-    """
+def pinned(machine: str, found: dict[str, Any]) -> str:
+    """ZigZag's loops, with its levels at their places."""
     spread = [(AXES[x], dim, n) for x, own in found["spatial"].items() for dim, n in own.items()]
-    words = [f"{DIMS[dim]}:{n}@{axis}" for axis, dim, n in spread]
-    loops = [loop for level in found["temporal"]["O"] for loop in level]
+    loops = [(dim, n) for level in found["temporal"]["O"] for dim, n in level]
     places = {
         f"{level}({OPERANDS[operand]})": sum(map(len, found["temporal"][operand][: i + 1]))
         for operand, own in LEVELS[machine].items()
         for i, level in enumerate(own)
     }
-    while inputs_in(loops[: places.get("input_pad(inputs)", 0)], stride) > INPUTS:
-        places["input_pad(inputs)"] -= 1
-    room = SUMS if "sums(outputs)" in places else float("inf")
-    room /= 2 * prod(n for _, dim, n in spread if dim in OUTPUT_DIMS)
-    for i, (dim, trips) in enumerate(loops[: max(places.values())]):
-        words += [keep for keep, place in places.items() if place == i and "pad" in keep]
-        fitting = int(min(trips, room) if dim in OUTPUT_DIMS else trips)
-        words.append(f"{DIMS[dim]}:{fitting}")
-        room /= fitting if dim in OUTPUT_DIMS else 1
-        if fitting < trips:
-            break
-    words += sorted((keep for keep in places if keep not in words), key=lambda x: "pad" not in x)
+    words = [f"{DIMS[dim]}:{n}@{axis}" for axis, dim, n in spread]
+    if machine == "tpu_like":
+        inner = places["sum_pad(outputs)"]
+        words += [*(f"{DIMS[dim]}:{n}" for dim, n in loops[:inner]), *places]
+        # ZigZag starts when an operand's innermost tile has arrived, which here is all inputs.
+        words.append("scratchpad(inputs) * |")
+    else:
+        lanes = prod(n for _, dim, n in spread if dim in OUTPUT_DIMS)
+        words += within_sums(loops, places, lanes)
     return " ".join(reversed(words))
+
+
+def within_sums(loops: list[Any], places: dict[str, int], lanes: int) -> list[str]:
+    """The loops and levels from the multipliers out to the level `sums`.
+
+    In accc a PE keeps nothing from one tile of `sums` to the next. So that tile grows towards the
+    PEs' outermost, as far as it keeps its room, or its room for two copies. Tiles of the scratchpad
+    have whole windows, so those loops come inside too.
+    """
+    theirs = prod(n for dim, n in loops[: places["sums(outputs)"]] if dim in OUTPUT_DIMS)
+    room, words = SUMS // (lanes * 2), list[str]()
+    room //= 2 if 2 * theirs <= room else 1
+    end = max(places.values())
+    for i, (dim, trips) in enumerate(loops[:end]):
+        words += [keep for keep, place in places.items() if place == i and "pad" in keep]
+        fitting = min(trips, room) if dim in OUTPUT_DIMS else trips
+        words.append(f"{DIMS[dim]}:{fitting}")
+        room //= fitting if dim in OUTPUT_DIMS else 1
+        if fitting < trips:
+            end = i + 1
+            break
+    words += [keep for keep in places if keep not in words and "pad" in keep]
+    words += [f"{DIMS[dim]}:{n}" for dim, n in loops[end:] if dim in WINDOW_DIMS]
+    return [*words, "sums(outputs)"]
 
 
 def peer(python: str, machine: str) -> list[dict[str, Any]]:
@@ -115,11 +123,10 @@ def peer(python: str, machine: str) -> list[dict[str, Any]]:
 
 
 def compare(machine: str, results: list[dict[str, Any]], folder: Path) -> None:
-    def ours(shape: tuple[int, ...], **settings: Any) -> tuple[int, float, float, float]:
+    def ours(shape: tuple[int, ...], **settings: Any) -> tuple[int, float, float]:
         target = EXAMPLES / f"{machine}.toml"
         report, _, seconds = compile_and_run(model(shape), folder, settings, False, target)
-        searching, floor = sum(seconds[x] for x in SEARCH), report["floor_seconds"] * 1e9
-        return report["cycles"], report["joules"] * 1e12, searching, floor
+        return report["cycles"], report["joules"] * 1e12, sum(seconds[x] for x in SEARCH)
 
     def row(name: str, x: Any) -> None:
         ratios = (f"{ratio:.3f}" for ratio in x[0] / x[1])
@@ -132,8 +139,7 @@ def compare(machine: str, results: list[dict[str, Any]], folder: Path) -> None:
     for (shape, count), theirs in zip(LAYERS.items(), results, strict=True):
         fast, frugal = theirs["time"], theirs["energy"]
         given = [
-            ours(shape, objective=x, mappings={"layer": pinned(machine, theirs[x], shape[5])})
-            for x in theirs
+            ours(shape, objective=x, mappings={"layer": pinned(machine, theirs[x])}) for x in theirs
         ]
         quickest, cheapest = (ours(shape, objective=x) for x in theirs)
         both = np.array(
@@ -144,7 +150,7 @@ def compare(machine: str, results: list[dict[str, Any]], folder: Path) -> None:
                     quickest[0],
                     cheapest[1],
                     max(quickest[2], cheapest[2]),
-                    quickest[3],
+                    fast["dram_cycles"],
                 ],
                 [*[fast["cycles"], frugal["energy"]] * 2, fast["seconds"], fast["cycles"]],
             ]
@@ -159,7 +165,7 @@ def main() -> None:
     parser.add_argument("--zigzag", default=sys.executable, metavar="PYTHON")
     python = parser.parse_args().zigzag
     headings = ["Machine", "Layer", "ZigZag's cycles", "Its energy, uJ", "Pinned: cycles", "Energy"]
-    headings += ["Searched: cycles", "Energy", "Search time", "Floor of the cycles"]
+    headings += ["Searched: cycles", "Energy", "Search time", "Its DRAM's cycles"]
     print(f"| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for machine in LEVELS:

@@ -16,6 +16,7 @@ from typing import Any
 
 import yaml
 import zigzag
+from zigzag.hardware.architecture.memory_port import DataDirection
 from zigzag.mapping.temporal_mapping import TemporalMappingType
 from zigzag.stages.evaluation.cost_model_evaluation import CostModelStage
 from zigzag.stages.main import MainStage
@@ -92,6 +93,11 @@ def least_traffic(shape: list[int], folder: Path) -> tuple[int, float]:
     return round(best["energy"].energy_total), seconds
 
 
+def dram_cycles(found: Any) -> int:
+    """The words that ZigZag counts in DRAM, whose one port moves a word in a cycle."""
+    return sum(own[-1].get(x) for own in found.memory_word_access.values() for x in DataDirection)
+
+
 def on_machine(name: str, shape: list[int], folder: Path) -> dict[str, Any]:
     """For each objective, its figures and its loops by operand and level, from the inside out."""
     path = Path(zigzag.__file__).parent / "inputs" / "hardware" / f"{name}.yaml"
@@ -101,6 +107,7 @@ def on_machine(name: str, shape: list[int], folder: Path) -> dict[str, Any]:
         objective: {
             "seconds": seconds,
             "cycles": found.latency_total2,
+            "dram_cycles": dram_cycles(found),
             "energy": found.energy_total,
             "spatial": {
                 str(axis): {str(dim): n for dim, n in own.items()}

@@ -39,6 +39,7 @@ class Level:
     """A memory on chip. Energies are pJ a byte; `width` is a port's bytes a cycle, or 0 for any.
 
     With one port, reads and writes take turns. `area` is that of one copy, in square millimetres.
+    The array reads and writes whole words of `word` bytes.
     """
 
     name: str
@@ -50,6 +51,11 @@ class Level:
     width: float = 0
     ports: int = 2
     area: float = 0
+    word: int = 1
+
+    def in_words(self, size: Any, count: Any) -> Any:
+        """The bytes that `count` equal accesses, of `size` bytes in all, take in whole words."""
+        return count * self.word * np.ceil(size / (count * self.word) - 1e-9)
 
     def energy(self, reads: Any, writes: Any) -> Any:
         return reads * self.read_energy + writes * self.write_energy
@@ -169,7 +175,7 @@ class Hardware:
     def is_mapped(self) -> bool:
         """Whether each product says how it lies on the array. Otherwise the dataflow does."""
         plain = self.dataflow in DATAFLOWS and self.depth == 1 and self.multicast == OPERANDS
-        return not plain or bool(self.levels_per(PE))
+        return not plain or any(x.per == PE or x.word > 1 for x in self.levels)
 
     @property
     def needs_mapping(self) -> bool:

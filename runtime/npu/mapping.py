@@ -2,7 +2,7 @@
 
 A mapping reads from the outside in, as in `sums(outputs) k:8 rf(weights) p:4 c:16@rows`: a loop has
 a dimension and a number of iterations, a spatial one also an axis of the array, and a level keeps
-the tile that the loops after it cover. Loops before a `|` run over the tiles in the scratchpad.
+the tile that the loops after it cover. What stands before a `|` is the same for the scratchpad.
 """
 
 import re
@@ -54,10 +54,12 @@ def _trips(loops: Iterable[Loop]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Mapping:
-    """Without `outer` loops, those over the scratchpad's tiles are left to the search."""
+    """Without an `outer` part, the scratchpad's tiles are left to the search. So are its loops if
+    it `is_open`, which a `*` says: it then names the operands that lie there whole."""
 
     nodes: tuple[Loop | Keep, ...] = ()
-    outer: tuple[Loop, ...] | None = None
+    outer: tuple[Loop | Keep, ...] | None = None
+    is_open: bool = False
 
     @staticmethod
     def parse(text: str) -> "Mapping":
@@ -65,11 +67,18 @@ class Mapping:
         if "|" in before:
             raise MappingError("a mapping has at most one |")
         if bar:
-            outer = Mapping.parse(before).nodes
+            is_open = before.rstrip().endswith("*")
+            outer = Mapping.parse(before.rstrip().removesuffix("*")).nodes
             loops = tuple(x for x in outer if isinstance(x, Loop) and not x.axis)
-            if len(_trips(loops)) < len(outer):
-                raise MappingError("before the | come only loops in time, one for each dimension")
-            return Mapping(Mapping.parse(text).nodes, loops)
+            kept = {x.operand for x in outer if isinstance(x, Keep)}
+            if len(_trips(loops)) + len(kept) < len(outer):
+                raise MappingError(
+                    "before the | come only loops in time, one for each dimension, and at most one "
+                    "memory for each operand"
+                )
+            if is_open and loops:
+                raise MappingError("a * stands for all loops before the |; remove it, or them")
+            return Mapping(Mapping.parse(text).nodes, outer, is_open)
         nodes: list[Loop | Keep] = []
         loop = rf"(\w+):([1-9][0-9]{{0,8}})(?:@({'|'.join(AXES)}))?"
         for word in text.lower().split():
@@ -85,16 +94,26 @@ class Mapping:
         return Mapping(tuple(nodes))
 
     def __str__(self) -> str:
-        outer = () if self.outer is None else (*self.outer, "|")
+        outer = () if self.outer is None else (*self.outer, "* |" if self.is_open else "|")
         return " ".join(map(str, (*outer, *self.nodes)))
 
     def outer_steps(self, extents: dict[str, int]) -> dict[str, int]:
         """The tile in the scratchpad: what the loops within it cover, or else an even share."""
         inner, steps = _trips(x for x in self.nodes if isinstance(x, Loop)), {}
-        for dim, trips, _ in self.outer or ():
+        for dim, trips, _ in (x for x in self.outer or () if isinstance(x, Loop)):
             covers = inner.get(dim, 1) * trips >= extents[dim] > inner.get(dim, 1)
             steps[dim] = inner.get(dim, 1) if covers else ceil_div(extents[dim], trips)
         return steps
+
+    @property
+    def outer_keeps(self) -> dict[str, frozenset[str]]:
+        """The operands that have a place in the scratchpad's loops, each with those around it."""
+        outer = self.outer or ()
+        return {
+            node.operand: frozenset(x.dim for x in outer[:i] if isinstance(x, Loop))
+            for i, node in enumerate(outer)
+            if isinstance(node, Keep)
+        }
 
     @cached_property
     def spatial(self) -> list[Loop]:
@@ -161,11 +180,19 @@ class Product:
     def used(self, operand: str) -> set[str]:
         return {dim for axis in self.walks(operand) for dim, _ in axis}
 
-    def room(self, operand: str, size: Callable[[str], Any], with_gaps: bool) -> Any:
-        """The bytes of a tile. A buffer is a box, so it holds the gaps between windows too."""
+    def room(
+        self,
+        operand: str,
+        size: Callable[[str], Any],
+        with_gaps: bool,
+        stored: dict[Terms, int] | None = None,
+    ) -> Any:
+        """The bytes of a tile. A buffer is a box, so it holds the gaps between windows too. An axis
+        with padding has at most its `stored` positions."""
         room: Any = self.widths[OPERANDS.index(operand)]
         for axis in self.axes[OPERANDS.index(operand)] if with_gaps else self.walks(operand):
             span = 1 + sum(abs(coefficient) * (size(dim) - 1) for dim, coefficient in axis)
+            span = np.minimum(span, stored[axis]) if stored and axis in stored else span
             room = room * (span if with_gaps else np.minimum(span, prod(size(d) for d, _ in axis)))
         return room
 
@@ -257,10 +284,11 @@ def array_accesses(
     every = [tile for chain in tiles.values() for _, tile in chain]
     blocks = {dim: max(tile.get(dim, 1) for tile in every) for dim in own.dims}
 
-    def delivered(operand: str, tile: dict[str, int], once: bool) -> Any:
-        total: Any = float(own.widths[OPERANDS.index(operand)])
-        lacking = [((dim, 0),) for dim in own.dims if dim not in own.used(operand)]
-        for axis in own.walks(operand) + lacking:
+    def delivered(operand: str | None, tile: dict[str, int], once: bool) -> Any:
+        """The bytes of an operand; without one, the number of deliveries."""
+        total: Any = float(own.widths[OPERANDS.index(operand)] if operand else 1)
+        walks, used = (own.walks(operand), own.used(operand)) if operand else ([], set())
+        for axis in walks + [((dim, 0),) for dim in own.dims if dim not in used]:
             dims, coefficients = zip(*axis, strict=True)
             cuts = tuple((mapping.lanes.get(d, 1), blocks[d], tile.get(d, 1)) for d in dims)
             count: Any = np.frompyfunc(partial(_delivered, coefficients, cuts, once), len(dims), 1)
@@ -272,9 +300,14 @@ def array_accesses(
     accesses = Accesses()
     for (operand, chain), home in zip(tiles.items(), homes, strict=True):
         each = [delivered(operand, tile, False) for _, tile in chain]
-        first = delivered(operand, chain[0][1], True) if operand in hardware.multicast else each[0]
+        once = operand in hardware.multicast
+        first = delivered(operand, chain[0][1], True) if once else each[0]
         resumed = first - fresh * own.widths[-1]
-        accesses.add(home, operand, *((resumed, first) if operand == OUTPUTS else (first, 0)))
+        ways = (resumed, first) if operand == OUTPUTS else (first, 0)
+        if (memory := hardware.level(home)).word > 1:
+            words = memory.in_words(first, delivered(None, chain[0][1], once))
+            ways = np.rint(ways[0] * words / first), np.rint(ways[1] * words / first)
+        accesses.add(home, operand, *ways)
         for (level, _), filled, taken in zip(chain, each, each[1:], strict=False):
             assert level is not None
             if operand == OUTPUTS:  # only one PE of a spatial sum resumes it; the others start anew

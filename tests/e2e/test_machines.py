@@ -171,13 +171,50 @@ def test_a_pinned_mapping_is_the_one_that_is_counted(tmp_path):
 @pytest.mark.parametrize("objective", ["edp", "traffic"])
 @pytest.mark.parametrize(
     ("loops", "inputs", "weights", "outputs"),
-    [("k:2 c:4", 2, 1, 1), ("c:4 k:2", 1, 1, 7), ("p:3 k:4", 13 / 9, 3, 1), ("", 1, 1, 1)],
+    [
+        ("k:2 c:4", 2, 1, 1),
+        ("c:4 k:2", 1, 1, 7),
+        ("p:3 k:4", 13 / 9, 3, 1),
+        ("", 1, 1, 1),
+        ("scratchpad(outputs) c:4 k:2 scratchpad(inputs)", 2, 1, 1),
+        ("scratchpad(weights) p:3 k:4", 13 / 9, 1, 1),
+        ("scratchpad(inputs) scratchpad(outputs) p:3", 1, 1, 1),
+    ],
 )
 def test_pinned_loops_decide_the_traffic(loops, inputs, weights, outputs, objective, tmp_path):
     program = compiled(tmp_path, {"mappings.conv.1": f"{loops} |", "objective": objective})
     assert_runs_right(program, convolution())
     once = np.array([8 * 81, 16 * 8 * 9, 16 * 81]) * 4
     assert program.report["dram_bytes"] == round(once @ [inputs, weights, outputs])
+
+
+def test_an_operand_is_pinned_whole_while_the_other_tiles_are_searched(tmp_path):
+    settings, model = {"buffer": "12KiB", "residency": "off"}, convolution(8, 16)
+    program = compiled(tmp_path, settings | {"mappings.conv.1": "scratchpad(inputs) * |"}, model)
+    assert_runs_right(program, model)
+    before, _ = program.report["layers"][0]["nest"].split("for ", 1)
+    assert "dma a to a_tile" in before
+    assert (
+        "dma a "
+        not in compiled(tmp_path, settings, model).report["layers"][0]["nest"].split("for ")[0]
+    )
+
+
+@pytest.mark.parametrize(("word", "each"), [(1, 12), (8, 16), (32, 32)])
+def test_the_array_reads_whole_words(word, each, tmp_path):
+    """Three inputs of four bytes enter the array in each cycle."""
+    settings = {"array": "4x16", "dataflow": "c / k", "levels.scratchpad.word": word}
+    settings |= {"levels.scratchpad.width": 1024, "tiling": "off"}
+    settings |= {"mappings.conv.1": "p:9 q:9 r:3 s:3 c:3@rows k:16@columns"}
+    program = compiled(tmp_path, settings, model := convolution(3))
+    assert_runs_right(program, model)
+    assert level(program, "scratchpad")["operands"]["inputs"]["read_bytes"] == each * 81 * 9
+
+
+def test_padding_takes_no_room_in_a_pe(tmp_path):
+    settings = PADS | {"levels.pad.size": 4 * 81, "levels.pad.holds": "inputs"}
+    settings |= {"mappings.conv.1": "pad(inputs) p:9 q:9 r:3 s:3 c:4@rows k:4@columns"}
+    assert_runs_right(compiled(tmp_path, settings), convolution())
 
 
 @pytest.mark.parametrize(
@@ -201,6 +238,9 @@ def test_pinned_loops_decide_the_traffic(loops, inputs, weights, outputs, object
         ({"mappings.conv.1": "k:2"}, "nothing below its scratchpad"),
         ({"mappings.conv.1": "r:3 |"}, "cannot cut r"),
         ({"mappings.conv.1": "k:2 k:2 |"}, "one for each dimension"),
+        ({"mappings.conv.1": "k:2 * |"}, "stands for all loops"),
+        ({"mappings.conv.1": "weights(inputs) |"}, "the inputs lie in scratchpad, not in weights"),
+        (PADS | {"levels.pad.word": 4}, "level pad is a PE's.*remove its `word`"),
         ({"mappings.conv.1": "|", "buffer": 4096}, r"smallest that works is --set buffer=\d+"),
         ({"mappings.conv.1": "k=2"}, "'k=2' is neither a loop"),
         ({"mappings.conv.1": "k:2@rows"}, "lays out every product by itself"),

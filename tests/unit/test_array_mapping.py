@@ -108,7 +108,7 @@ def stepped(extents, axes, mapping, multicast):
 @pytest.mark.parametrize("seed", range(150))
 def test_the_formula_counts_what_stepping_does(seed):
     extents, axes, mapping, multicast = random_case(seed)
-    levels = tuple(Level(name, 64, 1, 1, PE) for name in ("outer", "inner"))
+    levels = Level("home", 64, 1, 1), *(Level(name, 64, 1, 1, PE) for name in ("outer", "inner"))
     hardware = Hardware(3, 3, dataflow="any", multicast=multicast, levels=levels)
     own = Product(tuple(extents), tuple(axes.values()), tuple(WIDTHS.values()))
 
@@ -122,3 +122,8 @@ def test_the_formula_counts_what_stepping_does(seed):
         extents, axes, mapping, multicast
     )
     assert Mapping.parse(str(mapping)) == mapping
+
+
+@pytest.mark.parametrize("text", ["a(inputs) * | k:2", "k:2 a(outputs) p:3 | b(inputs) c:2@rows"])
+def test_the_scratchpad_s_part_of_a_mapping_is_printed_as_it_was_read(text):
+    assert str(Mapping.parse(text)) == text

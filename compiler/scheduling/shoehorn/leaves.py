@@ -117,6 +117,12 @@ class Leaf:
         across = dict.fromkeys(columns or groups[-1:], hardware.columns)
         return dict.fromkeys(rows, hardware.rows) | across
 
+    def room_in_pe(self, role: str, trips: Callable[[str], Any]) -> Any:
+        """The bytes of a lane's tile. Padding takes none."""
+        axes = self.operands[OPERANDS.index(role)].axes
+        stored = {x.terms: max(x.high - x.low + 1, 1) for x in axes if len(x.terms) > 1}
+        return self.product.room(role, trips, False, stored)
+
     def rooms(self, mapping: mappings.Mapping, hardware: Hardware) -> dict[mappings.Keep, int]:
         """The bytes of each tile that the mapping keeps."""
         rooms = {}
@@ -129,7 +135,8 @@ class Leaf:
                 for dim, extent in self.extents.items()
                 for lanes in [mapping.lanes.get(dim, 1)]
             }
-            rooms[keep] = int(self.product.room(keep.operand, sizes.__getitem__, boxed))
+            room = partial(self.product.room, with_gaps=True) if boxed else self.room_in_pe
+            rooms[keep] = int(room(keep.operand, sizes.__getitem__))
         return rooms
 
     def doubled(self, mapping: mappings.Mapping, hardware: Hardware) -> set[str]:
@@ -211,6 +218,14 @@ class _Tiles:
             ]
         return self._slots[dim]
 
+    def full(self, dim: str) -> "_Tiles | None":
+        """Those that are as large as the first along a dimension, if any other is smaller."""
+        if len(slots := self._slots_of(dim)) == 1:
+            return None
+        some = _Tiles(self._extents, self._chains)
+        some._slots = self._slots | {dim: slots[:1]}
+        return some
+
     def shapes(self, dims: Sequence[str]) -> list[tuple[Any, dict[str, Any]]]:
         return [
             (prod(n for n, _ in slots), {d: x for d, (_, x) in zip(dims, slots, strict=True)})
@@ -248,6 +263,34 @@ def _systolic_cycles(leaf: Leaf, hardware: Hardware, tiles: _Tiles) -> Any:
     return 1.0 * down * across * along
 
 
+def _mapped_work(
+    leaf: Leaf,
+    mapping: mappings.Mapping,
+    hardware: Hardware,
+    tiles: _Tiles,
+    homes: Sequence[str],
+    fresh: Any,
+) -> tuple[Any, Accesses]:
+    """The cycles of a mapped array with its waits for data, and its accesses. A short last tile may
+    wait for a port where the others do not, so it counts apart, along the worst dimension."""
+    inner, pes = mapping.of_instruction(hardware), prod(mapping.lanes.values())
+
+    def work(some: _Tiles, fresh: Any) -> tuple[Any, Accesses]:
+        accesses = mappings.array_accesses(leaf.product, inner, hardware, some.shapes, homes, fresh)
+        return mappings.array_cycles(leaf.product, inner, some.shapes), accesses
+
+    cycles, accesses = work(tiles, fresh)
+    longest = hardware.fed(cycles, accesses, pes)
+    for dim in leaf.extents if any(map(hardware.byte_cycles, hardware.levels)) else ():
+        if full := tiles.full(dim):
+            own = [dim] * (dim in dict(leaf.dims))
+            part, theirs = work(full, fresh * full.elements(own) / tiles.elements(own))
+            (rest := Accesses(accesses)).include(theirs, -1)
+            apart = hardware.fed(part, theirs, pes) + hardware.fed(cycles - part, rest, pes)
+            longest = np.maximum(longest, apart)
+    return longest, accesses
+
+
 def _work(
     leaf: Leaf, mapping: mappings.Mapping, hardware: Hardware, tiles: _Tiles
 ) -> tuple[Any, Accesses]:
@@ -280,26 +323,19 @@ def _work(
 
     own, instructions = Accesses(), tiles.count(leaf.extents)
     if len(leaf.factors) == 2 and hardware.is_mapped:
-        inner = mapping.of_instruction(hardware)
-        own = mappings.array_accesses(
-            leaf.product, inner, hardware, tiles.shapes, [*homes.values()], fresh
-        )
-        cycles = mappings.array_cycles(leaf.product, inner, tiles.shapes)
+        cycles, own = _mapped_work(leaf, mapping, hardware, tiles, [*homes.values()], fresh)
     else:
         for role, operand in operands.items():
             moved, sums = tiles.moved(operand), role == OUTPUTS
             own.add(homes[role], role, moved - fresh * leaf.sum_width * sums, moved * sums)
         if len(leaf.factors) == 2:
-            cycles = _systolic_cycles(leaf, hardware, tiles)
+            cycles = hardware.fed(_systolic_cycles(leaf, hardware, tiles), own, 1)
         else:
             cycles = vector_cycles(hardware, tiles.shapes(list(leaf.extents)), leaf.last_dim)
-    if len(leaf.factors) == 2:
-        cycles = hardware.fed(cycles, own, prod(mapping.lanes.values()))
-        cycles = cycles + instructions * hardware.fill_and_drain
-    else:
-        cycles = np.maximum(cycles, hardware.port_cycles(own))
+            cycles = np.maximum(cycles, hardware.port_cycles(own))
     accesses.include(own)
-    cycles = cycles + instructions * hardware.issue_cycles + waiting
+    each = hardware.issue_cycles + hardware.fill_and_drain * (len(leaf.factors) == 2)
+    cycles = cycles + instructions * each + waiting
     return np.maximum(cycles, np.maximum(fetching, draining)), accesses
 
 

@@ -227,11 +227,14 @@ class _Temporal:
             filled = taken = own.room(role, self._mean.__getitem__, True) * self._visits
         else:
             room = own.room(role, self._trips.__getitem__, False)
+            room = self._leaf.room_in_pe(role, self._trips.__getitem__) if level else room
             fits = room <= limits.get(keep, own.widths[OPERANDS.index(role)])
             filled = own.room(role, self._in_lane.__getitem__, False) * self._visits * self._lanes
-            taken = filled
+            taken, count = filled, self._visits * self._lanes
             if above.per != PE and role in hardware.multicast:
-                taken = own.room(role, self._mean.__getitem__, False) * self._visits
+                count = self._visits
+                taken = own.room(role, self._mean.__getitem__, False) * count
+            taken = above.in_words(taken, count) if above.word > 1 else taken
         cost = taken * self._price(above, True, role == OUTPUTS, port_price)
         if level:
             cost = cost + filled * self._price(level, role == OUTPUTS, True, port_price)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import prod
 
 from accc.runtime.errors import suggestion
-from accc.runtime.npu.hardware import AXES, CHIP, OPERANDS, OUTPUTS, PE, Hardware
+from accc.runtime.npu.hardware import AXES, CHIP, OPERANDS, OUTPUTS, PE, SCRATCHPAD, Hardware
 from accc.runtime.npu.mapping import Keep, Loop, Mapping, MappingError
 from accc.scheduling.shoehorn.cost import untiled_dims
 from accc.scheduling.shoehorn.dataflows import choices
@@ -22,12 +22,13 @@ def _problems(leaf: Leaf, mapping: Mapping, hardware: Hardware, in_pes: bool) ->
     nodes = *(mapping.outer or ()), *mapping.nodes
     for loop in (x for x in nodes if isinstance(x, Loop) and x.dim not in leaf.extents):
         yield f"the mapping has a loop over {loop.dim}; the dimensions are {' '.join(leaf.extents)}"
-    for loop in (
-        x
-        for x in mapping.outer or ()
-        if in_pes or x.dim in untiled_dims(leaf.extents, leaf.factors)
-    ):
-        yield f"the scratchpad's tiles cannot cut {loop.dim} here; move {loop} after the |"
+    for node in mapping.outer or ():
+        if isinstance(node, Keep):
+            shared = [x.name for x in hardware.levels_per(CHIP) if node.operand in x.holds]
+            if node.level not in (*shared, SCRATCHPAD):
+                yield f"before the |, the {node.operand} lie in {shared[-1]}, not in {node.level}"
+        elif in_pes or node.dim in untiled_dims(leaf.extents, leaf.factors):
+            yield f"the scratchpad's tiles cannot cut {node.dim} here; move {node} after the |"
     levels = {x.name: x for x in hardware.levels if x.per == PE or not (in_pes or x.per == CHIP)}
     keeps = [x for x in mapping.nodes if isinstance(x, Keep)]
     for keep in (x for x in keeps if x.level not in levels):

@@ -152,8 +152,13 @@ class Problem:
 
     @property
     def is_pinned(self) -> bool:
-        """Whether its mapping dictates the tiles and the order of the loops."""
+        """Whether its mapping has a say in the scratchpad's tiles."""
         return self.work is not None and self.work.mapping.outer is not None
+
+    @property
+    def has_pinned_loops(self) -> bool:
+        """Whether its mapping dictates the tiles and the order of the loops."""
+        return self.work is not None and self.is_pinned and not self.work.mapping.is_open
 
     @cached_property
     def untimed(self) -> "Problem":

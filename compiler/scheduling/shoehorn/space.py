@@ -9,7 +9,7 @@ import numpy as np
 
 from accc.runtime.formats import Array
 from accc.runtime.integers import ceil_div, round_up
-from accc.runtime.npu.hardware import Hardware
+from accc.runtime.npu.hardware import OPERANDS, OUTPUTS, WEIGHTS, Hardware
 from accc.scheduling.objective import Cost
 from accc.scheduling.shoehorn.cost import untiled_dims
 from accc.scheduling.shoehorn.flows import Loops
@@ -50,7 +50,7 @@ def tile_sizes(problem: Problem, hardware: Hardware) -> dict[str, tuple[int, ...
 
     Along the array, those are multiples of it, and powers of two come below them.
     """
-    if problem.work and problem.is_pinned:
+    if problem.work and problem.has_pinned_loops:
         steps = problem.work.mapping.outer_steps(problem.extents)
         cut = (dim for dim in steps if dim in tileable(problem))
         return {d: (min(round_up(steps[d], problem.unit(d)), problem.extents[d]),) for d in cut}
@@ -120,17 +120,29 @@ def _nestings(
     return found
 
 
+def _pinned_stages(problem: Problem) -> dict[int, Loops]:
+    """The stages that the mapping places, each with the loops around it."""
+    if not (problem.work and problem.is_pinned):
+        return {}
+    roles, keeps = [*OPERANDS[: problem.output], OUTPUTS], problem.work.mapping.outer_keeps
+    if problem.output == 1 and problem.inputs[0].dims != problem.work.factors[0].dims:
+        roles[0] = WEIGHTS  # the first factor lies on chip
+    return {stage: keeps[role] for stage, role in enumerate(roles) if role in keeps}
+
+
 def stagings(problem: Problem, dims: Sequence[str]) -> list[Staging]:
     stages = range(problem.output + 1)
     hoistings = [True, False] if any(map(problem.broadcasts, problem.extras)) else [False]
-    if problem.is_pinned:  # each buffer stands just inside the last loop that indexes it
+    if problem.has_pinned_loops:  # each buffer stands just inside the last loop that indexes it
         uses = *(x.dims for x in problem.inputs), frozenset(dict(problem.dims))
         depths = (max((i + 1 for i, dim in enumerate(dims) if dim in x), default=0) for x in uses)
-        loops = tuple(frozenset(dims[:depth]) for depth in depths)
-        return [Staging(loops, (None,) * problem.output, hoisted) for hoisted in hoistings]
+        ways: list[Nesting] = [{i: (frozenset(dims[:n]), None) for i, n in enumerate(depths)}]
+    else:
+        ways = nestings(problem, dims, stages)
+    pinned = {i: (loops.intersection(dims), None) for i, loops in _pinned_stages(problem).items()}
     found = (
         Staging(tuple(x[i][0] for i in stages), tuple(x[i][1] for i in stages[:-1]), hoisted)
-        for x in nestings(problem, dims, stages)
+        for x in (way | pinned for way in ways)
         for hoisted in hoistings
     )
     return list(dict.fromkeys(found))
@@ -162,4 +174,5 @@ def as_tiling(
         ]
         nodes += sorted(new, key=lambda dim: (dim != band, dim in alike))
         nodes.append(Stage(i, (*staging.slides, None)[i] in steps, bool(double[i])))
+    nodes += [dim for dim in steps if dim not in nodes]
     return Tiling(tuple(nodes), steps, staging.hoisted, None, tuple(spaces), *cost.as_integers())

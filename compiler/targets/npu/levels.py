@@ -32,6 +32,7 @@ _KEYS: Mapping[str, Callable[[Any], Any]] = {
     "per": one_of(CORE, PE),
     "holds": words_of(OPERANDS, "an operand"),
     "width": figure("bytes", 0),
+    "word": parse_size,
     "ports": lambda value: int(one_of("1", "2")(value)),
     "energy": _ENERGY,
     "read_energy": _ENERGY,
@@ -106,6 +107,7 @@ def _level(name: str, keys: Mapping[str, Any]) -> Level:
         keys.get("width", 0),
         keys.get("ports", 2),
         area if first("area") is None else keys["area"],
+        keys.get("word", 1),
     )
 
 
@@ -131,6 +133,11 @@ def hierarchy(
                 f"if it is a slip, {suggestion(name, known)}"
             )
         levels.append(_level(name, table))
+        if levels[-1].per == PE and levels[-1].word > 1:
+            raise Error(
+                f"the level {name} is a PE's, so its word is one element; remove its `word`, and "
+                "put the cost of a wider access into its `energy`"
+            )
         if not levels[-1].holds:
             raise Error(f"the level {name} holds nothing; list some of {', '.join(OPERANDS)}")
     return tuple(sorted(levels, key=lambda level: (CHIP, CORE, PE).index(level.per)))
