@@ -180,3 +180,18 @@ def test_on_a_gpu(build, target, settings, tmp_path):
     feed = {"x": normal(1, ROWS, WIDTH, seed=1)}
     error = relative_error(session.run(None, feed)[0], expected_of(build(), feed)[0])
     assert error < (0.12 if "fp8" in settings.values() else 0.05)
+
+
+@pytest.mark.parametrize(("spread", "peak", "width"), [(0.5, 0.5, 1), (0.2, 20, 1), (30, 30, 2)])
+def test_an_added_table_is_as_narrow_as_its_error_allows(spread, peak, width, tmp_path):
+    """It joins eight-bit embeddings in a norm's input, which is wide."""
+    g, table = Graph(), spread * normal(ROWS, WIDTH, seed=1)
+    table[0, 0] = peak
+    words = g.op("Gather", g.constant(normal(50, WIDTH)), g.input("ids", [1, ROWS], "int64"))
+    model = g.model(g.layer_norm(g.op("Add", words, g.constant(table)), "norm", WIDTH))
+    ids = np.random.default_rng(0).integers(50, size=(9, ROWS))
+    np.savez(tmp_path / "data.npz", ids=ids[1:])
+    program = accc.compile(model, tmp_path / "out", *NPU, calibrate=tmp_path / "data.npz")
+    assert program.report["floor_bytes"] // table.size == 1 + width
+    (actual,) = accc.runtime.load(program.path).run(None, feed := {"ids": ids[:1]})
+    assert relative_error(actual, expected_of(model, feed)[0]) < 0.03

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from accc.dialects import nn
-from accc.runtime.formats import Array, converted
+from accc.runtime.formats import FLOAT8, Array, converted
 from accc.runtime.numbers import NumberFormat, Scaled, limits
 from accc.runtime.numbers.spec import Spec
 from accc.targets.distribution import Distribution
@@ -101,6 +101,15 @@ def by_channel(spec: Spec, w: Array, axis: int) -> WeightFormat:
     largest = peaks.max() or np.float32(1)
     shares = np.maximum(peaks / largest, _LEAST_SHARE)
     return WeightFormat(spec.covering(float(largest)), shares, _is_balanced(spec, axis))
+
+
+def added_format(w: Array, own: Spec, result: Spec, step: float) -> Spec:
+    """For a constant that joins a `result` wider than the weights' `own` format, as a position
+    table does. It stays narrow if it then errs no more than an operand that has this `step`."""
+    for spec in (own, *[Spec(FLOAT8, 8)] * result.is_float) if step else ():
+        if np.square(weight_format(spec, w).rounded(w) - w).mean() <= step**2 / 12:
+            return spec
+    return Spec("int", min(result.bits, 16))
 
 
 def is_vector(w: Array) -> bool:

@@ -24,7 +24,13 @@ from accc.dialects.weights import Weights, weights_of
 from accc.passes.nn.calibration import calibrate, recorded
 from accc.passes.nn.quantize.activations import choose_formats, moved_operands, names_of
 from accc.passes.nn.quantize.arithmetic import Port, float_body, integer_body
-from accc.passes.nn.quantize.constants import WeightFormat, channel_axis, is_vector, weight_format
+from accc.passes.nn.quantize.constants import (
+    WeightFormat,
+    added_format,
+    channel_axis,
+    is_vector,
+    weight_format,
+)
 from accc.passes.nn.quantize.narrowing import narrowed
 from accc.passes.nn.quantize.outliers import move_outliers
 from accc.passes.nn.quantize.products import is_weighted
@@ -350,6 +356,8 @@ class CodeRewriter:
         """The operands and the body in their new formats: all integers, if that can be done."""
         result = self._chosen.get(op.result)
         own = Spec.parse(self._setting(op, "weights"))
+        coded = (self._chosen[x] for x in operands if x in self._chosen)
+        step = max((x.step for x in coded if x.is_integer), default=0) if _only_adds(body) else 0
 
         def taken(vectors: Spec) -> tuple[list[SSAValue], list[Port]]:
             values, ports = [], list(lead)
@@ -359,10 +367,13 @@ class CodeRewriter:
                 elif x in self._chosen:
                     value, port = self._encoded(x), Port.of(self._chosen[x])
                 else:
-                    # A constant that is added, such as an embedding, needs the result's precision.
-                    w, wide = self._array(x), own.is_float or (result or own).bits <= own.bits
-                    spec = own if wide else Spec("int", min((result or own).bits, 16))
-                    spec = (vectors if is_vector(w) else spec) if np.isfinite(w).all() else _FLOAT32
+                    w, spec = self._array(x), own
+                    if not np.isfinite(w).all():
+                        spec = _FLOAT32
+                    elif is_vector(w):
+                        spec = vectors
+                    elif result and result.bits > own.bits and not own.is_float:
+                        spec = added_format(w, own, result, step)
                     value, format = self._constant(x, spec)
                     port = Port.of(format.spec)
                 values.append(value)
@@ -382,6 +393,10 @@ def terms(op: nn.AccumulatingOp) -> int:
     if isinstance(op, nn.PoolOp):
         return prod(op.window.data)
     return (op.macs or prod(shape_of(op.operands[0]))) // results
+
+
+def _only_adds(body: Body) -> bool:
+    return all(step.function in ("add", "sub") for step in body.steps)
 
 
 def _scaled_first(body: Body) -> Body:
