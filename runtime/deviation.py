@@ -17,9 +17,10 @@ def relative_error(actual: Array, expected: Array) -> float:
         return float("inf")
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(actual) & np.isfinite(expected)
-    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-        return float("inf")
-    actual, expected = actual[finite], expected[finite]
+    if not finite.all():
+        if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+            return float("inf")
+        actual, expected = actual[finite], expected[finite]
     error, rest = _ratio(actual, expected), expected > _MASK
     if not rest.all() and np.abs(expected[rest]).max(initial=0) * 32 < -expected[~rest].max():
         return max(error, _ratio(actual[rest], expected[rest]))

@@ -117,6 +117,7 @@ FUNCTIONS: dict[str, Function] = {
     "cast": Function(1, FORMATS, lambda x: x),
 }
 _LONG_SUM = 4096
+_PIECE = 1 << 15
 REDUCTIONS = ("add", "mul", "max", "min")
 
 
@@ -208,6 +209,18 @@ class Body:
         return Body(self.arguments, (*self.steps, Step("cast", format, (len(self.formats) - 1,))))
 
     def __call__(self, *arguments: Array) -> Array:
+        """Large arrays go piece by piece, so that the values in between stay in the cache."""
+        if len(self.steps) < 2 or all(np.size(x) <= 4 * _PIECE for x in arguments):
+            return self._evaluate(arguments)
+        result = np.empty(np.broadcast_shapes(*map(np.shape, arguments)), numpy_type(self.result))
+        modes: Any = [["readonly"]] * len(arguments) + [["writeonly"]]
+        flags: Any = ["external_loop", "buffered"]
+        with np.nditer([*arguments, result], flags, modes, buffersize=_PIECE) as pieces:
+            for *operands, target in pieces:
+                target[...] = self._evaluate(operands)
+        return result
+
+    def _evaluate(self, arguments: Sequence[Array]) -> Array:
         values = list(arguments)
         for step in self.steps:
             if step.function == "literal":

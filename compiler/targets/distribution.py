@@ -15,6 +15,7 @@ _CENTRES = _EDGES * (1 + 1 / 48)
 _LARGEST = 3e38
 _MASK_GAP = 32
 _SHORTEST_ROW = 64
+_PIECE = 1 << 16  # values that are counted at once, within the cache
 
 
 @dataclass
@@ -38,7 +39,12 @@ class Distribution:
         with np.errstate(all="ignore"):
             if rows and x.ndim and x.shape[-1] >= _SHORTEST_ROW:
                 self.spreads.append(float(np.median(np.asarray(x, np.float32).std(-1))))
-            sizes = np.abs(np.asarray(x, np.float32)).ravel()
+        for piece in np.array_split(np.ravel(x), np.size(x) // _PIECE + 1):
+            self._count(piece)
+
+    def _count(self, values: Array) -> None:
+        with np.errstate(all="ignore"):
+            sizes = np.abs(np.asarray(values, np.float32))
         if not sizes.max() <= _LARGEST:
             sizes = np.minimum(sizes[~np.isnan(sizes)], np.float32(_LARGEST))
         self.counts += np.bincount(sizes.view(np.uint32) >> _SHIFT, minlength=_BINS)
