@@ -57,10 +57,10 @@ def problems(model: onnx.ModelProto) -> dict[str, cosma.Problem]:
 
 
 def compulsory(problem: cosma.Problem) -> int:
-    held = frozenset().union(*(op.options[0].resident for op in problem.operators))
+    held = frozenset().union(*(next(iter(op.options)).resident for op in problem.operators))
     crossing = (held - problem.writer.keys()) | (held & problem.results)
     return sum(problem.sizes[t] for t in crossing) + sum(
-        op.options[0].traffic for op in problem.operators
+        next(iter(op.options)).traffic for op in problem.operators
     )
 
 

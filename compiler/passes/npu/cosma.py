@@ -1,7 +1,8 @@
 """accel-cosma"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise, zip_longest
 from typing import Any
 
@@ -19,7 +20,8 @@ from accc.dialects.attributes import IntAttr, bytes_of
 from accc.passes.npu.joins import joinable
 from accc.scheduling import cosma
 from accc.scheduling.arena import largest_gap
-from accc.scheduling.objective import Cost, priced, total, whole_transfer
+from accc.scheduling.cosma.options import Kind, Options, Table
+from accc.scheduling.objective import Cost, Measure, priced, total, whole_transfer
 from accc.targets.npu.chip import Costs
 from accc.targets.npu.floor import floor_bytes
 from accc.targets.npu.settings import BUDGETS
@@ -56,13 +58,18 @@ class CosmaPass(ModulePass, Costs):
             summary["budgets"] = sizes | {"peak_is_least": found.exact}
             problem = replace(problem, capacity=max(sizes[self.budget], self.bank))
         measures = self.measures
-        solution = cosma.solve(problem, self.effort, measures, self._floor(block))
+        floor = self._floor(block)
+        solution = cosma.solve(problem, self.effort, measures, floor)
+        if (program.note(op, program.SCHEDULE) or {}).get("lacks_chains"):
+            solution = _against_floor(solution, floor, measures[0])
         _rewrite(block, ops, tensors, problem, solution.plan)
         measure = measures[0] if solution.price is None else priced(solution.price)
         alone = [
-            [o.parts for o in x.options if not (o.resident or o.fuses)] for x in problem.operators
+            [Cost(*row[1:]) for row in table.rows]
+            for x in problem.operators
+            if (table := x.kinds.get(_NOTHING.kind))
         ]
-        if all(alone):
+        if len(alone) == len(ops):
             summary["layer_by_layer_bytes"] = sum(min(x, key=measure.rank).traffic for x in alone)
         if self.objective:
             tiled = total([Cost(), *(step.option.parts for step in solution.plan.steps)])
@@ -93,11 +100,13 @@ class CosmaPass(ModulePass, Costs):
         used = (tensor for x in ops for tensor in (*_values_read(x), *x.results))
         number = {tensor: i for i, tensor in enumerate(dict.fromkeys(used))}
         position = {x: i for i, x in enumerate(ops)}
-        operators = [self._operator(x, number, position) for x in ops]
+        table = cache(lambda *columns: Table(zip_longest(*columns, fillvalue=0)))
+        operators = [self._operator(x, number, position, table) for x in ops]
         for nest in joinable(block):
             own = operators[position[nest]]
-            if not all(option.resident for option in own.options):  # as they are without tiling
-                operators[position[nest]] = replace(own, options=(_NOTHING, *own.options))
+            if _NOTHING.kind in own.kinds:  # which it is not without tiling
+                free = Options({**own.kinds, _NOTHING.kind: Table([_NOTHING.row])})
+                operators[position[nest]] = replace(own, options=free)
         results = frozenset(number[x] for x in program.returned(block) if x in number)
         ours = {y for x in ops if not _is_foreign(x) for y in (*_values_read(x), *x.results)}
         sizes = [bytes_of(x) if x in ours else 0 for x in number]
@@ -112,15 +121,19 @@ class CosmaPass(ModulePass, Costs):
         problem = cosma.Problem(
             tuple(sizes), tuple(operators), results, self.capacity, self.bank, transfers
         )
-        for x, operator in zip(ops, operators, strict=True):
-            if not any(not o.fuses and problem.need(o) <= self.capacity for o in operator.options):
+        for i, x in enumerate(ops):
+            if problem.least_need(i) > self.capacity:
                 raise PassFailedException(
                     f"in {program.describe(x)}: no candidate tiling fits {self.capacity} bytes"
                 )
         return ops, list(number), problem
 
     def _operator(
-        self, op: Operation, number: Mapping[SSAValue, int], position: Mapping[Operation, int]
+        self,
+        op: Operation,
+        number: Mapping[SSAValue, int],
+        position: Mapping[Operation, int],
+        table: Callable[..., Table],
     ) -> cosma.Operator:
         reads, writes = (tuple(number[x] for x in xs) for xs in (_values_read(op), op.results))
         if isinstance(op, nn.TensorOp) or _is_foreign(op):
@@ -130,10 +143,11 @@ class CosmaPass(ModulePass, Costs):
                 f"in {program.describe(op)}: COSMA schedules nn ops, and nests with a menu from "
                 "looptree-shoehorn"
             )
-        options = []
-        for candidate in op.menu.data:
-            chain = _chain(op, candidate.fuses)
-            tensors = [number[x] for x in accel.chain_tensors(chain)]
+        chains = {path: _chain(op, path) for path in dict.fromkeys(x.fuses for x in op.menu.data)}
+        numbers = {path: [number[x] for x in accel.chain_tensors(y)] for path, y in chains.items()}
+        kinds: dict[Kind, Table] = {}
+        for candidate in (x for x in op.menu.data if x.space):
+            chain, tensors = chains[candidate.fuses], numbers[candidate.fuses]
             if not {*candidate.resident, candidate.overwrites or 0} <= set(range(len(tensors))):
                 raise PassFailedException(f"in {program.describe(op)}: the menu names no tensor")
             resident = frozenset(tensors[i] for i in candidate.resident)
@@ -147,12 +161,21 @@ class CosmaPass(ModulePass, Costs):
                 raise PassFailedException(
                     f"in {program.describe(op)}: the menu was made without an objective"
                 )
-            columns = candidate.space, candidate.traffic, candidate.cycles, candidate.energy
-            options += [
-                cosma.Option(resident, space, traffic, pair, fuses, cycles, energy)
-                for space, traffic, cycles, energy in zip_longest(*columns, fillvalue=0)
-            ]
-        return cosma.Operator(reads, writes, tuple(options))
+            own = table(candidate.space, candidate.traffic, candidate.cycles, candidate.energy)
+            kind = Kind(resident, pair, fuses)
+            kinds[kind] = Table(kinds[kind].rows + own.rows) if kind in kinds else own
+        return cosma.Operator(reads, writes, Options(kinds))
+
+
+def _against_floor(solution: cosma.Solution, floor: Cost, measure: Measure) -> cosma.Solution:
+    """COSMA's bound holds for the options that it saw. Only the floor holds for the others too."""
+    bound = (
+        floor.weighed(measure.weights) if solution.price is None else floor.energy * floor.cycles
+    )
+    if bound >= solution.value:
+        return solution
+    reason = "the work limit was reached before all fused chains were tried"
+    return replace(solution, lower_bound=bound, reason=reason)
 
 
 def _is_foreign(op: Operation) -> bool:

@@ -18,7 +18,8 @@ from accc.scheduling.cosma.problem import bits
 _RIVALS = 12
 # A beam tries every set of so many tensors for eviction. Of more, it tries a few likely sets.
 _FEW_BYSTANDERS = 5
-# Once so many operators are ready at once, a run keeps to the next few of its reference order.
+# Once so many operators are ready at once, or a beam cannot afford them for even one state, a run
+# keeps to the next few of its reference order.
 _WIDE, _NEXT_FEW = 96, 2
 ALL = 1 << 60
 
@@ -73,9 +74,10 @@ class Beam:
         )
         self._work = 0
         problem = moves.problem
-        self._starting: list[list[Move]] = [[] for _ in moves.of]  # by the first operator to run
+        # By the first operator to run, and then by all that do.
+        self._starting: list[dict[int, list[Move]]] = [{} for _ in moves.of]
         for move in (move for own in moves.of for move in own):
-            self._starting[next(bits(move.members))].append(move)
+            self._starting[next(bits(move.members))].setdefault(move.members, []).append(move)
         self._next = [
             list(bits(mask_of(i for t in op.writes for i in problem.consumers[t])))
             for op in problem.operators
@@ -142,9 +144,10 @@ class Beam:
         dropped, per_state = inf if scope.reach >= len(segment) else 0, 30.0
         for depth in range(len(segment)):
             begun, layer, layers[depth] = self.work, layers[depth], {}
-            if scope.reach > _NEXT_FEW and any(x.ready.bit_count() > _WIDE for x in layer.values()):
-                scope, dropped = replace(scope, width=min(scope.width, 16), reach=_NEXT_FEW), 0
             affordable = (stop - begun) / per_state / max((len(segment) - depth) / 3, 1)
+            wide = 4 * _NEXT_FEW if affordable < 1 and scope.width != ALL else _WIDE
+            if scope.reach > _NEXT_FEW and any(x.ready.bit_count() > wide for x in layer.values()):
+                scope, dropped = replace(scope, width=min(scope.width, 16), reach=_NEXT_FEW), 0
             if scope.width == ALL and sum(len(x.states) for x in layer.values()) > 6 * affordable:
                 waiting = (x for later in (layer, *layers) for x in later.values())
                 return [], min(dropped, *(x[0] for group in waiting for x in group.states.values()))
@@ -198,16 +201,18 @@ class Beam:
                 islice((i for i in reference.order if not done >> i & 1), scope.reach)
             )
             self._work += depth // 16
-        for move in (move for i in bits(allowed) for move in self._starting[i]):
-            if move.needs & ~done or move.members & done:
+        for members, alike in (x for i in bits(allowed) for x in self._starting[i].items()):
+            move = alike[0]
+            if move.needs & ~done or members & done:
                 continue
-            self._work += 3
-            then, layer = done | move.members, layers[depth + move.members.bit_count()]
+            self._work += 2 + len(alike)
+            then, layer = done | members, layers[depth + members.bit_count()]
             if then not in layer:
                 freed = mask_of(i for i in self._next[move.operator] if not before[i] & ~then)
                 paid = group.paid + reference.paid.get(move.operator, 0)
                 layer[then] = _Group((group.ready | freed) & ~then, paid)
-            found.append((move, self.moves.dying(move, done), layer[then].states))
+            dying, states = self.moves.dying(move, done), layer[then].states
+            found += [(x, dying, states) for x in alike]
         return found
 
     def _by_next_use(self, tensors: int, done: int, reference: Reference) -> list[int]:
@@ -272,7 +277,7 @@ class Beam:
                 fresh = (unsaved & ~saved | move.unsaved) & after
                 bystanders, evictions = chip & ~(move.taken | dying), None
                 if room[chip] - room[chip ^ bystanders] + move.front.spaces[-1] <= move.free:
-                    evictions = [(0, move.costs[-1], move.front.options[-1])]
+                    evictions = [(0, move.costs[-1], move.front.option(-1))]
                 elif bystanders.bit_count() <= few:
                     evictions = moves.evictions(move, bystanders)
                 if evictions is None:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from accc.scheduling.arena import first_fit
+from accc.scheduling.cosma.options import Option
 from accc.scheduling.cosma.pareto_sets import ParetoSets
 from accc.scheduling.cosma.plans import WORKSPACE, settled, using_free_space
-from accc.scheduling.cosma.problem import Option, Plan, Problem, Step
+from accc.scheduling.cosma.problem import Plan, Problem, Step
 
 # Belady evicts what is needed last. Greedy evicts whatever frees the room at the least cost.
 Eviction: TypeAlias = Literal["belady", "greedy"]
@@ -23,7 +24,7 @@ def baseline(
 ) -> Plan:
     """Give each operator in turn the option that costs least now. Nothing is fused."""
     agenda = [
-        (i, [o for front in pareto_sets[i].values() for o in front.spread(3) if not o.fuses])
+        (i, [o for kind, x in pareto_sets[i].items() if not kind.fuses for o in x.spread(3)])
         for i in order
     ]
     return follow(problem, pareto_sets, agenda, eviction)

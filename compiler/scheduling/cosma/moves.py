@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from accc.scheduling.cosma.options import Option
 from accc.scheduling.cosma.pareto_sets import Front, ParetoSets
-from accc.scheduling.cosma.problem import Option, Problem, bits
+from accc.scheduling.cosma.problem import Problem, bits
 
 # The work after which the sets of tensors to evict for one step count as too many.
 _MAX_EVICTIONS = 2000
@@ -66,10 +67,9 @@ class Moves:
         self.consumers = [mask_of(consumers) for consumers in problem.consumers.values()]
         returns = [size if problem.consumers[t] else 0 for t, size in enumerate(problem.prices)]
         for i, fronts in enumerate(pareto_sets):
-            for front in fronts.values():
-                best = front.options[-1]
-                for tensor in problem.reads(i, best) - best.resident:
-                    returns[tensor] = min(returns[tensor], best.cost)
+            for kind, front in fronts.items():
+                for tensor in problem.reads(i, kind) - kind.resident:
+                    returns[tensor] = min(returns[tensor], front.costs[-1])
         self.scale = len(pareto_sets) + 1
         self.size = Totals([size * self.scale for size in problem.prices])
         self.back = Totals([size * self.scale for size in returns])
@@ -78,9 +78,7 @@ class Moves:
         self.of: list[list[Move]] = []
         bases: list[int] = []
         for i, fronts in enumerate(pareto_sets):
-            alike = {
-                (f.options[0].resident, len(f.options), f.options[0].fuses) for f in fronts.values()
-            }
+            alike = {(kind.resident, len(x.costs), kind.fuses) for kind, x in fronts.items()}
             sole = i not in fused and [count for _, count, _ in alike] == [1]
             moves = [self._move(i, front, bases, sole) for front in fronts.values()]
             bases.append(min(move.costs[-1] for move in moves))
@@ -91,12 +89,12 @@ class Moves:
         self.constant = sum(bases) + self.back[mask_of(inputs)]
 
     def _move(self, i: int, front: Front, bases: Sequence[int], sole: bool) -> Move:
-        problem, option = self.problem, front.options[0]
-        reads, writes = mask_of(problem.reads(i, option)), mask_of(problem.operators[i].writes)
-        resident, members = mask_of(option.resident), mask_of((*option.fuses, i))
+        problem, kind = self.problem, front.kind
+        reads, writes = mask_of(problem.reads(i, kind)), mask_of(problem.operators[i].writes)
+        resident, members = mask_of(kind.resident), mask_of((*kind.fuses, i))
         results = mask_of(problem.results.intersection(problem.operators[i].writes)) & resident
         shift = self.back[writes & ~resident] + self.size[results] - self.back[reads & ~resident]
-        shift += sum(1 - bases[member] for member in option.fuses)
+        shift += sum(1 - bases[member] for member in kind.fuses)
         return Move(
             operator=i,
             front=front,
@@ -106,16 +104,16 @@ class Moves:
             streamed=reads & ~resident,
             made=writes & resident,
             unsaved=writes & resident & ~results,
-            overwritten=1 << option.overwrites[1] if option.overwrites else 0,
-            free=problem.capacity - problem.held(option),
-            costs=[option.cost * self.scale + shift for option in front.options],
+            overwritten=1 << kind.overwrites[1] if kind.overwrites else 0,
+            free=problem.capacity - problem.held(kind),
+            costs=[cost * self.scale + shift for cost in front.costs],
             sole=sole,
         )
 
     def dying(self, move: Move, done: int) -> int:
-        """The tensors of a move that nothing reads after it."""
+        """The operands and results of a move that nothing reads after it."""
         left = ~(done | move.members)
-        used = bits(move.taken | move.streamed | move.made)
+        used = (*bits(move.taken | move.streamed), *self.problem.operators[move.operator].writes)
         return sum(1 << t for t in used if not self.consumers[t] & left)
 
     def evictions(self, move: Move, bystanders: int) -> list[Eviction] | None:
@@ -130,7 +128,7 @@ class Moves:
                 self.work += 2
                 start, evicted, price, free, before = stack.pop()
                 if (level := front.level(free)) > before:  # or its smallest tensor leaves in vain
-                    found.append((evicted, price + move.costs[level], front.options[level]))
+                    found.append((evicted, price + move.costs[level], front.option(level)))
                 for i in range(start, len(tensors) if level < len(front.spaces) - 1 else 0):
                     if free + rest[i] >= front.spaces[level + 1]:
                         more = evicted | 1 << tensors[i], price + self.back.each[tensors[i]]
@@ -162,7 +160,7 @@ class Moves:
                         else:
                             evicted |= 1 << t
                     price = self.back[evicted] + move.costs[level]
-                    found[evicted] = evicted, price, front.options[level]
+                    found[evicted] = evicted, price, front.option(level)
                     if level == len(front.spaces) - 1:
                         break
         return list(found.values())

@@ -4,23 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import combinations
+from math import prod
 
-from accc.scheduling.cosma.pareto_sets import kind_of, pareto_sets_of
-from accc.scheduling.cosma.problem import Option, Problem, Solution
-from accc.scheduling.cosma.relaxation import Relaxed, relax
+from accc.scheduling.cosma.pareto_sets import pareto_sets_of
+from accc.scheduling.cosma.problem import Problem, Solution
+from accc.scheduling.cosma.relaxation import Relaxed, quick_bound, relax
 from accc.scheduling.cosma.search import MET, minimise
 from accc.scheduling.errors import expect
 from accc.scheduling.objective import Cost, Measure
 
 # Prices are whole numbers over a power of two, so a bound this close to a product is met.
 _TOLERANCE = Fraction(1, 10**5)
+_WIDE_GAP = Fraction(1, 100)
 _PRICE_STEPS = 1 << 12
 # How many prices are tried, each for this share of the effort.
 _MOST_PRICES = 10
 _SHARE = 0.04
 _PROBING = _MOST_PRICES * _SHARE
-# A price also costs a pass over all options.
-_OPTIONS_PER_SECOND = 40_000
+# A price also costs a pass over all kinds of options.
+_KINDS_PER_SECOND = 4_000
 _BY_TRAFFIC = (Measure(Cost(traffic=1)),)
 
 
@@ -36,47 +38,24 @@ def solve(
     for the least energy times delay, whose bound needs a `floor` that no plan gets below. With no
     effort, the plan is the default order with greedy eviction.
     """
-    for i, op in enumerate(problem.operators):
-        need = min(problem.need(o) for o in op.options if not o.fuses)
-        room = problem.capacity
+    for i in range(len(problem.operators)):
+        need, room = problem.least_need(i), problem.capacity
         expect(need <= room, f"operator {i} needs {need} bytes, and there are {room}")
     if len(measures) > 1:
         low, high = (Fraction(measure.weights.cycles) for measure in (measures[0], measures[-1]))
         return _Product(problem, low, high, floor, effort).solve()
     weights, ties = measures[0].weights, measures[0].ties
     if ties is None:
-        return minimise(_weighted(problem, weights), effort)
-    first = minimise(_weighted(problem, weights), effort)
+        return minimise(problem.weighted(weights), effort)
+    first = minimise(problem.weighted(weights), effort)
     # No plan with a greater first cost makes up for it by the second.
     scale = first.plan.parts(problem).weighed(ties) + 1
     both = Cost(*(scale * a + b for a, b in zip(weights, ties, strict=True)))
-    second = minimise(_weighted(problem, both), 0.25 * effort)
+    second = minimise(problem.weighted(both), 0.25 * effort)
     plan = min((first.plan, second.plan), key=lambda plan: plan.parts(problem).weighed(both))
     value = plan.parts(problem).weighed(weights)
     reason = MET if value == first.lower_bound else first.reason
     return Solution(plan, plan.traffic(problem), first.lower_bound, reason, value)
-
-
-def _weighted(problem: Problem, weights: Cost) -> Problem:
-    """The problem with these costs, and without the options that they leave no use for."""
-    if weights == problem.weights:
-        return problem
-    by_byte, by_cycle, by_energy = weights
-    operators = []
-    for op in problem.operators:
-        costs = [
-            o.traffic * by_byte + o.cycles * by_cycle + o.energy * by_energy for o in op.options
-        ]
-        least: dict[object, int] = {}
-        kept: list[Option] = []
-        for i in sorted(range(len(costs)), key=lambda i: (op.options[i].space, costs[i])):
-            o = op.options[i]
-            if costs[i] < least.get(kind := kind_of(o), costs[i] + 1):
-                least[kind] = costs[i]
-                parts = o.traffic, o.overwrites, o.fuses, o.cycles, o.energy
-                kept.append(Option(o.resident, o.space, *parts, costs[i]))
-        operators.append(replace(op, options=tuple(kept)))
-    return replace(problem, operators=tuple(operators), weights=weights)
 
 
 @dataclass(frozen=True)
@@ -109,24 +88,34 @@ class _Product:
         self._spent = 0.0
         self._lines: dict[Fraction, _Line] = {}
         self._energy, self._cycles = Fraction(floor.energy), Fraction(floor.cycles)
+        self._weaker = [(Fraction(0), self._energy)]  # more lines, as prices and bounds
 
-    def _try(self, wish: Fraction) -> bool:
+    def _priced(self, wish: Fraction) -> tuple[Fraction, Problem]:
         low, high = self._range
         price = round(min(max(wish, low), high) / self._unit) * self._unit
+        return price, self._problem.weighted(Cost(0, price.numerator, price.denominator))
+
+    def _try(self, wish: Fraction) -> bool:
+        price, problem = self._priced(wish)
         if price in self._lines:
             return False
-        scale = price.denominator
-        problem = _weighted(self._problem, Cost(0, price.numerator, scale))
         relaxed = relax(problem, pareto_sets_of(problem), _SHARE * self._effort)
         found = relaxed.plan.parts(problem)
         self._spent += relaxed.effort
-        self._lines[price] = _Line(price, Fraction(relaxed.bound, scale), found, problem, relaxed)
+        bound = Fraction(relaxed.bound, price.denominator)
+        self._lines[price] = _Line(price, bound, found, problem, relaxed)
         return True
+
+    def _cut_corners(self) -> None:
+        """Where a search at each price is too dear, weaker lines still beat the floor by far."""
+        for price, problem in map(self._priced, self._range):
+            bound = quick_bound(problem, pareto_sets_of(problem))
+            self._weaker.append((price, Fraction(bound, price.denominator)))
 
     def _corner(self) -> tuple[Fraction, Fraction]:
         """The energy and the cycles with the least product that the lines allow."""
-        lines = [(x.price, x.bound) for x in self._lines.values()] + [(Fraction(0), self._energy)]
-        crossings = ((b - d) / (a - c) for (a, b), (c, d) in combinations(lines, 2))
+        lines = [(x.price, x.bound) for x in self._lines.values()] + self._weaker
+        crossings = ((b - d) / (a - c) for (a, b), (c, d) in combinations(lines, 2) if a != c)
         times = {self._cycles, *(x for x in crossings if x > self._cycles)}
         corners = ((max(bound - price * x for price, bound in lines), x) for x in sorted(times))
         return min(corners, key=lambda corner: corner[0] * corner[1])
@@ -149,8 +138,8 @@ class _Product:
     def solve(self) -> Solution:
         self._try(self._energy / self._cycles if self._cycles else self._range[0])
         first = self._best().found
-        options = sum(len(op.options) for op in self._problem.operators)
-        prices = min(max(self._effort * _OPTIONS_PER_SECOND / (options or 1), 3), _MOST_PRICES)
+        kinds = sum(len(op.kinds) for op in self._problem.operators)
+        prices = min(max(self._effort * _KINDS_PER_SECOND / (kinds or 1), 3), _MOST_PRICES)
         if (
             self._spent < _PROBING * self._effort
             and first.cycles
@@ -166,8 +155,11 @@ class _Product:
         solution = minimise(line.problem, 0.6 * self._effort, line.relaxed if done else None)
         bound = max(line.bound, Fraction(solution.lower_bound, line.price.denominator))
         self._lines[line.price] = replace(line, bound=bound)
-        (energy, cycles), found = self._corner(), solution.plan.parts(line.problem)
-        value, least = found.energy * found.cycles, energy * cycles
+        found = solution.plan.parts(line.problem)
+        value = found.energy * found.cycles
+        if self._effort and prod(self._corner()) < value * (1 - _WIDE_GAP):
+            self._cut_corners()
+        least = prod(self._corner())
         if least >= value * (1 - _TOLERANCE):
             least, reason = value, MET
         else:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
-from accc.scheduling.cosma.problem import Option, Problem, bits
+from accc.scheduling.cosma.options import Kind
+from accc.scheduling.cosma.problem import Problem, bits
 
 MOVES_PER_SECOND = 150_000
 
@@ -32,7 +33,8 @@ def budgets(problem: Problem, effort: float = 10) -> Budgets:
     A tensor takes room from its first use to its last. Gaps between tensors are not counted.
     """
     orders = Orders(problem)
-    minimum = max((min(map(problem.need, options)) for options in orders.options), default=0)
+    needs = (min(problem.need(i, kind) for kind in own) for i, own in enumerate(orders.kinds))
+    minimum = max(needs, default=0)
     peak, order, exact = minimum, list[int](), True
     for segment in problem.segments:
         least, peak, own = orders.least_peak(segment, peak, effort * MOVES_PER_SECOND)
@@ -46,12 +48,13 @@ class Orders:
         self.consumers = [
             sum(1 << i for i in consumers) for consumers in problem.consumers.values()
         ]
-        self.options: list[list[Option]] = []
+        # Of each operator, the kinds that hold most, with their least space.
+        self.kinds: list[dict[Kind, int]] = []
         for op in problem.operators:
-            own = [option for option in op.options if not option.fuses]
-            most = max((option.resident for option in own), key=len)
-            self.options.append([option for option in own if option.resident == most])
-        self.held = frozenset().union(*(options[0].resident for options in self.options))
+            own = {kind: table.least_space for kind, table in op.kinds.items() if not kind.fuses}
+            most = max((kind.resident for kind in own), key=len)
+            self.kinds.append({x: problem.aligned(n) for x, n in own.items() if x.resident == most})
+        self.held = frozenset().union(*(kind.resident for own in self.kinds for kind in own))
         self.work = 0
         self._used = [self.held.intersection(op.reads + op.writes) for op in problem.operators]
         self._next = [
@@ -95,9 +98,8 @@ class Orders:
             dead = [t for t in used if not self.consumers[t] & left]
             during = live + sum(rooms[t] for t in new)
             extra = min(
-                problem.aligned(o.space)
-                - (rooms[o.overwrites[1]] if o.overwrites and o.overwrites[1] in dead else 0)
-                for o in self.options[i]
+                space - (rooms[x.overwrites[1]] if x.overwrites and x.overwrites[1] in dead else 0)
+                for x, space in self.kinds[i].items()
             )
             yield i, during + extra, during - sum(rooms[t] for t in dead)
 

@@ -1,26 +1,29 @@
-"""An operator's options, grouped into Pareto fronts of space against cost."""
+"""An operator's options, as Pareto fronts of space against the problem's cost."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from typing import TypeAlias
 
-from accc.scheduling.cosma.problem import Option, Problem
-
-Kind: TypeAlias = tuple[frozenset[int], tuple[int, int] | None, tuple[int, ...]]
-
-
-def kind_of(option: Option) -> Kind:
-    """Options of one kind differ in space and cost alone."""
-    return option.resident, option.overwrites, option.fuses
+from accc.scheduling.cosma.options import Kind, Option, Row, Table
+from accc.scheduling.cosma.problem import Problem
 
 
 @dataclass(frozen=True)
 class Front:
     """The options of one kind that fit the chip and that no other beats, by rising space."""
 
-    options: Sequence[Option]
+    kind: Kind
     spaces: Sequence[int]
+    costs: Sequence[int]
+    rows: Sequence[Row]
+    _made: dict[int, Option] = field(default_factory=dict)
+
+    def option(self, level: int) -> Option:
+        if level not in self._made:
+            self._made[level] = self.kind.option(self.rows[level], self.costs[level])
+        return self._made[level]
 
     def level(self, free: int) -> int:
         """The position of the best option within `free` bytes, or -1."""
@@ -28,27 +31,38 @@ class Front:
 
     def spread(self, count: int) -> list[Option]:
         """At most `count` of them, with the smallest and the best."""
-        last = len(self.options) - 1
-        return [self.options[i] for i in sorted({i * last // (count - 1) for i in range(count)})]
+        last = len(self.spaces) - 1
+        return [self.option(i) for i in sorted({i * last // (count - 1) for i in range(count)})]
 
 
 ParetoSets: TypeAlias = Sequence[dict[Kind, Front]]
 
 
 def pareto_sets_of(problem: Problem) -> ParetoSets:
-    pareto_sets = []
-    for op in problem.operators:
-        kinds: dict[Kind, list[Option]] = {}
-        for option in op.options:
-            kinds.setdefault(kind_of(option), []).append(option)
-        fronts = {}
-        for kind, options in kinds.items():
-            room, kept = problem.capacity - problem.held(options[0]), list[Option]()
-            for option in sorted(options, key=lambda o: (problem.aligned(o.space), o.cost)):
-                better = not kept or option.cost < kept[-1].cost
-                if better and problem.aligned(option.space) <= room:
-                    kept.append(option)
-            if kept:
-                fronts[kind] = Front(kept, [problem.aligned(option.space) for option in kept])
-        pareto_sets.append(fronts)
-    return pareto_sets
+    by_byte, by_cycle, by_energy = problem.weights
+
+    @cache
+    def front(table: Table, room: int) -> tuple[list[int], list[int], list[Row]]:
+        spaces, costs, rows = list[int](), list[int](), list[Row]()
+        for row in table.rows:
+            cost = row[1] * by_byte + row[2] * by_cycle + row[3] * by_energy
+            if costs and cost >= costs[-1]:
+                continue
+            if (space := problem.aligned(row[0])) > room:
+                break
+            if spaces and space == spaces[-1]:
+                costs[-1], rows[-1] = cost, row
+            else:
+                spaces.append(space)
+                costs.append(cost)
+                rows.append(row)
+        return spaces, costs, rows
+
+    return [
+        {
+            kind: Front(kind, *columns)
+            for kind, table in op.kinds.items()
+            if (columns := front(table, problem.capacity - problem.held(kind)))[0]
+        }
+        for op in problem.operators
+    ]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from accc.scheduling import packing
 from accc.scheduling.arena import largest_gap
-from accc.scheduling.cosma.pareto_sets import ParetoSets, kind_of
+from accc.scheduling.cosma.pareto_sets import ParetoSets
 from accc.scheduling.cosma.problem import Plan, Problem, Step
 from accc.scheduling.packing.search import place_most
 
@@ -93,6 +93,6 @@ def using_free_space(problem: Problem, pareto_sets: ParetoSets, plan: Plan) -> P
     steps = []
     for step, taken in zip(plan.steps, plan.occupied(problem), strict=True):
         address, free = largest_gap(taken, problem.capacity)
-        front = pareto_sets[step.operator][kind_of(step.option)]
-        steps.append(replace(step, option=front.options[front.level(free)], workspace=address))
+        front = pareto_sets[step.operator][step.option.kind]
+        steps.append(replace(step, option=front.option(front.level(free)), workspace=address))
     return replace(plan, steps=tuple(steps))

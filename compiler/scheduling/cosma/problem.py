@@ -1,9 +1,11 @@
 """What COSMA is asked, and what it answers. Tensors and operators are known by their numbers."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass
 from functools import cached_property
 
+from accc.scheduling.cosma.options import Kind, Option, Options, Table
 from accc.scheduling.errors import expect
 from accc.scheduling.objective import Cost, total
 
@@ -16,41 +18,16 @@ def bits(mask: int) -> Iterator[int]:
 
 
 @dataclass(frozen=True)
-class Option:
-    """With `resident` whole on chip and `space` more bytes, an operator moves `traffic` bytes.
-
-    `overwrites` is a resident result and a resident operand of its size, whose place it takes.
-    `fuses` are earlier operators that run as a part of this one. Their results never exist whole,
-    and what else they read counts as read by this one.
-
-    It also takes `cycles` and `energy`. The solvers fill in the `weighted` sum that they minimise.
-    """
-
-    resident: frozenset[int]
-    space: int
-    traffic: int
-    overwrites: tuple[int, int] | None = None
-    fuses: tuple[int, ...] = ()
-    cycles: int = 0
-    energy: int = 0
-    weighted: int | None = field(default=None, compare=False, repr=False)
-
-    @property
-    def cost(self) -> int:
-        return self.traffic if self.weighted is None else self.weighted
-
-    @property
-    def parts(self) -> Cost:
-        return Cost(self.traffic, self.cycles, self.energy)
-
-
-@dataclass(frozen=True)
 class Operator:
     """Tensors that an option does not make resident are read from and written to DRAM."""
 
     reads: tuple[int, ...]
     writes: tuple[int, ...]
-    options: tuple[Option, ...]
+    options: Collection[Option]
+
+    @cached_property
+    def kinds(self) -> Mapping[Kind, Table]:
+        return Options.of(self.options).kinds
 
 
 @dataclass(frozen=True)
@@ -87,37 +64,50 @@ class Problem:
             early = [t for t in op.reads if self.writer.get(t, -1) >= i]
             expect(not early, f"operator {i} reads {early} before they are written")
         for i, op in enumerate(self.operators):
-            expect(any(not o.fuses for o in op.options), f"operator {i} needs an option of its own")
-            expect(
-                all(o.space >= 0 and o.traffic >= 0 for o in op.options),
-                f"operator {i} has a negative space or traffic",
-            )
-            for option in {(o.resident, o.overwrites, o.fuses): o for o in op.options}.values():
-                self._check(i, option)
+            expect(any(not x.fuses for x in op.kinds), f"operator {i} needs an option of its own")
+            for fuses in dict.fromkeys(kind.fuses for kind in op.kinds):
+                self._check_fusion(i, fuses)
+            for kind in op.kinds:
+                self._check(i, kind)
 
-    def _check(self, i: int, option: Option) -> None:
-        op, members = self.operators[i], {*option.fuses, i}
-        for member in option.fuses:
+    def _check_fusion(self, i: int, fuses: tuple[int, ...]) -> None:
+        members = {*fuses, i}
+        for member in fuses:
             expect(0 <= member < i, f"operator {i} can only fuse earlier ones, and not {member}")
             made = self.operators[member].writes
             users = {consumer for t in made for consumer in self.consumers[t]}
             private = users and users <= members and self.results.isdisjoint(made)
             expect(private, f"operator {i} fuses {member}, whose results are not for it alone")
-        reads = self.reads(i, option)
-        expect(option.resident <= {*reads, *op.writes}, f"operator {i} holds another's tensor")
-        if option.overwrites:
-            new, old = option.overwrites
-            valid = new in op.writes and old in reads and {new, old} <= option.resident
+
+    def _check(self, i: int, kind: Kind) -> None:
+        op, reads = self.operators[i], self.reads(i, kind)
+        expect(kind.resident <= {*reads, *op.writes}, f"operator {i} holds another's tensor")
+        if kind.overwrites:
+            new, old = kind.overwrites
+            valid = new in op.writes and old in reads and {new, old} <= kind.resident
             expect(
                 valid and self.sizes[new] == self.sizes[old],
                 f"operator {i} can overwrite only a resident operand as large as the result",
             )
 
-    def reads(self, i: int, option: Option) -> frozenset[int]:
+    def weighted(self, weights: Cost) -> "Problem":
+        """The same with other costs. It needs no second check, and shares what is known of it."""
+        other = copy(self)
+        vars(other).update(weights=weights)
+        vars(other).pop("prices", None)
+        return other
+
+    def reads(self, i: int, option: Option | Kind) -> frozenset[int]:
         """What an operator takes from outside, with those that the option fuses."""
-        members = [self.operators[member] for member in (*option.fuses, i)]
-        inner = {t for op in members for t in op.writes}
-        return frozenset(t for op in members for t in op.reads) - inner
+        if (key := (i, option.fuses)) not in self._reads:
+            members = [self.operators[member] for member in (*option.fuses, i)]
+            inner = {t for op in members for t in op.writes}
+            self._reads[key] = frozenset(t for op in members for t in op.reads) - inner
+        return self._reads[key]
+
+    @cached_property
+    def _reads(self) -> dict[tuple[int, tuple[int, ...]], frozenset[int]]:
+        return {}
 
     def transfer(self, tensor: int) -> Cost:
         return self.transfers[tensor] if self.transfers else Cost(self.sizes[tensor])
@@ -135,13 +125,18 @@ class Problem:
         """The bytes that each tensor takes on chip."""
         return [self.aligned(size) for size in self.sizes]
 
-    def held(self, option: Option) -> int:
+    def held(self, option: Option | Kind) -> int:
         """The bytes that an option's resident tensors take."""
         shared = self.rooms[option.overwrites[0]] if option.overwrites else 0
         return sum(self.rooms[t] for t in option.resident) - shared
 
-    def need(self, option: Option) -> int:
-        return self.held(option) + self.aligned(option.space)
+    def need(self, i: int, kind: Kind) -> int:
+        """The bytes that an operator takes with its smallest option of a kind."""
+        return self.held(kind) + self.aligned(self.operators[i].kinds[kind].least_space)
+
+    def least_need(self, i: int) -> int:
+        """The bytes without which an operator cannot run by itself."""
+        return min(self.need(i, kind) for kind in self.operators[i].kinds if not kind.fuses)
 
     @cached_property
     def writer(self) -> dict[int, int]:
@@ -176,7 +171,7 @@ class Problem:
         end = reach = len(self.operators)
         for i in reversed(range(end)):
             unrelated = ~self.relatives[0][i] & ((1 << i) - 1)
-            fused = (m for option in self.operators[i].options for m in option.fuses)
+            fused = (m for kind in self.operators[i].kinds for m in kind.fuses)
             reach = min(reach, next(bits(unrelated), i), *fused)
             if reach == i and (i == 0 or self.relatives[0][i - 1].bit_count() == i - 1):
                 segments.append(range(i, end))

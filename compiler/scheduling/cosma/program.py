@@ -14,8 +14,9 @@ from typing import Any
 
 from ortools.sat.python import cp_model
 
+from accc.scheduling.cosma.options import Option
 from accc.scheduling.cosma.plans import needed_in_dram, settled
-from accc.scheduling.cosma.problem import Option, Plan, Problem, Step
+from accc.scheduling.cosma.problem import Plan, Problem, Step
 
 Use = tuple[int, int]  # an operator and a tensor
 _ENTRY, _EXIT = -1, -2  # stand for the steps before the window, and after it

@@ -50,8 +50,26 @@ def relax(problem: Problem, pareto_sets: ParetoSets, effort: float) -> Relaxed:
         states, least, gap = search.solve(segment, states, max(share, 500 * len(segment)))
         bound = max(bound, min(least, states[0][0]) - doubt)
         doubt, ahead = doubt + gap, ahead - len(segment) ** 2
-    bound = max(int(moves.constant + bound) // moves.scale, 0)
+    bound = max(int(moves.constant + bound) // moves.scale, quick_bound(problem, pareto_sets), 0)
     return Relaxed(_plan(problem, states[0]), bound, search.work / _WORK_PER_SECOND)
+
+
+def quick_bound(problem: Problem, pareto_sets: ParetoSets) -> int:
+    """One that needs no search: each operator takes its best option, and what that holds is free.
+
+    An option that fuses others is credited with their shares.
+    """
+    shares: list[int] = []
+    for op, fronts in zip(problem.operators, pareto_sets, strict=True):
+        results = problem.results.intersection(op.writes)
+        costs = (
+            front.costs[-1]
+            + sum(problem.prices[t] for t in results & kind.resident)
+            - sum(shares[i] for i in kind.fuses)
+            for kind, front in fronts.items()
+        )
+        shares.append(min(costs))
+    return sum(shares)
 
 
 def loosened(

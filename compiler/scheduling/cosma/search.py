@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from accc.scheduling.cosma.greedy import EVICTIONS, baseline, follow
+from accc.scheduling.cosma.options import Option
 from accc.scheduling.cosma.orders import budgets
-from accc.scheduling.cosma.pareto_sets import ParetoSets, kind_of, pareto_sets_of
+from accc.scheduling.cosma.pareto_sets import ParetoSets, pareto_sets_of
 from accc.scheduling.cosma.plans import most_addresses, packed, using_free_space
-from accc.scheduling.cosma.problem import Option, Plan, Problem, Solution, Step
+from accc.scheduling.cosma.problem import Plan, Problem, Solution, Step
 from accc.scheduling.cosma.relaxation import Relaxed, loosened, relax
 from accc.scheduling.cosma.validate import validate
 
@@ -70,11 +71,11 @@ class _Search:
             plan = self._best(plan, *starts)
         for length in _WINDOWS:
             plan = self._by_windows(plan, length)
-        choices = sum(len(front.options) for fronts in pareto_sets for front in fronts.values())
+        choices = sum(len(front.spaces) for fronts in pareto_sets for front in fronts.values())
         choices += sum(len(consumers) ** 2 for consumers in problem.consumers.values())
         if not self._is_optimal(plan) and len(plan.steps) <= _LONGEST and choices <= _MAX_CHOICES:
             everything = {
-                i: [option for front in pareto_sets[i].values() for option in front.options]
+                i: [x.option(n) for x in pareto_sets[i].values() for n in range(len(x.spaces))]
                 for i in _operators(plan.steps)
             }
             plan, bound = self._improve(plan, range(len(plan.steps)), everything, True, self._left)
@@ -134,10 +135,10 @@ class _Search:
 
     def _up_to(self, step: Step) -> list[Option]:
         """A step's option, and smaller ones of its kind: those next to it, then ever further."""
-        front = self.pareto_sets[step.operator][kind_of(step.option)]
-        level = front.options.index(step.option)
+        front = self.pareto_sets[step.operator][step.option.kind]
+        level = front.level(self.problem.aligned(step.option.space))
         lower = {max(level - distance, 0) for distance in (0, 1, 2, 4, 8, 16, level)}
-        return [front.options[i] for i in sorted(lower, reverse=True)]
+        return [front.option(i) for i in sorted(lower, reverse=True)]
 
     def _by_windows(self, plan: Plan, length: int) -> Plan:
         """Solve anew, order included, each window that costs more than in the relaxation."""
