@@ -1,7 +1,7 @@
 """Softmax, norms and attention in one pass on `npu`, and concatenation in place."""
 
 import random
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
@@ -107,6 +107,32 @@ def test_a_result_in_lockstep_takes_the_place_of_an_operand(tmp_path):
     assert report["dram_bytes"] == report["floor_bytes"]
     pairs = pairwise(report["layers"])
     assert any(layer.get("fused") and "in place" in last["schedule"] for layer, last in pairs)
+
+
+def test_a_tile_in_lockstep_takes_the_place_of_one_that_has_been_read(tmp_path):
+    """A row each of the scores, the powers and the shares would not fit side by side."""
+    model = attention(heads=1, groups=1, rows=8, columns=1024, width=1)
+    settings = {"format": "int8", "objective": "traffic"}
+    report = accc.compile(model, tmp_path / "fused", settings=settings | {"buffer": 6800}).report
+    accc.compile(model, tmp_path / "apart", settings=settings | {"residency": "off"})
+    sessions = [accc.runtime.load(tmp_path / name) for name in ("fused", "apart")]
+    assert np.array_equal(*(x.run(None, inputs_for(tmp_path / "fused")) for x in sessions))
+    assert report["dram_bytes"] == report["floor_bytes"]
+    bands = [x for x in report["scratchpad"]["blocks"] if x["kind"] == "band"]
+    shared = [(a, b) for a, b in combinations(bands, 2) if a["address"] == b["address"]]
+    assert shared and all(a["last"] < b["first"] for a, b in shared)
+
+
+def test_an_input_without_a_halo_gives_its_room_to_the_next_layer_of_a_chain(tmp_path):
+    """The bands of the input and of the hidden layer leave 10 KiB."""
+    g = Graph()
+    hidden = g.op("Relu", g.linear(g.input("x", [128, 96]), "up", 96, 192))
+    model = g.model(g.linear(hidden, "down", 192, 96))
+    report, _ = compiled(tmp_path, model, buffer="82KiB", objective="energy")
+    first, last = report["layers"]
+    steps = {word[0]: int(word[2:]) for word in last["schedule"].split()}
+    assert first["fused"] and steps["m"] == 64
+    assert 4 * (steps["m"] + steps.get("k", 192)) * steps.get("n", 96) > 10 << 10
 
 
 def test_a_layer_in_lockstep_can_be_watched(tmp_path):

@@ -16,6 +16,7 @@ from accc.dialects.interpreter import interpret
 from accc.dialects.text import from_text, new_context, to_text
 from accc.dialects.weights import Weights
 from accc.driver.compile import Observer, compile_observed
+from accc.passes.npu import fusion_candidates
 from accc.targets import builtin_file, load_target
 
 
@@ -142,6 +143,43 @@ def test_a_fused_chain_resumes_from_text_and_can_be_edited(tmp_path):
     program = accc.compile(folder / "edited.mlir", tmp_path / "out")
     assert program.report["layers"][0]["schedule"].startswith(f"{dim}:5")
     assert_runs_right(program, model)
+
+
+def parallel_sum(count):
+    g = networks.Graph()
+    x = g.input("x", [1, 4, 12, 12])
+    branches = (g.op("Relu", conv(g, x, 4, 4, [3, 3], pads=[1] * 4)) for _ in range(count))
+    return g.model(g.op("Sum", *branches))
+
+
+def test_a_wide_sum_keeps_all_its_operands_on_chip(tmp_path):
+    settings = {"objective": "traffic", "fusion": "off", "effort": 1}
+    program = accc.compile(model := parallel_sum(7), tmp_path, settings=settings)
+    assert program.report["dram_bytes"] == program.report["floor_bytes"]
+    assert_runs_right(program, model)
+
+
+def test_effort_limits_the_chains_and_the_bound_admits_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(fusion_candidates, "_EFFORT_PER_SET", 0.4)
+
+    def compiled(count, effort):
+        counts = []
+
+        def after(name, module, _):
+            if name == "looptree-offer-fusion":
+                menus = (op.menu.data for op in module.walk() if getattr(op, "menu", None))
+                counts.append(sum(bool(x.fuses) for menu in menus for x in menu))
+
+        settings = {"objective": "traffic", "buffer": 2000, "effort": effort}
+        model = parallel_sum(count)
+        program = compile_observed(Observer(after=after), model, tmp_path, settings=settings)
+        assert_runs_right(program, model)
+        return counts[0], program.report
+
+    (none, _), (few, report) = compiled(2, 0), compiled(4, 1)
+    assert none == 0 < few <= 2
+    assert report["status"] == "feasible" and "chains" in report["stop_reason"]
+    assert report["lower_bound_bytes"] == report["floor_bytes"]
 
 
 def test_the_three_budgets(tmp_path):

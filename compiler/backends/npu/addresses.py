@@ -13,7 +13,7 @@ from accc.dialects.looptree.geometry import buffer_bytes
 from accc.runtime.errors import Error
 from accc.runtime.integers import round_up
 from accc.runtime.npu.hardware import FLASH, Hardware
-from accc.targets.npu.bands import band_bytes
+from accc.targets.npu.bands import band_bytes, lockstep_depth, tile_lifetimes
 from accc.targets.npu.layouts import Packing, byte_strides
 from accc.targets.npu.tiles import is_weight_in_dram
 
@@ -85,15 +85,20 @@ def scratchpad_map(
 ) -> dict[str, Any]:
     """For the report: blocks of addresses, each in use from one of the layers to another."""
     spans: dict[Operation, range] = {}  # fused layers run at the same time
+    tiles: dict[Operation, range] = {}
     for i, op in enumerate(layers):
         members = accel.chain_of(op) if isinstance(op, lt.NestOp) else [op]
         first = min((spans[x].start for x in members if x in spans), default=i)
         spans |= dict.fromkeys(members, range(first, i + 1))
+        if isinstance(op, lt.NestOp) and lockstep_depth(op):  # but take turns with their tiles
+            nests = accel.chain_of(op)
+            for nest, (start, last) in zip(nests, tile_lifetimes(nests), strict=False):
+                tiles[nest] = range(first + start, first + last + 1)
     blocks = []
     for op in block.ops:
         for tensor in op.results:
             users = [op, *(use.operation.parent_op() for use in tensor.uses)]
-            own = [spans[user] for user in users if user in spans]
+            own = [tiles[op]] if op in tiles else [spans[user] for user in users if user in spans]
             if own and (entry := _tensor_block(tensor)):
                 first, end = min(x.start for x in own), max(x.stop for x in own)
                 blocks.append(entry | {"first": first, "last": end - 1})

@@ -71,7 +71,7 @@ def pipeline(target: Target[NpuSettings], options: Options) -> Pipeline:
 
     candidates: list[ModulePass] = [ShoehornPass(capacity, settings.residency, **chip)]
     if settings.tiling and settings.residency and settings.fusion:
-        candidates.append(FusionCandidatesPass(capacity, **chip))
+        candidates.append(FusionCandidatesPass(capacity, effort=settings.effort, **chip))
     rounding = formats_pass(settings, options.calibrate)
     narrowing = narrowing_of(settings, options) if is_in_floats(settings) else []
     stages: dict[str, list[ModulePass]] = {

@@ -4,7 +4,7 @@ Inside a nest, `looptree` keeps the loops and views, which stay rolled until emi
 """
 
 from abc import ABC
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from xdsl import irdl
@@ -123,13 +123,13 @@ def is_band(tensor: SSAValue) -> bool:
     return band_of(tensor) is not None
 
 
-def chain_of(nest: lt.NestOp) -> list[lt.NestOp]:
-    """The nests that are fused into this one, the furthest first, and then itself."""
+def chain_of(nest: lt.NestOp, joins: Callable[[SSAValue], bool] = is_band) -> list[lt.NestOp]:
+    """The nests that are fused into this one and then itself, in the order of their turns."""
     found: dict[lt.NestOp, None] = {}
 
     def visit(member: lt.NestOp) -> None:
         for x in member.sources:
-            if is_band(x) and isinstance(x.owner, lt.NestOp) and x.owner not in found:
+            if joins(x) and isinstance(x.owner, lt.NestOp) and x.owner not in found:
                 visit(x.owner)
         found[member] = None
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from itertools import pairwise
 
 from xdsl.ir import SSAValue
@@ -13,6 +13,7 @@ from accc.dialects.attributes import bytes_of
 from accc.dialects.looptree.operator import Operator
 from accc.passes.looptree.tiling_problem import Posed, Poser
 from accc.scheduling.bands import Link
+from accc.scheduling.shoehorn import Problem
 from accc.scheduling.shoehorn.fusion import Member
 from accc.targets.npu.bands import axis_walked, link_between
 from accc.targets.npu.chip import Chip
@@ -23,7 +24,14 @@ NestPoser = Callable[[lt.NestOp, AbstractSet[SSAValue | None]], Posed]
 def poser(chip: Chip, operators: Mapping[lt.NestOp, Operator]) -> NestPoser:
     """Poses a nest with some tensors on chip, once for all the chains that it is in."""
     own = {nest: (Poser(x, chip), frozenset(nest.tensors)) for nest, x in operators.items()}
-    posed = cache(lambda nest, held: own[nest][0](held, nest.outputs[0] in held))
+    known: dict[Problem, Problem] = {}
+
+    @cache
+    def posed(nest: lt.NestOp, held: frozenset[SSAValue]) -> Posed:
+        found = own[nest][0](held, nest.outputs[0] in held)
+        # Equal problems become one object, since the searches compare them over and over.
+        return replace(found, problem=known.setdefault(found.problem, found.problem))
+
     return lambda nest, on_chip: posed(nest, own[nest][1].intersection(on_chip))
 
 
@@ -57,11 +65,14 @@ class Chain:
         on_chip = {*resident, *(nest.outputs[0] for nest in self.nests[:-1])}
         return [pose(nest, on_chip) for nest in self.nests]
 
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [0, *(bytes_of(nest.outputs[0]) for nest in self.nests)]
+
     def members(
         self, posed: Sequence[Posed], cut: Sequence[tuple[str, Link | None]]
     ) -> tuple[Member, ...]:
-        sizes = [0, *(bytes_of(nest.outputs[0]) for nest in self.nests)]
         return tuple(
             Member(x.problem, dim, link, size // link.rows if link else 0)
-            for x, (dim, link), size in zip(posed, cut, sizes, strict=False)
+            for x, (dim, link), size in zip(posed, cut, self._sizes, strict=False)
         )

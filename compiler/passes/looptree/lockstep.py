@@ -19,8 +19,9 @@ from accc.dialects.attributes import bytes_of, shape_of
 from accc.dialects.looptree.operator import MAC, Access, Operator
 from accc.passes.looptree.chains import NestPoser
 from accc.passes.looptree.tiling_problem import Posed, pose_load
+from accc.scheduling.arena import Block
 from accc.scheduling.shoehorn.timed_fusion import Lockstep
-from accc.targets.npu.bands import Cut, cut_by
+from accc.targets.npu.bands import Cut, cut_by, tile_lifetimes
 from accc.targets.npu.chip import Chip
 
 _MOST_NESTS = 12
@@ -28,11 +29,28 @@ _MOST_NESTS = 12
 
 @dataclass(frozen=True)
 class Rows:
-    """One loop of a group: each nest's dimension, and where it cuts the tensors that they share."""
+    """One loop of a group: each nest's dimension, and where it cuts each tensor. That is None for
+    one that its nests cut in different places, or not at all."""
 
     dims: Mapping[lt.NestOp, str]
-    cuts: Mapping[SSAValue, Cut]
+    cuts: Mapping[SSAValue, Cut | None]
     extent: int
+
+    def joined(self, nest: lt.NestOp, operator: Operator, dim: str | None = None) -> "Rows | None":
+        """With an earlier nest, if it can make its result along this loop."""
+        if dim is None and (wanted := self.cuts[nest.outputs[0]]):
+            made = (d for d in operator.dims if _cut(operator.output, d, operator) == wanted)
+            dim = next(made, None)
+        if dim is None:
+            return None
+        cuts = dict(self.cuts)
+        for access in (*operator.inputs, *operator.epilogue_operands, operator.output):
+            cut = _cut(access, dim, operator)
+            if cut is None and dim in access.dims:
+                return None
+            if access.source is not None:
+                cuts[access.source] = cut if cuts.get(access.source, cut) == cut else None
+        return Rows({**self.dims, nest: dim}, cuts, self.extent)
 
 
 @dataclass(frozen=True)
@@ -70,30 +88,18 @@ class Group:
 
     def _follow(self, last: str) -> Rows | None:
         """A dimension of the last nest, if all others can make their results along it."""
-        dims, cuts = {self.nests[-1]: last}, dict[SSAValue, set[Cut | None]]()
-        for nest in reversed(self.nests):
-            operator = self.operators[nest]
-            if nest not in dims:
-                wanted = cuts[nest.outputs[0]]
-                made = (d for d in operator.dims if {_cut(operator.output, d, operator)} == wanted)
-                if None in wanted or (found := next(made, None)) is None:
-                    return None
-                dims[nest] = found
-            for access in (*self._reads(nest), operator.output):
-                cut = _cut(access, dims[nest], operator)
-                if cut is None and dims[nest] in access.dims:
-                    return None
-                if access.source is not None:
-                    cuts.setdefault(access.source, set()).add(cut)
-        alike = {x: cut for x, own in cuts.items() if len(own) == 1 and (cut := own.pop())}
-        return Rows(dims, alike, self.operators[self.nests[-1]].dims[last])
+        alone = Rows({}, {}, self.operators[self.nests[-1]].dims[last])
+        rows = alone.joined(self.nests[-1], self.operators[self.nests[-1]], last)
+        for nest in reversed(self.nests[:-1]):
+            rows = rows and rows.joined(nest, self.operators[nest])
+        return rows
 
     def ways(self, resident: AbstractSet[SSAValue], pose: NestPoser, chip: Chip) -> Iterator[Way]:
         """With the first few loops, and perhaps the last. A plain chain has none."""
         rows, inner = self.rows if self.shared else [], [x.outputs[0] for x in self.nests[:-1]]
         firsts = [rows[: i + 1] for i in range(len(rows))]
         for loops in firsts + [[*rows[:i], rows[-1]] for i in range(len(rows) - 1)]:
-            cut = [x for x in self.shared if all(x in loop.cuts for loop in loops)]
+            cut = [x for x in self.shared if all(loop.cuts[x] for loop in loops)]
             staged = [x for x in cut if x not in resident and x not in inner]
             reads = {x.source: x for nest in self.nests for x in self._reads(nest)}
             loaded = [reads[x] for x in staged if self._is_read_whole(x)]
@@ -108,8 +114,16 @@ class Group:
                 posed.append(replace(own, problem=own.problem.without(outer)))
                 members.append((posed[-1].problem, band))
             repeats = prod(loop.extent for loop in loops[:-1])
-            sizes = tuple(bytes_of(x) // repeats // loops[-1].extent for x in inner)
-            yield Way(loops, loaded, posed, Lockstep(tuple(members), sizes, repeats))
+            count = repeats * loops[-1].extent
+            tiles = tuple(replace(x, size=x.size // count) for x in self._between)
+            yield Way(loops, loaded, posed, Lockstep(tuple(members), tiles, repeats))
+
+    @cached_property
+    def _between(self) -> list[Block]:
+        """The tensors between the nests, each with the turns in which its tile is in use."""
+        members = accel.chain_of(self.nests[-1], lambda x: x.owner in self.nests)
+        lifetimes = zip(members, tile_lifetimes(members), strict=False)
+        return [Block(bytes_of(nest.outputs[0]), *turns) for nest, turns in lifetimes]
 
     def may_overwrite(self, tensor: SSAValue, way: Way) -> bool:
         """Whether each tile of the result covers just the tile of an operand that is done with."""
@@ -143,7 +157,9 @@ def load_dim(access: Access, loop: Rows) -> str:
     """The dimension of the nest that loads an operand, which has one for each axis of a view."""
     assert access.source is not None
     cuts = [(prod(access.shape[:axis]), size) for axis, size in enumerate(access.shape)]
-    return f"d{cuts.index(loop.cuts[access.source])}"
+    cut = loop.cuts[access.source]
+    assert cut is not None
+    return f"d{cuts.index(cut)}"
 
 
 def groups_ending_in(
@@ -155,20 +171,22 @@ def groups_ending_in(
     nests share a tensor, it gives up no loop.
     """
     group, path = Group([last], operators), tuple[int, ...]()
+    rows = group.rows
     while len(group.nests) < _MOST_NESTS:
         larger = []
         for i, x in enumerate(accel.chain_tensors(group.nests)[:-1]):
             private = all(use.operation.parent_op() in group.nests for use in x.uses)
             if private and isinstance(nest := x.owner, lt.NestOp) and nest in operators:
-                new = Group([nest, *group.nests], operators)
-                loses = len(new.rows) < len(group.rows)
-                if new.rows and not (loses and group.shared):
-                    larger.append(((loses, operators[nest].function == MAC, -bytes_of(x), i), new))
+                left = [y for loop in rows if (y := loop.joined(nest, operators[nest]))]
+                loses = len(left) < len(rows)
+                if left and not (loses and group.shared):
+                    key = loses, operators[nest].function == MAC, -bytes_of(x), i
+                    larger.append((key, nest, left))
         if not larger:
             break
-        (_, is_product, _, i), new = min(larger, key=lambda entry: entry[0])
+        (_, is_product, _, i), nest, rows = min(larger, key=lambda entry: entry[0])
         if is_product and group.shared:
             yield path, group
-        group, path = new, (*path, i)
+        group, path = Group([nest, *group.nests], operators), (*path, i)
     if group.shared:
         yield path, group

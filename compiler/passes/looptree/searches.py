@@ -5,7 +5,6 @@ tilings that move as little, one that is fast.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import cache
 from math import prod
 
@@ -52,6 +51,11 @@ class Searches:
             cache(self._fused),
             cache(self._best),
         )
+
+    @property
+    def effort(self) -> float:
+        """The work that chains have taken so far: deterministic, and roughly in seconds."""
+        return self._fuser.effort + self._timed_fuser.effort
 
     def _memories(self, space: int) -> list[Memory]:
         return list(self._chip.memories(space).values())
@@ -155,4 +159,4 @@ class Searches:
 
 
 def _without_work(members: Sequence[Member]) -> tuple[Member, ...]:
-    return tuple(replace(member, problem=member.problem.untimed) for member in members)
+    return tuple(member.untimed for member in members)

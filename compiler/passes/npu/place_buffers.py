@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import pairwise
 
 from xdsl.context import Context
@@ -19,13 +20,14 @@ from accc.dialects.looptree.geometry import buffer_bytes
 from accc.passes.npu.residency import room_of
 from accc.runtime.formats import width
 from accc.runtime.integers import round_up
-from accc.scheduling.arena import gaps
+from accc.scheduling import arena
 from accc.targets.npu.bands import (
     band_bytes,
     band_loops,
     have_same_tiles,
     lockstep_depth,
     output_of,
+    tile_lifetimes,
 )
 from accc.targets.npu.chip import Memories, scratchpad_size
 
@@ -39,7 +41,8 @@ class PlaceBuffersPass(ModulePass, Memories):
     A double buffer gets two. Buffers that share no room can be filled early, so they lie apart from
     each other and from the layer before, as far as the gap allows. Otherwise a buffer is in use
     from its declaration to its last use. Fused nests keep their bands, and what they hold from one
-    band to the next, throughout, and share the rest.
+    band to the next, throughout, and share the rest. In lockstep, a tile may then take the place
+    of one that has been read.
     """
 
     name = "accel-place-buffers"
@@ -73,7 +76,7 @@ class PlaceBuffersPass(ModulePass, Memories):
                 assert isinstance(each, lt.NestOp)
                 own = taken if level == accel.SCRATCHPAD else []
                 before[level] = own + self._place(
-                    each, level, gaps(own, memory.size), before[level]
+                    each, level, arena.gaps(own, memory.size), before[level]
                 )
 
     def _place(
@@ -81,10 +84,11 @@ class PlaceBuffersPass(ModulePass, Memories):
     ) -> list[Span]:
         """The room that a nest's buffers take of one memory."""
         chain, largest = accel.chain_of(nest), max((size for _, size in free), default=0)
-        placer = _Placer(chain, level, self.bank, shares=False)
-        if placer.size > largest:
-            placer = _Placer(chain, level, self.bank, shares=True)
-        if placer.size > largest:
+        for sharing in _Sharing:
+            placer = _Placer(chain, level, self.bank, sharing)
+            if placer.size <= largest:
+                break
+        else:
             place = "" if level == accel.SCRATCHPAD else f" in {level}"
             raise PassFailedException(
                 f"in {program.describe(nest)}: the buffers{place} take {placer.size} bytes, and "
@@ -136,29 +140,43 @@ def _overwritten(op: Operation, live: Sequence[SSAValue]) -> SSAValue | None:
     return None
 
 
+class _Sharing(IntEnum):
+    """What shares room, with all that is listed before it. Each step allows less to overlap."""
+
+    WORKSPACES = 0  # of fused nests
+    TURNS = 1  # what a fused nest loads for one turn only
+    TILES = 2  # between nests in lockstep
+    BUFFERS = 3  # of one nest
+
+
 class _Placer:
     """Places the buffers of a chain of nests in one memory, from 0 on, in `size` bytes.
 
     Each private method takes the first free offset, and gives the first that it never uses.
     """
 
-    def __init__(self, nests: Sequence[lt.NestOp], level: str, bank: int, shares: bool) -> None:
+    def __init__(
+        self, nests: Sequence[lt.NestOp], level: str, bank: int, sharing: _Sharing
+    ) -> None:
         self._level, self._bank = level, bank
         self._buffers: dict[accel.BufferOp, Span] = {}
-        self._bands: dict[SSAValue, int] = {}
-        top = 0
-        for nest in nests[:-1] if level == accel.SCRATCHPAD else ():
-            self._bands[nest.outputs[0]] = top
-            top += round_up(band_bytes(nest.outputs[0]), bank)
+        bands = [nest.outputs[0] for nest in nests[:-1] if level == accel.SCRATCHPAD]
+        in_turn = bands and sharing >= _Sharing.TILES and lockstep_depth(nests[-1])
+        lifetimes = tile_lifetimes(nests) if in_turn else [(0, 0)] * len(bands)
+        blocks = [arena.Block(band_bytes(x), *y) for x, y in zip(bands, lifetimes, strict=True)]
+        offsets, top = arena.place(blocks, bank)
+        self._bands = dict(zip(bands, offsets, strict=True))
         for nest in nests if len(nests) > 1 else ():
             *outer, inner = band_loops(nest)
             held = [*nest.body.ops, *(op for loop in outer for op in loop.body.ops)]
-            sliding = [op for op in inner.body.ops if isinstance(op, lt.StorageOp) and op.circular]
-            top = self._apart([*held, *sliding], top)
+            staged = (op for op in inner.body.ops if isinstance(op, lt.StorageOp))
+            early = sharing < _Sharing.TURNS
+            lasting = [op for op in staged if op.circular or (early and _is_loaded(op))]
+            top = self._apart([*held, *lasting], top)
         self.size = top
         for nest in nests:
             # With a double buffer, the next tile loads while this one finishes.
-            if shares and not any(map(_is_double, nest.walk())):
+            if sharing >= _Sharing.BUFFERS and not any(map(_is_double, nest.walk())):
                 self.size = max(self.size, self._block(nest.body.block, top))
             else:
                 self.size = max(self.size, self._apart(nest.walk(), top))
@@ -167,8 +185,7 @@ class _Placer:
         """From `start` on, how many bytes that DMA fills would lie on those that are `busy`."""
         overlap = 0
         for op, (offset, size) in self._buffers.items():
-            users = (use.operation for use in op.result.uses)
-            if any(isinstance(x, accel.DmaOp) and x.target is op.result for x in users):
+            if _is_loaded(op):
                 low = start + offset
                 overlap += sum(max(min(low + size, at + n) - max(low, at), 0) for at, n in busy)
         return overlap
@@ -216,6 +233,11 @@ class _Placer:
             for region in op.regions if isinstance(op, lt.ForOp | accel.WhenOp) else ():
                 highest = max(highest, self._block(region.block, top))
         return highest
+
+
+def _is_loaded(op: lt.StorageOp) -> bool:
+    users = (use.operation for use in op.result.uses)
+    return any(isinstance(x, accel.DmaOp) and x.target is op.result for x in users)
 
 
 def _is_double(op: Operation) -> bool:

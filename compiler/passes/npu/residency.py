@@ -12,7 +12,7 @@ from accc.dialects.attributes import bytes_of, shape_of
 from accc.passes.looptree.tiling_problem import is_weight
 from accc.targets.npu.chip import Chip
 
-# How many tensors of one nest are considered for staying on chip: its result and the largest.
+# Of so many tensors of one nest, its result and the largest, any set may stay on chip.
 _MAX_RESIDENT = 5
 
 
@@ -43,6 +43,8 @@ def resident_choices(
     candidates = sorted(useful[:_MAX_RESIDENT])
     for count in range(len(candidates) + 1):
         yield from combinations(candidates, count)
+    if len(chain) == 1:  # a wide sum or concatenation may hold its other operands as well
+        yield from (tuple(sorted(useful[:n])) for n in range(_MAX_RESIDENT + 1, len(useful) + 1))
 
 
 class Bystanders:

@@ -12,7 +12,7 @@ What is streamed is tiled by Shoehorn, in a workspace that the members share.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import product
 from math import prod
 
@@ -21,6 +21,9 @@ from accc.scheduling.bands import Link
 from accc.scheduling.shoehorn.cost import axis_loads, least_steps, window
 from accc.scheduling.shoehorn.problem import Memory, Operand, Problem, Tiling
 from accc.scheduling.shoehorn.search import Shoehorn
+
+# Roughly the seconds of a member's part in one tiling, and of a search for its workspace.
+_EFFORT_PER_STEP, _EFFORT_PER_SEARCH = 4e-6, 2e-3
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,17 @@ class Member:
     dim: str
     link: Link | None = None
     row_bytes: int = 0
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.problem, self.dim, self.link))
+
+    @cached_property
+    def untimed(self) -> "Member":
+        return replace(self, problem=self.problem.untimed)
 
 
 @dataclass(frozen=True)
@@ -120,7 +134,7 @@ class Fuser:
     """Finds the tilings of chains in some memories. It remembers what chains have in common."""
 
     def __init__(self, memories: Sequence[Memory]) -> None:
-        self._memories = memories
+        self._memories, self.effort = memories, 0.0
         self._costs: Callable[[Member], _Costs] = cache(lambda member: _Costs(member, memories))
         self._height = cache(lambda link, producer, consumer: link.height(producer, consumer)[0])
         self._workspace = cache(self._least_workspace)
@@ -137,6 +151,7 @@ class Fuser:
         once = sum(_box(problem, x)[1] for x in problem.inputs + problem.extras)
         once += prod(dict(problem.dims).values()) * problem.store_width
         search = Shoehorn(problem, self._left((0, *others)))
+        self.effort += _EFFORT_PER_SEARCH
         return int(search.space[-1]) if once in search.traffic[-1:] else None
 
     def _point(
@@ -179,6 +194,7 @@ class Fuser:
         paces = [self._paces(members, costs, last) for last in lasts]
         for holds in product(*([True, False] if x.optional else [True] for x in costs)):
             for pace in paces[:1] if all(holds) else paces:
+                self.effort += _EFFORT_PER_STEP * len(members)
                 steps = [u if hold else n for u, hold, n in zip(units, holds, pace, strict=True)]
                 least = sum(x.at(h, n)[0][0] for x, h, n in zip(costs, holds, steps, strict=True))
                 least += sum(x.row_bytes * n for x, n in zip(members[1:], steps, strict=False))

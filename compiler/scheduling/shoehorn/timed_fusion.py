@@ -2,7 +2,8 @@
 
 Each member loops over its bands. An input that the band indexes has a buffer there, which keeps its
 halo. A member either holds all that the band does not index, or streams it again for each band.
-What is streamed, and the accumulators, take turns in a workspace that the members share.
+What is streamed, the accumulators, and single buffers without a halo take turns in a workspace that
+the members share.
 """
 
 from collections.abc import Sequence
@@ -14,17 +15,22 @@ import numpy as np
 from accc.runtime.formats import Array
 from accc.runtime.integers import round_up
 from accc.runtime.npu.hardware import Hardware
+from accc.scheduling import arena
 from accc.scheduling.objective import Cost, Measure, undominated
 from accc.scheduling.shoehorn import space as search_space
 from accc.scheduling.shoehorn.flows import Flows
 from accc.scheduling.shoehorn.fusion import Member
 from accc.scheduling.shoehorn.overlap import Overlap, Staging, Tilings
-from accc.scheduling.shoehorn.problem import Memory, Problem, Tiling
+from accc.scheduling.shoehorn.problem import Memory, Operand, Problem, Tiling
 
 # A workspace is a power of two, from 2 ** 6 bytes on.
 _SMALLEST = 6
 # The rows of a table, after the three of a cost. What is kept in each memory follows them.
 _KEPT = 3
+# Roughly the seconds of a search for a member's tilings, and of each staging and tile size in it;
+# of a member's part in a chain, and of each sum that it adds to.
+_EFFORT_PER_SEARCH, _EFFORT_PER_PAIR = 2e-3, 2e-6
+_EFFORT_PER_MEMBER, _EFFORT_PER_SUM = 1.5e-4, 2e-7
 
 
 class _Tilings:
@@ -56,6 +62,7 @@ class _Tilings:
         self._choices = np.zeros((3, *shape), np.int64)  # a staging, its double buffers, a point
         self._stagings = self._list_stagings()
         count = len(self._stagings)
+        self.pairs = count * model.count
         pairs = np.indices((count, model.count)).reshape(2, -1)
         self._keep_best(Overlap(model, self._stagings, dim).tilings(*pairs), measure)
 
@@ -70,8 +77,11 @@ class _Tilings:
         prefetches = (found.double[:-1] & slides).any(0)
         step = self._model.points[self._dim][found.point]
         keys = np.ravel_multi_index((holds, prefetches, step, level), shape)
-        # The inputs that slide are all double, or none is.
-        order = np.flatnonzero((found.double[:-1] == slides & prefetches).all(0, where=slides))
+        # The inputs that the band indexes are all double, or none is.
+        banded = np.array([self._dim in x.dims for x in self._problem.inputs], bool)[:, None]
+        lasting = np.array([self._lasts(x) for x in self._problem.inputs], bool)[:, None]
+        as_asked = (found.double[:-1] == prefetches) & (slides == (lasting | prefetches))
+        order = np.flatnonzero(as_asked.all(0, where=banded))
         order = order[np.lexsort((measure.rank(found.cost)[order], keys[order]))]
         best = order[np.unique(keys[order], return_index=True)[1]]
         double = (1 << np.arange(len(found.double))) @ found.double
@@ -92,6 +102,12 @@ class _Tilings:
         for array in (self.table, self._choices):  # where there is nothing to prefetch
             array[:, :, 1] = np.where(single, array[:, :, 0], array[:, :, 1])
 
+    def _lasts(self, operand: Operand) -> bool:
+        """Whether a single buffer of an input is needed after the member's turn: for its halo, or
+        because the member only loads it for others."""
+        has_halo = any(len(x.terms) > 1 and self._dim in dict(x.terms) for x in operand.axes)
+        return has_halo or not self._model.work.factors
+
     def _list_stagings(self) -> list[Staging]:
         problem, band, found = (
             replace(self._problem, spills=False, slides=False),
@@ -102,7 +118,9 @@ class _Tilings:
         sliding = [i for i, x in enumerate(problem.inputs) if self._dim in x.dims]
         others = [i for i in stages[:-1] if i not in sliding]
         self.may_hold = bool(others) or any(map(problem.broadcasts, problem.extras))
-        slides = tuple(self._dim if i in sliding else None for i in stages[:-1])
+        lasting = [i for i in sliding if self._lasts(problem.inputs[i])]
+        kept = sliding, lasting
+        slides = [tuple(self._dim if i in own else None for i in stages[:-1]) for own in kept]
         for holds in (False, True)[: 1 + self.may_hold]:
             inner = [*others * (not holds), problem.output]
             used = frozenset(dict(problem.dims)).union(
@@ -114,7 +132,7 @@ class _Tilings:
                     i: x | band for i, (x, _) in nesting.items()
                 }
                 loops = tuple(outside.get(i, frozenset()) for i in stages)
-                found.append(Staging(loops, slides, holds))
+                found += [Staging(loops, own, holds) for own in slides]
         return list(dict.fromkeys(found))
 
     def tiling(self, key: tuple[int, ...]) -> Tiling:
@@ -132,10 +150,11 @@ class _Tilings:
 @dataclass(frozen=True)
 class Lockstep:
     """Operators, each with the dimension of its bands, that all take the same step. They do so
-    `repeats` times over. The tensors between them take `row_bytes` for each row of a band."""
+    `repeats` times over. `tiles` has a row of each tensor between them, with the turns in which it
+    is in use."""
 
     members: tuple[tuple[Problem, str], ...]
-    row_bytes: tuple[int, ...]
+    tiles: tuple[arena.Block, ...]
     repeats: int
 
 
@@ -168,14 +187,19 @@ class TimedFuser:
             slack,
         )
         self._workspaces = max((memories[0].size - 1).bit_length() - _SMALLEST, 0) + 1
-        middle = measures[len(measures) // 2]
-        self._tilings = cache(
-            lambda problem, dim: _Tilings(
-                problem, dim, memories, hardware, middle, self._workspaces
-            )
-        )
+        self._tilings, self.effort = cache(self._search), 0.0
         self._height = cache(lambda link, producer, consumer: link.height(producer, consumer))
-        self.front = cache(self._front)
+        self._room, self.front = cache(self._room_of_tiles), cache(self._front)
+
+    def _search(self, problem: Problem, dim: str) -> _Tilings:
+        middle = self._measures[len(self._measures) // 2]
+        found = _Tilings(problem, dim, self._memories, self._hardware, middle, self._workspaces)
+        self.effort += _EFFORT_PER_SEARCH + _EFFORT_PER_PAIR * found.pairs
+        return found
+
+    def _room_of_tiles(self, tiles: Sequence[arena.Block], rows: int) -> int:
+        blocks = [replace(x, size=x.size * rows) for x in tiles]
+        return arena.place(blocks, self._memories[0].bank)[1]
 
     def _paces(self, members: Sequence[Member], own: Sequence[_Tilings]) -> Array:
         """A column for each step of the last member: the positions of the steps that keep up with
@@ -212,8 +236,7 @@ class TimedFuser:
         if isinstance(fused, Lockstep):
             steps, repeats = reduce(np.intersect1d, (x.steps for x in own)), fused.repeats
             paces = np.array([np.searchsorted(x.steps, steps) for x in own])
-            rooms = round_up(np.outer(fused.row_bytes, steps), self._memories[0].bank).sum(0)
-            bands = np.outer([0, 0, 1], rooms)
+            bands = np.outer([0, 0, 1], [self._room(fused.tiles, n) for n in steps.tolist()])
         else:
             paces = self._paces(fused, own)
             bands = self._bands(fused, own, paces)
@@ -234,6 +257,7 @@ class TimedFuser:
             sums[-count:] = np.maximum(sums[-count:], added[-count:])
             fits = (sums[_KEPT:-count] + sums[-count:] <= sizes).all(0)
             sums, keys = sums[:, fits], keys[:, fits]
+            self.effort += _EFFORT_PER_MEMBER + _EFFORT_PER_SUM * added.shape[1]
         # A workspace that is not half full repeats a smaller one.
         fresh = (keys[2] == 0) | (sums[-count] > 2.0 ** (keys[2] + _SMALLEST - 1))
         sums, keys = sums[:, fresh], keys[:, fresh]

@@ -1,6 +1,6 @@
 """The band of rows that a fused producer nest passes to its consumers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import TypeAlias
@@ -120,6 +120,18 @@ def have_same_tiles(output: lt.OutputOp, users: Iterable[Operation]) -> bool:
     """Whether nests in lockstep read a tensor in the tiles in which one writes its output."""
     made = [cut[1:] for cut in _cuts(output)]
     return all(isinstance(x, lt.ViewOp) and [cut[1:] for cut in _cuts(x)] == made for x in users)
+
+
+def tile_lifetimes(members: Sequence[lt.NestOp]) -> list[tuple[int, int]]:
+    """Of nests in lockstep, in the order of their turns: the first and the last turn in which each
+    tile between them is in use. One that is only loaded may come early, so it always is."""
+    lasts = {x: turn for turn, nest in enumerate(members) for x in nest.sources}
+    return [
+        (0, len(members) - 1)
+        if program.note(nest, program.KIND) == "load"
+        else (turn, lasts[nest.outputs[0]])
+        for turn, nest in enumerate(members[:-1])
+    ]
 
 
 def output_of(tensor: SSAValue) -> lt.OutputOp:
