@@ -31,6 +31,7 @@ from accc.runtime.cuda.nvrtc import compile_plan
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "examples"))
 from layers import Conv  # noqa: E402
+from networks import Graph  # noqa: E402
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3}
 _NOTABLE = ("HGMMA", "HMMA", "FFMA", "LDS", "LDSM", "LDG", "LDGSTS", "UTMALDG", "STG", "STL")
@@ -39,6 +40,27 @@ ALEXNET = {
     "conv3": Conv(256, 384, 13, 3, pad=1, batch=64),
     "conv4": Conv(384, 384, 13, 3, groups=2, pad=1, batch=64),
     "conv5": Conv(384, 256, 13, 3, groups=2, pad=1, batch=64),
+}
+
+
+class Linear(Conv):
+    """A 1x1 convolution whose channels are last, as the MatMul of a transformer."""
+
+    def model(self, dtype: str = "float32", *_: Any) -> Any:
+        g = Graph()
+        x = g.input("x", [self.batch, self.size, self.size, self.channels], dtype)
+        return g.model(g.op("MatMul", x, g.constant(self.weights()[..., 0, 0].T.astype(dtype))))
+
+
+# BERT-base's products, on 8,192 tokens.
+BERT = {
+    name: Linear(inputs, outputs, 32, 1, batch=8)
+    for name, inputs, outputs in (
+        ("bert.qkv", 768, 2304),
+        ("bert.projection", 768, 768),
+        ("bert.up", 768, 3072),
+        ("bert.down", 3072, 768),
+    )
 }
 
 
@@ -269,7 +291,7 @@ def two_in_four(bench: Bench, tables: Path) -> Iterator[None]:
             bench.want(Job(replace(conv, zeros="2:4"), "float16", True, k))
             for k in ("never", "auto")
         ]
-        for name, conv in layers
+        for name, conv in (*layers, *BERT.items())
         if conv.channels // conv.groups >= 128
     }
     yield

@@ -50,7 +50,8 @@ class HopperKernel(RoleKernel, ProductKernel):
         self._rows, self._columns, self._taps, self._span = (cut[dim] for dim in "mntk")
         self._width, self._in_registers = form.width, not is_shared(self.accumulator)
         self._check_tile()
-        self._lanes = self._epilogue_lanes() if self._in_registers else 2
+        self._held = self._columns // self._groups // 32 if self.unit.is_sparse else 2
+        self._lanes = self._epilogue_lanes() if self._in_registers else self._held
         self._input_bytes = self._rows * self.depth * self._width
         self._weight_bytes = self.unit.weight_bytes(self._columns, self.depth, self._width)
         starts, self._stride = self.operand_stages([self._input_bytes, self._weight_bytes])
@@ -103,7 +104,7 @@ class HopperKernel(RoleKernel, ProductKernel):
     def _epilogue_lanes(self) -> int:
         rows = self.sum.epilogue.block.first_op
         runs = rows.body.block.first_op if isinstance(rows, lt.ForOp) else None
-        self.require(isinstance(runs, lt.ForOp) and self.parts == 1 and not self.unit.is_sparse)
+        self.require(isinstance(runs, lt.ForOp) and self.parts == 1)
         assert isinstance(rows, lt.ForOp) and isinstance(runs, lt.ForOp)
         self.require(
             (rows.dim.data, rows.step.data, runs.dim.data) == ("m", 1, "n")
@@ -112,6 +113,8 @@ class HopperKernel(RoleKernel, ProductKernel):
             and runs.step.data in (2, 4, 8, 16)
             and self._columns % (4 * runs.step.data) == 0
         )
+        if self.unit.is_sparse and runs.step.data != self._held:
+            raise self.refuse(f"on {self.unit.name}, a thread finishes {self._held} columns a row")
         return runs.step.data
 
     def _map(self, view: SSAValue, name: str, row: str, rows: int) -> tensor_maps.TensorMap:
@@ -284,6 +287,8 @@ class HopperKernel(RoleKernel, ProductKernel):
             self._columns // (4 * self._lanes),
             self._lanes,
         ]
+        if self.unit.is_sparse:
+            shape = [self._rows // 8, 2, self._lanes]
         for copy in (x for x in self.form.full_size_loads() if x.asynchronous):
             name = self._early[copy.target] = self.out.name("early")
             sizes = "".join(f"[{size}]" for size in shape)
@@ -301,6 +306,9 @@ class HopperKernel(RoleKernel, ProductKernel):
         rows = self.sum.epilogue.block.first_op
         runs = rows.regions[0].block.first_op if rows else None
         assert isinstance(rows, lt.ForOp) and isinstance(runs, lt.ForOp)
+        if self.unit.is_sparse:
+            yield from self._transposed_fragments(rows, runs)
+            return
         extents = self.extents
         group, inside = Index.of("thread").divmod(WARP_GROUP, extents)
         warp, lane = inside.divmod(WARP, extents)
@@ -325,6 +333,19 @@ class HopperKernel(RoleKernel, ProductKernel):
             self.out.line(f"const int {row} = {self.spell(own)};")
             scope.enter_context(self.iteration(rows, row))
             self._fragment, self.in_thread = (band, half, run if by_columns else own_run()), True
+            yield runs.body.block
+            self.in_thread = False
+
+    def _transposed_fragments(self, rows: lt.ForOp, runs: lt.ForOp) -> Iterator[Block]:
+        """On sparse tensor cores, a thread has one run of columns, in two of every eight rows."""
+        run, member = Index.of("thread").divmod(4, self.extents)
+        with (
+            self.repeat("eight", self._rows // 8) as eight,
+            self.repeat("row", 2) as row,
+            self.iteration(rows, eight * 8 + member * 2 + row),
+            self.iteration(runs, run),
+        ):
+            self._fragment, self.in_thread = (eight, row), True
             yield runs.body.block
             self.in_thread = False
 

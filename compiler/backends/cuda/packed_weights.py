@@ -30,8 +30,11 @@ def _tf32(values: Array) -> Array:
 
 def tensor_core_tiles(weights: Array, unit: Unit, columns: int, depth: int, lanes: int) -> Array:
     """One tile for each step. Columns are ordered so that a thread's sums are runs of `lanes`."""
-    runs = np.arange(columns).reshape(-1, 4, lanes // 2, 2)
-    tiles = weight_tiles(weights, columns, depth)[..., runs.swapaxes(1, 2).ravel(), :]
+    if unit.is_sparse:  # [group, warp, quad, band, half], which the instruction has as rows
+        order = np.arange(columns).reshape(-1, 4, 8, lanes // 2, 2).transpose(0, 3, 1, 4, 2)
+    else:
+        order = np.arange(columns).reshape(-1, 4, lanes // 2, 2).swapaxes(1, 2)
+    tiles = weight_tiles(weights, columns, depth)[..., order.ravel(), :]
     if unit is WGMMA_PROLOGUE:  # a thread's pairs of channels are a quarter of the step
         tiles = tiles[..., np.arange(depth).reshape(4, -1, 2).swapaxes(0, 1).ravel()]
     if unit.is_sparse:

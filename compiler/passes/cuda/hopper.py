@@ -42,6 +42,8 @@ PROLOGUE = WGMMA_PROLOGUE.name
 _PROLOGUE_WORK = 3
 # Of a multiprocessor's 128 lanes, so many work in each cycle of an epilogue.
 _ISSUED = 90
+# What all multiprocessors together get of the tiles that they do not share.
+_L2_BYTES_PER_CYCLE = 3700
 
 # Rows of a block, and the groups that share them.
 _TEAMS = ((64, 1), (128, 1), (128, 2), (192, 3), (256, 2), (256, 4))
@@ -156,7 +158,9 @@ def candidates(sizes: Sizes, unit: str, steps: list[int], gpu: Gpu) -> Iterator[
 
 def _shapes(sizes: Sizes, unit: str) -> Iterator[tuple[int, int, int]]:
     if unit == SPARSE:  # the weights are the instruction's rows, so the groups share the columns
-        for rows, (columns, groups) in product((32, 64, 128, 192, 256), _TEAMS):
+        # Groups of 128 columns store twice as much at a time, and wide layers do best with those.
+        teams = [x for x in _TEAMS if x != (256, 4) and (x != (128, 2) or sizes.n < 256)]
+        for rows, (columns, groups) in product(range(32, 257, 32), teams):
             if rows < 2 * max(sizes.m, 32) and columns < sizes.n + 64:
                 yield rows, columns, groups
         return
@@ -169,7 +173,7 @@ def _shapes(sizes: Sizes, unit: str) -> Iterator[tuple[int, int, int]]:
 
 def _occupancies(tile: Tile, sizes: Sizes, tiles: int, parts: int, gpu: Gpu) -> Iterator[Tile]:
     """The tile with as many stages as fit, for each useful number of blocks per SM."""
-    each, persistent = ceil_div(tiles * parts, gpu.multiprocessors), _persists(tile, parts)
+    each, persistent = ceil_div(tiles * parts, gpu.multiprocessors), parts == 1
     # With one tile each, half a multiprocessor leaves room for the next kernel to start.
     for count in range(1, min(max(each, 2), 4) + 1):
         room = gpu.shared_share(count) - PIPELINE_BARRIER_BYTES
@@ -184,11 +188,6 @@ def _occupancies(tile: Tile, sizes: Sizes, tiles: int, parts: int, gpu: Gpu) -> 
 def _column_registers(sizes: Sizes) -> int:
     """What an epilogue needs beyond the usual, for the operands of one run of columns."""
     return min(5 * sizes.column_width // 2, 40) * (sizes.column_width > HELD_COLUMN_BYTES)
-
-
-def _persists(tile: Tile, parts: int) -> bool:
-    """Whether a block finishes its sums from registers, and goes on to another tile."""
-    return parts == 1 and tile.unit != SPARSE
 
 
 def _row_cycles(tile: Tile, sizes: Sizes, c: HopperCosts) -> float:
@@ -218,7 +217,7 @@ def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: HopperCosts | None = None)
         weights / c.bandwidth + tile.rows * _row_cycles(tile, sizes, c),
         power=6,
     )
-    pause = c.blocking_step * (tile.unit in (TF32X3, SPARSE, PROLOGUE)) + changing / tile.groups
+    pause = c.blocking_step * (tile.unit in (TF32X3, PROLOGUE)) + changing / tile.groups
     waiting = c.latency / tile.stages * (steps > tile.stages)
     alone = soft_max(tensor / tile.groups * c.lone + pause, c.step, waiting)
     ending = c.epilogue_start + c.epilogue * area * max(sizes.result_width, 2) / tile.groups
@@ -230,9 +229,9 @@ def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: HopperCosts | None = None)
             * sizes.operand_width
             / tile.groups
         )
-    if not _persists(tile, parts):
+    if parts > 1:
         ending = c.epilogue_start + c.combine * area / tile.groups + c.latency * (each > together)
-        ending += (c.cluster + c.cluster_part * parts * blocks / gpu.multiprocessors) * (parts > 1)
+        ending += c.cluster + c.cluster_part * parts * blocks / gpu.multiprocessors
     # Beside products of bytes, the epilogue's instructions can be the limit.
     issuing = area * sizes.instructions / _ISSUED * (sizes.width == 1)
     ending = max(ending, c.epilogue_start + issuing)
@@ -241,6 +240,8 @@ def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: HopperCosts | None = None)
     serial = rounds * (steps * max(busy, alone) + ending)
     shared = each * max(steps * busy, issuing)
     total = soft_max(serial, shared, power=2 * c.overlap) if together > 1 else serial
+    if tile.unit == SPARSE:  # whose steps are short enough for L2 to be the limit
+        total = max(total, blocks * steps * tile.input_bytes(sizes.width) / _L2_BYTES_PER_CYCLE)
     crowded = tile.stages * tile.stage_bytes(sizes.width) * together > gpu.shared_share(2)
     extra = weights / (tile.columns * tile.depth) - sizes.width  # for each weight
     dram = (
@@ -254,9 +255,8 @@ def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: HopperCosts | None = None)
 def build(matrix: Operator, config: Config) -> lt.NestOp:
     tile = Tile.of(config)
     extents = matrix.extents
-    persists = _persists(
-        tile, ceil_div(extents["t"], tile.taps) * ceil_div(extents["k"], tile.span)
-    )
+    # A block with whole sums finishes them from registers, and goes on to another tile.
+    persists = tile.taps >= extents["t"] and tile.span >= extents["k"]
     b = NestBuilder(matrix, tile.groups * WARP_GROUP)
     b.nest.blocks_per_sm = IntAttr(tile.blocks_per_sm)
     with grid(b, {"g": 1, "m": tile.rows, "n": tile.columns, "t": tile.taps, "k": tile.span}):
@@ -285,6 +285,8 @@ def build(matrix: Operator, config: Config) -> lt.NestOp:
                 wide = is_weight(matrix.inputs[1]) and columns_are_contiguous(matrix)
                 lanes = CHUNK_BYTES // width(format_of(matrix.result_type)) if wide else 2
                 lanes = max(gcd(lanes, tile.columns // 4, lcm(extents["n"], 8)), 2)
+                if tile.unit == SPARSE:
+                    lanes = tile.columns // tile.groups // 32
                 with b.loop("m", 1, "thread"), b.loop("n", lanes, "thread"):
                     add_epilogue(b, [in_registers(b, accumulator)])
     return b.nest
