@@ -297,7 +297,8 @@ def timed(layer: Layer, rows: list[dict[str, Any]]) -> Iterator[Timed]:
     if (roles := matrix_roles(operator)) is None:
         return
     matrix = as_matrix(operator, roles, None if layer.sparse == "never" else roles.depth)
-    sizes, density = Sizes.of(matrix), 1 - float(layer.conv.zeros)
+    sizes = Sizes.of(matrix)
+    density = np.count_nonzero(layer.conv.weights()) / (sizes.g * sizes.n * sizes.t * sizes.k)
     plane = Plane.of(matrix.inputs[0], matrix.extents, layer.sparse == "tiled")
 
     def estimate(family: Any, config: dict[str, Any], costs: Any) -> float:

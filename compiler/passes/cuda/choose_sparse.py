@@ -24,19 +24,20 @@ from accc.dialects.weights import Weights, weights_of
 from accc.passes.cuda import families, hopper, staged
 from accc.passes.cuda.family import DRAM_BYTES_PER_CYCLE
 from accc.passes.cuda.matrix import Sizes, as_matrix, result_bytes
+from accc.passes.cuda.phases import phases_of
 from accc.passes.cuda.shared_inputs import CHUNKS, PLANES, Reader, SharedInput, fastest_together
 from accc.passes.cuda.tile_gpu import checked_gpu
+from accc.runtime.integers import round_up
 from accc.targets.cuda.gpu import Gpu
 from accc.targets.cuda.notes import SPARSITY, kind_of, wants_rows_last
 from accc.targets.cuda.settings import sparse_choice
+from accc.targets.cuda.sparse import MAX_TAPS
 from accc.targets.cuda.weights import is_two_in_four, weight_matrix
 
 # A layer with fewer zeros than this is dense, whatever is asked for.
 _LEAST_ZEROS = 0.1
 # BLOCKED has an instruction for each non-zero; more than this take too long to compile.
 _MOST_INSTRUCTIONS = 1 << 20
-# It also keeps an address for each tap in a register.
-_MOST_TAPS = 49
 # Estimates and measurements are of a kernel that runs again and again. After other layers,
 # BLOCKED's long code is in no instruction cache, nor are the weights of few rows in L1, and dense
 # weights have yet to arrive.
@@ -132,19 +133,32 @@ def _choices(
         units = {"dense": hopper.unit_for(format, tf32)}
         if format != "float32" and sizes.k >= 32 and is_two_in_four(values):
             units["2:4"] = hopper.SPARSE
+        runs = _in_runs(operator, roles, sizes)
         for kernel, unit in units.items():
-            found = hopper.candidates(sizes, unit, hopper.useful_depths(sizes, unit), gpu)
+            seen = runs if kernel == "dense" else sizes
+            found = hopper.candidates(seen, unit, hopper.useful_depths(seen, unit), gpu)
             listed[kernel] = list(found)
     if roles.depth is not None:
-        compiles = nonzeros <= _MOST_INSTRUCTIONS and sizes.t <= _MOST_TAPS
-        for kernel in ["tiled", "few_rows", *["blocked"] * compiles]:
-            laid_out = _channels_last(matrix) if kernel == "blocked" else matrix
-            listed[kernel] = families.sparse_candidates(laid_out, kernel, nonzeros, gpu)
+        for kernel in ("tiled", "few_rows"):
+            listed[kernel] = families.sparse_candidates(matrix, kernel, nonzeros, gpu)
+        if phases := phases_of(operator, roles):
+            matrix = as_matrix(phases.operator, roles, roles.depth)
+        if nonzeros <= _MOST_INSTRUCTIONS and matrix.extents["t"] <= MAX_TAPS:
+            laid_out = _channels_last(matrix)
+            listed["blocked"] = families.sparse_candidates(laid_out, "blocked", nonzeros, gpu)
     cold = {} if alone else _COLD_CYCLES
     overhead = {k: _packing(operator, roles, k) + cold.get(k, 0) for k in listed}
     cycles = {k: min(x.cycles for x in found) + overhead[k] for k, found in listed.items() if found}
     layouts = {kind: _layout(operator, kind) for kind in cycles}
     return Choices(cycles, layouts, None, nonzeros, 1 - nonzeros / values.size, overhead)
+
+
+def _in_runs(operator: Operator, roles: Roles, sizes: Sizes) -> Sizes:
+    """Few channels are packed for TMA so that a filter's whole row is one run."""
+    taps = [n for dim, n in operator.reductions.items() if dim != roles.depth]
+    if roles.shared or not taps or sizes.k >= chunk_elements(operator):
+        return sizes
+    return replace(sizes, t=sizes.t // taps[-1], k=taps[-1] * round_up(sizes.k, 4))
 
 
 def _channels_last(matrix: Operator) -> Operator:
@@ -171,7 +185,8 @@ def _packing(operator: Operator, roles: Roles, kernel: str) -> float:
     assert access.source is not None
     wanted, given = _layout(operator, kernel), isinstance(access.source, BlockArgument)
     planar, chunked = has_rows_last(access, roles), is_chunked(operator, access, roles.depth)
-    if (wanted == PLANES and not planar) or (wanted == CHUNKS and given and not chunked):
+    unfit = (wanted == PLANES and not planar) or (wanted == CHUNKS and given and not chunked)
+    if unfit or (kernel == "blocked" and phases_of(operator, roles)):
         return _copy_cycles(access.source)
     moved = bytes_of(access.source) + result_bytes(operator)
     return (_LAUNCH_CYCLES / 4 + moved / DRAM_BYTES_PER_CYCLE) * (kernel == "tiled" and not given)

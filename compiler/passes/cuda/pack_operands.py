@@ -26,9 +26,10 @@ from accc.dialects.looptree.operator import Access, Operator, build_untiled, rea
 from accc.dialects.weights import weights_of
 from accc.passes.cuda import narrow, pack_windows
 from accc.passes.cuda.packer import Packer, packing
+from accc.passes.cuda.phases import phases_of
 from accc.runtime.integers import round_up
 from accc.runtime.scalar import Body, Step
-from accc.targets.cuda.notes import is_direct_sparse, wants_rows_last
+from accc.targets.cuda.notes import is_direct_sparse, kind_of, wants_rows_last
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class PackOperandsPass(ModulePass):
     For tensor cores, channels come last and are padded to whole 16-byte chunks. A weight is packed
     now, under a new handle; any other tensor by a nest of its own. With `tma`, a convolution of few
     channels reads a filter's whole row, or its whole window, as one run. One whose windows do not
-    overlap becomes a plain product of patches. TILED gets its channels first.
+    overlap becomes a plain product of patches. TILED gets its channels first, and BLOCKED the
+    phases of a long stride as channels.
     """
 
     name = "looptree-pack-operands"
@@ -95,6 +97,8 @@ def _for_attention(packer: Packer, nest: Operation, operator: Operator) -> Opera
 
 
 def _for_sparse(packer: Packer, nest: Operation, operator: Operator, roles: Roles) -> Operator:
+    if kind_of(operator) == "blocked" and (phases := phases_of(operator, roles)):
+        return phases.packed(packer, nest)
     a, weights = operator.inputs
     axis = own_axis(a, roles.depth)
     if has_rows_last(a, roles) or not wants_rows_last(operator, roles.depth):

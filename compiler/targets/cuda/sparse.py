@@ -16,6 +16,8 @@ from accc.targets.cuda.units import Family
 
 # The registers that a thread needs beside its sums and its taps' addresses.
 SPARE_REGISTERS = 22
+# A thread of BLOCKED keeps an address for each tap in a register.
+MAX_TAPS = 49
 MAX_STAGES, BARRIER_BYTES = 8, 128
 
 FEW_ROWS = (1, 2, 4, 8)
