@@ -52,10 +52,13 @@ SPARSE = {
     "dilated": Conv(12, 12, 10, 3, dilation=3, pad=4, zeros=0.6),
     "grouped": Conv(20, 36, 9, 3, groups=2, pad=1, zeros=0.9),
     "empty": Conv(8, 8, 6, 3, pad=1, zeros=1.0),
+    "patches": Conv(3, 24, 21, 4, stride=5, pad=1, batch=9, zeros=0.8),
 }
 TWO_IN_FOUR = {
     "same": Conv(64, 72, 13, 3, pad=1, batch=2, zeros="2:4"),
     "ragged": Conv(168, 260, 9, 1, batch=3, zeros="2:4"),
+    "odd_filters": Conv(64, 131, 9, 1, batch=3, zeros="2:4"),
+    "many_tiles": Conv(192, 256, 27, 1, batch=150, zeros="2:4"),
 }
 
 
@@ -133,6 +136,7 @@ OTHERS = {
     "short_softmax": lambda: row_op("Softmax", [301, 10]),
     "one_row": lambda: row_op("Softmax", [1, 1000]),
     "column_maximum": lambda: row_op("ReduceMax", [700, 9], axes=[0]),
+    "response_norm": lambda: row_op("LRN", [3, 20, 9, 7], size=5, alpha=0.5),
     "transpose": lambda: row_op("Transpose", [3, 20, 26], perm=[0, 2, 1]),
 }
 
@@ -196,6 +200,46 @@ def test_a_pruned_layer_takes_the_kernel_asked_for(name, strategy, tmp_path, mon
     )
     assert layer["sparse"] == strategy
     assert f"sparse={strategy} is set" in layer["reason"]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [Conv(3, 4, 15, 11, stride=4, pad=2), Conv(3, 4, 8, 5, stride=3), Conv(2, 4, 9, 3, stride=4)],
+)
+def test_blocked_reads_the_phases_of_a_long_stride_as_channels(layer, tmp_path):
+    model = replace(layer, zeros=0.8).model(epilogue=True)
+    pack, product = assert_lowers_right(model, tmp_path / "out", {"sparse": "blocked"})
+    assert (pack["op"], product["sparse"]) == ("pack", "blocked")
+
+
+def inception(batch, size, widths):
+    """Pruned convolutions side by side, and one that reads their concatenation."""
+    g = Graph()
+
+    def conv(x, channels, filters, kernel):
+        weights = Conv(channels, filters, size, kernel, zeros=0.8).weights()
+        return g.op("Relu", g.op("Conv", x, g.constant(weights), pads=[kernel // 2] * 4))
+
+    x = g.input("x", [batch, 8, size, size])
+    joined = g.op("Concat", *(conv(x, 8, n, 1 + i % 2 * 2) for i, n in enumerate(widths)), axis=1)
+    return g.model(conv(joined, sum(widths), 8, 1))
+
+
+@pytest.mark.parametrize("strategy", ["tiled", "blocked"])
+def test_sparse_kernels_write_their_parts_of_a_concatenation(strategy, tmp_path):
+    layers = assert_lowers_right(inception(1, 2, (4, 8)), tmp_path / "out", {"sparse": strategy})
+    assert [x.get("sparse") for x in layers] == [strategy] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["tiled", "few_rows", "blocked"])
+@pytest.mark.parametrize("widths", [(16, 32, 48), (4, 16, 12), (5, 16, 7)])
+def test_a_concatenation_of_sparse_layers(widths, kernel, tmp_path, monkeypatch):
+    use_form(monkeypatch, kernel)
+    model = inception(*(2, 5) if kernel == "few_rows" else (9, 13), widths)
+    strategy = "blocked" if kernel == "blocked" else "tiled"
+    layers = assert_gpu_is_right(model, tmp_path, sparse=strategy)
+    assert [x["sparse"] for x in layers if x["macs"]] == [strategy] * 4
 
 
 def test_the_choice_follows_the_zeros(tmp_path):
@@ -313,6 +357,12 @@ def test_softmax_and_layer_norm_are_one_kernel_each(tmp_path):
         assert sum(any(word in node for node in x["nodes"]) for x in layers) == count
 
 
+@pytest.mark.parametrize("size", [3, 5])
+def test_a_local_response_norm_is_one_kernel(size, tmp_path):
+    model = row_op("LRN", [1, 6, 2, 2], size=size, alpha=0.5)
+    assert len(assert_lowers_right(model, tmp_path / "out", {})) == 1
+
+
 def test_sparse_tensor_cores_compile(tmp_path, monkeypatch):
     compile_two_in_four(monkeypatch, 0)
     model = Conv(64, 8, 3, 1, zeros="2:4").model()
@@ -372,6 +422,13 @@ def test_sparse(name, seed, precision, strategy, tmp_path, monkeypatch):
     arch = "sm_80" if seed == 2 else "sm_90a"
     layers = assert_gpu_is_right(model, tmp_path, precision=precision, sparse=strategy, arch=arch)
     assert strategy in [layer.get("sparse") for layer in layers]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("last", [False, True])
+def test_blocked_takes_a_wide_filter_with_a_stride(last, tmp_path):
+    model = Conv(3, 40, 67, 11, stride=4, pad=2, batch=5, zeros=0.9).model("float32", last, True)
+    assert assert_gpu_is_right(model, tmp_path, sparse="blocked")[-1]["sparse"] == "blocked"
 
 
 @pytest.mark.gpu
@@ -443,6 +500,6 @@ def test_float32_keeps_its_accuracy_at_any_scale(scale, tmp_path):
 def test_sparse_tensor_cores(name, seed, precision, tmp_path, monkeypatch):
     compile_two_in_four(monkeypatch, seed)
     layers = assert_gpu_is_right(
-        TWO_IN_FOUR[name].model(epilogue=True), tmp_path, precision=precision
+        TWO_IN_FOUR[name].model("float32", seed != 1, True), tmp_path, precision=precision
     )
     assert "2:4" in [layer.get("sparse") for layer in layers]

@@ -30,9 +30,9 @@ _MOST_STEPS = 8
 class FuseProloguesPass(ModulePass):
     """Merge an elementwise nest into the nest that consumes it, where that kernel can have one.
 
-    A reduction across rows takes a variance's squares, and a pool any elementwise layer. With
-    `wgmma`, a narrow 16-bit pointwise product takes a batch norm and ReLU, or the scaling of
-    squeeze-and-excite.
+    A reduction across rows takes a variance's squares, a local response norm its own, and a pool
+    any elementwise layer. With `wgmma`, a narrow 16-bit pointwise product takes a batch norm and
+    ReLU, or the scaling of squeeze-and-excite.
     """
 
     name = "looptree-fuse-prologues"
@@ -41,15 +41,38 @@ class FuseProloguesPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for nest in list(program.main_block(op).ops):
             product = read_operator(nest)
-            if product is None or (fused := _with_prologue(product)) is None:
-                continue
-            if columns.lanes_of(fused) or _is_pool(fused) or (self.wgmma and _suits_hopper(fused)):
+            if product and (fused := _with_squares(product) or self._fused(product)):
                 assert product.inputs[0].source is not None
                 before = product.inputs[0].source.owner
                 assert isinstance(before, Operation)
                 location = program.location(program.node_names(nest, before))
                 Rewriter.replace_op(nest, build_untiled(replace(fused, location=location)))
                 Rewriter.erase_op(before)
+
+    def _fused(self, operator: Operator) -> Operator | None:
+        if (fused := _with_prologue(operator)) is None:
+            return None
+        suits = columns.lanes_of(fused) or _is_pool(fused) or (self.wgmma and _suits_hopper(fused))
+        return fused if suits else None
+
+
+def _with_squares(pool: Operator) -> Operator | None:
+    """A sum over windows of squares, as in a local response norm.
+
+    Its windows may overlap and be padded, since a square costs a sum nothing and keeps a zero.
+    """
+    if pool.function != "add" or pool.prologue or program.note(pool, program.KIND) != "pool":
+        return None
+    (a,) = pool.inputs
+    before = views.producer_of(a.source) if a.source and a.source.has_one_use() else None
+    if before is None or before.function or len({*before.epilogue_operands}) != 1:
+        return None
+    read = views.through(a, pool.extents, before, before.epilogue_operands[0])
+    if read is None or float(a.fill or 0) or [x.function for x in before.body.steps] != ["mul"]:
+        return None
+    builder = BodyBuilder([read.format])
+    body = builder.finish(builder.inline(before.body, [0] * len(before.epilogue_operands)))
+    return replace(pool, inputs=(read,), prologue=Prologue(body, ()))
 
 
 def _with_prologue(operator: Operator) -> Operator | None:

@@ -20,7 +20,6 @@ from accc.dialects.looptree.parts import widened
 from accc.dialects.nn.builder import MAX_OPERANDS
 from accc.passes.looptree.moving import can_move, move
 from accc.runtime.scalar import Body
-from accc.targets.cuda.notes import is_direct_sparse
 
 _LARGE = 1 << 22
 
@@ -113,7 +112,7 @@ def _is_movable(nest: Operation, whole: Operator, copy: Operator, part: lt.Part)
     """Whether the copy would find each element where it is to go."""
     (read,), extents = copy.epilogue_operands, copy.extents
     producer = views.producer_of(read.source)
-    if read.source is None or producer is None or is_direct_sparse(producer):
+    if read.source is None or producer is None:
         return False
     there, written = widened(read, extents, part), widened(producer.output, producer.extents, part)
     return (
