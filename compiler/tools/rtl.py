@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accc.runtime import Error
-from accc.runtime.chip.verilog import MODULE, generate
+from accc.runtime.chip.verilog import HARNESS, MODULE, generate
 from accc.runtime.files import Output, is_signed, signed
 from accc.targets import Target
 from accc.targets.npu.rtl import design_of, resources
@@ -20,14 +20,15 @@ def write_rtl(target: Target[Any], folder: Path) -> dict[str, Any]:
     if not isinstance(target.settings, NpuSettings):
         raise Error(f"the chip cannot be built with backend = {target.backend!r}; it must be npu")
     design = design_of(target.settings)
-    comments = {f"{MODULE}.v": "//", _SCRIPT: "#"}
+    comments = {f"{MODULE}.v": "//", f"{HARNESS}.v": "//", _SCRIPT: "#"}
     outputs = [
         Output(folder / name, partial(is_signed, _COMMAND, comment=comment))
         for name, comment in comments.items()
     ]
     for output in outputs:
         output.check()
-    texts = generate(design), files("accc.backends.npu").joinpath(_SCRIPT).read_text()
+    script = files("accc.backends.npu").joinpath(_SCRIPT).read_text()
+    texts = generate(design), generate(design, HARNESS), script
     for output, text, comment in zip(outputs, texts, comments.values(), strict=True):
         output.write(signed(_COMMAND, text.encode(), comment))
     return {

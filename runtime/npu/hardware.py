@@ -21,7 +21,7 @@ CORE_UNITS = ARRAY, VECTOR, FETCH, DRAIN
 DATAFLOWS = "ws", "os", "is"
 # With `stalls`: the cycles from reading a sum until its new value can be read, and from a vector
 # instruction's last read to its end.
-SUM_LATENCY, VECTOR_LATENCY = 8, 15
+SUM_LATENCY, VECTOR_LATENCY = 8, 18
 # Of each unit's commands, in the chip's encoding.
 COMMAND_BYTES = {LOAD: 76, STORE: 76, ARRAY: 166, VECTOR: 258}
 AXES = "rows", "columns", "depth"

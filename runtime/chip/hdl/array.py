@@ -17,7 +17,7 @@ def _widened(byte: Any, is_signed: Any) -> Any:
 
 
 def _grid(m: Module, inputs: Sequence[Any], weights: Sequence[Any], opens: Any) -> list[Any]:
-    """Inputs flow right and sums flow down. A column's sum comes `rows + columns` cycles later.
+    """Inputs flow right and sums flow down. A column's sum takes `rows + columns + 1` cycles.
 
     `weights` has row `r` of a block `r` cycles after it `opens`. Just then the block's first
     inputs reach the row, so weights need no second register and blocks no pause between them.
@@ -33,9 +33,9 @@ def _grid(m: Module, inputs: Sequence[Any], weights: Sequence[Any], opens: Any) 
             weight = Signal(signed(9), name=f"weight_{r}_{c}", reset_less=True)
             with m.If(loads[r + c]):
                 m.d.sync += weight.eq(offered)
-            above = total
+            above, product = total, delayed(m, flowing[r] * weight, 1, f"product_{r}_{c}")
             total = Signal(signed(17 + r.bit_length()), name=f"sum_{r}_{c}", reset_less=True)
-            m.d.sync += total.eq(above + flowing[r] * weight)
+            m.d.sync += total.eq(above + product)
         sums.append(delayed(m, total, columns - 1 - c, f"deskew{c}"))
     return sums
 
@@ -61,7 +61,7 @@ class SystolicArray(Elaboratable):
 
         # `age` counts a block's first cycles. The stream may end before they do.
         running, exhausted, age = Signal(), Signal(), Signal(range(period))
-        opens = named(m, running & (age == 0), "opens")
+        opens = named(m, running & ~age.any(), "opens")
         pauses = named(m, ~streaming | walker.at_last(command.streamed), "pauses")
         is_final = named(m, Mux(streaming, walker.at_end, exhausted), "is_final")
         closes = named(m, running & pauses & (age == period - 1), "closes")
@@ -84,12 +84,12 @@ class SystolicArray(Elaboratable):
             m.d.sync += address.eq(first_row)
         m.d.comb += [
             self.weights.request.eq(unloaded[0]),
-            self.weights.address.eq(address),
-            self.inputs.address.eq(delayed(m, walker.counter(command.inputs, "inputs"), 1, "at")),
+            self.weights.address.eq(delayed(m, address, 1, "weights_at")),
+            self.inputs.address.eq(delayed(m, walker.counter(command.inputs, "inputs"), 2, "at")),
         ]
         wanted = Mux(command.diagonal, row, (1 << columns) - 1)[:columns]
-        kept = delayed(m, Mux(unloaded[0], wanted, 0), READ_LATENCY, "kept")
-        padded = delayed(m, walker.padding(command.guards).any(), 1 + READ_LATENCY, "padded")
+        kept = delayed(m, Mux(unloaded[0], wanted, 0), 1 + READ_LATENCY, "kept")
+        padded = delayed(m, walker.padding(command.guards).any(), 2 + READ_LATENCY, "padded")
         inputs = [
             _widened(
                 Mux(padded, command.inputs.fill, self.inputs.data.word_select(r, 8)),
@@ -101,7 +101,7 @@ class SystolicArray(Elaboratable):
             _widened(Mux(kept[c], self.weights.data.word_select(c, 8), 0), command.weights.signed)
             for c in range(columns)
         ]
-        sums = _grid(m, inputs, weights, delayed(m, opens, 1 + READ_LATENCY, "opened"))
+        sums = _grid(m, inputs, weights, delayed(m, opens, 2 + READ_LATENCY, "opened"))
 
         # Adding to the accumulators, which are read so as to arrive with the sums.
         target = record("target", word=bits - 2, columns=columns.bit_length(), fresh=1)
@@ -110,16 +110,16 @@ class SystolicArray(Elaboratable):
             target.columns.eq(walker.width(command.columns)),
             target.fresh.eq(command.overwrites & walker.at_first(command.reduced)),
         ]
-        target = delayed(m, target, 1 + rows + columns, "target")
+        target = delayed(m, target, 3 + rows + columns, "target")
         m.d.comb += self.old.address.eq(target.word << 2)
         target = delayed(m, target, READ_LATENCY, "target")
         totals = Cat(
             (Mux(target.fresh, command.initial, self.old.data.word_select(c, 32)) + total)[:32]
             for c, total in enumerate(sums)
         )
-        target, depth = delayed(m, target, 1, "target"), 2 + rows + columns + READ_LATENCY
+        target, depth = delayed(m, target, 1, "target"), 4 + rows + columns + READ_LATENCY
         m.d.comb += [
-            self.new.request.eq(delayed(m, streaming, depth, "valid", True)),
+            self.new.request.eq(delayed(m, streaming, depth - 1, "valid", True)),
             self.new.memory.eq(ACCUMULATORS),
             self.new.address.eq(target.word << 2),
             self.new.data.eq(delayed(m, totals, 1, "totals")),

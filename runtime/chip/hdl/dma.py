@@ -5,7 +5,7 @@ from typing import Any
 from amaranth import C, Cat, Elaboratable, Module, Mux, Signal
 
 from accc.runtime.chip.hdl.memory import READ_LATENCY, Port
-from accc.runtime.chip.hdl.parts import Fifo, Walker, below, delayed, named, record
+from accc.runtime.chip.hdl.parts import Fifo, Walker, below, delayed, record
 from accc.runtime.chip.hdl.queue import Queue
 from accc.runtime.npu.isa.design import Design
 from accc.runtime.npu.isa.encoding import ADDRESS
@@ -47,9 +47,8 @@ class Dma(Elaboratable):
         with m.If(finish):
             m.d.sync += busy.eq(0)
         command = Signal(loads.command.shape(), name="command", reset_less=True)
-        with m.If(~busy):
-            m.d.sync += command.eq(Mux(stores.start, stores.command, loads.command))
-        return delayed(m, loads.start | stores.start, 1, "start", True), command
+        m.d.sync += command.eq(Mux(self.storing, stores.command, loads.command))
+        return delayed(m, loads.start | stores.start, 3, "start", True), command
 
     def elaborate(self, platform: object) -> Module:
         m, design, axi, finish = Module(), self._design, self._axi, Signal()
@@ -84,14 +83,20 @@ class Dma(Elaboratable):
         buffer = Fifo(m, "buffer", _BUFFERED, data=8 * bus)
         bursts = Fifo(m, "bursts", 2, far=ADDRESS - low, length=_BURST.bit_length() - 1)
         place = beat.far[: _BURST.bit_length() - 1]
-        opens, further = in_dram & (beat.first | (place == 0)), (beat.left - 1)[low : bits + 1]
-        has_room = Mux(on_chip, beats.level < _BUFFERED, beats.has_room)
-        may = named(m, cutting & has_room & (bursts.has_room | ~opens), "may_advance")
+        opens, further = in_dram & (beat.first | ~place.any()), (beat.left - 1)[low : bits + 1]
+        reads, unanswered = Fifo(m, "reads", 2, address=bits), Signal(8)
+        # This is known a cycle late. `unanswered` counts the bursts written, and must not wrap.
+        limit = Mux(on_chip, _BUFFERED - 1, design.in_flight - 1)
+        has_room = delayed(m, (beats.level < limit) & ~unanswered[-1], 1, "has_room")
+        memory = Mux(self.storing, command.near.memory, command.far.memory)
         m.d.comb += [
-            self.read.request.eq(may & on_chip),
-            self.read.memory.eq(Mux(self.storing, command.near.memory, command.far.memory)),
-            self.read.address.eq(Mux(self.storing, beat.near, Cat(C(0, low), beat.far))),
-            advance.eq(Mux(on_chip, self.read.granted, may)),
+            advance.eq(cutting & has_room & bursts.has_room & reads.has_room),
+            reads.push.eq(advance & on_chip),
+            reads.tail.address.eq(Mux(self.storing, beat.near, Cat(C(0, low), beat.far))),
+            reads.pop.eq(self.read.granted),
+            self.read.request.eq(reads.has_data),
+            self.read.memory.eq(delayed(m, memory, 1, "memory")),
+            self.read.address.eq(delayed(m, reads.head.address, 1, "read_address")),
             beats.push.eq(advance),
             beats.tail.near.eq(beat.near),
             beats.tail.mask.eq(below(beat.left, bus) & ~below(beat.skipped, bus)),
@@ -105,19 +110,19 @@ class Dma(Elaboratable):
             bursts.pop.eq(self.accepted),
             self.has_room.eq(buffer.has_room),
             buffer.push.eq(
-                self.arrives | delayed(m, self.read.granted, READ_LATENCY, "read", True)
+                self.arrives | delayed(m, self.read.granted, 1 + READ_LATENCY, "read", True)
             ),
             buffer.tail.data.eq(Mux(on_chip, self.read.data, axi.rdata)),
         ]
 
         # A beat leaves for the chip's memory, or for DRAM, which answers each burst.
-        leaves, unanswered = Signal(), Signal(8)
+        leaves = Signal()
         m.d.comb += [
             self.write.request.eq(buffer.has_data & ~self.storing),
             self.write.memory.eq(command.near.memory),
-            self.write.address.eq(beats.head.near),
-            self.write.data.eq(buffer.head.data),
-            self.write.mask.eq(beats.head.mask),
+            self.write.address.eq(delayed(m, beats.head.near, 1, "write_address")),
+            self.write.data.eq(delayed(m, buffer.head.data, 1, "write_data")),
+            self.write.mask.eq(delayed(m, beats.head.mask, 1, "write_mask")),
             axi.wvalid.eq(buffer.has_data & self.storing),
             axi.wdata.eq(buffer.head.data),
             axi.wstrb.eq(beats.head.mask),
@@ -126,11 +131,9 @@ class Dma(Elaboratable):
             leaves.eq(self.write.granted | axi.wvalid & axi.wready),
             beats.pop.eq(leaves),
             buffer.pop.eq(leaves),
-            finish.eq(active & ~walking & ~cutting & ~beats.has_data & (unanswered == 0)),
+            finish.eq(active & ~walking & ~cutting & ~beats.has_data & ~unanswered.any()),
         ]
         m.d.sync += unanswered.eq(unanswered + (bursts.push & self.storing) - axi.bvalid)
-        with m.If(unanswered[-1]):  # the counter must not wrap
-            m.d.comb += may.eq(0)
         with m.If(finish):
             m.d.sync += active.eq(0)
         return m

@@ -9,13 +9,17 @@ from amaranth.lib.memory import Memory
 from accc.runtime.chip.hdl.parts import below, chosen, delayed, named
 from accc.runtime.npu.isa.design import GRAIN, Design
 
-# Data come so many cycles after a read is granted.
+# Data come so many cycles after their address.
 READ_LATENCY = 4
 SCRATCHPAD, ACCUMULATORS = 0, 1
 
 
 class Port:
-    """A unit's request to read or to write the bytes from `address` on. A write has a `mask`."""
+    """Reads or writes the bytes from `address` on. A write has a `mask`.
+
+    Where units share a port, each makes a `request` for a `memory`. Its address, data and mask
+    follow in the cycle after that was `granted`.
+    """
 
     def __init__(self, name: str, design: Design, size: int) -> None:
         self.request, self.granted = Signal(name=f"{name}_request"), Signal(name=f"{name}_granted")
@@ -56,7 +60,7 @@ class Banks(Elaboratable):
         m.d.comb += [
             written.address.eq(delayed(m, write.address, 1, "write_address")),
             written.data.eq(delayed(m, write.data, 1, "write_data")),
-            written.mask.eq(delayed(m, Mux(write.request, write.mask, 0), 1, "write_mask", True)),
+            written.mask.eq(delayed(m, write.mask, 1, "write_mask", True)),
         ]
         turn = written.address[:low]
         data = delayed(m, _rotated(written.data, turn, -8), 1, "bank_data")
@@ -70,10 +74,11 @@ class Banks(Elaboratable):
             ]
 
         for read in self.reads:
-            address, ports = delayed(m, read.address, 1, "address"), [x.read_port() for x in banks]
-            m.d.comb += [x.addr.eq(row) for x, row in zip(ports, self._rows(address), strict=True)]
+            ports = [bank.read_port() for bank in banks]
+            for port, row in zip(ports, self._rows(read.address), strict=True):
+                m.d.comb += port.addr.eq(delayed(m, row, 1, "read_row"))
             words = delayed(m, Cat(port.data for port in ports), 1, "words")
-            turn = delayed(m, address[:low], 2, "turn")
+            turn = delayed(m, read.address[:low], 3, "turn")
             m.d.comb += read.data.eq(delayed(m, _rotated(words, turn, 8), 1, "rotated"))
         return m
 
@@ -95,11 +100,11 @@ def share(m: Module, clients: Sequence[Port], ports: Sequence[Port], writing: bo
     """Connect some clients to one port of each memory."""
     wins = [_arbitrate(m, clients, memory) for memory in range(len(ports))]
     for port, own in zip(ports, wins, strict=True):
-        m.d.comb += port.request.eq(Cat(own).any())
+        won = [delayed(m, x, 1, "won", True) for x in own]
         for name in ("address", "data", "mask") if writing else ("address",):
-            m.d.comb += getattr(port, name).eq(chosen(own, [getattr(x, name) for x in clients]))
+            m.d.comb += getattr(port, name).eq(chosen(won, [getattr(x, name) for x in clients]))
     for i, client in enumerate(clients):
         m.d.comb += client.granted.eq(Cat(own[i] for own in wins).any())
         if not writing:
-            source = delayed(m, client.memory, READ_LATENCY, "source")
+            source = delayed(m, client.memory, 1 + READ_LATENCY, "source")
             m.d.comb += client.data.eq(Mux(source, *(port.data for port in ports[::-1])))

@@ -5,7 +5,7 @@ from typing import Any
 
 from amaranth import C, Cat, Module, Mux, Signal, Value
 from amaranth.lib import data
-from amaranth.lib.fifo import SyncFIFO
+from amaranth.lib.memory import Memory
 
 from accc.runtime.npu.isa.encoding import Layout
 
@@ -51,42 +51,64 @@ def below(count: Any, size: int) -> Any:
 
 
 class Fifo:
-    """A queue of records. Set `tail` and `push` to add one, and `pop` to drop the `head`."""
+    """A queue of records. Set `tail` and `push` to add one, and `pop` to drop the `head`.
+
+    `has_room` and `has_data` are registers, so that no path runs from one end to the other.
+    The depth is a power of two.
+    """
 
     def __init__(self, m: Module, name: str, depth: int, **fields: Any) -> None:
-        layout = data.StructLayout(fields)
-        m.submodules[name] = fifo = SyncFIFO(width=layout.size, depth=depth)
-        self.tail, self.push, self.has_room = layout(fifo.w_data), fifo.w_en, fifo.w_rdy
-        self.head, self.pop, self.has_data = layout(fifo.r_data), fifo.r_en, fifo.r_rdy
-        self.level = fifo.level
+        m.submodules[name] = memory = Memory(shape=data.StructLayout(fields), depth=depth, init=[])
+        write, read = memory.write_port(), memory.read_port(domain="comb")
+        self.tail, self.head = write.data, read.data
+        self.push, self.pop = Signal(name=f"{name}_push"), Signal(name=f"{name}_pop")
+        self.has_room = Signal(name=f"{name}_has_room", init=1)
+        self.has_data = Signal(name=f"{name}_has_data")
+        self.level = level = Signal(range(depth + 1), name=f"{name}_level")
+        grows, shrinks = self.push & self.has_room, self.pop & self.has_data
+        m.d.comb += write.en.eq(self.has_room)  # a free entry may hold anything
+        for port, moves in ((write, grows), (read, shrinks)):
+            with m.If(moves):
+                m.d.sync += port.addr.eq(port.addr + 1)
+        with m.If(grows != shrinks):
+            m.d.sync += [
+                level.eq(Mux(grows, level + 1, level - 1)),
+                self.has_data.eq(grows | (level != 1)),
+                self.has_room.eq(shrinks | (level != depth - 1)),
+            ]
 
 
 class Walker:
-    """Nested loops that go to their first point on `start`, and to the next on `step`."""
+    """Nested loops that go to their first point on `start`, and to the next on `step`.
+
+    Their `last` indices must stand for a cycle before `start`. Which loop `turns` at a step is
+    known a step ahead.
+    """
 
     def __init__(self, m: Module, last: Any, bits: int, start: Any, step: Any) -> None:
         self._m, self._bits, self._start, self._step = m, bits, start, step
-        self._first = Signal(len(last), name="at_first", reset_less=True)
-        self._last = Signal(len(last), name="at_last", reset_less=True)
-        self._turns = Signal(len(last), name="turns")
-        for i in range(len(last)):
+        self._first, self._last, self._turns, ended, ends = (
+            Signal(len(last), name=name, reset_less=True)
+            for name in ("at_first", "at_last", "turns", "ended", "ends")
+        )
+        self.at_end = ended[-1]
+        for i, carry in enumerate([C(1), *ended[:-1]]):
             left, most = Signal(bits, name=f"left{i}", reset_less=True), last[i][:bits]
-            carry = self._last[:i].all()
-            m.d.comb += self._turns[i].eq(carry & ~self._last[i])
-            with m.If(start | step & carry & self._last[i]):
-                m.d.sync += [left.eq(most), self._first[i].eq(1), self._last[i].eq(most == 0)]
-            with m.Elif(step & carry):
-                m.d.sync += [left.eq(left - 1), self._first[i].eq(0), self._last[i].eq(left == 1)]
+            once, restarts = delayed(m, ~most.any(), 1, "once"), start | self._last[i]
+            m.d.comb += ends[i].eq(
+                Mux(start | carry, Mux(restarts, once, left == 1), self._last[i])
+            )
+            with m.If(start | step & carry):
+                m.d.sync += [left.eq(Mux(restarts, most, left - 1)), self._first[i].eq(restarts)]
+            with m.If(start | step):
+                m.d.sync += [self._last[i].eq(ends[i]), ended[i].eq(ends[: i + 1].all())]
+                m.d.sync += self._turns[i].eq(ends[:i].all() & ~ends[i])
 
     def at_first(self, loops: Any) -> Any:
         return (self._first | ~loops).all()
 
     def at_last(self, loops: Any) -> Any:
         return (self._last | ~loops).all()
-
-    @property
-    def at_end(self) -> Any:
-        return self._last.all()
 
     def counter(self, fields: Any, name: str, bits: int = 0) -> Signal:
         value = Signal(bits or self._bits, name=name, reset_less=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from amaranth import Cat, Elaboratable, Module, Signal
 
-from accc.runtime.chip.hdl.parts import shape_of
+from accc.runtime.chip.hdl.parts import delayed, shape_of
 from accc.runtime.integers import ceil_div
 from accc.runtime.npu.isa import encoding
 from accc.runtime.npu.isa.design import Design
@@ -40,17 +40,18 @@ class Queue(Elaboratable):
         ]
         expected = Signal(self.beats)  # one bit, for the beat that comes next
         fetching, fetched, loaded, started = Signal(), Signal(), Signal(), Signal()
-        m.d.comb += [
-            self.wants.eq(self.running & (self.left != 0) & ~fetching & ~fetched),
-            self.idle.eq((self.left == 0) & ~fetching & ~fetched & ~loaded),
-        ]
+        has_more = delayed(m, self.left.any(), 1, "has_more", True)
+        m.d.sync += self.wants.eq(self.running & has_more & ~fetching & ~fetched & ~self.asked)
+        m.d.comb += self.idle.eq(~has_more & ~fetching & ~fetched & ~loaded)
         with m.If(self.set_address):
             m.d.sync += self.address.eq(self.value)
         with m.If(self.set_left):
             m.d.sync += self.left.eq(self.value)
         with m.If(self.asked):
+            m.d.sync += fetching.eq(1)
+        with m.If(delayed(m, self.asked, 1, "was_asked", True)):
             m.d.sync += [self.address.eq(self.address + self._pitch), self.left.eq(self.left - 1)]
-            m.d.sync += [fetching.eq(1), expected.eq(1)]
+            m.d.sync += expected.eq(1)
         for word, turn in zip(words, expected, strict=True):
             with m.If(turn):
                 m.d.sync += word.eq(self.data)
@@ -58,8 +59,10 @@ class Queue(Elaboratable):
             m.d.sync += expected.eq(expected << 1)
             with m.If(expected[-1]):
                 m.d.sync += [fetching.eq(0), fetched.eq(1)]
+        with m.If(~loaded):
+            m.d.sync += self.command.eq(Cat(words))
         with m.If(fetched & ~loaded):
-            m.d.sync += [self.command.eq(Cat(words)), fetched.eq(0), loaded.eq(1)]
+            m.d.sync += [fetched.eq(0), loaded.eq(1)]
 
         met = Cat(done >= n for done, n in zip(self.peers, self.command.waits, strict=True)).all()
         m.d.sync += self.ready.eq(loaded & met & ~started & ~self.start)

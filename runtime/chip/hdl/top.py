@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from amaranth import C, Cat, Module, Mux, Signal
-from amaranth.lib.wiring import Component, In, Out
+from amaranth.lib.wiring import Component, In, Out, Signature
 
 from accc.runtime.chip.hdl.array import SystolicArray
 from accc.runtime.chip.hdl.dma import Dma
@@ -41,21 +41,30 @@ def _channels(address: int, data: int, full: bool) -> dict[str, Any]:
     return signals
 
 
-class Chip(Component):
+def interface(design: Design) -> Signature:
     """The `trace` outputs show each write on chip, and which units have just finished a command."""
+    master, control = _channels(ADDRESS, 8 * design.bus, True), _channels(8, 32, False)
+    members = {f"m_axi_{name}": x for name, x in master.items()}
+    members |= {f"s_axil_{name}": x.flip() for name, x in control.items()}
+    members |= {"busy": Out(1), "trace_finished": Out(len(UNITS))}
+    for memory, width in zip(_MEMORIES, _widths(design), strict=True):
+        parts = {"address": design.offset_bits, "data": 8 * width, "mask": width}
+        members |= {f"trace_{memory}_{name}": Out(bits) for name, bits in parts.items()}
+    return Signature(members)
 
+
+def _widths(design: Design) -> tuple[int, int]:
+    return design.scratchpad_width, design.accumulator_width
+
+
+class Chip(Component):
     def __init__(self, design: Design) -> None:
-        self._design, self._widths = design, (design.scratchpad_width, design.accumulator_width)
-        master, control = _channels(ADDRESS, 8 * design.bus, True), _channels(8, 32, False)
-        members = {f"m_axi_{name}": x for name, x in master.items()}
-        members |= {f"s_axil_{name}": x.flip() for name, x in control.items()}
-        members |= {"busy": Out(1), "trace_finished": Out(len(UNITS))}
-        for memory, width in zip(_MEMORIES, self._widths, strict=True):
-            parts = {"address": design.offset_bits, "data": 8 * width, "mask": width}
-            members |= {f"trace_{memory}_{name}": Out(bits) for name, bits in parts.items()}
-        super().__init__(members)
-        self._axi = SimpleNamespace(**{x: getattr(self, f"m_axi_{x}") for x in master})
-        self._lite = SimpleNamespace(**{x: getattr(self, f"s_axil_{x}") for x in control})
+        super().__init__(interface(design))
+        self._design, self._axi, self._lite = design, self._port("m_axi_"), self._port("s_axil_")
+
+    def _port(self, prefix: str) -> SimpleNamespace:
+        own = (name for name in self.signature.members if name.startswith(prefix))
+        return SimpleNamespace(**{x.removeprefix(prefix): getattr(self, x) for x in own})
 
     def elaborate(self, platform: object) -> Module:
         m, design = Module(), self._design
@@ -68,7 +77,7 @@ class Chip(Component):
         m.submodules.vector = vector = VectorUnit(design, vectors)
 
         sizes = design.scratchpad, design.accumulators
-        memories = [Banks(design, *x) for x in zip(sizes, self._widths, strict=True)]
+        memories = [Banks(design, *x) for x in zip(sizes, _widths(design), strict=True)]
         for name, memory, own in zip(_MEMORIES, memories, (array.inputs, array.old), strict=True):
             m.submodules[name] = memory
             m.d.comb += [memory.reads[0].address.eq(own.address), own.data.eq(memory.reads[0].data)]
@@ -95,12 +104,12 @@ class Chip(Component):
         addresses = [*(queue.address for queue in queues), dma.address]
         m.d.comb += [
             reads.push.eq(Cat(wishes).any()),
-            reads.tail.address.eq(moved(chosen(wins, addresses))),
+            reads.tail.address.eq(chosen(wins, addresses)),
             reads.tail.length.eq(chosen(wins, [*(x.beats - 1 for x in queues), dma.length])),
             reads.tail.id.eq(chosen(wins, [*range(1, len(wins)), 0])),
             reads.pop.eq(axi.arready),
             axi.arvalid.eq(reads.has_data),
-            axi.araddr.eq(reads.head.address),
+            axi.araddr.eq(moved(reads.head.address)),
             axi.arlen.eq(reads.head.length),
             axi.arid.eq(reads.head.id),
             axi.awvalid.eq(dma.offers & dma.storing),
@@ -112,7 +121,7 @@ class Chip(Component):
             axi.rready.eq(dma.has_room | dma.storing),
         ]
         arrives, data = axi.rvalid & axi.rready, delayed(m, axi.rdata, 1, "fetched")
-        m.d.comb += dma.arrives.eq(arrives & (axi.rid == 0))
+        m.d.comb += dma.arrives.eq(arrives & ~axi.rid.any())
         for number, (queue, asked) in enumerate(zip(queues, wins, strict=False), 1):
             m.d.comb += [queue.asked.eq(asked), queue.data.eq(data)]
             m.d.sync += queue.arrives.eq(arrives & (axi.rid == number))
@@ -128,17 +137,23 @@ class Chip(Component):
         m.d.sync += lite.bvalid.eq(lite.awready | lite.bvalid & ~lite.bready)
         m.d.comb += lite.wready.eq(lite.awready)
 
+        value = delayed(m, lite.wdata, 1, "value")
+
+        def names(address: Any, register: int) -> Any:
+            return ~(address[2:] ^ register // 4).any()
+
         def written(register: int) -> Any:
-            return lite.awready & ~busy & (lite.awaddr[2:] == register // 4)
+            hit = lite.awready & ~busy & names(lite.awaddr, register)
+            return delayed(m, hit, 1, "written", True)
 
         with m.If(busy):
             m.d.sync += [cycles.eq(cycles + 1), array_cycles.eq(array_cycles + streaming)]
             m.d.sync += [busy.eq(~Cat(x.idle for x in queues).all()), failed.eq(failed | fails)]
-        launch = written(Register.CONTROL) & lite.wdata[0]
+        launch = written(Register.CONTROL) & value[0]
         with m.If(launch):
             m.d.sync += [busy.eq(1), failed.eq(0), cycles.eq(0), array_cycles.eq(0)]
         with m.If(written(Register.BASE)):
-            m.d.sync += base.eq(lite.wdata[-len(base) :])
+            m.d.sync += base.eq(value[-len(base) :])
         values: dict[int, Any] = {
             Register.CONTROL: Cat(busy, failed),
             Register.ID: self._design.identity,
@@ -150,7 +165,7 @@ class Chip(Component):
             m.d.comb += [
                 queue.launch.eq(launch),
                 queue.running.eq(busy),
-                queue.value.eq(lite.wdata),
+                queue.value.eq(value),
             ]
             m.d.comb += queue.set_address.eq(written(Register.QUEUE + 4 * i))
             m.d.comb += queue.set_left.eq(written(Register.LENGTH + 4 * i))
@@ -160,5 +175,5 @@ class Chip(Component):
         m.d.comb += lite.arready.eq(~lite.rvalid)
         m.d.sync += lite.rvalid.eq(Mux(lite.rvalid, ~lite.rready, lite.arvalid))
         with m.If(lite.arready):
-            asked = [lite.araddr[2:] == register // 4 for register in values]
+            asked = [names(lite.araddr, register) for register in values]
             m.d.sync += lite.rdata.eq(chosen(asked, list(values.values())))

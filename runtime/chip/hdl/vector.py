@@ -3,9 +3,10 @@
 from typing import Any
 
 from amaranth import C, Cat, Elaboratable, Module, Mux, Signal, signed
+from amaranth.lib import data
 
 from accc.runtime.chip.hdl.memory import READ_LATENCY, Port
-from accc.runtime.chip.hdl.parts import Fifo, Walker, below, chosen, delayed, named, record
+from accc.runtime.chip.hdl.parts import Fifo, Walker, below, chosen, delayed, named
 from accc.runtime.chip.hdl.queue import Queue
 from accc.runtime.formats import width
 from accc.runtime.npu.isa.design import Design
@@ -14,7 +15,8 @@ from accc.runtime.npu.isa.encoding import FORMATS, FUNCTIONS, OPERANDS
 # An 18-bit signed multiplier takes a digit of so many bits.
 _DIGIT = 17
 # The stages of a lane, each named after what its register holds.
-_ELEMENT, _SCALED, _PRODUCTS, _COLUMNS, _TERM, _SUM, _SHIFTED, _ROUNDED, _RESULT = range(1, 10)
+_ELEMENT, _PARTS, _SCALED, _PRODUCTS, _COLUMNS, _TERM = range(1, 7)
+_SUM, _SHIFTED, _ROUNDED, _RESULT = range(7, 11)
 _BUFFERED = 32
 
 
@@ -47,7 +49,7 @@ def _accumulated(m: Module, term: Any, read: Any, command: Any) -> Any:
         for code, function in enumerate(FUNCTIONS):
             with m.Case(code):
                 m.d.sync += total.eq(results[function])
-    with m.If(read.turn.bit_select(command.held, 1)):
+    with m.If((read.turn >> command.held)[0]):
         m.d.sync += base.eq(before)
     return total
 
@@ -75,21 +77,35 @@ class VectorUnit(Elaboratable):
         bits, lanes = self._design.offset_bits, self._design.lanes
         results = Fifo(m, "results", _BUFFERED, address=bits, lanes=lanes, data=32 * lanes)
 
+        # The walker queues a read for each operand, with what that is for.
         running, step, restarts, resumes = Signal(), Signal(), Signal(), Signal()
-        turn = Signal(OPERANDS)
+        turn, operands = Signal(OPERANDS), list(command.operands)
         walker = Walker(m, command.last, bits, queue.start, step)
-        operands, granted = list(command.operands), self.read.granted
+        use = data.StructLayout(
+            {"turn": OPERANDS, "beyond": len(command.guards), "restarts": 1, "resumes": 1}
+        )
+        target = data.StructLayout({"address": bits, "lanes": lanes.bit_length()})
+        reads = Fifo(m, "reads", 2, memory=1, address=bits, use=use, target=target, emits=1, ends=1)
         addresses = [walker.counter(x, f"operand{i}") for i, x in enumerate(operands)]
-        completes = named(m, turn.bit_select(command.last_operand, 1), "completes")
+        completes = named(m, (turn >> command.last_operand)[0], "completes")
         ends_inner = named(m, walker.at_last(command.inner), "ends_inner")
         # Reads go on only while all that they may lead to has room.
-        has_room = delayed(m, results.level < _BUFFERED - READ_LATENCY - _RESULT - 4, 1, "has_room")
+        depth, read = 1 + READ_LATENCY + _RESULT, reads.tail
+        has_room = delayed(m, results.level < _BUFFERED - depth - 5, 1, "has_room")
         m.d.comb += [
             queue.start.eq(queue.ready),
-            self.read.request.eq(running & has_room),
-            self.read.memory.eq(chosen(list(turn), [x.memory for x in operands])),
-            self.read.address.eq(chosen(list(turn), addresses)),
-            step.eq(granted & completes),
+            reads.push.eq(running & has_room & reads.has_room),
+            step.eq(reads.push & completes),
+            read.memory.eq(chosen(list(turn), [x.memory for x in operands])),
+            read.address.eq(chosen(list(turn), addresses)),
+            read.use.turn.eq(turn),
+            read.use.beyond.eq(walker.padding(command.guards)),
+            read.use.restarts.eq(restarts),
+            read.use.resumes.eq(resumes),
+            read.target.address.eq(walker.counter(command.out, "out")),
+            read.target.lanes.eq(walker.width(command.lanes)),
+            read.emits.eq(completes & (ends_inner | ~command.folds)),
+            read.ends.eq(completes & walker.at_end),
         ]
         with m.If(queue.start):
             m.d.sync += [running.eq(1), turn.eq(1), restarts.eq(1)]
@@ -97,39 +113,30 @@ class VectorUnit(Elaboratable):
             m.d.sync += [running.eq(~walker.at_end), restarts.eq(ends_inner)]
             m.d.sync += resumes.eq(~command.folds)
             m.d.sync += turn.eq(1 << Mux(ends_inner, 0, command.held))
-        with m.Elif(granted):
+        with m.Elif(reads.push):
             m.d.sync += [turn.eq(turn << 1), restarts.eq(0), resumes.eq(0)]
 
-        # What a read is for goes down the pipeline beside its data.
-        read = record("read", turn=OPERANDS, beyond=len(command.guards), restarts=1, resumes=1)
-        target = record("target", address=bits, lanes=lanes.bit_length())
-        m.d.comb += [
-            read.turn.eq(Mux(granted, turn, 0)),
-            read.beyond.eq(walker.padding(command.guards)),
-            read.restarts.eq(restarts),
-            read.resumes.eq(resumes),
-            target.address.eq(walker.counter(command.out, "out")),
-            target.lanes.eq(walker.width(command.lanes)),
-        ]
-        reads = [delayed(m, read, READ_LATENCY - 1, "read")]
+        # That goes down the pipeline beside its data.
+        read, granted = reads.head, self.read.granted
+        uses = [delayed(m, use(Mux(granted, read.use, 0)), READ_LATENCY, "use")]
         for _ in range(_SUM):
-            reads.append(delayed(m, reads[-1], 1, "read"))
-        data = self._lanes(m, reads)
-
-        depth = READ_LATENCY + _RESULT
-        emits = delayed(m, step & (ends_inner | ~command.folds), depth, "emits", True)
-        target = delayed(m, target, depth, "target")
+            uses.append(delayed(m, uses[-1], 1, "use"))
+        place = delayed(m, read.target, depth, "target")
         m.d.comb += [
-            results.push.eq(emits),
-            results.tail.address.eq(target.address),
-            results.tail.lanes.eq(below(target.lanes, lanes)),
-            results.tail.data.eq(data),
+            self.read.request.eq(reads.has_data),
+            self.read.memory.eq(read.memory),
+            self.read.address.eq(delayed(m, read.address, 1, "read_address")),
+            reads.pop.eq(granted),
+            results.push.eq(delayed(m, granted & read.emits, depth, "emits", True)),
+            results.tail.address.eq(place.address),
+            results.tail.lanes.eq(below(place.lanes, lanes)),
+            results.tail.data.eq(self._lanes(m, uses)),
         ]
         self._write(m, results)
 
         draining = Signal()
         m.d.comb += queue.finish.eq(draining & ~results.has_data)
-        with m.If(delayed(m, step & walker.at_end, depth, "ending", True)):
+        with m.If(delayed(m, granted & read.ends, depth, "ending", True)):
             m.d.sync += draining.eq(1)
         with m.Elif(queue.finish):
             m.d.sync += draining.eq(0)
@@ -145,7 +152,7 @@ class VectorUnit(Elaboratable):
 
         format, broadcast = field("format", _ELEMENT), field("broadcast", _ELEMENT)
         padded = named(m, (field("guards", _ELEMENT) & reads[_ELEMENT].beyond).any(), "padded")
-        is_scale, is_scaled = field("is_scale", _SCALED), field("scaled", _SCALED)
+        is_scale, is_scaled = field("is_scale", _PARTS), field("scaled", _PARTS)
         multiplier, results = field("multiplier", _PRODUCTS), []
         dropped = delayed(m, below(command.shift, 64), 1, "dropped")
         for lane in range(self._design.lanes):
@@ -154,7 +161,7 @@ class VectorUnit(Elaboratable):
                 for code, name in enumerate(FORMATS):
                     own, first = (self.read.data.word_select(i, 8 * width(name)) for i in (lane, 0))
                     value = Mux(broadcast, first, own)
-                    with m.Case(code):
+                    with m.Default() if name == FORMATS[-1] else m.Case(code):
                         m.d.sync += element.eq(value if name[0] == "u" else value.as_signed())
             with m.If(padded):
                 m.d.sync += element.eq(command.fill)
@@ -162,7 +169,7 @@ class VectorUnit(Elaboratable):
             with m.If(is_scale):
                 m.d.sync += scale.eq(element)
             factor = named(m, Mux(is_scaled, scale, C(1, signed(9))), "factor")
-            lower, upper = (digit * factor for digit in _digits(element))
+            lower, upper = (delayed(m, digit * factor, 1, "part") for digit in _digits(element))
             scaled = delayed(m, (lower + (upper << _DIGIT))[:40], 1, "scaled")
             total = _accumulated(m, _times(m, scaled, multiplier), reads[_SUM], command)
             results.append(_narrowed(m, total, dropped, command))
@@ -171,10 +178,13 @@ class VectorUnit(Elaboratable):
     def _write(self, m: Module, results: Fifo) -> None:
         out, head, write = self._queue.command.out, results.head, self.write
         m.d.comb += [write.request.eq(results.has_data), results.pop.eq(write.granted)]
-        m.d.comb += [write.memory.eq(out.memory), write.address.eq(head.address)]
-        flags, sizes = [out.format == code for code in range(len(FORMATS))], [*map(width, FORMATS)]
-        words = [head.data.word_select(i, 32) for i in range(self._design.lanes)]
         m.d.comb += [
-            write.data.eq(chosen(flags, [Cat(x[: 8 * n] for x in words) for n in sizes])),
-            write.mask.eq(chosen(flags, [Cat(x.replicate(n) for x in head.lanes) for n in sizes])),
+            write.memory.eq(out.memory),
+            write.address.eq(delayed(m, head.address, 1, "at")),
         ]
+        flags, sizes = list((1 << out.format)[: len(FORMATS)]), [*map(width, FORMATS)]
+        words = [head.data.word_select(i, 32) for i in range(self._design.lanes)]
+        packed = chosen(flags, [Cat(x[: 8 * n] for x in words) for n in sizes])
+        mask = chosen(flags, [Cat(x.replicate(n) for x in head.lanes) for n in sizes])
+        m.d.comb += write.data.eq(delayed(m, packed, 1, "write_data"))
+        m.d.comb += write.mask.eq(delayed(m, mask, 1, "write_mask"))

@@ -32,7 +32,7 @@ from accc.runtime.npu.model import unit_of
 from accc.runtime.scalar import Body
 
 # The stages of the pipelines, beyond the array's rows and columns, and beyond DRAM's latency.
-_ARRAY_STAGES, _TRANSFER_STAGES, _MOVE_STAGES = 6, 5, 8
+_ARRAY_STAGES, _TRANSFER_STAGES = 8, {"load": 7, "store": 11, "move": 12}
 
 Fields = Mapping[str, Any]
 Path = tuple[str | int, ...]
@@ -88,9 +88,7 @@ def _transfer(fields: Fields) -> Lowered:
     command = {"last": nest.last, "far": nest.counter(far), "near": nest.counter(near)}
     command |= {"length": run.count * size, "move": moves}  # type: ignore[dict-item]
     places = [(("far",), far, 0), (("near",), near, 0)]
-    return Lowered(
-        command, places, nest.reach(()), _MOVE_STAGES if moves else _TRANSFER_STAGES, starts
-    )
+    return Lowered(command, places, nest.reach(()), _TRANSFER_STAGES[fields["op"]], starts)
 
 
 def check_product(first: str, second: str, sums: str) -> None:
