@@ -26,7 +26,8 @@ class Level:
 class Resources:
     """With `masks`, the back end has code for `looptree.mask` and for loops that skip tiles.
 
-    With `records`, its contractions can widen narrow weights.
+    With `records`, its contractions can widen narrow weights. With `cores`, a nest can name those
+    that it runs on.
     """
 
     levels: Sequence[Level]
@@ -34,6 +35,7 @@ class Resources:
     units: Collection[str] = ()
     masks: bool = False
     records: bool = False
+    cores: bool = False
 
     def check(self, module: ModuleOp) -> None:
         for op in module.walk():
@@ -57,6 +59,8 @@ class Resources:
             yield "the target has no masks, and no loops that skip tiles"
         elif isinstance(op, lt.ContractOp) and op.widens and not self.records:
             yield "the target does not widen records"
+        elif isinstance(op, lt.NestOp) and op.cores and not self.cores:
+            yield "the target does not place nests on cores; remove `cores`"
         elif isinstance(op, lt.AttendOp):
             yield "looptree.attend stands only in an untiled nest"
         elif isinstance(op, lt.ContractOp) and op.unit and (unit := op.unit.data) not in self.units:

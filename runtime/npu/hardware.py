@@ -4,7 +4,7 @@ Arguments may be arrays.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, TypeVar
 
@@ -134,6 +134,12 @@ class Hardware:
         """A level of the chip by its position. The scratchpad stands in for one that is missing."""
         own = self.levels_per(CHIP)
         return own[number if number < len(own) else 0]
+
+    def some_cores(self, count: int) -> "Hardware":
+        """So many of the cores, with their share of the shared memories' widths."""
+        part = count / self.cores
+        levels = (replace(x, width=x.width * part) if x.per == CHIP else x for x in self.levels)
+        return replace(self, cores=count, levels=tuple(levels))
 
     def copies(self, level: Level) -> int:
         return {CHIP: 1, CORE: self.cores, PE: self.multipliers}[level.per]

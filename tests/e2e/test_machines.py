@@ -12,6 +12,7 @@ from support import ROOT, assert_runs_right, command, inputs_for
 
 import accc
 from accc.passes.npu import map_leaves
+from accc.scheduling.shoehorn.pipelines import Pipeliner
 
 OPERANDS = ["inputs", "weights", "outputs"]
 LOCAL = {"levels.local.size": "4KiB"}
@@ -94,6 +95,7 @@ def assert_right_and_as_modelled(model, settings, folder, monkeypatch):
     machine = report["machine"]
     parts = [x["joules"] for x in (*machine["levels"], machine["array"])]
     assert sum(parts) + machine["leakage_joules"] == pytest.approx(report["joules"])
+    return program
 
 
 @pytest.mark.parametrize(
@@ -147,6 +149,50 @@ def test_cores_share_the_work_until_their_link_is_full(tmp_path):
         for more in ({}, {"cores": 4}, {"cores": 4, "link": 1})
     )
     assert one / four > 3.2 and starved > 2 * four
+
+
+def chain(channels=16, size=40):
+    g = Graph()
+    x = g.input("x", [1, channels, size, size])
+    for _ in range(2):
+        x = g.op("Relu", conv(g, x, channels, channels, [3, 3], pads=[1] * 4))
+    return g.model(x)
+
+
+def cores_of(program):
+    return re.findall(
+        r"cores \[(.*)]", "".join(x.get("nest", "") for x in program.report["layers"])
+    )
+
+
+def test_layers_are_pipelined_where_that_beats_splitting_them(tmp_path):
+    settings = {"cores": 16, "buffer": "64KiB", "preload": "off", "objective": "time"}
+    split = compiled(tmp_path, settings | {"pipelining": "off"}, chain())
+    assert not cores_of(split)
+    program = compiled(tmp_path, settings, chain())
+    assert_runs_right(program, chain())
+    first, second = (set(x.split(", ")) for x in cores_of(program))
+    assert len(first | second) == 16 == len(first) + len(second)
+    report = program.report
+    assert report["cycles"] < split.report["cycles"]
+    busy = report["timeline"]["busy"]
+    assert max(np.add(busy["array 0"], busy[f"array {len(first)}"])) > 1.9  # both at once
+    assert report["modelled_cycles"] == pytest.approx(report["cycles"], 0.15)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_pipelines_on_a_random_hierarchy(seed, tmp_path, monkeypatch):
+    def free(*arguments):
+        rooms, cost = figures(*arguments)
+        return rooms, cost._replace(cycles=1)
+
+    figures, draw = Pipeliner._figures, random.Random(seed)
+    monkeypatch.setattr(Pipeliner, "_figures", free)
+    settings = random_machine(draw) | {"cores": draw.randint(4, 6), "objective": "time"}
+    settings |= {"buffer": "64KiB", "weight_buffer": 0, "accumulator_buffer": 0}
+    assert cores_of(
+        assert_right_and_as_modelled(random_network(draw), settings, tmp_path, monkeypatch)
+    )
 
 
 def test_weights_come_from_flash(tmp_path):
@@ -278,6 +324,8 @@ def test_levels_and_cores_are_in_the_ir(ir, tmp_path):
     assert "In each of 2 cores" in (tmp_path / "out" / "report.html").read_text()
     slower = edited(ir, tmp_path, r" \w:\d+@\w+", "")
     assert assert_runs_right(slower, convolution()).counters["cycles"] > 4 * cycles
+    swapped = edited(ir, tmp_path, r"(?<=s = 3])", " cores [1, 0]")
+    assert assert_runs_right(swapped, convolution()).counters["cycles"] == cycles
     racing = edited(ir, tmp_path, r"(?<=as mac\d) after \[[^]]*]", "")
     with pytest.raises(accc.Error, match=r"a dependence is missing.* bytes of local"):
         accc.runtime.load(racing.path).run(None, inputs_for(racing.path))
@@ -291,6 +339,9 @@ def test_levels_and_cores_are_in_the_ir(ir, tmp_path):
         (" on flash", "", "write `on flash`"),
         (" on drain", " on fetch", "write `on drain`"),
         (r"step \d+ as unit", "step 1 as unit", "up to 2 cores"),
+        ("(?<=s = 3])", " cores [0, 2]", "has no core 2, but only 2"),
+        ("(?<=s = 3])", " cores [1]", "up to 1 cores"),
+        ("(?<=s = 3])", " cores [1, 1]", "each once"),
         (r' mapping "[^"]*"', "", "a mac has a mapping here"),
         (r":\d+@rows", ":5@rows", "lanes over the array's 4 rows"),
     ],

@@ -22,7 +22,7 @@ from accc.runtime.formats import Array, width
 from accc.runtime.npu.model import VECTOR_PORTS
 from accc.targets.npu.bands import band, band_bytes, band_loops, lockstep_depth, tile_steps
 from accc.targets.npu.layouts import Packing, byte_strides
-from accc.targets.npu.tiles import core_loop
+from accc.targets.npu.tiles import core_loop, own_cores
 
 _MAX_VISITS = 10_000_000
 
@@ -84,7 +84,11 @@ class _NestEmitter:
     def __init__(self, nest: lt.NestOp, machine: Machine) -> None:
         self._nest, self._machine = nest, machine
         self._stream, self._partials = machine.stream, 0
-        self._start = _Visits(Ranges.whole(nest.extents), np.zeros(1, bool), np.zeros(1, np.int64))
+        count = machine.hardware.cores
+        self._cores = np.array(own_cores(nest) or range(count))
+        if self._cores.max() >= count:
+            raise self._refuse(f"the machine has no core {self._cores.max()}, but only {count}")
+        self._start = _Visits(Ranges.whole(nest.extents), np.zeros(1, bool), self._cores[:1])
 
     def whole(self) -> Commands:
         return self._block(self._nest.body.ops, self._start)
@@ -137,13 +141,15 @@ class _NestEmitter:
         dropped, kept = np.diff(turns.lowest), turns.made[:-1] - turns.lowest[1:]
         busy, pitch = np.flatnonzero((dropped > 0) & (kept > 0)), turns.height * row
         fields: dict[str, Any] = {"op": "shift"}
+        core = (own_cores(op) or (0,))[0]
+        fields |= self._core(np.full(len(busy), core))
         for port, offsets in (("out", 0 * busy), ("in0", dropped[busy] * row)):
             shape = [own.size // pitch, kept[busy] * row]
             fields |= _port(
                 port, format="uint8", address=address + offsets, shape=shape, strides=[pitch, 1]
             )
         idle = np.setdiff1d(np.arange(len(turns.lowest)), busy)
-        return [self._stream.commands(op, busy, fields), self._stream.marks(op, idle)]
+        return [self._stream.commands(op, busy, fields), self._stream.marks(op, idle, core)]
 
     def _band_address(self, tensor: SSAValue) -> int:
         if (encoding := accel.band_of(tensor)) is None or encoding.address is None:
@@ -175,14 +181,13 @@ class _NestEmitter:
         repeated = follows & (np.diff(parents, prepend=-1) == 0)
         inner = replace(visits.take(parents), ranges=ranges, repeated=repeated)
         if loop.kind_name == "unit":
-            if loop.trips > (most := self._machine.hardware.cores) or core_loop(loop):
+            if loop.trips > (most := len(self._cores)) or core_loop(loop):
                 raise self._refuse(
                     f"one loop `as unit` gives a tile to each of up to {most} cores, so the one "
                     f"over {loop.dim.data} cannot run; raise its step, or remove `as unit`"
                 )
-            inner = replace(
-                inner, cores=np.arange(len(parents)) - np.searchsorted(parents, parents)
-            )
+            turns = np.arange(len(parents)) - np.searchsorted(parents, parents)
+            inner = replace(inner, cores=self._cores[turns])
         return inner, parents
 
     def _block(self, ops: Iterable[Operation], visits: _Visits) -> Commands:

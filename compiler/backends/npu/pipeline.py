@@ -38,6 +38,7 @@ _RESOURCES = Resources(
     ("sequential", "pipelined", "unit"),
     records=True,
     masks=True,
+    cores=True,
 )
 
 

@@ -8,10 +8,11 @@ from xdsl.ir import Operation
 
 from accc.backends.npu.stream import StreamBuilder
 from accc.dialects import accel, program
+from accc.dialects import looptree as lt
 from accc.runtime.errors import Error, suggestion
 from accc.runtime.formats import Array
 from accc.runtime.npu.hardware import Hardware
-from accc.targets.npu.tiles import core_loop
+from accc.targets.npu.tiles import core_loop, own_cores
 
 
 def resolve_waits(
@@ -20,7 +21,8 @@ def resolve_waits(
     """For each command, how many of each unit's must have ended before it; and its op's number.
 
     All units finish what comes before each row in `pauses`, before any goes on. Within a loop
-    over the cores, an op waits for another of that loop only on its own core.
+    over the cores, an op waits for another of that loop only on its own core. Among fused
+    nests, an op that is confined to some cores is awaited only there.
     """
     numbers, (origins, cores, issued) = stream.op_numbers, stream.origins()
     order = np.argsort(origins, kind="stable")
@@ -44,6 +46,11 @@ def resolve_waits(
         if op.label and named.setdefault(op.label.data, op) is not op:
             raise Error(f"in {program.describe(op)}: two ops are named {op.label.data}")
 
+    nests = {op: op.nest for op in ops if isinstance(op, lt.NestedOp)}
+    lasts = (x for x in set(nests.values()) if not any(map(accel.is_band, x.outputs)))
+    chains = {member: last for last in lasts for member in accel.chain_of(last)}
+    groups: dict[Operation, lt.NestOp] = {op: chains[nest] for op, nest in nests.items()}
+
     def wait(op: accel.CommandOp, labels: Sequence[str], mine: Array, before: Array) -> None:
         """For some rows of an op, which are on one core."""
         for label in labels:
@@ -54,6 +61,8 @@ def resolve_waits(
             if together(op, named[label]):
                 core = cores[mine[0]]
                 theirs, awaited = theirs[cores[theirs] == core], [awaited[core]]
+            elif (some := own_cores(named[label])) and groups.get(op) is groups[named[label]]:
+                awaited = [awaited[core] for core in some]
             last = np.append(-1, theirs)[np.searchsorted(theirs, before)]
             for unit in set(awaited):
                 waits[mine, unit] = np.maximum(waits[mine, unit], counts[last + 1, unit])

@@ -50,7 +50,7 @@ class NestOp(ClauseOp):
     `blocks_per_sm` how many blocks must fit one multiprocessor, and `lanes` the width of an OpenCL
     kernel's vectors. A grid of at most `spread` blocks for each multiprocessor is spread evenly
     over them. `menu` holds Shoehorn's Pareto sets, and `space` the bytes that COSMA left for the
-    buffers.
+    buffers. On a machine with several cores, a nest may be confined to some `cores`.
     """
 
     name = "looptree.nest"
@@ -61,6 +61,7 @@ class NestOp(ClauseOp):
     blocks_per_sm = irdl.opt_prop_def(IntAttr)
     spread = irdl.opt_prop_def(IntAttr)
     lanes = irdl.opt_prop_def(IntAttr)
+    cores = irdl.opt_prop_def(IntsAttr)
     menu = irdl.opt_prop_def(ParetoSetsAttr)
     space = irdl.opt_prop_def(IntAttr)
     outputs = irdl.var_result_def(TensorType)
@@ -68,7 +69,8 @@ class NestOp(ClauseOp):
     traits = irdl.traits_def(NoTerminator())
     SYNTAX: ClassVar[str] = (
         "$dims | reduce $reductions | ordered $ordered | threads $threads"
-        "| blocks_per_sm $blocks_per_sm | spread $spread | lanes $lanes | menu $menu | space $space"
+        "| blocks_per_sm $blocks_per_sm | spread $spread | lanes $lanes | cores $cores"
+        "| menu $menu | space $space"
     )
 
     @property
@@ -110,6 +112,12 @@ class NestOp(ClauseOp):
         for name in ("blocks_per_sm", "spread"):
             count = getattr(self, name)
             require(count is None or 0 < count.data <= 32, f"{name} is from 1 to 32 blocks")
+        if self.cores is not None:
+            cores = self.cores.data
+            require(
+                min(cores, default=-1) >= 0 and len({*cores}) == len(cores),
+                "cores are numbered from 0; name at least one, and each once",
+            )
         written = {op.index.data for op in self.body.ops if isinstance(op, OutputOp)}
         require(
             written == set(range(len(self.outputs))), "outputs must name each result, and no other"

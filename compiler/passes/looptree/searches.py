@@ -16,6 +16,7 @@ from accc.scheduling.objective import TRAFFIC, Cost, Measure, front, undominated
 from accc.scheduling.shoehorn import Memory, Problem, Shoehorn, Tiling
 from accc.scheduling.shoehorn.attention import Attention, AttentionSearch, AttentionTiling
 from accc.scheduling.shoehorn.fusion import Banded, Fuser, Member
+from accc.scheduling.shoehorn.pipelines import Pipeliner
 from accc.scheduling.shoehorn.timed import TimedShoehorn, least_spaces
 from accc.scheduling.shoehorn.timed_fusion import Lockstep, TimedFuser
 from accc.targets.npu.chip import Chip
@@ -44,7 +45,11 @@ class Searches:
         )
         self._attention = cache(lambda problem: AttentionSearch(problem, memories, self._hardware))
         self._fuser = Fuser(memories)
-        self._timed_fuser = TimedFuser(memories, self._hardware, self._measures, self._slack)
+        self._timed_fusers: list[TimedFuser | Pipeliner] = []
+        if self._is_timed:
+            self._timed_fusers = [TimedFuser(memories, self._hardware, self._measures, self._slack)]
+            if self._hardware.cores > 1 and chip.settings.pipelining:
+                self._timed_fusers.append(Pipeliner(memories, self._hardware))
         self._fuses_exactly = self._is_exact and chip.double_buffer is not True
         self.alone, self.fused, self.best = (
             cache(self._alone),
@@ -55,7 +60,7 @@ class Searches:
     @property
     def effort(self) -> float:
         """The work that chains have taken so far: deterministic, and roughly in seconds."""
-        return self._fuser.effort + self._timed_fuser.effort
+        return self._fuser.effort + sum(x.effort for x in self._timed_fusers)
 
     def _memories(self, space: int) -> list[Memory]:
         return list(self._chip.memories(space).values())
@@ -108,8 +113,8 @@ class Searches:
             if self._fuses_exactly and not isinstance(members, Lockstep):
                 spaces, traffic = np.reshape(self._fuser.front(_without_work(members)), (-1, 2)).T
                 parts.append((spaces, self._untimed([x.problem for x in members], traffic)))
-            if self._is_timed:
-                chains = self._timed_fuser.front(members, space, assured)
+            for fuser in self._timed_fusers:
+                chains = fuser.front(members, space, assured)
                 parts.append((chains.space, chains.cost))
         return self._pareto_set(parts, space, assured)
 
@@ -138,13 +143,11 @@ class Searches:
         """The best way, each member's tiling, and the cost. Only a timed one has cycles."""
         found: list[tuple[float, Fused, Sequence[Tiling] | None, Cost]] = []
         for members in ways:
-            if (
-                self._is_timed
-                and (chains := self._timed_fuser.front(members, space, space)).space.size
-            ):
-                at = int(np.argmin(ranks := measure.rank(chains.cost)))
-                tilings = self._timed_fuser.tilings(members, chains, at)
-                found.append((ranks[at], members, tilings, chains.cost.take(at).as_integers()))
+            for fuser in self._timed_fusers:
+                if (chains := fuser.front(members, space, space)).space.size:
+                    at = int(np.argmin(ranks := measure.rank(chains.cost)))
+                    tilings = fuser.tilings(members, chains, at)
+                    found.append((ranks[at], members, tilings, chains.cost.take(at).as_integers()))
             if self._fuses_exactly and not isinstance(members, Lockstep):
                 points = self._fuser.front(_without_work(members))
                 found += [

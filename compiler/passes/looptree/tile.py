@@ -13,6 +13,7 @@ from xdsl.utils.exceptions import PassFailedException
 
 from accc.dialects import accel, program
 from accc.dialects import looptree as lt
+from accc.dialects.attributes import IntsAttr
 from accc.dialects.looptree.operator import Access, NestBuilder, Operator, read_operator
 from accc.passes.looptree.chains import Chain, poser
 from accc.passes.looptree.lockstep import Group, Way, load_dim
@@ -29,6 +30,7 @@ from accc.runtime.scalar import Body
 from accc.scheduling.objective import Cost, Measure, priced, total
 from accc.scheduling.shoehorn import Operand, Stage, Tiling
 from accc.scheduling.shoehorn.fusion import Banded
+from accc.scheduling.shoehorn.pipelines import as_stage
 from accc.scheduling.shoehorn.timed_fusion import Lockstep
 from accc.targets.npu.chip import Chip, loops_digest
 
@@ -114,7 +116,8 @@ class TilePass(ModulePass, Chip):
             if isinstance(tiling, Banded):
                 Rewriter.replace_op(old, tiler.fused(own, member.dim, tiling))
             else:
-                Rewriter.replace_op(old, tiler.tiled(own, tiling))
+                stage = replace(own, problem=as_stage(own.problem)) if tiling.cores else own
+                Rewriter.replace_op(old, tiler.tiled(stage, tiling))
         return cost
 
     def _in_lockstep(self, nests: Sequence[lt.NestOp], way: Way, tilings: Sequence[Tiling]) -> None:
@@ -204,6 +207,7 @@ class _Tiler:
 
     def tiled(self, posed: Posed, tiling: Tiling) -> lt.NestOp:
         b, problem = self.b, posed.problem
+        b.nest.cores = IntsAttr(tiling.cores) if tiling.cores else None
         unstaged = dict(zip(posed.epilogue_operands, problem.extras, strict=True))
         if tiling.hoisted:
             self._stage_extras(unstaged, [i for i, x in unstaged.items() if problem.broadcasts(x)])

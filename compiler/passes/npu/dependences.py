@@ -16,7 +16,7 @@ from accc.dialects.attributes import WordAttr, WordsAttr, bytes_of
 from accc.dialects.looptree.geometry import buffer_bytes
 from accc.runtime.npu.hardware import CORE_UNITS, LOAD, MOVERS, STORE, UNITS
 from accc.targets.npu.bands import band_bytes, band_loop, lockstep_depth
-from accc.targets.npu.tiles import core_loop
+from accc.targets.npu.tiles import core_loop, own_cores
 
 # An op that conflicts with none of so many layers before it waits for the one before those.
 _HORIZON = 8
@@ -42,7 +42,7 @@ class AddDependencesPass(ModulePass):
         units = [
             unit for unit in UNITS + MOVERS if unit in UNITS or any(x.unit == unit for x in every)
         ]
-        split = {x.unit for x in every if core_loop(x)}.intersection(CORE_UNITS)
+        split = {x.unit for x in every if core_loop(x) or own_cores(x)}.intersection(CORE_UNITS)
         for each in block.ops:
             if any(map(accel.is_band, each.results)):
                 continue
@@ -69,8 +69,11 @@ class _Access:
     high: int
     writes: bool
     buffer: accel.BufferOp | None = None
+    cores: frozenset[int] | None = None  # whose copies of a level, if not all
 
     def conflicts(self, other: "_Access") -> bool:
+        if self.cores and other.cores and self.cores.isdisjoint(other.cores):
+            return False
         overlap = self.memory == other.memory and self.low < other.high and other.low < self.high
         return overlap and (self.writes or other.writes)
 
@@ -84,9 +87,9 @@ class _Command:
 
     def follows_in_order(self, other: "_Command") -> bool:
         """Whether one unit runs the commands of both that can conflict."""
-        return self.unit == other.unit and (
-            self.cores is other.cores or self.unit not in CORE_UNITS
-        )
+        if self.unit != other.unit or self.unit not in CORE_UNITS:
+            return self.unit == other.unit
+        return self.cores is other.cores and own_cores(self.op) == own_cores(other.op)
 
     def conflicts(self, other: "_Command") -> list[tuple[_Access, _Access]]:
         return [(a, b) for a in self.accesses for b in other.accesses if a.conflicts(b)]
@@ -116,9 +119,10 @@ def _accesses(op: accel.CommandOp) -> Iterator[_Access]:
                 f"in {where}: a buffer has no address; run accel-place-buffers"
             )
         else:
-            size = buffer_bytes(owner)
+            size, cores = buffer_bytes(owner), own_cores(owner)
+            copies = frozenset(cores) if cores and owner.level not in accel.LEVELS else None
             for at in filter(None, (owner.offset, owner.twin)):
-                yield _Access(owner.level, at.data, at.data + size, writes, owner)
+                yield _Access(owner.level, at.data, at.data + size, writes, owner, copies)
 
 
 def _of_tensor(tensor: SSAValue, writes: bool) -> _Access:

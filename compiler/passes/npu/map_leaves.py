@@ -20,7 +20,7 @@ from accc.runtime.npu.hardware import DRAIN, FETCH, FLASH, OPERANDS, OUTPUTS
 from accc.runtime.npu.mapping import Mapping
 from accc.scheduling.shoehorn.leaves import Leaf, core_step, leaf_costs
 from accc.targets.npu.chip import Costs, loops_digest
-from accc.targets.npu.tiles import is_weight_in_dram, leaf_of
+from accc.targets.npu.tiles import is_weight_in_dram, leaf_of, own_cores
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class MapLeavesPass(ModulePass, Costs):
 
     def _refine(self, op: accel.InvokeOp, is_product: bool) -> None:
         hardware, sizes, mapping = self.hardware, op.tile_sizes, Mapping()
+        if cores := own_cores(op):
+            hardware = hardware.some_cores(len(cores))
         if not (is_product or op.function):
             written = lt.tile_op(op.target).used_dims
             parts = {d: ceil_div(sizes[d], hardware.cores) for d in sizes if d in written}

@@ -42,7 +42,7 @@ class PlaceBuffersPass(ModulePass, Memories):
     each other and from the layer before, as far as the gap allows. Otherwise a buffer is in use
     from its declaration to its last use. Fused nests keep their bands, and what they hold from one
     band to the next, throughout, and share the rest. In lockstep, a tile may then take the place
-    of one that has been read.
+    of one that has been read. Those with `cores` of their own run at once, so they lie apart too.
     """
 
     name = "accel-place-buffers"
@@ -180,6 +180,8 @@ class _Placer:
                 self.size = max(self.size, self._block(nest.body.block, top))
             else:
                 self.size = max(self.size, self._apart(nest.walk(), top))
+            if nest.cores and sharing < _Sharing.TURNS:
+                top = self.size
 
     def waiting(self, start: int, busy: Sequence[Span]) -> int:
         """From `start` on, how many bytes that DMA fills would lie on those that are `busy`."""

@@ -241,6 +241,7 @@ class Tiling:
     a finished tile meets its full-size extras and leaves. `spaces` has the bytes of each memory.
 
     A tiling with `cycles` and `energy` comes from the search for those. Its buffers share no room.
+    A stage of a pipeline runs on some `cores` only.
     """
 
     nodes: tuple[str | Stage, ...]
@@ -251,6 +252,7 @@ class Tiling:
     traffic: int
     cycles: int | None = None
     energy: int | None = None
+    cores: tuple[int, ...] = ()
 
     @property
     def space(self) -> int:

@@ -116,6 +116,7 @@ class NpuSettings(Settings):
     stalls: bool | str = setting(_auto_or_switch)
     inline_epilogue: bool = setting(_switch)
     cores: int = setting(_cores)
+    pipelining: bool = setting(_switch)
     link: float = setting(figure("bytes", 0))
     align_tiles: bool = setting(_switch)
     format: str = setting(numerics.stored_format)

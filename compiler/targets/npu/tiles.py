@@ -34,9 +34,17 @@ def is_weight_in_dram(value: SSAValue) -> bool:
 
 
 def core_loop(op: Operation) -> lt.ForOp | None:
-    """The loop over the cores that an op stands in. Without one, it runs on the first core."""
+    """The loop over the cores that an op stands in. Without one, it runs on its first core."""
     loops = op.loops if isinstance(op, lt.NestedOp) else ()
     return next((loop for loop in loops if loop.kind_name == "unit"), None)
+
+
+def own_cores(op: Operation) -> tuple[int, ...] | None:
+    """The cores to which an op is confined. A band shifts on its producer's, which waits for it."""
+    nest: object = op.nest if isinstance(op, lt.NestedOp) else op
+    if isinstance(op, accel.ShiftOp) and isinstance(op.rows.owner, lt.ViewOp):
+        nest = op.rows.owner.source.owner
+    return nest.cores.data if isinstance(nest, lt.NestOp) and nest.cores else None
 
 
 def leaf_of(op: accel.InvokeOp, hardware: Hardware) -> Leaf:
