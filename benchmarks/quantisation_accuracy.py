@@ -68,6 +68,20 @@ def sentences(count: int) -> Data:
     return {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": ids * 0}
 
 
+def long_texts(count: int, tokens: int = 512) -> Data:
+    """Paragraphs run together, and padded from a random length on."""
+    words, texts = tokenizer("Xenova/all-MiniLM-L6-v2"), iter(paragraphs())
+    ids = np.zeros((count, tokens), np.int64)
+    lengths = np.random.default_rng(0).integers(tokens // 2, tokens, count, endpoint=True)
+    for row, length in zip(ids, lengths, strict=True):
+        own = list[int]()
+        while len(own) < length:
+            first, *inner, last = filter(None, words.encode(next(texts)).ids)
+            own += inner
+        row[:length] = first, *own[: length - 2], last
+    return {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": ids * 0}
+
+
 def passages(count: int) -> Data:
     words = tokenizer(networks.PRETRAINED["distilgpt2"])
     encoded = (words.encode(text).ids for text in paragraphs())
@@ -132,6 +146,7 @@ def pretrained(name: str, build: Callable[..., onnx.ModelProto]) -> Callable[[],
 
 NETWORKS = {
     "minilm": Network(lambda: networks.minilm(False, TOKENS), sentences, embedding, cosine, 64),
+    "minilm512": Network(lambda: networks.minilm(False, 512), long_texts, embedding, cosine, 8),
     "distilgpt2": Network(
         pretrained("distilgpt2", networks.distilgpt2), passages, surprise, perplexity, 32
     ),

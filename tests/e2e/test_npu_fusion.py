@@ -47,6 +47,14 @@ def test_attention_keeps_its_scores_on_chip(format, tmp_path):
     assert ("attention" in [x["op"] for x in report["layers"]]) == (format == "float32")
 
 
+@pytest.mark.parametrize("formats", ["", '[nodes.softmax3]\nactivations = "int8"'])
+def test_long_rows_of_attention_survive_eight_bits(formats, tmp_path):
+    """Nearly all shares of 2,048 keys are under half a step of 1/255."""
+    (tmp_path / "formats.toml").write_text(f"format_version = 1\n{formats}")
+    model = attention(heads=1, groups=1, rows=16, columns=2048)
+    compiled(tmp_path, model, 0.05, format="int8", formats=str(tmp_path / "formats.toml"), effort=0)
+
+
 def test_causal_attention_skips_what_it_cannot_see(tmp_path):
     whole, causal = (
         compiled(tmp_path, attention(1, 1, 256, 256, 16, window), buffer="20KiB")[0]
@@ -111,9 +119,11 @@ def test_a_result_in_lockstep_takes_the_place_of_an_operand(tmp_path):
 
 def test_a_tile_in_lockstep_takes_the_place_of_one_that_has_been_read(tmp_path):
     """A row each of the scores, the powers and the shares would not fit side by side."""
-    model = attention(heads=1, groups=1, rows=8, columns=1024, width=1)
+    g = Graph()
+    scores = g.op("MatMul", g.input("x", [8, 1]), g.parameter([1, 1024]))
+    model = g.model(g.op("MatMul", g.op("Softmax", scores, axis=-1), g.parameter([1024, 1])))
     settings = {"format": "int8", "objective": "traffic"}
-    report = accc.compile(model, tmp_path / "fused", settings=settings | {"buffer": 6800}).report
+    report = accc.compile(model, tmp_path / "fused", settings=settings | {"buffer": 7800}).report
     accc.compile(model, tmp_path / "apart", settings=settings | {"residency": "off"})
     sessions = [accc.runtime.load(tmp_path / name) for name in ("fused", "apart")]
     assert np.array_equal(*(x.run(None, inputs_for(tmp_path / "fused")) for x in sessions))

@@ -11,12 +11,14 @@ from accc.passes.nn.attention.decoding import ExpandDecodingPass
 from accc.passes.nn.attention.recognise import RecogniseAttentionPass
 from accc.passes.nn.decompose import DecomposePass
 from accc.passes.nn.fuse import FusePass
+from accc.passes.nn.normalise_last import NormaliseLastPass
 from accc.passes.nn.quantize.rewrite import QuantizePass
 from accc.passes.nn.share_concatenations import ShareConcatenationsPass
 from accc.runtime.errors import Error
 from accc.runtime.formats import FLOATS
+from accc.runtime.numbers.spec import Spec
 from accc.targets.npu.settings import NpuSettings
-from accc.targets.numerics import AUTO, weights_entry
+from accc.targets.numerics import AUTO, NodeFormats, weights_entry
 
 # The widest head fits this much, with one query and one key at a time.
 _ATTENTION_BYTES = 16 << 10
@@ -59,8 +61,16 @@ def float_passes(settings: NpuSettings, narrowing: Sequence[ModulePass] = ()) ->
     passes: list[ModulePass] = [RecogniseAttentionPass(), ExpandDecodingPass()] if attends else []
     widens = is_in_floats(settings) and not settings.hardware.needs_mapping
     passes += [DecomposePass(("dequantize",) * widens + ("attention",) * attends)]
+    if settings.format not in FLOATS:
+        passes.append(NormaliseLastPass(_with_given_scales(settings)))
     passes += [*narrowing, *[ShareConcatenationsPass()] * settings.tiling]
     return [*passes, host_pass(settings), FusePass()]
+
+
+def _with_given_scales(settings: NpuSettings) -> tuple[str, ...]:
+    nodes = NodeFormats.from_entries(settings.formats).nodes.items()
+    given = ((name, own["activations"]) for name, own in nodes if "activations" in own)
+    return tuple(name for name, text in given if not Spec.parse(text).is_open)
 
 
 def formats_pass(settings: NpuSettings, calibrate: str | os.PathLike[str] | None) -> ModulePass:

@@ -12,7 +12,7 @@ from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.nn.evaluation import input_specs, tensor_ops
 from accc.dialects.nn.masks import MASK, feeds_softmax
 from accc.dialects.weights import Weights
-from accc.passes.nn.quantize.interiors import interiors
+from accc.passes.nn.quantize.interiors import interiors, unnormalised
 from accc.runtime.formats import FLOATS, parse_number
 from accc.runtime.numbers import limits
 from accc.runtime.numbers.spec import Spec
@@ -76,10 +76,11 @@ def choose_formats(
     bits or more. `seen` is called only if some scale is open.
     """
     names, unsigned = names_of(module), never_negative(module, weights)
-    inside, results = interiors(module), {name: x for x in names for name in names[x]}
+    inside, sums = interiors(module), unnormalised(module)
+    results = {name: x for x in names if x not in sums for name in names[x]}
     chosen: dict[SSAValue, Spec] = {}
     for group in scale_groups(module):
-        own = ([n for n in names[x] if x not in inside or results[n] is x] for x in group)
+        own = ([n for n in names[x] if x not in inside or results.get(n) is x] for x in group)
         asked = [text for each in own if (text := formats.given(each, "activations"))]
         spec = max(map(Spec.parse, asked or [formats.default["activations"]]), key=_width)
         if spec.is_open and needs_floats(group, seen()):

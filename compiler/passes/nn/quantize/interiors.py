@@ -11,17 +11,30 @@ from xdsl.ir import SSAValue
 from accc.dialects import nn, program
 from accc.dialects.attributes import format_of, shape_of
 from accc.dialects.nn.evaluation import tensor_ops
+from accc.passes.nn.normalise_last import are_sums_of_powers
 from accc.runtime.formats import FLOATS
+
+
+def unnormalised(module: ModuleOp) -> dict[SSAValue, SSAValue]:
+    """The sums by which a softmax is divided only after a product, each with its powers."""
+    return {
+        x: op.left
+        for op in tensor_ops(module)
+        if isinstance(op, nn.MatmulOp)
+        for x in op.epilogue_operands
+        if are_sums_of_powers(x, op.left)
+    }
 
 
 def interiors(module: ModuleOp) -> set[SSAValue]:
     """Statistics that are broadcast back over a tensor, what they are taken from, and that tensor.
 
     Those are a norm's input, mean, squares and variance, and a softmax's scores, powers and sums.
+    Powers that go straight into a product are not.
     """
     # For each statistic, the tensors from the reduced one up to itself.
     chains: dict[SSAValue, set[SSAValue]] = {}
-    found: set[SSAValue] = set()
+    found = set(unnormalised(module))
     for op in tensor_ops(module):
         size = prod(shape_of(op.result))
         behind = [x for x in op.operands if x in chains]

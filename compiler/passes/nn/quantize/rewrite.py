@@ -31,6 +31,7 @@ from accc.passes.nn.quantize.constants import (
     is_vector,
     weight_format,
 )
+from accc.passes.nn.quantize.interiors import unnormalised
 from accc.passes.nn.quantize.narrowing import narrowed
 from accc.passes.nn.quantize.outliers import move_outliers
 from accc.passes.nn.quantize.products import is_weighted
@@ -83,7 +84,8 @@ class QuantizePass(ModulePass):
         chosen = recorded_formats(
             op, lambda: choose_formats(op, weights, formats, seen, moved.wide)
         )
-        rewriter = CodeRewriter(op, weights, formats, chosen, moved.smoothed)
+        rescaled = {*moved.smoothed, *unnormalised(op).values()}  # and so unlike their nodes'
+        rewriter = CodeRewriter(op, weights, formats, chosen, rescaled)
         if self.calibrate is not None:
             bits = {each: n for each in tensor_ops(op) if (n := _block_bits(each, formats))}
             rewriter.in_blocks = narrowed(op, weights, bits, self.block, self.calibrate)
