@@ -28,12 +28,36 @@ def test_products_and_repeated_names(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "header",
+    [
+        HEADER.replace("IFMAP Height", "IFMAP Width"),
+        HEADER.replace("Channels, Num Filter, Strides", "channel, num filters, stride"),
+        HEADER + "\nA heading,\n",
+    ],
+)
+def test_a_header_as_scale_sim_s_own_files_have_it(header, tmp_path):
+    found = cycles(tmp_path, header + "x, 9, 5, 3, 2, 2, 4, 1,\n")
+    assert found == {"x": ([1, 4, 7, 4], 46 + 7 * 4)}
+
+
+def test_dp_in_a_name_is_depthwise(tmp_path):
+    found = cycles(tmp_path, HEADER + "Conv_DP, 6, 6, 3, 3, 8, 2, 1,\n")
+    assert found == {"Conv_DP": ([1, 16, 4, 4], 46 + 4 * 4)}
+
+
+def test_a_column_that_is_not_used_is_named(tmp_path, caplog):
+    cycles(tmp_path, "Layer,M,N,K,Sparsity,Batch size\nx,2,3,4,2:4,1\n")
+    assert "'sparsity'" in caplog.text and "'batch size'" not in caplog.text
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("a,b\n1,2\n", "needs a header"),
         (HEADER, "lists no layer"),
         (HEADER + "x, 3, 3, 5, 5, 1, 1, 1,\n", "line 2: its 5x5 filter is larger"),
         (HEADER + "x, 3, 3, 1, 1, 1, 1, 0,\n", "strides must be 1 or more"),
+        ("Layer,M,N,K\na,1,2,3\nb,1,2,3\nTotal,2,4,6\n", "line 4: it adds up the rows"),
         ("Layer,M,N,K\nx,1,999999,999999\n", "over 2 GiB"),
     ],
 )

@@ -19,12 +19,20 @@ _CONVOLUTION = (
     *("channels", "num filter", "strides"),
 )
 _PRODUCT = "m", "n", "k"
+# Columns that some files have, each with the value that changes nothing.
+_UNUSED = {"sparsity": "1:1", "batch size": "1"}
 _EXPECTED = f"a header with a layer's name and {', '.join(_CONVOLUTION)}; or with M, N and K"
 _OPSET, _IR_VERSION = 17, 8
 
 
 def _names(row: tables.Row) -> list[str]:
-    return [re.sub(r"[\s_]+", " ", name) for name in row.names]
+    """SCALE-Sim reads by position, so its own files have plurals, and the width named twice."""
+    known = {name.removesuffix("s"): name for name in _CONVOLUTION}
+    names = [re.sub(r"[\s_]+", " ", name) for name in row.names]
+    names = [known.get(name.removesuffix("s"), name) for name in names]
+    if names[1:8] == ["ifmap width", *_CONVOLUTION[1:]]:
+        names[1] = "ifmap height"
+    return names
 
 
 def _columns(row: tables.Row) -> Sequence[str]:
@@ -32,7 +40,8 @@ def _columns(row: tables.Row) -> Sequence[str]:
 
 
 def _layer(name: str, sizes: Sequence[int]) -> tuple[onnx.NodeProto, list[int], list[int]]:
-    """Its node, and the shapes of its input and its weights."""
+    """Its node, and the shapes of its input and its weights. With DP in its name, a convolution is
+    depthwise: each channel has all the filters to itself."""
     wires = [f"{name}.input", f"{name}.weights"], [f"{name}.output"]
     if len(sizes) == len(_PRODUCT):
         m, n, k = sizes
@@ -42,8 +51,9 @@ def _layer(name: str, sizes: Sequence[int]) -> tuple[onnx.NodeProto, list[int], 
         raise Error(f"its {rows}x{columns} filter is larger than its {height}x{width} input")
     # SCALE-Sim counts a last window that reaches over the edge.
     pads = [0, 0, (rows - height) % stride, (columns - width) % stride]
-    node = helper.make_node("Conv", *wires, name, strides=[stride] * 2, pads=pads)
-    return node, [1, channels, height, width], [filters, channels, rows, columns]
+    groups = channels if "DP" in name else 1
+    node = helper.make_node("Conv", *wires, name, strides=[stride] * 2, pads=pads, group=groups)
+    return node, [1, channels, height, width], [filters * groups, channels // groups, rows, columns]
 
 
 def read_layer_table(path: Path) -> onnx.ModelProto:
@@ -54,17 +64,22 @@ def read_layer_table(path: Path) -> onnx.ModelProto:
     if twice := [x for x in columns if names.count(x) > 1]:
         raise Error(f"{path} has two columns {twice[0]!r}")
     label = next((i for i, x in enumerate(names) if x.startswith(("layer", "name"))), None)
-    taken, elements = set[str](), 0
+    taken, elements, sums, unused = set[str](), 0, [0] * len(columns), set[str]()
     for row in tables.records(path, header, rows):
+        cells = dict(zip(names, row.cells, strict=True))
+        if not any(cells[x] for x in columns):  # a heading
+            continue
+        unused |= {x for x, plain in _UNUSED.items() if cells.get(x, "") not in ("", plain)}
         name = (row.cells[label] if label is not None else "") or "layer"
         name = name.encode(errors="replace").decode()
         while name in taken:
             name += f"@{row.line}"
         taken.add(name)
         try:
-            sizes = [
-                tables.whole_number(x, row.cells[names.index(x)], row.separator) for x in columns
-            ]
+            sizes = [tables.whole_number(x, cells[x], row.separator) for x in columns]
+            if sizes == sums and re.search(r"(?i)\b(total|sum)", name):
+                raise Error("it adds up the rows above it, and is no layer; remove it")
+            sums = [a + b for a, b in zip(sums, sizes, strict=True)]
             if min(sizes) < 1:
                 raise Error(f"{columns[sizes.index(min(sizes))]} must be 1 or more")
             node, shape, filters = _layer(name, sizes)
@@ -82,6 +97,10 @@ def read_layer_table(path: Path) -> onnx.ModelProto:
         )
     if not graph.node:
         raise Error(f"{path} lists no layer")
+    for column in sorted(unused):
+        logging.getLogger("accc").warning(
+            f"the column {column!r} of {path} is not used: each layer is dense, with a batch of 1"
+        )
     logging.getLogger("accc").info(f"{path} has only sizes, so its weights are made up")
     opsets = [helper.make_opsetid("", _OPSET)]
     return seeded(helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION), None)
