@@ -184,6 +184,11 @@ class Hardware:
         return not plain or any(x.per == PE or x.word > 1 for x in self.levels)
 
     @property
+    def latched(self) -> tuple[str, ...]:
+        """The operands of which a multiplier of a mapped array keeps one element, at no cost."""
+        return OPERANDS if self.dataflow == "os" else OPERANDS[:2]
+
+    @property
     def needs_mapping(self) -> bool:
         return self.is_mapped or bool(self.levels_per(CORE))
 

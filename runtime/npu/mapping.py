@@ -148,7 +148,7 @@ class Mapping:
         return Mapping((*self.nodes[start:], *spatial))
 
     def latched(self, operand: str, used: Iterable[str]) -> dict[str, int]:
-        """The innermost loops, for which a multiplier keeps one element of a factor."""
+        """The innermost loops, for which a multiplier keeps one element of an operand."""
         loops, own = [], set(used)
         for node in reversed(self.nodes):
             if isinstance(node, Keep) and node.operand == operand:
@@ -253,11 +253,11 @@ def _delivered(
 
 
 def _tiles(
-    own: Product, mapping: Mapping, operand: str
+    own: Product, mapping: Mapping, operand: str, latches: bool
 ) -> Iterator[tuple[str | None, dict[str, int]]]:
     """The levels in a PE that keep an operand, and then the multiplier, with their tiles."""
     yield from ((x.level, tile) for x, tile in mapping.keeps.items() if x.operand == operand)
-    yield None, {} if operand == OUTPUTS else mapping.latched(operand, own.used(operand))
+    yield None, mapping.latched(operand, own.used(operand)) if latches else {}
 
 
 def array_cycles(own: Product, mapping: Mapping, shapes: Shapes) -> Any:
@@ -280,7 +280,7 @@ def array_accesses(
 
     `fresh` sums start from a constant, and so are not read.
     """
-    tiles = {operand: list(_tiles(own, mapping, operand)) for operand in OPERANDS}
+    tiles = {x: list(_tiles(own, mapping, x, x in hardware.latched)) for x in OPERANDS}
     every = [tile for chain in tiles.values() for _, tile in chain]
     blocks = {dim: max(tile.get(dim, 1) for tile in every) for dim in own.dims}
 

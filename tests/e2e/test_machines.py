@@ -257,6 +257,17 @@ def test_the_array_reads_whole_words(word, each, tmp_path):
     assert level(program, "scratchpad")["operands"]["inputs"]["read_bytes"] == each * 81 * 9
 
 
+def test_sums_stay_in_an_output_stationary_array_that_is_mapped(tmp_path):
+    program = compiled(tmp_path, {"dataflow": "os", "multicast": "inputs", "tiling": "off"})
+    assert_runs_right(program, convolution())
+    assert level(program, "scratchpad")["operands"]["outputs"]["write_bytes"] == 2 * 4 * 16 * 81
+
+
+def test_levels_from_the_inside_out_get_a_warning(tmp_path, caplog):
+    compiled(tmp_path, {"levels.l1.size": 512, "levels.l2.size": 4096}, emit="nn")
+    assert caplog.text.count("the level l2 lies inside l1, but is larger") == 1
+
+
 def test_padding_takes_no_room_in_a_pe(tmp_path):
     settings = PADS | {"levels.pad.size": 4 * 81, "levels.pad.holds": "inputs"}
     settings |= {"mappings.conv.1": "pad(inputs) p:9 q:9 r:3 s:3 c:4@rows k:4@columns"}

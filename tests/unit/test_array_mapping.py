@@ -58,7 +58,7 @@ def cycles_of(extents, mapping):
                 yield corner, counters, pes
 
 
-def stepped(extents, axes, mapping, multicast):
+def stepped(extents, axes, mapping, multicast, keeps_sums):
     cycles, counts = list(cycles_of(extents, mapping)), Counter()
     nodes = [x for x in mapping.nodes if x not in mapping.spatial]
     loops = [x for x in nodes if isinstance(x, Loop)]
@@ -71,7 +71,7 @@ def stepped(extents, axes, mapping, multicast):
         ]
         depth, used = len(loops), {dim for axis in axes[role] for dim, _ in axis}
         while (
-            role != "outputs"
+            (role != "outputs" or keeps_sums)
             and depth > max([0, *(n for _, n in chain)])
             and loops[depth - 1].dim not in used
         ):
@@ -109,7 +109,9 @@ def stepped(extents, axes, mapping, multicast):
 def test_the_formula_counts_what_stepping_does(seed):
     extents, axes, mapping, multicast = random_case(seed)
     levels = Level("home", 64, 1, 1), *(Level(name, 64, 1, 1, PE) for name in ("outer", "inner"))
-    hardware = Hardware(3, 3, dataflow="any", multicast=multicast, levels=levels)
+    hardware = Hardware(
+        3, 3, dataflow="any" if seed % 3 else "os", multicast=multicast, levels=levels
+    )
     own = Product(tuple(extents), tuple(axes.values()), tuple(WIDTHS.values()))
 
     def shapes(dims):
@@ -119,7 +121,7 @@ def test_the_formula_counts_what_stepping_does(seed):
     accesses = array_accesses(own, mapping, hardware, shapes, ["home"] * 3, fresh)
     counts = {(*key, i): n for key, pair in accesses.items() for i, n in enumerate(pair) if n}
     assert (array_cycles(own, mapping, shapes), counts) == stepped(
-        extents, axes, mapping, multicast
+        extents, axes, mapping, multicast, hardware.dataflow == "os"
     )
     assert Mapping.parse(str(mapping)) == mapping
 

@@ -1,6 +1,7 @@
 """Scratchpad accelerators of the `npu` family."""
 
 import json
+import logging
 from math import gcd
 from typing import Any
 
@@ -27,6 +28,7 @@ from accc.passes.npu.shoehorn import ShoehornPass
 from accc.runtime.errors import Error
 from accc.targets import Target
 from accc.targets.npu.chip import UNLIMITED
+from accc.targets.npu.levels import inversions
 from accc.targets.npu.rtl import design_of
 from accc.targets.npu.settings import NpuSettings, array_shape
 from accc.targets.resources import Level, Resources
@@ -58,6 +60,8 @@ def pipeline(target: Target[NpuSettings], options: Options) -> Pipeline:
         "bank": bank,
     }
     hardware = settings.hardware
+    for warning in inversions(hardware.levels):
+        logging.getLogger("accc").warning(warning)
     if hardware.needs_mapping and settings.weights != "auto":
         raise Error(
             f"weights={settings.weights} needs a decoder between the scratchpad and the array, "

@@ -32,7 +32,7 @@ _FINALISTS = 3
 # So many spatial mappings of some axes are combined with those of the next.
 _BEAM = 2000
 _MOST_POINTS = 4000
-# The register in front of a multiplier, which holds one element of a factor at no cost.
+# The register in front of a multiplier, which holds one element of an operand at no cost.
 _LATCH = ""
 
 Rooms = dict[Keep, float]
@@ -202,7 +202,7 @@ class _Temporal:
     def _chains(self, place: str) -> list[list[Keep]]:
         """For each operand, what keeps it, from the inside out."""
         levels = self._hardware.levels_per(place)[::-1]
-        latched = OPERANDS[:2] if place == PE and self._hardware.is_mapped else ()
+        latched = self._hardware.latched if place == PE and self._hardware.is_mapped else ()
         return [
             [
                 *[Keep(_LATCH, role)] * (role in latched),

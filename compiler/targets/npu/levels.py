@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 from accc.runtime.errors import Error, suggestion
@@ -109,6 +110,17 @@ def _level(name: str, keys: Mapping[str, Any]) -> Level:
         area if first("area") is None else keys["area"],
         keys.get("word", 1),
     )
+
+
+def inversions(levels: Sequence[Level]) -> Iterator[str]:
+    """Warnings for levels that seem to be listed from the inside out, as ZigZag lists them."""
+    for outer, inner in combinations(levels, 2):
+        alike = outer.per == inner.per != CHIP and {*inner.holds} & {*outer.holds}
+        if alike and inner.size > outer.size:
+            yield (
+                f"the level {inner.name} lies inside {outer.name}, but is larger; levels go from "
+                "the outside in, in the order of the target file"
+            )
 
 
 def hierarchy(
