@@ -138,6 +138,14 @@ def test_what_resumes_and_what_is_left_alone(here, capsys):
 
 
 @pytest.mark.slow
+def test_what_all_points_warn_of_is_said_once(here, capfd):
+    (here / "a.csv").write_text("Layer,M,N,K\nlayer,8,8,8\n")
+    assert main(["sweep", "a.csv", "--set", "format=int8", "--set", "array=4,8", "-o", "out"]) == 0
+    said = capfd.readouterr().err
+    assert said.count("the scales come from") == said.count("warning: the scales come from") == 1
+    assert "warnings" not in table(here / "out")[0]
+
+
 def test_several_models_on_nested_keys(here):
     for name, size in (("a.csv", 16), ("b.csv", 32)):
         (here / name).write_text(f"Layer,M,N,K\nlayer,{size},32,32\n")

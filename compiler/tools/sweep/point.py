@@ -1,9 +1,12 @@
 """One point of a sweep, as a worker runs it."""
 
+import logging
 import os
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,7 +19,7 @@ from accc.targets import load_target
 from accc.tools.evaluate import evaluate
 
 Row: TypeAlias = dict[str, Any]
-FAILED = "failed"
+FAILED, WARNINGS = "failed", "warnings"
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,18 @@ def failure(reason: str) -> Row:
 
 
 def run_point(files: Paths, point: Point) -> Row:
+    """Its row, and under `WARNINGS` what it has to say, since a worker has no console."""
+    heard, logger = BufferingHandler(sys.maxsize), logging.getLogger("accc")
+    heard.setLevel(logging.WARNING)
+    logger.addHandler(heard)
+    try:
+        row = _row(files, point)
+    finally:
+        logger.removeHandler(heard)
+    return row | {WARNINGS: [record.getMessage() for record in heard.buffer]}
+
+
+def _row(files: Paths, point: Point) -> Row:
     with tempfile.TemporaryDirectory(prefix="accc-") as scratch:
         try:
             return _figures(files, point, Path(scratch, "program"))

@@ -20,7 +20,7 @@ from accc.runtime.artifact import RELEASED_NAMES, digest
 from accc.runtime.errors import Error
 from accc.targets import builtin_names, load_target
 from accc.tools.sweep.plot import plot
-from accc.tools.sweep.point import FAILED, Point, Row, failure, run_point
+from accc.tools.sweep.point import FAILED, WARNINGS, Point, Row, failure, run_point
 from accc.tools.sweep.store import PLOT, TABLE, Store
 from accc.tools.sweep.table import ALL, MODEL, Result, succeeded, to_csv, to_rows, with_totals
 
@@ -107,6 +107,8 @@ def run_sweep(
         step(f"{len(keys)} points to go")
         tasks = [pending[key] for key in keys]
         for done, (i, row) in enumerate(workers.map(run_point, tasks, files, failure), 1):
+            for warning in row.pop(WARNINGS, ()):
+                _log.warning(warning)
             figures[keys[i]] = row
             if row["status"] != FAILED:  # a failure may be the machine's, so it is tried again
                 store.rows[keys[i]] = row
