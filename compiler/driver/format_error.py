@@ -24,7 +24,7 @@ from accc.dialects.weights import Weights
 from accc.frontend.batches import samples_of
 from accc.passes.nn.calibration import calibration_feeds, recorded
 from accc.passes.nn.drawing import is_mask
-from accc.runtime.deviation import relative_error
+from accc.runtime.deviation import Deviation, pieces, relative_error
 from accc.runtime.errors import Error
 from accc.runtime.formats import FLOATS, Array
 from accc.runtime.numbers import limits
@@ -160,19 +160,25 @@ def _layer_errors(
     """The error of each float layer's result, and the nodes whose results saturate."""
     errors, saturating = {}, list[str]()
     for key in (key for key in rounded.layers if key in runs[0][0].layers):
-        expected, actual = (np.stack([run[i].layers[key] for run in runs]) for i in (0, 1))
         if "smoothed" in (program.note(rounded.layers[key], program.FORMATS) or {}):
             continue
-        if (spec := _stored_format(rounded.layers[key])) and spec.is_float:
-            actual = actual.astype(np.float32) * spec.step
-        elif spec:
-            clipped = np.isin(actual, saturated_codes(spec))
-            if clipped.mean() > _SATURATES_ANYWAY:
-                saturating += key[0]
-            actual = spec.format().decode(actual)
-            actual = np.where(clipped & (expected <= -MASK), expected, actual)
-        if expected.dtype.name in FLOATS and actual.dtype.name in FLOATS:
-            errors[key] = min(relative_error(actual, expected), 1.0)
+        spec, deviation, clips = _stored_format(rounded.layers[key]), Deviation(), 0
+        pairs = [(exact.layers[key], own.layers[key]) for exact, own in runs]
+        in_floats = pairs[0][0].dtype.name in FLOATS and (spec or pairs[0][1].dtype.name in FLOATS)
+        for expected, actual in (piece for pair in pairs for piece in pieces(*pair)):
+            if spec and spec.is_float:
+                actual = actual.astype(np.float32) * spec.step
+            elif spec:
+                clipped = np.any([actual == code for code in saturated_codes(spec)], 0)
+                clips += int(np.count_nonzero(clipped))
+                actual = spec.format().decode(actual)
+                actual = np.where(clipped & (expected <= -MASK), expected, actual)
+            if in_floats:
+                deviation.add(actual, expected)
+        if clips > _SATURATES_ANYWAY * sum(x.size for x, _ in pairs):
+            saturating += key[0]
+        if in_floats:
+            errors[key] = min(deviation.relative, 1.0)
     return errors, saturating
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from accc.dialects.nn.masks import MASK
+from accc.runtime.deviation import pieces
 from accc.runtime.formats import Array
 
 # A magnitude's bin is the exponent and the first four mantissa bits of its float32.
@@ -15,7 +16,6 @@ _CENTRES = _EDGES * (1 + 1 / 48)
 _LARGEST = 3e38
 _MASK_GAP = 32
 _SHORTEST_ROW = 64
-_PIECE = 1 << 16  # values that are counted at once, within the cache
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Distribution:
         with np.errstate(all="ignore"):
             if rows and x.ndim and x.shape[-1] >= _SHORTEST_ROW:
                 self.spreads.append(float(np.median(np.asarray(x, np.float32).std(-1))))
-        for piece in np.array_split(np.ravel(x), np.size(x) // _PIECE + 1):
+        for (piece,) in pieces(x):
             self._count(piece)
 
     def _count(self, values: Array) -> None:
