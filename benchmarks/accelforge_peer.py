@@ -6,6 +6,7 @@ a bit, so the least energy is the least traffic. The softmax is one elementwise 
 
 import tempfile
 import time
+from contextlib import chdir
 from pathlib import Path
 
 import accelforge
@@ -35,12 +36,12 @@ workload:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "attention.yaml")).write_text(SPEC)
-        spec = accelforge.Spec.from_yaml(path)
     accelforge.set_n_parallel_jobs(1)
-    start = time.process_time()
-    found = spec.map_workload_to_arch()
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):  # it draws its mapping there
+        Path("attention.yaml").write_text(SPEC)
+        spec = accelforge.Spec.from_yaml(Path(folder, "attention.yaml"))
+        start = time.process_time()
+        found = spec.map_workload_to_arch()
     print(f"{found.energy() / 8:,.0f} bytes in {time.process_time() - start:.1f} CPU s")
 
 
