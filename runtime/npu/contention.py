@@ -19,6 +19,8 @@ from accc.runtime.npu.isa.lowering import lower
 from accc.runtime.npu.timeline import Timeline, count_cycles
 
 _ROUNDS = 3
+# Of the chip's queues, beyond DRAM's latency and the command's beats.
+_FETCH_STAGES = 4
 
 
 @dataclass
@@ -95,10 +97,12 @@ def _uses(commands: Footprints) -> tuple[_Uses, _Uses]:
             takes.weights[own] = share * (commands.cycles[own] - hardware.issue_cycles)
             takes.solid_weights[own] = takes.weights[own] * (share == 1)
         elif unit == VECTOR:
-            holds, streams = (not here.isdisjoint(x) for x in _operands(given, hardware))
+            held, streamed = _operands(given, hardware)
+            holds, streams = (not here.isdisjoint(x) for x in (held, streamed))
             stops.weights[own] = stops.dma_reads[own] = streams
             stops.solid_weights[own] = holds and not streams
-            stops.dma_writes[own] = "out" in here and "axes" not in given
+            each = len(streamed) if hardware.rtl else 1
+            stops.dma_writes[own] = ("out" in here and "axes" not in given) / each
         else:
             beats, op = _beats(commands, kind, own), given["op"]
             takes.dma_reads[own] = beats * (reads := op != "load" and "in0" in here)
@@ -111,20 +115,32 @@ def _uses(commands: Footprints) -> tuple[_Uses, _Uses]:
 def _fetches(commands: Footprints, waits: Array) -> tuple[Array, Array]:
     """The cycles of the bus that fetch commands: before each one, and as it starts.
 
-    A launch opens with a load that waits for everything before it. The first two commands of each
-    unit arrive ahead of that load's data, and each later one while the one before it runs.
+    A launch opens with a load that waits for everything before it. The first command of each unit
+    arrives ahead of that load's data, and each later one while the one before it runs.
     """
     hardware, numbers = commands.hardware, np.arange(len(waits))
     opens = (waits.sum(1) == numbers) & (commands.unit == UNITS.index(LOAD))
     launch = np.maximum.accumulate(opens * numbers)
     opening, fetches = np.zeros((2, len(waits)), np.int64)
     for number, unit in enumerate(UNITS):
-        cycles = hardware.fetch_cycles(unit)
+        cycles, own = hardware.fetch_cycles(unit), np.flatnonzero(commands.unit == number)
+        first = np.diff(launch[own], prepend=-1) > 0
+        np.add.at(opening, launch[own[first]], cycles)
+        fetches[own[:-1]] = cycles * ~first[1:]
+    itself = opens * (hardware.transfer_cycles + hardware.fetch_cycles(LOAD))
+    return np.maximum(opening, itself), fetches
+
+
+def _late(timeline: Timeline) -> Array:
+    """How long each command has yet to arrive. The chip fetches only one ahead, so it asks for a
+    command as the last but one ends."""
+    commands, late = timeline.commands, np.zeros(len(timeline.start), np.int64)
+    hardware = commands.hardware
+    for number, unit in enumerate(UNITS if hardware.rtl else ()):
         own = np.flatnonzero(commands.unit == number)
-        early = np.arange(len(own)) - np.searchsorted(launch[own], launch[own]) < 2
-        np.add.at(opening, launch[own[early]], cycles)
-        fetches[own[:-1]] = cycles * ~early[1:]
-    return opening, fetches
+        trip = hardware.transfer_cycles + hardware.fetch_cycles(unit) + _FETCH_STAGES
+        late[own[2:]] = np.maximum(timeline.end[own[:-2]] + trip - timeline.start[own[2:]], 0)
+    return late
 
 
 def _in_turn(start: Array, cycles: Array) -> Array:
@@ -155,7 +171,7 @@ def timeline_of(commands: Footprints, waits: Array) -> Timeline:
     opening, fetches = _fetches(commands, waits)
     alone, transfers = commands.cycles + opening, commands.bursts > 0
     commands.cycles = alone
-    for _ in range(_ROUNDS):
+    for attempt in range(_ROUNDS):
         timeline = count_cycles(commands, waits)
         start, end = timeline.start, timeline.end
         times = np.unique(np.concatenate([start, end]))
@@ -163,7 +179,7 @@ def timeline_of(commands: Footprints, waits: Array) -> Timeline:
         lost = [_taken(fetched - fetches, fetched, fetches, times)]
         lost += [_taken(start, end, x, times) for x in vars(takes).values()]
         kinds, which = np.unique([transfers, *vars(stops).values()], axis=1, return_inverse=True)
-        commands.cycles = alone.copy()
+        commands.cycles = alone + _late(timeline)
         spans, taken = np.diff(times), np.diff(lost)
         for number, needs in enumerate(kinds.T):
             own = np.flatnonzero(which.ravel() == number)
@@ -174,6 +190,8 @@ def timeline_of(commands: Footprints, waits: Array) -> Timeline:
             )
             free = np.append(0, np.cumsum(np.maximum(steps, 1e-6)))
             goal = np.interp(start[own], times, free) + alone[own]
-            done = np.interp(goal, free, times) + np.maximum(goal - free[-1], 0)
-            commands.cycles[own] = np.maximum(np.rint(done - start[own]), alone[own])
+            # What comes after a command may wait for it, so only a first guess looks that far.
+            most = np.interp(end[own], times, free) if attempt else free[-1]
+            done = np.interp(np.minimum(goal, most), free, times) + np.maximum(goal - most, 0)
+            commands.cycles[own] += np.rint(done - start[own] - alone[own]).clip(0).astype(int)
     return count_cycles(commands, waits)
