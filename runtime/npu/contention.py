@@ -170,6 +170,8 @@ def timeline_of(commands: Footprints, waits: Array) -> Timeline:
     takes, stops = _uses(commands)
     opening, fetches = _fetches(commands, waits)
     alone, transfers = commands.cycles + opening, commands.bursts > 0
+    # A transfer needs neither the bus nor a port while it waits for DRAM.
+    exposed = np.maximum(alone - transfers * commands.hardware.transfer_cycles, 1)
     commands.cycles = alone
     for attempt in range(_ROUNDS):
         timeline = count_cycles(commands, waits)
@@ -189,9 +191,9 @@ def timeline_of(commands: Footprints, waits: Array) -> Timeline:
                 if need
             )
             free = np.append(0, np.cumsum(np.maximum(steps, 1e-6)))
-            goal = np.interp(start[own], times, free) + alone[own]
+            goal = np.interp(start[own], times, free) + exposed[own]
             # What comes after a command may wait for it, so only a first guess looks that far.
             most = np.interp(end[own], times, free) if attempt else free[-1]
             done = np.interp(np.minimum(goal, most), free, times) + np.maximum(goal - most, 0)
-            commands.cycles[own] += np.rint(done - start[own] - alone[own]).clip(0).astype(int)
+            commands.cycles[own] += np.rint(done - start[own] - exposed[own]).clip(0).astype(int)
     return count_cycles(commands, waits)
