@@ -79,6 +79,7 @@ FEW_ROWS = {
     "one_row": lambda: fully_connected(1, 1001, 1003),
     "odd_inputs": lambda: fully_connected(1, 301, 4224),
     "several_steps": lambda: fully_connected(3, 70001, 9, 0.95),
+    "many_rows": lambda: fully_connected(61, 5000, 2100),
     "empty": lambda: fully_connected(2, 40, 12, 1.0),
     "padded": lambda: Conv(10, 21, 3, 3, pad=1, batch=2, zeros=0.7).model(epilogue=True),
     "grouped": lambda: Conv(24, 18, 5, 3, 2, groups=3, zeros=0.6).model("float32", True, True),
@@ -298,9 +299,21 @@ def test_tiled_writes_channels_that_are_last(filters, precision, tmp_path, monke
     assert "tiled" in [layer.get("sparse") for layer in layers]
 
 
-def test_packet_lists_hold_each_non_zero_once():
+def test_eight_lanes_of_a_team_read_different_banks():
+    weights = pruned(np.random.default_rng(0).standard_normal((1, 1, 1, 4096), np.float32), 0.8)
+
+    def passes(lanes):
+        places = packet_lists(weights, 1, 4096, lanes)["places"][1:161]
+        loads = places.reshape(-1, 8, 5).swapaxes(1, 2).reshape(-1, 8)
+        return np.mean([np.bincount(load % 8).max() for load in loads])
+
+    assert passes(8) < 1.2 < 2.3 < passes(1)
+
+
+@pytest.mark.parametrize("lanes", [1, 4, 8])
+def test_packet_lists_hold_each_non_zero_once(lanes):
     weights = pruned(np.random.default_rng(0).standard_normal((2, 7, 3, 50), np.float32), 0.7)
-    image = packet_lists(weights, columns=4, depth=32)
+    image = packet_lists(weights, columns=4, depth=32, lanes=lanes)
     rebuilt = np.zeros((2, 2, 2, 4, 3 * 32), np.float32)  # g, block, step, filter, place
     starts = image.view("<i4")
     for number, own in enumerate(rebuilt.reshape(-1, 3 * 32)):
@@ -361,6 +374,19 @@ def test_softmax_and_layer_norm_are_one_kernel_each(tmp_path):
 def test_a_local_response_norm_is_one_kernel(size, tmp_path):
     model = row_op("LRN", [1, 6, 2, 2], size=size, alpha=0.5)
     assert len(assert_lowers_right(model, tmp_path / "out", {})) == 1
+
+
+@pytest.mark.gpu
+def test_the_power_of_a_local_response_norm_keeps_its_accuracy(tmp_path):
+    g = Graph()
+    x = np.float32([0, -0.0, np.inf, -np.inf, np.nan, -1, *np.logspace(-44, 38, 4000)])
+    model = g.model(g.op("Pow", g.input("x", x.shape), g.number(-0.75)))
+    program = accc.compile(model, tmp_path / "out", "cuda")
+    with np.errstate(all="ignore"):
+        expected = np.array([np.float64(each) ** -0.75 for each in x])
+    np.testing.assert_allclose(
+        accc.runtime.load(program.path).run(None, {"x": x})[0], expected, 4e-7
+    )
 
 
 def test_sparse_tensor_cores_compile(tmp_path, monkeypatch):

@@ -215,7 +215,7 @@ def test_edited_cuda_stays_right(name, tmp_path, monkeypatch):
         ("hopper", set_step("n", 3, " as thread"), "by 2, 4, 8 or 16"),
         ("blocked", set_step("m", 96, " as grid"), "a warp or more that copies"),
         ("tiled", set_step("m", 50, " as grid"), "whole warps"),
-        ("few_rows", set_step("m", 3, " as grid"), "1, 2, 4 or 8 rows"),
+        ("few_rows", set_step("m", 3, " as grid"), "1, 2, 4, 8 or 16 rows"),
         ("few_rows", set_step("n", 2, " as grid"), "a power of two of their lanes"),
     ],
 )

@@ -24,7 +24,7 @@ def approximations(body: Body, to_bytes: bool = False) -> dict[int, str]:
     A result may be on its way `to_bytes`. Divisions then stay exact, since ties are common there.
     """
     if working_format(body.result) == body.result and not to_bytes:
-        return {}
+        return _roots(body)
     steps = dict(enumerate(body.steps, len(body.arguments)))
     users: dict[int, list[int]] = defaultdict(list)
     exact: set[int] = set()  # values whose last bit can decide a jump
@@ -68,7 +68,18 @@ def approximations(body: Body, to_bytes: bool = False) -> dict[int, str]:
                 found[number] = "quick_inverse" if sigmoid else "quick_divide"
         elif step.function == "mul" and (x := _gelu_argument(steps, number)) is not None:
             found[number] = f"quick_gelu({{{x}}})"
-    return {number - len(body.arguments): name for number, name in found.items()}
+    return _roots(body) | {number - len(body.arguments): name for number, name in found.items()}
+
+
+def _roots(body: Body) -> dict[int, str]:
+    """A local response norm's power is as accurate from two roots, so any result may use them."""
+    literals = dict(enumerate((step.literal for step in body.steps), len(body.arguments)))
+    return {
+        number: f"pow_minus_three_quarters({{{step.operands[0]}}})"
+        for number, step in enumerate(body.steps)
+        if (step.function, step.format) == ("pow", "float32")
+        and parse_number(literals.get(step.operands[1]) or "0") == -0.75
+    }
 
 
 def _gelu_argument(steps: Mapping[int, Step], number: int) -> int | None:

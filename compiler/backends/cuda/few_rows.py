@@ -11,7 +11,7 @@ from accc.dialects.weights import Weights
 from accc.runtime.integers import ceil_div
 from accc.targets.cuda.gpu import WARP, Gpu
 from accc.targets.cuda.packets import packet_lists
-from accc.targets.cuda.sparse import FewRows
+from accc.targets.cuda.sparse import FewRows, lanes_in_step
 
 
 class FewRowsKernel(ProductKernel):
@@ -32,7 +32,8 @@ class FewRowsKernel(ProductKernel):
     def product(self) -> None:
         out, array, extents = self.out, self.arrays[self.sum.accumulator], self.nest.extents
         self.require(array.dims[-2:] == ("m", "n"))
-        weights = self.pass_packed(packet_lists(self._values, self._columns, self.depth))
+        lanes = lanes_in_step(self._rows, self._team)
+        weights = self.pass_packed(packet_lists(self._values, self._columns, self.depth, lanes))
         corner, steps = self.corner(), ceil_div(extents["k"], self.depth)
         digits = [corner["g"], corner["n"].divmod(self._columns, self.extents)[0]]
         block = flatten(digits, [1, ceil_div(extents["n"], self._columns)], self.extents)
@@ -40,7 +41,7 @@ class FewRowsKernel(ProductKernel):
         out.line("extern __shared__ __align__(16) float tile[];")
         start = self.layout_of(self.sum.accumulator).at // 4
         out.line(f"float* const {array.name} = tile + {start};")
-        shape = f"{self._rows}, {self._columns}, {self._team}"
+        shape = f"{self._rows}, {self._columns}, {self._team}, {self._inputs}"
         out.line(f"TeamProduct<{shape}> product({weights}, {self.spell(block * steps)});")
         out.line("if (!await_inputs()) return;")
         if steps > 1:
@@ -57,7 +58,7 @@ class FewRowsKernel(ProductKernel):
         self.epilogue_from_shared(self._columns)
 
     def _fill(self, step: Index) -> None:
-        """The tile is over t, k and m, so that one load gives a non-zero its inputs."""
+        """A non-zero's inputs are neighbours in the tile, so that one load gives it four."""
         out, rounds = self.out, ceil_div(self._inputs, self.threads)
         if rounds > 1:
             out.line(f"#pragma unroll {max(24 // self._rows, 2)}")
@@ -67,7 +68,7 @@ class FewRowsKernel(ProductKernel):
             own = self.spell(round * self.threads + "thread")
             out.line(f"const int {item} = min({own}, {self._inputs - 1});")
             tap, channel = item.divmod(self.depth, self.extents)
-            out.line(f"Inputs<{self._rows}> inputs;")
+            out.line(f"alignas(16) float inputs[{self._rows}];")
             with self.repeat("row", self._rows) as row:
                 point = self.corner() | {"t": tap, "k": step * self.depth + channel}
                 point["m"] += row
@@ -79,5 +80,5 @@ class FewRowsKernel(ProductKernel):
                         point[dim] = held
                 value = self.load(self.element(self._input, point))
                 value = scalars.convert(value, self.format, "float32")
-                out.line(f"inputs.row[{self.spell(row)}] = {value};")
-            out.line(f"reinterpret_cast<Inputs<{self._rows}>*>(tile)[{item}] = inputs;")
+                out.line(f"inputs[{self.spell(row)}] = {value};")
+            out.line(f"product.put(tile, {item}, inputs);")

@@ -15,7 +15,7 @@ from accc.runtime.integers import ceil_div, round_up
 from accc.targets.cuda.costs import FewRowsCosts, costs_of
 from accc.targets.cuda.gpu import WARP, Gpu
 from accc.targets.cuda.packets import MAX_PLACE, PACKET_BYTES, PACKET_ENTRIES
-from accc.targets.cuda.sparse import FEW_ROWS, few_rows_bytes
+from accc.targets.cuda.sparse import FEW_ROWS, few_rows_bytes, lanes_in_step
 from accc.targets.cuda.units import SPARSE_FEW_ROWS
 
 _MOST_ROWS = 64
@@ -49,7 +49,8 @@ def cycles(
     together = max(min(each, room, 1024 // threads), 1)
     rounds = (inputs * density / PACKET_ENTRIES + 0.5) / team + 0.7
     busy = c.fill * rows * inputs / WARP
-    busy += rounds * threads / WARP * (c.packet + c.gather * PACKET_ENTRIES * rows)
+    gather = c.gather + (c.ordered_gather - c.gather) * (lanes_in_step(rows, team) - 1) / 7
+    busy += rounds * threads / WARP * (c.packet + gather * PACKET_ENTRIES * rows)
     alone = steps * (c.step + c.fill_round * rows * inputs / threads + c.round * rounds)
     alone += c.epilogue * rows
     total = soft_max(each * steps * busy, ceil_div(each, together) * alone, power=2)

@@ -49,8 +49,12 @@ def packets(
     return packed
 
 
-def packet_lists(weights: Array, columns: int, depth: int) -> Array:
-    """The first packet of each [block's step, filter] and an end, and then the packets."""
+def packet_lists(weights: Array, columns: int, depth: int, lanes: int = 1) -> Array:
+    """The first packet of each [block's step, filter] and an end, and then the packets.
+
+    So many `lanes` take neighbouring packets. Their places differ modulo that number, as far as the
+    filter allows, so that they lie in different banks.
+    """
     tiles = weight_tiles(weights, columns, depth).transpose(0, 1, 3, 4, 2, 5)
     lists = tiles.reshape(-1, tiles.shape[-2] * depth)
     which, entry = np.nonzero(lists)
@@ -59,15 +63,34 @@ def packet_lists(weights: Array, columns: int, depth: int) -> Array:
     starts = np.cumsum([header, *ceil_div(counts, PACKET_ENTRIES)])
     packed = np.zeros(starts[-1], _PACKET)
     packed.view("<i4")[: len(starts)] = starts
-    packet, slot = _seats(which, counts)
+    if lanes > 1:
+        order = _by_turns(which, entry % lanes, lanes)
+        which, entry = which[order], entry[order]
+    packet, slot = _seats(which, counts, lanes)
     _fill(packed, (starts[which] + packet,), slot, lists[which, entry], entry)
     return packed
 
 
-def _seats(lists: Array, counts: Array) -> tuple[Array, Array]:
-    """Each non-zero's packet within its list, and its slot there. `lists` is sorted."""
-    rank = np.arange(len(lists)) - (np.cumsum(counts) - counts)[lists]
-    return np.divmod(rank, PACKET_ENTRIES)
+def _ranks(lists: Array, counts: Array) -> Array:
+    """Each item's position within its list. `lists` is sorted."""
+    ranks: Array = np.arange(len(lists)) - (np.cumsum(counts) - counts)[lists]
+    return ranks
+
+
+def _by_turns(lists: Array, banks: Array, count: int) -> Array:
+    """The order in which the `count` banks take turns within each list."""
+    order = np.argsort(queues := lists * count + banks, kind="stable")
+    turns = _ranks(queues[order], np.bincount(queues))
+    keys = lists[order] * (turns.max(initial=0) + 1) + turns
+    return order[np.argsort(keys, kind="stable")]
+
+
+def _seats(lists: Array, counts: Array, lanes: int = 1) -> tuple[Array, Array]:
+    """Each non-zero's packet within its list, and its slot there, when dealt to so many packets."""
+    lap, rank = np.divmod(_ranks(lists, counts), lanes * PACKET_ENTRIES)
+    left = ceil_div(counts, PACKET_ENTRIES)[lists] - lap * lanes
+    slot, packet = np.divmod(rank, np.minimum(left, lanes))
+    return lap * lanes + packet, slot
 
 
 def _fill(

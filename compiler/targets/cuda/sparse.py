@@ -20,7 +20,7 @@ SPARE_REGISTERS = 22
 MAX_TAPS = 49
 MAX_STAGES, BARRIER_BYTES = 8, 128
 
-FEW_ROWS = (1, 2, 4, 8)
+FEW_ROWS = (1, 2, 4, 8, 16)
 
 
 def bands_of(plane: Plane, rows: int, depth: int, room: float) -> Bands | None:
@@ -37,6 +37,14 @@ def sums_start(rows: int, inputs: int) -> int:
 
 def few_rows_bytes(rows: int, columns: int, inputs: int) -> int:
     return (sums_start(rows, inputs) + columns * rows) * 4
+
+
+def lanes_in_step(rows: int, team: int) -> int:
+    """How many of a team's lanes can be given inputs in different banks, where they load vectors.
+
+    Shared memory serves the vectors of eight lanes at a time.
+    """
+    return min(team, 8) if rows >= 4 else 1
 
 
 def blocks_of_each(filter_blocks: int, tiles: int, resident: int, gpu: Gpu) -> int:
@@ -78,8 +86,8 @@ class FewRows(SparseProduct):
         if self.rows not in FEW_ROWS or rest or WARP % self.team or product.threads % WARP:
             raise refusal(
                 product.nest,
-                "a block has 1, 2, 4 or 8 rows, and whole warps that give each column a power of "
-                "two of their lanes",
+                "a block has 1, 2, 4, 8 or 16 rows, and whole warps that give each column a power "
+                "of two of their lanes",
             )
         product.require(product.loops[-1].kind_name == "sequential")
         self.inputs = product.nest.extents["t"] * product.depth

@@ -62,6 +62,7 @@ class FewRowsCosts:
     fill: float
     fill_round: float
     gather: float
+    ordered_gather: float
     packet: float
     round: float
     epilogue: float
