@@ -1,6 +1,6 @@
 """`eyeriss` beside the chip, `ethos-u55` beside Vela's estimates, and four cores beside one.
 
-    python benchmarks/real_machines.py [eyeriss] [ethos] [cores]
+    python benchmarks/real_machines.py [eyeriss] [ethos] [cores] [pipelines]
 
 The chip's figures come from ../shared/baselines/eyeriss_alexnet.csv. Vela's are those of version
 5.2 for MLPerf Tiny's trained models, whose layers are rebuilt here with seeded weights.
@@ -10,6 +10,7 @@ import csv
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
 import onnx
@@ -143,7 +144,8 @@ def cores(folder: Path) -> Rows:
     for name in ("resnet18", "minilm"):
         model = networks.build(name)
         for label, own in CORES.items():
-            settings = {"format": "int8", "bandwidth": 64, **own}
+            # Several cores have no stalls, so one has none either.
+            settings = {"format": "int8", "bandwidth": 64, "stalls": "off", **own}
             (one, _, _), (four, _, seconds) = (
                 compile_and_run(model, folder, settings | {"cores": n}, n > 1) for n in (1, 4)
             )
@@ -151,8 +153,30 @@ def cores(folder: Path) -> Rows:
             yield name, label, *(f"{x:.2f}" for x in figures), f"{seconds.total():.0f}"
 
 
+def thin_layers() -> onnx.ModelProto:
+    g = Graph()
+    x = g.input("x", [1, 16, 96, 96])
+    for _ in range(3):
+        x = unit(g, x, 16, 16, 3)
+    return g.model(x)
+
+
+def pipelines(folder: Path) -> Rows:
+    yield "Network", "Cores", "Split, cycles", "With pipelines", "Ratio", "Layers in pipelines"
+    for build, count in product((thin_layers, wake_words), (4, 32)):
+        settings = {"format": "int8", "buffer": "96KiB", "bandwidth": 64, "objective": "time"}
+        (split, _, _), (piped, _, _) = (
+            compile_and_run(build(), folder, settings | {"cores": count, "pipelining": x}, x)
+            for x in (False, True)
+        )
+        staged = sum(" cores [" in x.get("nest", "") for x in piped["layers"])
+        cycles = (f"{x['cycles']:,}" for x in (split, piped))
+        ratio = piped["cycles"] / split["cycles"]
+        yield build.__name__, str(count), *cycles, f"{ratio:.2f}", str(staged)
+
+
 def main() -> None:
-    tables = {x.__name__: x for x in (eyeriss, ethos, cores)}
+    tables = {x.__name__: x for x in (eyeriss, ethos, cores, pipelines)}
     for name in sys.argv[1:] or tables:
         with tempfile.TemporaryDirectory() as folder:
             for i, row in enumerate(tables[name](Path(folder))):
