@@ -20,8 +20,9 @@ __device__ void copy(const Store& s, unsigned long long target, int part) {
 
 extern "C" __global__ void store(const Store* stores, const int* cached,
                                  const volatile int* faults) {
-  for (int i = 0; i < FAULTS; ++i)
-    if (faults[i]) return;
+  int fault = 0;  // the flags are in the host's memory, so a block reads each only once
+  for (int i = threadIdx.x; i < FAULTS; i += blockDim.x) fault |= faults[i];
+  if (__syncthreads_or(fault)) return;
   const Store s = stores[blockIdx.x / PARTS];
   const unsigned long long target = s.target + (s.step ? s.step * *cached : 0);
   const int part = blockIdx.x % PARTS;
