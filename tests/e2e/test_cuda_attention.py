@@ -1,5 +1,7 @@
 """Fused attention on a GPU: ragged lengths, masks and widths, in many configurations."""
 
+import re
+
 import numpy as np
 import pytest
 from cuda_support import assert_gpu_is_right, assert_lowers_right, choose
@@ -54,6 +56,20 @@ def test_memory_is_linear_in_the_tokens(tmp_path):
     model = Attention(1, 2, 32768, 64, causal=True).model("float16")
     report = accc.compile(model, tmp_path / "out", "cuda", {"precision": "float16"}).report
     assert (report["kernel_launches"], report["arena_bytes"]) == (1, 4 * 2 * 32768 * 64 * 2)
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 4096, 128), (8, 8, 2048, 128), (4, 12, 1024, 64)])
+def test_a_causal_mask_leaves_every_block_about_the_same_work(shape, tmp_path):
+    model = Attention(*shape, causal=True).model("float16")
+    (layer,) = accc.compile(model, tmp_path, "cuda", {"precision": "float16"}).report["layers"]
+    sizes, trips = dict(zip("bgie", shape, strict=True)), []
+    for dim, step in re.findall(r"(\w):(\d+)@grid", layer["schedule"]):
+        trips.append((dim, -(-sizes[dim] // int(step))))
+        sizes[dim] = int(step)
+    work = np.indices([n for _, n in trips])[[dim for dim, _ in trips].index("i")].ravel() + 1
+    laps = np.pad(work[::-1], (0, -work.size % layer["blocks"])).reshape(-1, layer["blocks"])
+    laps[1::2] = laps[1::2, ::-1]
+    assert laps.sum(0).max() <= 1.1 * laps.sum(0).mean()
 
 
 def test_one_query_splits_a_long_cache_over_the_blocks(tmp_path):

@@ -193,31 +193,48 @@ def cycles(tile: Tile, operator: Operator, gpu: Gpu, costs: AttentionCosts | Non
     return c.launch + merging + soft_max(total, moved_bytes(operator) / DRAM_BYTES_PER_CYCLE)
 
 
-def build(operator: Operator, config: Config) -> list[lt.NestOp]:
+def build(operator: Operator, config: Config, gpu: Gpu) -> list[lt.NestOp]:
     operator, tile = with_shared_keys(operator), Tile.of(config)
     if tile.parts == 1:
-        return [_attend(operator, tile)]
-    first = _attend(_in_parts(operator, tile), tile)
+        return [_attend(operator, tile, gpu)]
+    first = _attend(_in_parts(operator, tile), tile, gpu)
     return [first, _merge(operator, first)]
 
 
-def _grid(operator: Operator, tile: Tile) -> list[tuple[str, int]]:
-    """Under a band, heads that fit L2 together take turns, so that like tiles are neighbours."""
+def _grids(operator: Operator, tile: Tile) -> Iterator[tuple[int, list[tuple[str, int]]]]:
+    """The orders in which some heads that fit L2 together take turns, and how many those are."""
     heads, own = _heads(operator), [("i", tile.rows), ("e", tile.width)]
-    inner: list[tuple[str, int]] = []
     extents, size = operator.extents, width(operator.inputs[0].format)
     room = _CACHED_BYTES // (extents["j"] * (extents["d"] + extents["e"]) * size)
+    inner, turns = list[tuple[str, int]](), 1
+    yield turns, [*((x, 1) for x in heads), *own]
     while heads and skipping(operator):
-        dim, count = heads.popitem()
-        inner.insert(0, (dim, 1))
-        if dim in operator.inputs[1].dims and count > room:
-            step = max((n for n in range(1, room + 1) if count % n == 0), default=1)
-            return [*((x, 1) for x in heads), (dim, step), *own, *inner]
-        room //= count if dim in operator.inputs[1].dims else 1
-    return [*((x, 1) for x in heads), *own, *inner]
+        (dim, count), outer = heads.popitem(), [(x, 1) for x in heads]
+        most = min(count, room) if dim in operator.inputs[1].dims else count
+        inner = [(dim, 1), *inner]
+        for step in (n for n in range(2, most + 1) if count % n == 0):
+            yield turns * step, [*outer, *[(dim, step)] * (step < count), *own, *inner]
+        if most < count:
+            return
+        turns, room = turns * count, room // (count if dim in operator.inputs[1].dims else 1)
 
 
-def _attend(operator: Operator, tile: Tile) -> lt.NestOp:
+def _grid(operator: Operator, tile: Tile, gpu: Gpu) -> list[tuple[str, int]]:
+    """Under a band, tiles differ in work. Blocks take them in a snake, whose laps can fall in step
+    with the heads, so this is the order that leaves the busiest block least to do."""
+    heads, lap = prod(_heads(operator).values()), gpu.multiprocessors * tile.resident
+    steps = _steps(replace(tile, parts=1), operator) + 1  # a tile's end takes about a step
+    across = ceil_div(operator.extents["e"], tile.width)
+
+    def busiest(turns: int) -> int:
+        work = np.tile(np.repeat(steps, across * turns), heads // turns)[::-1]
+        laps = np.pad(work, (0, -len(work) % lap)).reshape(-1, lap)
+        return int((laps[::2].sum(0) + laps[1::2, ::-1].sum(0)).max())
+
+    return min(_grids(operator, tile), key=lambda x: (busiest(x[0]), -x[0]))[1]
+
+
+def _attend(operator: Operator, tile: Tile, gpu: Gpu) -> lt.NestOp:
     b = NestBuilder(operator, tile.warps * WARP)
     b.nest.blocks_per_sm = IntAttr(tile.resident)
     queries, keys, values, *operands = b.inputs
@@ -234,7 +251,7 @@ def _attend(operator: Operator, tile: Tile) -> lt.NestOp:
         return b.copy(view, buffer, True)
 
     with ExitStack() as loops:
-        for dim, step in _grid(operator, tile):
+        for dim, step in _grid(operator, tile, gpu):
             loops.enter_context(b.loop(dim, step, "grid"))
         held = staged(queries, "i", "d")
         softmax = OnlineSoftmax(b, FRAGMENTS, base_two=True)

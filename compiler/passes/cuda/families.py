@@ -77,7 +77,7 @@ def sparse_candidates(matrix: Operator, kernel: str, nonzeros: int, gpu: Gpu) ->
 def build(operator: Operator, config: Config, gpu: Gpu) -> list[lt.NestOp]:
     """The last nest gives the result."""
     if config["kernel"] == "attention":
-        return attention.build(operator, config)
+        return attention.build(operator, config, gpu)
     return [_build_one(operator, config, gpu)]
 
 
