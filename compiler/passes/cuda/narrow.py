@@ -58,22 +58,24 @@ def _units(format: str, gpu: Gpu, tf32: bool) -> list[units.Unit]:
 
 @dataclass(frozen=True)
 class Costs:
-    """Instructions of a warp, cycles, and bytes a cycle, as fitted to timings on Hopper."""
+    """Instructions of a warp, cycles, and bytes a cycle, as they choose best on Hopper."""
 
-    widening: float = 60  # for a strip's chunk, on pairs of halves
+    widening: float = 69  # for a strip's chunk, on pairs of halves
     widening_in_floats: float = 170
-    step: float = 60
-    stall: float = 1.6  # the cycles of an instruction that no other warp hides
+    step: float = 45
+    stall: float = 2.25  # the cycles of an instruction that no other warp hides
     mma: float = 1.7  # the time of a product over that at the peak rate
     wgmma: float = 1.45
-    load_rate: float = 45
-    latency: float = 1100
-    barrier: float = 150
+    load_rate: float = 63
+    latency: float = 1180
+    barrier: float = 200
     tile: float = 1200
-    sums_rate: float = 40
+    sums_rate: float = 62
     cluster: float = 1500
     launch: float = 2500
-    late_start: float = 1200  # if the next kernel has no room to start beside this one
+    late_start: float = 1180  # if the next kernel has no room to start beside this one
+    fill: float = 0.0066  # for each byte of the weights that arrive before the first step
+    pile: float = 0.3  # the share that blocks add by piling up where there is room to spare
 
 
 @dataclass(frozen=True)
@@ -101,12 +103,14 @@ class Tile:
         tiles = sizes.g * ceil_div(sizes.m, self.rows) * ceil_div(sizes.n, self.columns)
         return tiles * ceil_div(sizes.t * sizes.k, self.span)
 
-    def fits(self, gpu: Gpu, width: int, per_sm: int) -> bool:
+    def shared_bytes(self, width: int) -> int:
         stage = round_up(self.rows * self.depth * width + self.weight_bytes, TILE_ALIGNMENT)
-        used = max(self.stages * stage, self.shares.sum_bytes(self.rows)) + _TABLE_BYTES
+        return max(self.stages * stage, self.shares.sum_bytes(self.rows)) + _TABLE_BYTES
+
+    def fits(self, gpu: Gpu, width: int, per_sm: int) -> bool:
         registers = self.shares.strips * (self.rows // 2 + 4 * width) + 48
         roomy = registers <= gpu.registers(self.warps * WARP, per_sm)
-        return roomy and used <= gpu.shared_share(per_sm)
+        return roomy and self.shared_bytes(width) <= gpu.shared_share(per_sm)
 
     def config(self) -> Config:
         names = "rows", "columns", "depth", "span", "stages", "warps", "per_sm"
@@ -185,8 +189,11 @@ def cycles(tile: Tile, sizes: Sizes, in_pairs: bool, gpu: Gpu, c: Costs = Costs(
     work = steps * soft_max(each * busy, waves * alone)
     ends = c.tile + used * tile.columns * (tile.shares.slices + 2) / c.sums_rate
     ends = waves * (ends + c.cluster * (parts > 1))
-    late = c.late_start * (not tile.fits(gpu, sizes.width, tile.per_sm + 1))
-    return c.launch + late + ends + soft_max(work, sizes.moved / DRAM_BYTES_PER_CYCLE)
+    roomy = tile.shared_bytes(sizes.width) <= gpu.shared_share(tile.per_sm + 1)
+    work *= 1 + c.pile * (roomy and tile.per_sm > 1 and waves == 1)
+    start = c.launch + c.late_start * (not roomy)
+    start += c.fill * (tile.stages - 1) * tile.weight_bytes * tile.per_sm
+    return start + ends + soft_max(work, sizes.moved / DRAM_BYTES_PER_CYCLE)
 
 
 def build(matrix: Operator, config: Config) -> lt.NestOp:
