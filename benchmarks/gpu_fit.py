@@ -100,9 +100,10 @@ class Layer:
             found = listed(operator, *rest)
             return [choose(operator, found)] if operator.function else found
 
-        dtype = "float16" if self.precision == "float16" else "float32"
+        dtype = self.precision if self.precision in ("float16", "int8") else "float32"
         model = self.conv.model(dtype, self.last or self.sparse == "never", *[True] * self.residual)
-        settings = {"precision": self.precision, "sparse": self.sparse, "arch": self.arch}
+        precision = "float16" if dtype == "int8" else self.precision  # the model is quantised
+        settings = {"precision": precision, "sparse": self.sparse, "arch": self.arch}
         untuned = mock.patch.object(TileGpuPass, "task_of", lambda *_: None)
         with untuned, mock.patch.object(families, "candidates", one):
             return accc.compile(model, folder, "cuda", settings)
@@ -134,6 +135,7 @@ def layers_of(name: str) -> list[Layer]:
     others = [replace(x, zeros=(0.8, 0.95, 0.9)[i % 3]) for i, x in enumerate(random_layers(24, 2))]
     others = [x for x in others if x.weights().size < 1e6]
     large = [replace(x, batch=max(x.batch, 16)) for x in others if x.kernel > 1]
+    products = [Conv(c, k, 16, 1, batch=32) for c, k in ((768, 2304), (3072, 768), (1024, 4096))]
     extra = *random_layers(8, 3), *random_layers(8, 13)
     return {
         "dense": [Layer(x, residual=x.filters == 4 * x.channels) for x in common],
@@ -151,6 +153,10 @@ def layers_of(name: str) -> list[Layer]:
         "unseen_residual32": [
             Layer(replace(x, batch=2 * x.batch), "float32", residual=True)
             for x in random_layers(12, 17)
+        ],
+        "int8": [
+            Layer(x, "int8", residual=x.filters == 4 * x.channels)
+            for x in (*common[:16], *common[16::2], *products, *random_layers(12, 23))
         ],
         "attention": [Layer(x) for x in ATTENTION],
         "attention_mma": [
@@ -312,11 +318,11 @@ def timed(layer: Layer, rows: list[dict[str, Any]]) -> Iterator[Timed]:
 
     for name, family in FAMILIES.items():
         if own := [x for x in rows if x["config"]["kernel"] == name]:
-            table = name + "_3xtf32" * (own[0]["config"].get("unit") == hopper.TF32X3)
+            unit = own[0]["config"].get("unit")
             yield Timed(
                 layer,
                 family,
-                getattr(costs_of(GPU), table),
+                hopper.costs_for(unit, GPU) if family is hopper else getattr(costs_of(GPU), name),
                 np.array([x["seconds"] for x in own]) * CYCLES_PER_SECOND,
                 lambda c, f=family, own=own: np.array([estimate(f, x["config"], c) for x in own]),
             )

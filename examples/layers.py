@@ -35,31 +35,85 @@ class Conv:
 
         The `epilogue` is a bias, a residual input and a ReLU.
         """
-        g = Graph()
-
-        def given(name: str, channels: int, size: int) -> str:
-            if not channels_last:
-                return g.input(name, [self.batch, channels, size, size], dtype)
-            x = g.input(name, [self.batch, size, size, channels], dtype)
-            return g.op("Transpose", x, perm=[0, 3, 1, 2])
-
-        operands = [given("x", self.channels, self.size), g.constant(self.weights().astype(dtype))]
-        if epilogue:
-            operands.append(g.constant(np.linspace(-1, 1, self.filters, dtype=dtype)))
-        y = g.op(
-            "Conv",
-            *operands,
-            name="conv",
-            strides=[self.stride] * 2,
-            dilations=[self.dilation] * 2,
-            pads=[self.pad] * 4,
-            group=self.groups,
-        )
+        g = _Layers(dtype, channels_last)
+        x = g.given("x", [self.batch, self.channels, self.size, self.size])
+        y = g.conv(x, self, "conv", bias=epilogue)
         if epilogue:
             reach = self.size + 2 * self.pad - self.dilation * (self.kernel - 1) - 1
-            skipped = given("residual", self.filters, reach // self.stride + 1)
-            y = g.op("Relu", g.op("Add", y, skipped))
-        return g.model(g.op("Transpose", y, perm=[0, 2, 3, 1]) if channels_last else y)
+            side = reach // self.stride + 1
+            skipped = g.given("residual", [self.batch, self.filters, side, side])
+            y = g.op("Relu", g.op("Add", g.rounded(y), skipped))
+        return g.returning(y)
+
+
+@dataclass(frozen=True)
+class Separable:
+    """A depthwise convolution, a ReLU and a pointwise one, on channels that are last.
+
+    With `pool`, the first is a maximum. With `residual`, the result is added to a second input.
+    """
+
+    channels: int
+    filters: int
+    size: int
+    kernel: int = 3
+    stride: int = 1
+    batch: int = 1
+    pool: bool = False
+    residual: bool = False
+
+    def model(self, dtype: str = "float32") -> onnx.ModelProto:
+        g, (c, k), side = _Layers(dtype), (self.channels, self.filters), self.size
+        x, pad = g.given("x", [self.batch, c, side, side]), self.kernel // 2
+        if self.pool:
+            window = {"strides": [self.stride] * 2, "pads": [pad] * 4}
+            x = g.op("MaxPool", x, name="pool", kernel_shape=[self.kernel] * 2, **window)
+        else:
+            depthwise = Conv(c, c, side, self.kernel, self.stride, groups=c, pad=pad)
+            x = g.op("Relu", g.conv(x, depthwise, "depthwise", bias=True))
+        side = (side - 1) // self.stride + 1
+        y = g.conv(g.rounded(x), Conv(c, k, side, 1), "pointwise", bias=True)
+        if self.residual:
+            y = g.op("Add", y, g.given("residual", [self.batch, k, side, side]))
+        return g.returning(y)
+
+
+class _Layers(Graph):
+    """In int8 it is a QDQ model, whose inputs and result are codes."""
+
+    def __init__(self, dtype: str, channels_last: bool = True) -> None:
+        super().__init__()
+        self._dtype, self._last = dtype, channels_last
+
+    def _coded(self, op: str, x: str, step: float = 1 / 32, zero: int = -5) -> str:
+        if self._dtype != "int8":
+            return x
+        return self.op(f"{op}Linear", x, self.number(step), self.constant(np.int8(zero)))
+
+    def given(self, name: str, shape: list[int]) -> str:
+        x = self.input(name, [shape[0], *shape[2:], shape[1]] if self._last else shape, self._dtype)
+        x = self.op("Transpose", x, perm=[0, 3, 1, 2]) if self._last else x
+        return self._coded("Dequantize", x)
+
+    def rounded(self, x: str) -> str:
+        return self._coded("Dequantize", self._coded("Quantize", x))
+
+    def conv(self, x: str, layer: Conv, name: str, bias: bool) -> str:
+        w, quantised = layer.weights(), self._dtype == "int8"
+        step = float(abs(w).max()) / 127
+        stored = self.constant(((w / step).round() if quantised else w).astype(self._dtype))
+        operands = [x, self._coded("Dequantize", stored, step, 0)]
+        if bias:
+            real = "float32" if quantised else self._dtype
+            operands.append(self.constant(np.linspace(-1, 1, layer.filters, dtype=real)))
+        window = {"strides": [layer.stride] * 2, "dilations": [layer.dilation] * 2}
+        return self.op(
+            "Conv", *operands, name=name, pads=[layer.pad] * 4, group=layer.groups, **window
+        )
+
+    def returning(self, y: str) -> onnx.ModelProto:
+        y = self._coded("Quantize", y, 1 / 8)
+        return self.model(self.op("Transpose", y, perm=[0, 2, 3, 1]) if self._last else y)
 
 
 @dataclass(frozen=True)

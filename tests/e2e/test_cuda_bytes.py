@@ -152,3 +152,9 @@ def test_requantised_results_are_within_a_step(name, seed, tmp_path, monkeypatch
     (y,) = session_of(model, tmp_path, "cuda").run(None, inputs)
     wrong = y.astype(int) - expected_of(model, inputs)[0]
     assert np.abs(wrong).max() <= 1 and (wrong != 0).mean() < 0.01 and len(np.unique(y)) > 20
+
+
+def test_a_persistent_producer_prefetches_the_residual(tmp_path):
+    model = Conv(64, 256, 28, 1, batch=64).model("int8", channels_last=True, epilogue=True)
+    (layer,) = accc.compile(model, tmp_path, "cuda").report["layers"]
+    assert "persistent" in layer["nest"] and "prefetch" in layer["nest"]

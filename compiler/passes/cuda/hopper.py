@@ -199,9 +199,15 @@ def _row_cycles(tile: Tile, sizes: Sizes, c: HopperCosts) -> float:
     )
 
 
-def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: HopperCosts | None = None) -> float:
+def costs_for(unit: str, gpu: Gpu) -> HopperCosts:
     fitted = costs_of(gpu)
-    c = costs or (fitted.hopper_3xtf32 if tile.unit == TF32X3 else fitted.hopper)
+    if unit in (WGMMA_INT8.name, WGMMA_FP8.name):
+        return fitted.hopper_bytes
+    return fitted.hopper_3xtf32 if unit == TF32X3 else fitted.hopper
+
+
+def cycles(tile: Tile, sizes: Sizes, gpu: Gpu, costs: HopperCosts | None = None) -> float:
+    c = costs or costs_for(tile.unit, gpu)
     parts = ceil_div(sizes.t, tile.taps) * ceil_div(sizes.k, tile.span)
     blocks = sizes.g * ceil_div(sizes.m, tile.rows) * ceil_div(sizes.n, tile.columns) * parts
     each = ceil_div(blocks, gpu.blocks_at_once(tile.blocks_per_sm, parts) // tile.blocks_per_sm)

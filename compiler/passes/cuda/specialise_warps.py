@@ -65,15 +65,17 @@ def _hopper(product: Product) -> None:
     loads, in_registers = product.full_size_loads(), not is_shared(product.accumulator)
     prefetches = []
     early = in_registers and tile.loads_early(gpu, sum(width(format_of(x.source)) for x in loads))
+    tiles, extents = prod(loop.trips for loop in product.sum.loops), product.nest.extents
+    persistent = in_registers and tiles > per_sm * gpu.multiprocessors
     for load in loads:
         view = load.source.owner
         assert isinstance(view, lt.ViewOp)
         if early:
             load.asynchronous = UnitAttr()
-        elif flatten(view.indices, view.shape.data, product.nest.extents).coefficient("n") == 1:
+        # A short sum hides no load from DRAM, but a persistent producer is several tiles ahead.
+        ahead = not early or (persistent and prod(view.shape.data) >= extents["m"] * extents["n"])
+        if ahead and flatten(view.indices, view.shape.data, extents).coefficient("n") == 1:
             prefetches.append(cuda.PrefetchOp.make(source=load.source))
-    tiles = prod(loop.trips for loop in product.sum.loops)
-    persistent = in_registers and tiles > per_sm * gpu.multiprocessors
     _split(product, product.stages, producer, consumer, persistent, prefetches)
 
 

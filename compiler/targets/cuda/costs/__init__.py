@@ -120,6 +120,7 @@ class Costs:
 
     hopper: HopperCosts
     hopper_3xtf32: HopperCosts
+    hopper_bytes: HopperCosts
     tiled: TiledCosts
     few_rows: FewRowsCosts
     blocked: BlockedCosts
