@@ -13,7 +13,7 @@ from accc.dialects.looptree.config import choice_for_report
 from accc.dialects.program import note
 from accc.runtime.formats import width
 from accc.targets.cuda.notes import CYCLES, GENERIC, SPARSITY
-from accc.targets.cuda.product import has_fragments, product_unit
+from accc.targets.cuda.product import product_unit, uses_units
 from accc.targets.cuda.settings import CudaSettings
 from accc.targets.cuda.units import (
     MMA,
@@ -39,7 +39,7 @@ def describe(nest: lt.NestOp, kernel: Printed, settings: CudaSettings) -> dict[s
     if cycles := note(nest, CYCLES):
         layer["seconds"] = max(cycles / (settings.clock_mhz * 1e6), limits[limit])
 
-    reason = "fused products on tensor cores" if has_fragments(nest) else "a generic kernel"
+    reason = "fused products on tensor cores" if uses_units(nest) else "a generic kernel"
     if unit := product_unit(nest):
         kind = layer["sparse"] = _DIRECT.get(unit.family, "2:4" if unit.is_sparse else "dense")
         reason = f"a matrix product on tensor cores ({unit.name})"

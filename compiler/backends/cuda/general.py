@@ -8,14 +8,14 @@ from math import prod
 from xdsl.ir import Operation, SSAValue
 
 from accc.backends.cfamily import scalars
-from accc.backends.cfamily.addressing import Element, Point, unproven
+from accc.backends.cfamily.addressing import LANE, Element, Point, condition, unproven
 from accc.backends.cfamily.kernel import Array
 from accc.backends.cuda import races
 from accc.backends.cuda.kernel import CudaKernel
 from accc.dialects import cuda
 from accc.dialects import looptree as lt
 from accc.dialects.attributes import format_of
-from accc.dialects.index import Index
+from accc.dialects.index import Index, unflatten
 from accc.dialects.weights import Weights
 from accc.runtime.formats import width
 from accc.runtime.integers import ceil_div
@@ -25,6 +25,8 @@ from accc.targets.cuda.units import UNITS
 
 # One mma.sync: its rows, its columns, and the bytes of its reduction.
 _ROWS, _COLUMNS, _DEPTH_BYTES = 16, 8, 32
+# A position along some dimensions, which are taken as one.
+_Place = tuple[Sequence[str], Index]
 
 
 class GeneralKernel(CudaKernel):
@@ -108,74 +110,108 @@ class GeneralKernel(CudaKernel):
     # mma.sync, on operands of any layout
 
     def _mma(self, op: lt.ContractOp, name: str) -> None:
-        """Each warp takes 16 by 8 sums at a time. Fragments are gathered element by element."""
-        unit, (a, b), format = UNITS[name], op.inputs, format_of(op.inputs[0])
-        if width(format) == 1:
-            raise self.refuse(f"{name} needs a pipeline of `async` copies")
+        """Each warp takes 16 rows of a few times 8 columns at a time."""
+        unit, (a, b), formats = UNITS[name], op.inputs, [format_of(x) for x in op.inputs]
         if not unit.takes(*map(format_of, op.operands)):
-            raise self.refuse(f"{name} adds products of {' or '.join(unit.formats)} to float32")
-        left, right, own = (set(self._varying([x])) for x in (a, b, op.target))
-        roles = left & own - right, right & own - left, left & right - own
-        if any(len(x) > 1 for x in roles) or left | right != set.union(*roles, left & right & own):
-            raise self.refuse(f"{name} takes one dimension each of rows, columns and depth")
+            raise self.refuse(f"{name} adds products of {' or '.join(unit.formats)} to {unit.sums}")
+        left, right, own = (self._varying([x]) for x in (a, b, op.target))
+        rows = [dim for dim in left if dim in own and dim not in right]
+        columns = [dim for dim in right if dim in own and dim not in left]
+        depth = [dim for dim in left if dim in right and dim not in own]
+        batch = [dim for dim in own if dim not in (*rows, *columns)]
+        if {*left, *right} - {*own, *depth}:
+            raise self.refuse(f"{name} reduces only dimensions that both of its operands have")
         if self.threads % WARP:
             raise self.refuse(f"{name} needs whole warps")
         self.header = "tensor_cores.cuh"
-        rows, columns, depth = (next(iter(x), None) for x in roles)
-        m, n, k = (self.spans[dim].size if dim else 1 for dim in (rows, columns, depth))
-        batch = [dim for dim in self._varying([op.target]) if dim not in (rows, columns)]
-        across, packed = ceil_div(n, _COLUMNS), 4 // width(format)
+        m, n, k = (prod(self.spans[dim].size for dim in x) for x in (rows, columns, depth))
+        bands, runs, warps = ceil_div(m, _ROWS), ceil_div(n, _COLUMNS), self.threads // WARP
+        widths = (x for x in (4, 3, 2) if runs % x == 0 and 2 * bands * runs > warps * x)
+        wide, packed = next(widths, 1), 4 // width(formats[0])
         warp, lane = Index.of("thread").divmod(WARP, self.extents)
         group, member = lane.divmod(4, self.extents)
         with ExitStack() as scope:
             corner = scope.enter_context(self.points(batch))
-            count = ceil_div(m, _ROWS) * across
-            item = scope.enter_context(self.distribute(count, warp, self.threads // WARP))
+            item = scope.enter_context(self.distribute(bands * runs // wide, warp, warps))
             scope.enter_context(self.out.block(""))
-            down, along = item.divmod(across, self.extents)
+            band, along = item.divmod(runs // wide, self.extents)
+            halves = [(rows, band * _ROWS + group + half) for half in (0, 8)]
 
-            def at(tile: SSAValue, *offsets: tuple[str | None, Index]) -> Element:
-                return self._masked(tile, corner, offsets)
+            def sums(run: Index, stored: bool) -> None:
+                for half, row in enumerate(halves):
+                    pair = columns, (along * wide + run) * _COLUMNS + member * 2
+                    held = f"sums[{run}] + {2 * half}"
+                    self._move_run(held, op.target, corner, row, pair, 2, stored)
 
-            row = [(rows, down * _ROWS + group + half) for half in (0, 8)]
-            first = along * _COLUMNS
-            sums = [
-                at(op.target, x, (columns, first + member * 2 + i)) for x in row for i in (0, 1)
-            ]
-            self.out.line(f"float sums[4] = {{{', '.join(map(self.load, sums))}}};")
-            with self.repeat("step", ceil_div(k * width(format), _DEPTH_BYTES)) as step:
+            self.out.line(f"alignas(16) {scalars.type_name(unit.sums)} sums[{wide}][4];")
+            with self.repeat("run", wide) as run:
+                sums(run, stored=False)
+            with self.repeat("step", ceil_div(k * width(formats[0]), _DEPTH_BYTES)) as step:
 
-                def word(tile: SSAValue, line: tuple[str | None, Index], half: int) -> str:
-                    start = (step * 8 + half * 4 + member) * packed
-                    parts = (self.load(at(tile, line, (depth, start + i))) for i in range(packed))
-                    return f"fragment_word({', '.join(parts)})"
+                def word(name: str, tile: SSAValue, line: _Place, half: int) -> None:
+                    terms = depth, (step * 8 + half * 4 + member) * packed
+                    held = f"reinterpret_cast<{scalars.type_name(format_of(tile))}*>({name})"
+                    self._move_run(held, tile, corner, line, terms, packed, stored=False)
 
-                words = ",\n    ".join(word(a, x, half) for half in (0, 1) for x in row)
-                weights = ",\n    ".join(word(b, (columns, first + group), half) for half in (0, 1))
-                self.out.line(
-                    f"{unit.formats[format]}::step(sums, {{\n    {words}}},\n    {weights});"
-                )
-            for i, element in enumerate(sums):
-                with self.guard(element.bounds):
-                    self.out.line(f"{self.place(element)} = sums[{i}];")
+                self.out.line("uint32 left[4], right[2];")
+                for i in range(4):
+                    word(f"left + {i}", a, halves[i % 2], i // 2)
+                with self.repeat("run", wide) as run:
+                    for i in range(2):
+                        word(
+                            f"right + {i}", b, (columns, (along * wide + run) * _COLUMNS + group), i
+                        )
+                    mma = unit.mma(*formats)
+                    self.out.line(f"{mma}::step(sums[{run}], left, right[0], right[1]);")
+            with self.repeat("run", wide) as run:
+                sums(run, stored=True)
 
     def _varying(self, tiles: Sequence[SSAValue]) -> list[str]:
         return [dim for dim in self.used(tiles) if self.spans[dim].size > 1]
 
-    def _masked(
-        self, tile: SSAValue, corner: Point, offsets: Sequence[tuple[str | None, Index]]
-    ) -> Element:
-        """An element that reads as 0 beyond the current ranges. A missing dimension has size 1."""
+    def _move_run(
+        self,
+        held: str,
+        tile: SSAValue,
+        corner: Point,
+        line: _Place,
+        start: _Place,
+        count: int,
+        stored: bool,
+    ) -> None:
+        """Load or store neighbouring elements of a matrix's line, as one where they lie so."""
+        self.extents[LANE] = count
+        gathers = isinstance(tile.owner, lt.ViewOp) and tile.owner.lookups
+
+        def at(lane: Index | int | str) -> Element:
+            return self._masked(tile, corner, [line, (start[0], start[1] + lane)])
+
+        lanes = count if not gathers and at(LANE).is_vector(count) else 1
+        for first in range(0, count, lanes):
+            element = at(first)
+            own, other = f"{held} + {first}" if first else held, f"&{self.place(element)}"
+            if stored:
+                with self.guard(element.bounds):
+                    self.out.line(f"copy_vector<{lanes}>({other}, {own});")
+            elif element.bounds:
+                present = condition(element.bounds, self.extents)
+                self.out.line(f"load_vector<{lanes}>({own}, {other}, {present}, {{}});")
+            else:
+                self.out.line(f"copy_vector<{lanes}>({own}, {other});")
+
+    def _masked(self, tile: SSAValue, corner: Point, places: Sequence[_Place]) -> Element:
+        """An element that does not exist beyond the current ranges."""
         point, bounds = dict(corner), []
-        for dim, offset in offsets:
-            bounds.append(offset - (self.spans[dim].size if dim else 1))
-            if dim:
-                point[dim] += offset
-                bounds += self.within(point, [dim])
+        for dims, offset in places:
+            sizes = [self.spans[dim].size for dim in dims]
+            bounds.append(offset - prod(sizes))
+            for dim, digit in zip(dims, unflatten(offset, sizes, self.extents), strict=True):
+                point[dim] += digit
+            bounds += self.within(point, dims)
         element = self.element(tile, point)
         if element.bounds and float(element.fill):
             raise self.refuse("tensor cores need zero-filled views")
-        return replace(element, bounds=(*element.bounds, *unproven(bounds, self.extents)), fill="0")
+        return replace(element, bounds=(*element.bounds, *unproven(bounds, self.extents)))
 
 
 def _geometry(array: Array) -> object:

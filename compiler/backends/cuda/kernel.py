@@ -25,6 +25,7 @@ from accc.runtime.integers import ceil_div
 from accc.runtime.scalar import Body
 from accc.targets.cuda.gpu import Gpu, team_size
 from accc.targets.cuda.shared import shape_of_buffer
+from accc.targets.cuda.units import UNITS
 
 ENTRY = "accc_kernel"
 _MAX_WINDOW = 1024
@@ -66,12 +67,15 @@ def _fills_window(op: lt.CopyOp) -> bool:
     return like and direct and lt.tile_op(op.source).indices == lt.tile_op(op.target).indices
 
 
-def _busiest_leaf(nest: lt.NestOp) -> int:
-    """The most points that one op must visit. A row's reductions and its results take turns."""
+def _busiest_leaf(nest: lt.NestOp) -> float:
+    """The most cycles that one op needs. A row's reductions and its results take turns."""
+
+    def cycles(op: lt.LeafOp | lt.CopyOp) -> float:
+        peak = UNITS[op.unit.data].peak if isinstance(op, lt.ContractOp) and op.unit else 0
+        return prod(nest.extents[dim] for dim in lt.dims_used_by(op.operands)) / (peak or 128)
+
     leaves = (op for op in nest.walk() if isinstance(op, lt.LeafOp | lt.CopyOp))
-    ops = [op for op in leaves if not any(loop.upper for loop in op.loops)]
-    used = (lt.dims_used_by(op.operands) for op in ops)
-    return max((prod(nest.extents[dim] for dim in dims) for dims in used), default=1)
+    return max((cycles(op) for op in leaves if not any(x.upper for x in op.loops)), default=0)
 
 
 class CudaKernel(KernelPrinter):
@@ -90,7 +94,7 @@ class CudaKernel(KernelPrinter):
             raise self.refuse("a kernel needs a `cuda.launch`; compile from the stage `looptree`")
         self.result = Printed(launch.blocks.data, self.threads, self.parts)
         self.result.shared_bytes = launch.shared.data
-        self.result.work["arithmetic"] = _busiest_leaf(nest) / 128
+        self.result.work["arithmetic"] = _busiest_leaf(nest)
         self.blocks_per_sm = nest.blocks_per_sm.data if nest.blocks_per_sm else None
         self.persistent = any(isinstance(x, cuda.PersistentOp) for x in nest.walk())
         if self.result.blocks > self.blocks or (

@@ -231,6 +231,12 @@ def _initial(function: str, format: str) -> str:
     return Step.constant(identity(function, format), format).literal
 
 
+def initial_value(operator: Operator) -> str:
+    """The literal from which its reduction starts."""
+    assert operator.function is not None
+    return _initial(operator.function, operator.accumulator)
+
+
 class NestBuilder:
     """Builds the nest of an operator, whose views exist from the start, op by op."""
 

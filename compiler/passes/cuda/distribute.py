@@ -28,7 +28,7 @@ _THREADS = 128
 class DistributePass(ModulePass):
     """Share the ops that stand outside thread loops among a block's threads, with barriers between.
 
-    Each thread takes single elements of an op's target, and a warp takes 16 by 8 of a contraction
+    Each thread takes single elements of an op's target, and a warp takes 16 rows of a contraction
     on mma.sync. Registers belong to one thread, so what follows a buffer in registers runs on one.
     A carried tile that a loop's body declares is copied to a buffer that outlives the iteration.
     """

@@ -4,28 +4,25 @@ In a chain, the second product multiplies it: a narrow MLP, tiled as attention i
 both products have one input, and the second one's epilogue uses the first one's result.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import product
-from math import prod
 
 from xdsl.ir import Operation, SSAValue
 
 from accc.dialects import looptree as lt
-from accc.dialects import program
 from accc.dialects.attributes import IntAttr, format_of
 from accc.dialects.index import Index
 from accc.dialects.looptree import views
 from accc.dialects.looptree.config import config_of, is_weight
 from accc.dialects.looptree.contraction import CHUNK_BYTES, matrix_roles
-from accc.dialects.looptree.operator import Access, NestBuilder, Operator, read_operator
-from accc.dialects.nn.scalar import to_region
+from accc.dialects.looptree.operator import Access, Operator, read_operator
 from accc.passes.cuda import attention
 from accc.passes.cuda.family import DRAM_BYTES_PER_CYCLE, soft_max
-from accc.passes.cuda.matrix import as_matrix, moved_bytes, result_bytes
+from accc.passes.cuda.matrix import as_matrix
+from accc.passes.cuda.pairs import Pair, PairBuilder
 from accc.runtime.formats import width
 from accc.runtime.integers import ceil_div
-from accc.runtime.scalar import Body, Step
 from accc.targets.cuda.fragments import GRANULE, MAX_SIDE, SharedTile, tensor_map
 from accc.targets.cuda.gpu import WARP, Gpu
 from accc.targets.cuda.notes import SPARSITY
@@ -41,26 +38,6 @@ _OVERHEAD = 3
 
 
 @dataclass(frozen=True)
-class Pair:
-    """The `first` product is over rows `i`, columns `j` and depth `d`.
-
-    A gate's `second` is too. A chain's has the columns `e` and the depth `j`.
-    """
-
-    nests: tuple[Operation, Operation]
-    first: Operator
-    second: Operator
-
-    @property
-    def is_chain(self) -> bool:
-        return "e" in self.second.dims
-
-    @property
-    def extents(self) -> dict[str, int]:
-        return self.first.extents | self.second.extents
-
-
-@dataclass(frozen=True)
 class Tile:
     """`warps` share `rows`, and take `columns` of the first product at a time."""
 
@@ -71,8 +48,16 @@ class Tile:
     stages: int
 
 
+def _is_chain(pair: Pair) -> bool:
+    return "e" in pair.second.dims
+
+
 def pair_ending_at(last: Operation, gpu: Gpu) -> Pair | None:
-    """`last` with the product that only it needs, if one kernel is better for the two."""
+    """`last` with the product that only it needs, if one kernel is better for the two.
+
+    The first product is over rows `i`, columns `j` and depth `d`. A gate's second one is too. A
+    chain's has the columns `e` and the depth `j`.
+    """
     second = _matrix(last, "iej") if gpu.has_wgmma else None
     for number, access in enumerate(
         (second.inputs[0], *second.epilogue_operands) if second else ()
@@ -85,12 +70,6 @@ def pair_ending_at(last: Operation, gpu: Gpu) -> Pair | None:
         if first and then and _is_in_step(pair := Pair((owner, last), first, then), number):
             return pair if any(_tiles(pair, gpu)) else None
     return None
-
-
-def is_member(nest: Operation, gpu: Gpu) -> bool:
-    users = (use.operation.parent_op() for use in nest.results[0].uses)
-    pairs = (pair_ending_at(x, gpu) for x in (nest, *users) if x is not None)
-    return any(pair and nest in pair.nests for pair in pairs)
 
 
 def _matrix(nest: Operation, names: str) -> Operator | None:
@@ -122,18 +101,18 @@ def _is_in_step(pair: Pair, number: int) -> bool:
     if any(second.extents.get(dim, n) != n for dim, n in first.extents.items()):
         return False
     same = views.offset(link, pair.extents) == views.offset(first.output, pair.extents)
-    shares_input = pair.is_chain or first.inputs[0] == second.inputs[0]
+    shares_input = _is_chain(pair) or first.inputs[0] == second.inputs[0]
     return same and shares_input and views.is_inside(link, pair.extents)
 
 
 def _tiles(pair: Pair, gpu: Gpu) -> Iterator[Tile]:
     i, j, d, e = (pair.extents.get(dim, 0) for dim in "ijde")
-    if pair.is_chain and (max(d, e) > MAX_SIDE or j < d + e):
+    if _is_chain(pair) and (max(d, e) > MAX_SIDE or j < d + e):
         return
     for warps, columns in product((8, 12, 16), (32, 48, 64, 96, 128)):
-        rows, depth = warps * GRANULE, d if pair.is_chain else 64
+        rows, depth = warps * GRANULE, d if _is_chain(pair) else 64
         # A block cannot split the reduction, so there must be tiles for most multiprocessors.
-        tiles = ceil_div(i, rows) * (1 if pair.is_chain else j // columns)
+        tiles = ceil_div(i, rows) * (1 if _is_chain(pair) else j // columns)
         held = attention.Tile(WGMMA.name, warps, rows, columns, e or columns, 1, 2, 1)
         if (
             j % columns
@@ -143,7 +122,7 @@ def _tiles(pair: Pair, gpu: Gpu) -> Iterator[Tile]:
             continue
         inputs, up = (SharedTile.padded(n, depth, 2).stride for n in (rows, columns))
         room, stage = gpu.shared_bytes - 3 * PIPELINE_BARRIER_BYTES, inputs + 2 * up
-        if pair.is_chain:  # the next tile's inputs arrive while this one's are in use
+        if _is_chain(pair):  # the next tile's inputs arrive while this one's are in use
             room -= inputs * (1 + (tiles > gpu.multiprocessors))
             stage = up + SharedTile.padded(e, columns, 2).stride
         if (stages := min(room // stage, _MOST_STAGES)) >= 2:
@@ -153,7 +132,7 @@ def _tiles(pair: Pair, gpu: Gpu) -> Iterator[Tile]:
 def cycles(pair: Pair, tile: Tile, gpu: Gpu) -> float:
     i, j, d, e = (pair.extents.get(dim, 0) for dim in "ijde")
     steps, groups = j // tile.columns, tile.warps // 4
-    bodies = [pair.first.body, *[pair.second.body] * (not pair.is_chain)]
+    bodies = [pair.first.body, *[pair.second.body] * (not _is_chain(pair))]
     work = _OVERHEAD + sum(1 + 5 * (x.function == "erf") for y in bodies for x in y.steps)
     # One warp group's times, for one tile of the first product.
     tensor = 64 * tile.columns * (d + (e or d)) / WGMMA.peak
@@ -164,8 +143,7 @@ def cycles(pair: Pair, tile: Tile, gpu: Gpu) -> float:
     step = soft_max(busy + scalar + waits, groups * soft_max(busy, scalar, power=2), power=3)
     tiles = ceil_div(i, tile.rows) * (1 if e else steps)
     total = ceil_div(tiles, gpu.multiprocessors) * (step * (steps if e else 1) + _ENDING)
-    moved = moved_bytes(pair.first) + moved_bytes(pair.second) - 2 * result_bytes(pair.first)
-    return _LAUNCH + soft_max(total, moved / DRAM_BYTES_PER_CYCLE)
+    return _LAUNCH + soft_max(total, pair.moved / DRAM_BYTES_PER_CYCLE)
 
 
 def best_tile(pair: Pair, gpu: Gpu) -> Tile:
@@ -173,55 +151,36 @@ def best_tile(pair: Pair, gpu: Gpu) -> Tile:
 
 
 def build(pair: Pair, tile: Tile) -> lt.NestOp:
-    first, second, link = pair.first, pair.second, pair.nests[0].results[0]
-    accesses = [x for y in (first, second) for x in y.inputs + y.epilogue_operands]
-    outside = tuple(dict.fromkeys(x for x in accesses if x.source is not link))
-    macs = sum(prod(x.extents.values()) for x in (first, second))
-    whole = replace(
-        second,
-        reductions={**second.reductions, **first.reductions},
-        inputs=(),
-        epilogue_operands=outside,
-        location=program.location(program.node_names(*pair.nests)),
-        attributes={**second.attributes, program.MACS: program.to_attribute(macs)},
-    )
-    b = _Builder(whole, tile.warps * WARP)
+    first, second, b = pair.first, pair.second, _Builder(pair, tile.warps * WARP)
     b.nest.blocks_per_sm = IntAttr(1)
     with b.loop("i", tile.rows, "grid"):
-        if pair.is_chain:
-            inputs, sums = b.staged(first.inputs[0], "id"), b.cleared("e")
+        if _is_chain(pair):
+            inputs, sums = b.staged(first.inputs[0], "id"), b.sums(second)
             with b.loop("j", tile.columns, "pipelined", tile.stages):
                 up, down = b.staged(first.inputs[1], "jd"), b.staged(second.inputs[1], "ej")
-                hidden = b.finished(first, b.contracted(inputs, up, b.cleared("j")), {})
+                hidden = b.finished(first, b.contracted(inputs, up, b.sums(first)), {})
                 b.contracted(hidden, down, sums)
             b.copy(b.finished(second, sums, {}), b.output)
             return b.nest
         with b.loop("j", tile.columns, "grid"):
-            both = [b.cleared("j"), b.cleared("j")]
+            both = [b.sums(first), b.sums(second)]
             with b.loop("d", tile.depth, "pipelined", tile.stages):
                 inputs = b.staged(first.inputs[0], "id")
                 weights = [b.staged(x.inputs[1], "jd") for x in (first, second)]
                 for each, sums in zip(weights, both, strict=True):
                     b.contracted(inputs, each, sums)
             gate = b.finished(first, both[0], {})
-            b.copy(b.finished(second, both[1], {link: gate}), b.output)
+            b.copy(b.finished(second, both[1], {pair.link: gate}), b.output)
     return b.nest
 
 
-class _Builder(NestBuilder):
-    def _view_of(self, access: Access) -> SSAValue:
-        return self.epilogue_operands[self.operator.epilogue_operands.index(access)]
-
-    def _mapped(self, body: Body, inputs: Sequence[SSAValue], columns: str, hint: str) -> SSAValue:
-        target = self.buffer(["i", columns], FRAGMENTS, body.result, hint)
-        return self.add(lt.MapOp.make((), [to_region(body)], inputs=inputs, target=target)).target
-
+class _Builder(PairBuilder):
     def staged(self, access: Access, sides: str) -> SSAValue:
-        view = self._view_of(access)
+        view = self.view_of(access)
         return self.copy(view, self.buffer(sides, "shared", format_of(view), "tile"), True)
 
-    def cleared(self, columns: str) -> SSAValue:
-        return self._mapped(Body((), (Step.constant(0, "float32"),)), [], columns, "sums")
+    def sums(self, product: Operator) -> SSAValue:
+        return self.cleared(list(product.dims), FRAGMENTS, product)
 
     def contracted(self, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
         return self.add(
@@ -232,5 +191,5 @@ class _Builder(NestBuilder):
         self, product: Operator, sums: SSAValue, held: Mapping[object, SSAValue]
     ) -> SSAValue:
         """The product's epilogue. `held` has the tensors that are in fragments."""
-        operands = [held.get(x.source) or self._view_of(x) for x in product.epilogue_operands]
-        return self._mapped(product.body, [sums, *operands], list(product.dims)[-1], "result")
+        operands = [held.get(x.source) or self.view_of(x) for x in product.epilogue_operands]
+        return self.mapped(product.body, [sums, *operands], list(product.dims), FRAGMENTS, "result")

@@ -123,9 +123,22 @@ def _end_to_end(nest: lt.NestOp) -> SharedPlan:
     buffers, size = dict[SSAValue, Layout](), 0
     for op in nest.walk():
         if isinstance(op, lt.StorageOp) and is_shared(op):
-            buffers[op.result] = Layout(size)
-            size += round_up(prod(shape_of_buffer(op)) * width(format_of(op.result)), _VECTOR_BYTES)
+            shape, pitch = shape_of_buffer(op), _pitch(op)
+            buffers[op.result] = Layout(size, pitch=pitch)
+            count = prod(shape[:-1]) * pitch if pitch else prod(shape)
+            size += round_up(count * width(format_of(op.result)), _VECTOR_BYTES)
     return SharedPlan(buffers, size)
+
+
+def _pitch(op: lt.StorageOp) -> int | None:
+    """mma.sync reads a run of eight rows at once. An odd number of runs keeps their banks apart."""
+    users = [use.operation for use in op.result.uses]
+    products = [x for x in users if isinstance(x, lt.ContractOp) and x.unit]
+    if not products or len(shape := shape_of_buffer(op)) < 2:
+        return None
+    summed = any(x.target is op.result for x in products)
+    run = shared.SUM_PADDING if summed else _VECTOR_BYTES // width(format_of(op.result))
+    return shape[-1] + run if shape[-1] % (2 * run) == 0 else None
 
 
 def _streams(nest: lt.NestOp) -> SharedPlan:

@@ -1,6 +1,8 @@
 """looptree-tile-gpu"""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 from xdsl.context import Context
@@ -17,12 +19,13 @@ from accc.dialects.looptree.config import config_of, task_key
 from accc.dialects.looptree.contraction import matrix_roles, why_no_matrix
 from accc.dialects.looptree.operator import MAC, Operator, read_operator
 from accc.dialects.program import note
-from accc.passes.cuda import families, mlps, rows
+from accc.passes.cuda import families, mlps, rows, separable
 from accc.passes.cuda.family import CYCLES_PER_SECOND
 from accc.passes.cuda.matrix import as_matrix, moved_bytes
+from accc.passes.cuda.pairs import Pair
 from accc.targets.cuda.gpu import Gpu
 from accc.targets.cuda.notes import CYCLES, GENERIC, SPARSITY, is_direct_sparse, sparse_kernel
-from accc.targets.cuda.product import is_shared
+from accc.targets.cuda.product import is_shared, uses_units
 from accc.targets.cuda.settings import parse_arch
 from accc.targets.settings import count
 from accc.tuning.task import Task
@@ -56,9 +59,10 @@ class TileGpuPass(ModulePass):
 
     A contraction becomes an implicit matrix product on tensor cores or a direct sparse convolution,
     fed by a pipeline of asynchronous copies. A warp shares a long reduction, with the elementwise
-    nests around it. A narrow MLP is one kernel, as are a gated MLP's first two products. In any
-    other nest a thread computes a vector or a small box of results. A nest takes the configuration
-    that tuning left on it, or else the one with the best estimate.
+    nests around it. A narrow MLP is one kernel, as are a gated MLP's first two products, and a
+    depthwise layer with the pointwise one after it. In any other nest a thread computes a vector or
+    a small box of results. A nest takes the configuration that tuning left on it, or else the one
+    with the best estimate.
     """
 
     name = "looptree-tile-gpu"
@@ -75,16 +79,16 @@ class TileGpuPass(ModulePass):
             if group := rows.group_ending_at(last, operators):
                 new = rows.build(group)
                 cycles = max(families.plain_cycles(operators[nest], gpu) for nest in group)
-            elif pair := mlps.pair_ending_at(last, gpu):
-                group, tile = {x: operators[x] for x in pair.nests}, mlps.best_tile(pair, gpu)
-                new, cycles = mlps.build(pair, tile), mlps.cycles(pair, tile, gpu)
+            elif fused := self._fused(last, gpu):
+                pair, build, cycles = fused
+                group, new = {x: operators[x] for x in pair.nests}, build()
             else:
                 new, cycles = self._tiled(last, operators[last], gpu)
             new.attributes[CYCLES] = program.to_attribute(round(cycles))
             spread = _SPREAD_SPARSE if is_direct_sparse(new) else round(cycles) > _SPREAD_CYCLES
             if spread and gpu.overlaps_launches and any(map(is_shared, new.walk())):
                 new.spread = IntAttr(int(spread))
-            for operator in (operators[nest] for nest in group or [last]):
+            for operator in (operators[nest] for nest in group or [last] if not uses_units(new)):
                 if operator.function == MAC and (why := why_no_matrix(operator)):
                     new.attributes[GENERIC] = program.to_attribute(why)
             Rewriter.replace_op(last, new)
@@ -93,6 +97,18 @@ class TileGpuPass(ModulePass):
                 del operators[nest]
                 if nest is not last:
                     Rewriter.erase_op(nest)
+
+    def _fused(
+        self, last: Operation, gpu: Gpu
+    ) -> tuple[Pair, Callable[[], lt.NestOp], float] | None:
+        """The two layers up to `last` that become one kernel, its builder and its cycles."""
+        if pair := mlps.pair_ending_at(last, gpu):
+            tile = mlps.best_tile(pair, gpu)
+            return pair, partial(mlps.build, pair, tile), mlps.cycles(pair, tile, gpu)
+        pair = separable.pair_ending_at(last)
+        if pair and (patch := separable.best_tile(pair, gpu, self.tf32)):
+            return pair, partial(separable.build, pair, patch), separable.cycles(pair, patch, gpu)
+        return None
 
     def _tiled(self, nest: Operation, operator: Operator, gpu: Gpu) -> tuple[lt.NestOp, float]:
         listed, wanted = families.candidates(operator, gpu, self.tf32), config_of(nest)
@@ -112,7 +128,9 @@ class TileGpuPass(ModulePass):
             nest, {nest: operator}
         ):
             return None
-        if mlps.is_member(nest, gpu := Gpu(self.arch, self.multiprocessors)):
+        gpu = Gpu(self.arch, self.multiprocessors)
+        users = filter(None, (use.operation.parent_op() for use in nest.results[0].uses))
+        if any((found := self._fused(x, gpu)) and nest in found[0].nests for x in (nest, *users)):
             return None
         listed = families.candidates(operator, gpu, self.tf32)
         first = listed[0]

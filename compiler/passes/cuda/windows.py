@@ -5,6 +5,7 @@ transpositions, where a box lets both the loads and the stores be wide.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
 from math import gcd, prod
 
@@ -75,6 +76,11 @@ def _transposing_box(operator: Operator, along: str, order: Sequence[str]) -> di
     return box
 
 
+def slides(operator: Operator) -> bool:
+    """Whether neighbouring results share inputs, which lie in the results' order."""
+    return _is_plain(operator) and not _crossing(operator) and bool(_boxed_dims(operator))
+
+
 def candidates(operator: Operator, gpu: Gpu) -> Iterator[Candidate]:
     if not _is_plain(operator):
         return
@@ -103,9 +109,17 @@ def candidates(operator: Operator, gpu: Gpu) -> Iterator[Candidate]:
             yield Candidate({"kernel": "window", **config}, cycles(operator, sizes, gpu))
 
 
-def cycles(operator: Operator, sizes: Mapping[str, int], gpu: Gpu) -> float:
+@dataclass(frozen=True)
+class ThreadWork:
+    """For one box: a warp's `instructions`, L1's cycles for its `loads`, and its `registers`."""
+
+    instructions: float
+    loads: float
+    registers: float
+
+
+def thread_work(operator: Operator, sizes: Mapping[str, int]) -> ThreadWork:
     results = prod(sizes.get(dim, 1) for dim in operator.dims)
-    warps = prod(operator.dims.values()) / results / 32 / gpu.multiprocessors
     loads, loaded = 0.0, 0.0
     for access in operator.inputs + operator.epilogue_operands:
         reach, size = _reach(access, sizes), width(access.format)
@@ -121,16 +135,25 @@ def cycles(operator: Operator, sizes: Mapping[str, int], gpu: Gpu) -> float:
         loaded += prod(reach) * size
     arithmetic = results * (prod(operator.reductions.values()) + len(operator.body.steps))
     instructions = 60 + arithmetic + 4 * loads + loaded / 2
-    crowding = 1 + max(results + loaded / 8 - 80, 0) / 160  # registers cost resident warps
-    busy = warps * soft_max(instructions / 4, loads + loaded / 3) * crowding
+    return ThreadWork(instructions, loads + loaded / 3, results + loaded / 8 + 24)
+
+
+def cycles(operator: Operator, sizes: Mapping[str, int], gpu: Gpu) -> float:
+    boxes = prod(n / sizes.get(dim, 1) for dim, n in operator.dims.items())
+    work, warps = thread_work(operator, sizes), boxes / 32 / gpu.multiprocessors
+    crowding = 1 + max(work.registers - 104, 0) / 160  # registers cost resident warps
+    busy = warps * soft_max(work.instructions / 4, work.loads) * crowding
     dram = moved_bytes(operator) / DRAM_BYTES_PER_CYCLE
-    return 3000 + soft_max(busy, 2.5 * instructions, dram, power=2)
+    return 3000 + soft_max(busy, 2.5 * work.instructions, dram, power=2)
+
+
+def box_of(operator: Operator, config: Config) -> dict[str, int]:
+    steps = (config[key] for key in ("lanes", "across", "down") if key in config)
+    return dict(zip(_boxed_dims(operator), steps, strict=True))
 
 
 def build(operator: Operator, config: Config) -> lt.NestOp:
-    steps = (config[key] for key in ("lanes", "across", "down") if key in config)
-    box = dict(zip(_boxed_dims(operator), steps, strict=True))
-    return _nest(operator, box, storage_order(operator))
+    return _nest(operator, box_of(operator, config), storage_order(operator))
 
 
 def build_transposing(operator: Operator) -> lt.NestOp:

@@ -61,6 +61,10 @@ def has_fragments(nest: lt.NestOp) -> bool:
     return any(isinstance(x, lt.BufferOp) and x.level.data == FRAGMENTS for x in nest.walk())
 
 
+def uses_units(nest: lt.NestOp) -> bool:
+    return any(isinstance(x, lt.ContractOp) and x.unit for x in nest.walk())
+
+
 def product_unit(nest: lt.NestOp) -> Unit | None:
     """The unit of a `Product`. None for any other nest, which is printed op by op.
 
