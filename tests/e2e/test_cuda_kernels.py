@@ -265,6 +265,25 @@ def test_blocked_takes_channels_that_are_last_by_tma(tmp_path, monkeypatch):
     assert (found["sizes"], found["strides"], found["box"][0]) == ([8, 9, 4], [128, 32], 12)
 
 
+@pytest.mark.parametrize("depth", [16, 32])
+def test_blocked_has_tma_swizzle_the_steps_that_it_can(depth, tmp_path, monkeypatch):
+    choose(monkeypatch, 0, lambda config: config.get("copiers") == 1 and config["depth"] == depth)
+    model = Conv(64, 4, 2, 1, zeros=0.8).model(channels_last=True)
+    assert_lowers_right(model, tmp_path / "out", {"sparse": "blocked"})
+    (launch,) = json.loads((tmp_path / "out/plan.json").read_text())["launches"]
+    assert [(x["box"][0], x["swizzle"]) for x in launch["maps"]] == [(depth, 4 * depth)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [16, 32])
+@pytest.mark.parametrize(("kernel", "stride", "zeros"), [(1, 1, 0.9), (3, 1, 0.99), (3, 2, 0.9)])
+def test_blocked_reads_swizzled_steps(kernel, stride, zeros, depth, tmp_path, monkeypatch):
+    choose(monkeypatch, 0, lambda config: config.get("copiers") == 1 and config["depth"] == depth)
+    layer = Conv(96, 48, 27, kernel, stride, pad=kernel // 2, batch=150, zeros=zeros)
+    (found,) = assert_gpu_is_right(layer.model("float32", True, True), tmp_path, sparse="blocked")
+    assert "swizzled<" in (tmp_path / "out" / found["kernel"].replace(".", "_part_0.")).read_text()
+
+
 def test_a_fully_connected_layer_of_few_rows_shares_each_filter(tmp_path):
     (layer,) = assert_lowers_right(
         fully_connected(3, 200, 10), tmp_path / "out", {"sparse": "tiled"}

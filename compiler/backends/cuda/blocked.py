@@ -19,6 +19,9 @@ from accc.targets.cuda.weights import padded
 
 _LOADS_AHEAD = 4
 _INSTRUCTION_BYTES = 16
+# Where TMA streams much input, up to so many blocks of filters take the launch's blocks in turn,
+# and so read a tile together.
+_MOST_IN_TURN = 8
 
 
 class BlockedKernel(BlockedStages):
@@ -44,10 +47,18 @@ class BlockedKernel(BlockedStages):
 
         whole = padded(self.values, 1, self.columns, 1, 1)
         self._blocks = whole.reshape(-1, self.columns, *whole.shape[2:])
+        self._swizzled = bool(self.boxes and self.boxes.swizzle)
         self._tiles = ceil_div(extents["m"], self.rows)
         self._share, rest = divmod(self.result.blocks, len(self._blocks))
         if rest:
             raise self.refuse(f"{len(self._blocks)} blocks of filters must share the launch evenly")
+        # With little input, it is better that two multiprocessors with one cache run the same code.
+        count, streams = len(self._blocks), self._tiles > self._share or extents["t"] == 1
+        self._own_filters, self._first_tile = (
+            (f"blockIdx.x % {count}", f"blockIdx.x / {count}")
+            if self.boxes and streams and count <= _MOST_IN_TURN
+            else (f"blockIdx.x / {self._share}", f"blockIdx.x % {self._share}")
+        )
         loads = np.count_nonzero(self._blocks.any(axis=1))
         self.result.work["shared memory"] = loads * extents["m"] / WARP
         self.extents["filters"] = len(self._blocks)
@@ -67,13 +78,12 @@ class BlockedKernel(BlockedStages):
     @contextmanager
     def _own_tiles(self) -> Iterator[None]:
         row = self.counter("m", self._tiles)
-        first = f"blockIdx.x % {self._share}"
         advance = f"{row} += {self._share}, ++handover.tile"
         groups = ceil_div(self.nest.extents["n"], self.columns)
         counters = dict(zip("gn", Index.of("filters").divmod(groups, self.extents), strict=True))
         self.out.line("#pragma unroll 1")
         with ExitStack() as scope:
-            head = f"for (int {row} = {first}; {row} < {self._tiles}; {advance})"
+            head = f"for (int {row} = {self._first_tile}; {row} < {self._tiles}; {advance})"
             scope.enter_context(self.out.block(head))
             for loop in self.sum.loops:
                 counter = counters.get(loop.dim.data, row)
@@ -93,7 +103,10 @@ class BlockedKernel(BlockedStages):
                     [x.substitute({"m": row}, self.extents) for x in bounds], self.extents
                 )
                 slot = f"{stored} ? {slot} : {self.zeros_at} + (({slot}) & {self.plane.banks - 1})"
-            out.line(f"const uint32 tap{tap} = kept(stages + {self.slot} * ({slot}));")
+            place = (
+                f"swizzled<{self.slot}>({slot})" if self._swizzled else f"{self.slot} * ({slot})"
+            )
+            out.line(f"uint32 tap{tap} = kept(stages + {place});")
         out.line(f"alignas(16) float {array.name}[{self.columns}] = {{}};")
         self._sums, self._products_at = array.name, len(out.lines)
         self.arrays[self.sum.accumulator] = replace(array, dims=["n"], shape=[self.columns])
@@ -104,6 +117,7 @@ class BlockedKernel(BlockedStages):
             self._epilogue_in_fours(epilogue, runs)
         else:
             self.block(self.sum.epilogue.block)
+        self._epilogue_end = len(out.lines)
 
     def _epilogue_in_fours(self, rows: lt.ForOp, runs: lt.ForOp) -> None:
         """Four lanes trade sums, so that together they write 64 bytes of one row at a time."""
@@ -128,12 +142,23 @@ class BlockedKernel(BlockedStages):
 
     def assemble(self, body: Sequence[str]) -> None:
         arguments = self.result.arguments
-        assumed = [f"  __builtin_assume(__isGlobal({x.name}));" for x in arguments]
-        before, after = body[: self._products_at], body[self._products_at :]
+        before = [
+            "  // On the stack, these leave the registers to loads that run ahead of the products.",
+            *(f"  auto* volatile saved_{x.name} = {x.name};" for x in arguments),
+            *body[: self._products_at],
+        ]
+        after = [
+            f"    [&]({', '.join(f'{x.declaration} {x.name}' for x in arguments)}) {{",
+            "      const int thread = opaque_thread();",
+            *(f"      __builtin_assume(__isGlobal({x.name}));" for x in arguments),
+            *(f"  {line}" for line in body[self._products_at : self._epilogue_end]),
+            f"    }}({', '.join(f'saved_{x.name}' for x in arguments)});",
+            *body[self._epilogue_end :],
+        ]
         for number, block in enumerate(self._blocks):
             # A function that never returns does not save its caller's registers.
             head = f'extern "C" __device__ __attribute__((noreturn)) void filters_{number}'
-            lines = [f'#include "{self.HEADER}"\n', f"{head}({self.signature}) {{", *assumed]
+            lines = [f'#include "{self.HEADER}"\n', f"{head}({self.signature}) {{"]
             lines += [f"  const int filters = {number};", *before, *self._products(block), *after]
             self.result.parts.append("\n".join([*lines, "}\n"]))
             self.declarations.append(f"{head}({', '.join(x.declaration for x in arguments)});")
@@ -143,7 +168,7 @@ class BlockedKernel(BlockedStages):
     def _print_kernel(self, arguments: str) -> None:
         out, numbers = self.out, range(len(self._blocks))
         self.declare_stages()
-        out.line(f"const int filters = blockIdx.x / {self._share};")
+        out.line(f"const int filters = {self._own_filters};")
         out.line("const void* code = nullptr;")
         for number in numbers:
             out.line(f"if (filters == {number}) code = (const void*)filters_{number};")
@@ -164,22 +189,26 @@ class BlockedKernel(BlockedStages):
         """PTX that loads each input once, and adds it to every sum that has a weight for it."""
         name, taps = self._sums, block.shape[1]
         sums = ", ".join(f'"+f"({name}[{n}])' for n in range(self.columns))
-        addresses = ", ".join(f'"r"(tap{tap})' for tap in range(taps))
-        yield f'#define OPERANDS : {sums} : {addresses} : "memory"'
+        addresses = ", ".join(f'"+r"(tap{tap})' for tap in range(taps))
+        yield f'#define OPERANDS : {sums}, {addresses} : : "memory"'
         each = self.plane.interleaved
         # [step, slot's channels, tap, channel in the slot, filter]
         steps = padded(block, 1, 1, self.depth).reshape(
             self.columns, taps, -1, self.depth // each, each
         )
+        vectors = [0] * taps  # which one of its position a swizzled address points to
         for step, weights in enumerate(steps.transpose(2, 3, 1, 4, 0)):
             yield f"    handover.await_data({step});"
             loads, products = [], []
             for i, (k, t) in enumerate(np.argwhere(weights.any(axis=(2, 3))).tolist()):
-                offset = step % self.stages * self.stage + k * self.layer
-                offset += k * self.plane.skewed_run % 4 * 4
+                offset, tap, turn = step % self.stages * self.stage, f"%{self.columns + t}", ""
+                if not self._swizzled:
+                    offset += k * self.layer + k * self.plane.skewed_run % 4 * 4
+                elif k != vectors[t]:
+                    turn, vectors[t] = f"xor.b32 {tap}, {tap}, {(k ^ vectors[t]) * self.layer}; ", k
                 values = ", ".join(f"x{i * each + lane}" for lane in range(each))
                 load = f".f32 {values}" if each == 1 else f".v4.f32 {{{values}}}"
-                loads.append(f'    "ld.shared{load}, [%{self.columns + t}+{offset}];\\n"')
+                loads.append(f'    "{turn}ld.shared{load}, [{tap}+{offset}];\\n"')
                 lanes, used = np.nonzero(weights[k, t])
                 bits = weights[k, t, lanes, used].view(np.uint32).tolist()
                 terms = zip(used.tolist(), (lanes + i * each).tolist(), bits, strict=True)

@@ -14,11 +14,14 @@ from accc.dialects.weights import Weights
 from accc.runtime.integers import ceil_div
 from accc.targets.cuda.gpu import WARP, Gpu
 from accc.targets.cuda.planes import Boxes
+from accc.targets.cuda.shared import TILE_ALIGNMENT
 from accc.targets.cuda.sparse import MAX_STAGES, Blocked
 from accc.targets.cuda.tensor_maps import TensorMap
 
 # For each non-zero of a step. The step itself takes about twice as long.
 _PAUSE_CYCLES = 4
+# In short steps, the producer's own instructions take much of that.
+_SHORT_PAUSE_CYCLES = 2
 
 
 class BlockedStages(SparseKernel):
@@ -56,7 +59,7 @@ class BlockedStages(SparseKernel):
     def declare_stages(self) -> None:
         out, stages = self.out, f"{self.count}, {self.stages}"
         out.line("const int thread = threadIdx.x;")
-        out.line("extern __shared__ __align__(128) float tiles[];")
+        out.line(f"extern __shared__ __align__({TILE_ALIGNMENT}) float tiles[];")
         out.line("const uint32 stages = shared_address(tiles);")
         out.line(f"Handover<{stages}> handover{{stages + {self.stages * self.stage}, 0}};")
 
@@ -99,13 +102,16 @@ class BlockedStages(SparseKernel):
             out.line(f"arrive_after_inputs(handover.full({step}), {self.address(self.input)});")
 
     def _declare_map(self, boxes: Boxes) -> None:
-        """A box is wider than a step's channels, and TMA fills the rest with zeros."""
+        """Where a box is wider than a step's channels, TMA fills the rest with zeros."""
         plane, ((slots, stride),) = self.plane, self.plane.runs
         steps = plane.channel.range(self.nest.extents)[1] // self.depth + 1
         found = TensorMap(plane.origin, (self.depth, slots, steps), (stride, self.depth), ())
         box = boxes.pitch // 4, boxes.slots
-        self.result.arguments.insert(0, tma.argument("input", self.input, found, "float32", 4, box))
-        self.declarations.append(tma.copy_function("input", found))
+        argument = tma.argument("input", self.input, found, "float32", 4, box, boxes.swizzle)
+        self.result.arguments.insert(0, argument)
+        # No later step or tile needs whole lines without a halo, so they leave L2 before the code.
+        spent = plane.taps == 1 and boxes.swizzle == 128
+        self.declarations.append(tma.copy_function("input", found, evict_first=spent))
 
     def _fetch_boxes(self, step: Index, boxes: Boxes) -> None:
         out, point = self.out, {**self.corner(), "k": step * self.depth}
@@ -113,7 +119,8 @@ class BlockedStages(SparseKernel):
         which = self.spell(channel.divmod(self.depth, self.extents)[0])
         size, full = boxes.slots * boxes.pitch, f"handover.full({step})"
         nonzeros = np.count_nonzero(self.values) * self.columns * self.depth
-        pause = _PAUSE_CYCLES * nonzeros // (self.values[:, :, 0].size * boxes.count)
+        rate = _SHORT_PAUSE_CYCLES if boxes.swizzle == 64 else _PAUSE_CYCLES
+        pause = rate * nonzeros // (self.values[:, :, 0].size * boxes.count)
         out.line(f"expect_bytes({full}, {boxes.count * size});")
         out.line("#pragma unroll 1")
         with out.block(f"for (int box = 0; box < {boxes.count}; ++box)"):

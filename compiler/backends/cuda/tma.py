@@ -30,7 +30,7 @@ def argument(
     return Argument("const __grid_constant__ TensorMap", f"{name}_map", tensor, description)
 
 
-def copy_function(name: str, found: TensorMap) -> str:
+def copy_function(name: str, found: TensorMap, evict_first: bool = False) -> str:
     """A TMA copy from the tile's coordinates. With taps, it gathers a convolution's rows."""
     rank, taps = len(found.sizes), len(found.taps)
     starts, offsets = [f"at{i}" for i in range(rank)], [f"tap{i}" for i in range(taps)]
@@ -38,11 +38,14 @@ def copy_function(name: str, found: TensorMap) -> str:
     operands = [*(f'"r"({x})' for x in starts), *(f'"h"({x})' for x in offsets)]
     blanks = [f"%{3 + i}" for i in range(rank + taps)]
     mode, rest = (".im2col", f", {{{', '.join(blanks[rank:])}}}") if taps else ("", "")
+    hint = ".L2::cache_hint" * evict_first
+    if evict_first:
+        rest, operands = f"{rest}, %{3 + rank + taps}", [*operands, '"l"(evict_first())']
     return f"""ACCC_INLINE void copy_{name}(uint32 to, const TensorMap& map, uint32 barrier,
                         {", ".join(parameters)}) {{
   asm volatile(
-      "cp.async.bulk.tensor.{rank}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {{{", ".join(blanks[:rank])}}}], [%2]{rest};"
+      "cp.async.bulk.tensor.{rank}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
+      "{hint} [%0], [%1, {{{", ".join(blanks[:rank])}}}], [%2]{rest};"
       ::"r"(to), "l"(&map), "r"(barrier), {", ".join(operands)} : "memory");
 }}
 """

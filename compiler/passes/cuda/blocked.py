@@ -61,7 +61,7 @@ def _rings(shape: Config, sizes: Sizes, plane: Plane, gpu: Gpu) -> dict[int, int
     """The stages for each useful depth of a step."""
     room, rings = gpu.shared_share(shape["resident"]) - BARRIER_BYTES, dict[int, int]()
     if gpu.has_tma and shape["copiers"] == 1:
-        for depth in (64, 48, 32, 24, 16, 12, 8):
+        for depth in (32, 16, 24, 12, 8):  # TMA is fastest with the first two
             if len(rings) < 2 and (boxes := plane.boxes(shape["rows"], depth)):
                 stages = min(room // boxes.stage_bytes, 4, sizes.k // depth)
                 rings |= {depth: stages} if stages >= 2 else {}
@@ -69,7 +69,7 @@ def _rings(shape: Config, sizes: Sizes, plane: Plane, gpu: Gpu) -> dict[int, int
     depth = min(max(144 // sizes.t, 1), 32, sizes.k, channels // 3 or channels // 2)
     depth = min(round_up(depth, plane.least_depth), channels // 2)
     depth -= depth % plane.least_depth
-    return rings | ({depth: min(channels // depth, 3, ceil_div(sizes.k, depth))} if depth else {})
+    return ({depth: min(channels // depth, 3, ceil_div(sizes.k, depth))} if depth else {}) | rings
 
 
 def cycles(
@@ -92,8 +92,14 @@ def cycles(
     instructions += c.barrier * steps
     # What the copies take of shared memory's time, and of the copiers'.
     ring = config["depth"], config["stages"], config["copiers"], gpu.shared_share(blocks_per_sm)
-    if boxes_of(plane, rows, *ring, gpu):
+    bandwidth, queue = c.bandwidth, c.queue
+    if boxes := boxes_of(plane, rows, *ring, gpu):
         writing, copying = c.box_row * steps * length, c.tma_row * steps * length * together
+        if boxes.swizzle:  # each load then needs an address of its own
+            instructions += loads
+            copying *= c.swizzled_row
+        if boxes.swizzle and plane.conflicts == 1:  # with a stride, L2 is the limit, and not TMA
+            bandwidth, queue = c.swizzled_bandwidth, c.swizzled_queue
     else:
         copies = sizes.k * ceil_div(length, plane.lanes * WARP) / each_load
         writing = copies * (c.copy if each_load == 1 else c.interleaved_copy)
@@ -104,12 +110,12 @@ def cycles(
     traffic: float = sizes.k * length * sizes.width
     if each_load > 1:  # a step takes a short piece of each position, perhaps across sectors
         traffic += steps * length * (c.piece + c.split_piece * (config["depth"] % 8 != 0))
-    fetch = c.fetch * instructions + (1 - cached) * (c.miss * instructions + traffic / c.queue)
+    fetch = c.fetch * instructions + (1 - cached) * (c.miss * instructions + traffic / queue)
     busy = soft_max(
         c.issue * instructions * ceil_div(warps * together, 4),
         together * (c.load * loads * each_load * warps * plane.conflicts**c.strided + writing),
         copying,
-        together * traffic / c.bandwidth,
+        together * traffic / bandwidth,
         fetch * (1 + c.stream * (together - 1) * (1 - cached)),
         power=6,
     )

@@ -13,6 +13,7 @@ from accc.runtime.integers import ceil_div, round_up
 from accc.targets.cuda.gpu import WARP
 
 _MAX_BOX = 256
+_SWIZZLED_BYTES = (64, 128)
 _SAMPLED_ROWS = 2048
 
 
@@ -45,13 +46,18 @@ class Boxes:
     """A stage that TMA fills with `count` boxes of `slots` positions, and then some `zeros`.
 
     A position has all of a step's channels. Its `pitch`, in bytes, is an odd number of vectors, so
-    that neighbouring positions start in different banks.
+    that neighbouring positions start in different banks. Or it is one that TMA can `swizzle`, which
+    does the same, and which TMA writes twice as fast.
     """
 
     count: int
     slots: int
     zeros: int
     pitch: int
+
+    @property
+    def swizzle(self) -> int:
+        return self.pitch if self.pitch in _SWIZZLED_BYTES else 0
 
     @property
     def stage_bytes(self) -> int:
@@ -262,7 +268,8 @@ class Plane:
         length = self.window(rows).length
         count = ceil_div(length, _MAX_BOX)
         slots = round_up(ceil_div(length, count), self.banks)
-        return Boxes(count, slots, self.zeros, (depth | 4) * self.width)
+        padded = depth if depth * self.width in _SWIZZLED_BYTES else depth | 4
+        return Boxes(count, slots, self.zeros, padded * self.width)
 
     def bands(self, rows: int, depth: int) -> Bands | None:
         """None unless the padding between short lines would put lanes on the same bank."""

@@ -11,7 +11,7 @@ from accc.targets.cuda.gpu import WARP, Gpu
 from accc.targets.cuda.packets import MAX_PLACE, packets
 from accc.targets.cuda.planes import Bands, Boxes, Plane
 from accc.targets.cuda.product import Product, refusal
-from accc.targets.cuda.shared import Layout, SharedPlan
+from accc.targets.cuda.shared import Layout, SharedPlan, swizzle
 from accc.targets.cuda.units import Family
 
 # The registers that a thread needs beside its sums and its taps' addresses.
@@ -186,6 +186,7 @@ class Blocked(Windowed):
 
     def layouts(self) -> SharedPlan:
         kind, pitch = ("boxes", self.slot // 4) if self.boxes else ("planes", self.pitch)
+        kind = swizzle(self.slot) if self.boxes and self.boxes.swizzle else kind
         end = self.stages * self.stage
         return SharedPlan({self.tile: Layout(0, kind, pitch, self.stage)}, end + BARRIER_BYTES, end)
 

@@ -87,6 +87,9 @@ class BlockedCosts:
     interleaved_copy: float
     box_row: float
     tma_row: float
+    swizzled_row: float
+    swizzled_bandwidth: float
+    swizzled_queue: float
     piece: float
     split_piece: float
     barrier: float
