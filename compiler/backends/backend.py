@@ -93,10 +93,11 @@ class Pipeline:
 class Backend(Generic[S]):
     """`channel_step` gives the multiple of channels that its kernels use fully, for `accc prune`.
 
-    It takes whether time is the measure. A back end that `fills_machine` gains nothing from running
-    several sessions side by side. In a folder of several sizes, programs read one weights file if
-    the back end `shares_weights`, and `join` may change the files, given each program's manifest.
-    The capacities of a decoder's programs lie about `cache_step` tokens apart, or more.
+    It takes whether time is the measure. Wide layers meet their estimated time only with a multiple
+    of `aligned_channels`. A back end that `fills_machine` gains nothing from running several
+    sessions side by side. In a folder of several sizes, programs read one weights file if the back
+    end `shares_weights`, and `join` may change the files, given each program's manifest. The
+    capacities of a decoder's programs lie about `cache_step` tokens apart, or more.
     """
 
     settings: type[S]
@@ -105,6 +106,7 @@ class Backend(Generic[S]):
     fills_machine: bool = False
     shares_weights: bool = True
     cache_step: int = 128
+    aligned_channels: int = 1
     join: (
         Callable[[Mapping[str, Any], dict[str, str | bytes], Mapping[str, Array]], None] | None
     ) = None

@@ -12,7 +12,7 @@ from accc.tools.prune.problem import Problem
 from accc.tools.prune.target_cost import target_cost
 
 
-def chosen(pattern, share, seconds):
+def chosen(pattern, share, seconds, aligned=1):
     """The counts for three hidden layers of 64 channels, where `seconds` times a layer."""
     g = Graph()
     x = g.input("x", ["n", *SHAPE])
@@ -27,7 +27,7 @@ def chosen(pattern, share, seconds):
         times = [seconds(i, constants[layer.weight]) for i, layer in enumerate(problem.layers)]
         return Measurement(sum(times), dict(zip(rows, times, strict=True)))
 
-    cost = target_cost(problem.space, "latency", compile)
+    cost = target_cost(problem.space, "latency", compile, aligned)
     budget = cost.budget(share)
     counts = cost.settle(budget, budget.uniform()[0])
     assert cost(counts) <= share * cost(budget.sizes)
@@ -42,6 +42,15 @@ def test_channels_go_in_the_steps_of_each_layers_tiles():
     counts, budget = chosen("channels", 0.7, seconds)
     assert [part.step for part in budget.parts] == [4, 16, 64]
     assert counts[0] < 64 and counts[1] in (16, 32, 48) and counts[2] == 64
+
+
+def test_wide_layers_stay_aligned_while_the_budget_allows():
+    """The estimate cannot see what misaligned rows cost."""
+    counts, budget = chosen("channels", 0.7, lambda _, w: len(w), aligned=16)
+    assert [part.step for part in budget.parts] == [16] * 3 and not (counts % 16).any()
+    for share, aligned in ((0.7, 64), (0.2, 16)):
+        _, budget = chosen("channels", share, lambda _, w: len(w), aligned)
+        assert [part.step for part in budget.parts] == [4] * 3
 
 
 def sparse_kernels(layer, w):

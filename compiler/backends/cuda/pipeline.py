@@ -146,4 +146,11 @@ def _build_kernels(emitted: Emitted) -> None:
         _log.info("NVRTC is not installed, so the kernels will be compiled where they run")
 
 
-BACKEND = Backend(CudaSettings, pipeline, lambda settings, timed: 8, fills_machine=True, join=join)
+BACKEND = Backend(
+    CudaSettings,
+    pipeline,
+    lambda settings, timed: 8,
+    fills_machine=True,
+    aligned_channels=32,
+    join=join,
+)

@@ -36,7 +36,7 @@ class ChannelSpace(Space):
         }
         self._emphasis = self._find_emphasis()
         self._orders, self.parts = [], []
-        for group in dependences.groups:
+        for group, step in zip(dependences.groups, self.steps(multiple).tolist(), strict=True):
             size = len(group.units)
             order, errors = rank(self._readers(group), size)
             self._orders.append(group.units[order])
@@ -44,9 +44,14 @@ class ChannelSpace(Space):
             half = size // 2
             unseen = self._held_out_error(group.units[order[half:]])
             errors *= (unseen + _NEGLIGIBLE) / (errors[half] + _NEGLIGIBLE)
-            step = min(multiple // gcd(multiple, self._width(group)), size)
             self.parts.append(Part(group.name, size, step, group.depth, group.coupled, errors))
         self.cost = self._macs()
+
+    def steps(self, multiple: int) -> Array:
+        """For each group, the units that make up a `multiple` of channels, or all that it has."""
+        groups = self._dependences.groups
+        widths, sizes = [self._width(x) for x in groups], [len(x.units) for x in groups]
+        return np.asarray(np.minimum(multiple // np.gcd(multiple, widths), sizes))
 
     def _width(self, group: Group) -> int:
         """Removing a unit takes a multiple of this many channels from each layer's matrices."""

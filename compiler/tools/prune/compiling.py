@@ -35,11 +35,11 @@ class Compiler:
     ) -> None:
         self._arguments = target, settings, shapes
         self.target = load_target(target, settings)
+        self.backend = backend_of(self.target.backend)
 
     def multiple(self, measure: str) -> int:
         """The least step of channel counts."""
-        backend = backend_of(self.target.backend)
-        return backend.channel_step(self.target.settings, measure == "latency")
+        return self.backend.channel_step(self.target.settings, measure == "latency")
 
     def measure(self, network: Network, samples: Data) -> dict[str, Measurement]:
         """Those of `MEASURES` that the target reports."""

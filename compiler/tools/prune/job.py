@@ -179,7 +179,9 @@ def _search(
             whole = (counts == space.sizes).all()
             return (target.dense if whole else target(space.cut(counts)))[request.measure]
 
-        cost = target_cost(space, request.measure, compile)
+        cost = target_cost(
+            space, request.measure, compile, target.compiler.backend.aligned_channels
+        )
         budget = cost.budget(request.amount)
     else:
         share = 1 - request.amount if request.measure == "sparsity" else request.amount

@@ -77,10 +77,14 @@ def _with_steps(parts: Sequence[Part], steps: Array) -> list[Part]:
 
 class ChannelCost(TargetCost):
     def __init__(
-        self, space: ChannelSpace, measure: str, compile: Callable[[Array], Measurement]
+        self,
+        space: ChannelSpace,
+        measure: str,
+        compile: Callable[[Array], Measurement],
+        aligned: int,
     ) -> None:
         super().__init__(space, measure, compile)
-        self._space, self._nodes = space, space.cut(space.sizes).nodes
+        self._space, self._nodes, self._aligned = space, space.cut(space.sizes).nodes, aligned
 
     def _budget(self, share: float, limit: float) -> Budget:
         space, sizes, random = self._space, self._sizes, np.random.default_rng(0)
@@ -103,8 +107,10 @@ class ChannelCost(TargetCost):
     def _liked_steps(self, finest: Array) -> Array:
         """A kernel takes as long for part of a tile as for all, so find steps that save time."""
         sizes, dense = self._sizes, self._measured(self._sizes).layers
-        steps = np.outer(_COARSER, finest)
-        steps = np.maximum.accumulate(np.where(2 * steps <= sizes, steps, finest))
+        aligned = np.lcm(finest, self._space.steps(self._aligned))
+        least = np.where(2 * aligned <= sizes, aligned, finest)
+        steps = np.maximum(np.outer(_COARSER, finest), least)
+        steps = np.maximum.accumulate(np.where(2 * steps <= sizes, steps, least))
         cuts = np.maximum((sizes - 1) // steps, 1) * steps
         rows = sorted({*dense, *(row for counts in cuts for row in self._measured(counts).layers)})
         _, written = self._space.shares([self._nodes[row] for row in rows])
@@ -208,8 +214,11 @@ def _cheapest(parts: Sequence[Part], densities: Array, saved: Array, wanted: flo
     return np.asarray(choices[enough.argmax() if enough.any() else -1] < len(densities) - 1)
 
 
-def target_cost(space: Space, measure: str, compile: Callable[[Array], Measurement]) -> TargetCost:
+def target_cost(
+    space: Space, measure: str, compile: Callable[[Array], Measurement], aligned: int = 1
+) -> TargetCost:
+    """Under `latency`, groups of at least twice `aligned` channels keep a multiple of it."""
     if isinstance(space, ChannelSpace):
-        return ChannelCost(space, measure, compile)
+        return ChannelCost(space, measure, compile, aligned)
     assert isinstance(space, WeightSpace)
     return ZeroCost(space, measure, compile)
