@@ -20,7 +20,7 @@ import onnx
 import onnxruntime
 
 VISION = Path(os.environ.get("ACCC_DATA", Path(__file__).parents[2] / "shared" / "data"), "vision")
-OPTIONS = ["--macs 0.5 --strategy uniform", "--macs 0.5", "--macs 0.5 --recover 1000"]
+OPTIONS = ["--macs 0.5 --strategy uniform", "--macs 0.5", "--macs 0.5 --recover 2000"]
 HEADING = (
     "| Network | Options | Zeros | MACs | Dense, % | Pruned, % | Agreement, % | Processor, s |\n"
     + "|---" * 8

@@ -15,7 +15,10 @@ import onnxruntime
 from prune_cifar import pruned
 from quantisation_accuracy import TOKENS, networks, sentences
 
-OPTIONS = ["--macs 0.7 --strategy uniform", "--macs 0.7 --strategy uniform --recover 200"]
+OPTIONS = [
+    "--macs 0.7 --strategy uniform",
+    "--macs 0.7 --episodes 29 --reward-samples 48 --recover 2500",
+]
 SCORED, MOST = 200, 2000
 
 

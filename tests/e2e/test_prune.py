@@ -185,6 +185,24 @@ def test_recovery_that_does_harm_is_undone(prune, monkeypatch, caplog):
     assert Path("out.onnx").read_bytes() == Path("plain.onnx").read_bytes()
 
 
+@pytest.mark.parametrize("winner", [0, 1])
+def test_a_trial_chooses_the_counts_to_recover(prune, monkeypatch, winner):
+    """Training is faked: it gives the dense model for one candidate, and leaves the other."""
+    pytest.importorskip("torch")
+    calls = []
+
+    def train(self, pruned, counts, steps, report):
+        calls.append((counts.tolist(), steps))
+        return self._problem.network if len(calls) in (winner + 1, 3) else pruned
+
+    monkeypatch.setattr("accc.tools.prune.recovery.Recovery.__call__", train)
+    result = prune("--macs 0.4 --recover 500")
+    (searched, rival, final), steps = zip(*calls, strict=True)
+    assert steps == (50, 50, 500) and searched != rival
+    assert final == (searched, rival)[winner] == [x["kept"] for x in result["layers"]]
+    assert result["macs"]["pruned"] <= 0.4 * result["macs"]["dense"]
+
+
 def test_only_recovery_needs_pytorch(prune, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.delitem(sys.modules, "accc.tools.prune.recovery", raising=False)

@@ -80,7 +80,7 @@ def test_tokens_are_swapped_but_not_padding_masks_or_positions(torch):
     np.testing.assert_array_equal(batch["ids"] > 0, batch["mask"])
     assert (batch["positions"] == np.arange(40)).all()
     own = batch["mask"].sum(axis=1, keepdims=True) + 90
-    assert 0.05 < (batch["ids"] != own)[batch["mask"] > 0].mean() < 0.2
+    assert 0.15 < (batch["ids"] != own)[batch["mask"] > 0].mean() < 0.35
 
 
 @pytest.mark.parametrize("body", [prunable.transposed_grouped, prunable.attention])
@@ -94,6 +94,53 @@ def test_a_fixed_batch_and_probabilities_are_trained_too(torch, body):
     problem = Problem(read_network(build(classifier, 8)), DATA)
     problem.calibrate()
     cut = problem.space.cut(counts := problem.space.sizes // 2)
-    trained = Recovery(problem, 15, 0)(cut, counts, lambda _: None)
+    trained = Recovery(problem, 0)(cut, counts, 15, lambda _: None)
     assert problem.scorer.probabilities
     assert problem.scorer(trained).reward > problem.scorer(cut).reward
+
+
+@pytest.mark.parametrize("body", [prunable.transposed_grouped, prunable.attention])
+def test_padding_the_weights_as_on_a_gpu_changes_no_step(torch, body):
+    from accc.tools.prune.optimiser import Optimiser
+
+    network = normalise(read_network(build(body)), DATA)
+    layers = find_layers(network)
+    first = network.constants[layers[0].weight]
+    network.constants[layers[0].weight] = first = first * (first > 0)
+    variances = {x: np.ones(network.constants[x.bias].shape) for x in layers}
+
+    def moved(tile):
+        optimiser = Optimiser(network, variances, torch.device("cpu"), tile)
+        random = torch.Generator().manual_seed(0)
+        for _ in range(2):
+            for x in optimiser.parameters.values():
+                x.grad = torch.randn(x.shape, generator=random)
+            with torch.no_grad():
+                optimiser.step(torch.tensor(0.1))
+        return {
+            k: x.detach().numpy() - network.constants[k] for k, x in optimiser.parameters.items()
+        }
+
+    exact, padded = moved(1), moved(128)
+    for name, change in exact.items():
+        assert change.any() and relative_error(padded[name], change) < 1e-3
+    np.testing.assert_array_equal(padded[layers[0].weight] != 0, first != 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", ["n", 32])
+def test_a_cuda_graph_trains_as_single_launches_do(torch, monkeypatch, batch):
+    from accc.tools.prune.problem import Problem
+    from accc.tools.prune.recovery import Recovery
+
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    problem = Problem(read_network(build(prunable.attention, batch)), DATA)
+    problem.calibrate()
+    cut = problem.space.cut(counts := problem.space.sizes // 2)
+    recovery, before = Recovery(problem, 0), problem.scorer(cut).reward
+    replayed = problem.scorer(recovery(cut, counts, 20, lambda _: None)).reward
+    monkeypatch.setattr("accc.tools.prune.cuda_graphs._EAGER_STEPS", 20)
+    launched = problem.scorer(recovery(cut, counts, 20, lambda _: None)).reward
+    assert recovery.device == "cuda" and launched > before
+    assert replayed - before == pytest.approx(launched - before, rel=0.05)

@@ -1,8 +1,8 @@
 """Makes new samples from the user's, since a few hundred are soon learnt by heart.
 
 The dense model answers whatever it is shown, so no change can make a target wrong. It only has to
-stay like the data: images are cropped, mirrored and patched together, other floats are blended,
-and tokens are swapped between samples.
+stay like the data: images are cropped, mirrored, recoloured and mixed, other floats are blended,
+and tokens are swapped between samples. All of it runs on the training device.
 """
 
 from collections.abc import Mapping
@@ -17,12 +17,20 @@ from accc.runtime.formats import Array
 from accc.tools.prune.differentiable import to_tensor
 
 _MOST_COLOURS, _LEAST_SIDE = 4, 8
-# The least side of a crop, and how far it may reach over the edge, as shares of the image's side.
-_CROP, _OVERHANG = 0.7, 0.125
-# The shares of images that get a patch of another, of floats that are blended, and of tokens.
-_PATCHED, _BLENDED, _SWAPPED = 0.5, 0.5, 0.15
+# The least side of a crop, as a share of the image's side and in pixels.
+_CROP, _CROP_PIXELS = 0.35, 22
+# How far a crop may reach over the edge, as a share of the side, and the share of whole images.
+_OVERHANG, _WHOLE = 0.125, 0.2
+# The most that an aspect ratio and the colours change, as logarithms.
+_ASPECT, _COLOUR = 0.2, 0.3
+# The shares of images that get a patch of another, and that are blended with one.
+_PATCHED, _MIXED = 0.5, 0.3
+# The shares of other floats that are blended, and of tokens that are swapped.
+_BLENDED, _SWAPPED = 0.5, 0.3
 # Integers with fewer values than this are masks or segments, not tokens.
 _VOCABULARY = 16
+# Samples of an input stay on the host if they take more bytes than this.
+_RESIDENT_BYTES = 1 << 30
 
 
 def _colour_axis(x: Array) -> int | None:
@@ -43,57 +51,105 @@ def _padding_token(x: Array) -> int | None:
     return int(values[counts.argmax()]) if len(values) >= _VOCABULARY else None
 
 
+class _Input:
+    """The samples of one input, and what kind of thing they are."""
+
+    def __init__(self, samples: Array, device: torch.device) -> None:
+        self._samples, self._device = samples, device
+        self.colour_axis, self.padding = _colour_axis(samples), _padding_token(samples)
+        self.is_bytes = samples.dtype == np.uint8
+        self.range = (float(samples.min()), float(samples.max())) if self.colour_axis else ()
+        wide = to_tensor(samples[:1], device).nbytes * len(samples)
+        resident = device.type != "cpu" and wide <= _RESIDENT_BYTES
+        self._resident = to_tensor(samples, device) if resident else None
+
+    def __getitem__(self, which: Tensor) -> Tensor:
+        if self._resident is None:
+            return to_tensor(self._samples[which.cpu().numpy()], self._device)
+        return self._resident[which]
+
+
 class Augmenter:
     """Draws batches. Every sample comes once before any comes again."""
 
     def __init__(self, samples: Data, seed: int, device: torch.device) -> None:
-        self._samples, self._device = samples, device
-        self._random, self._waiting = np.random.default_rng(seed), np.zeros(0, np.int64)
-        self._colours = {name: _colour_axis(x) for name, x in samples.inputs.items()}
-        self._padding = {name: _padding_token(x) for name, x in samples.inputs.items()}
+        self._count, self._device, self._seeds = len(samples), device, np.random.default_rng(seed)
+        self._inputs = {name: _Input(x, device) for name, x in samples.inputs.items()}
+        self._random = torch.Generator(device)
+        self._waiting = torch.zeros(0, dtype=torch.int64, device=device)
 
     def batch(self, size: int) -> Mapping[str, Tensor]:
-        random, count = self._random, len(self._samples)
+        order, seed = self._seeds.integers(1 << 32, size=2).tolist()
+        self._random.manual_seed(order)
         while len(self._waiting) < size:
-            self._waiting = np.concatenate([self._waiting, random.permutation(count)])
-        chosen, self._waiting = np.split(self._waiting, [size])
-        others, seed, batch = random.integers(count, size=size), random.integers(1 << 32), {}
-        for name, samples in self._samples.inputs.items():
-            x, other = (to_tensor(samples[which], self._device) for which in (chosen, others))
-            alike = np.random.default_rng(seed)  # inputs that go together change together
-            if axis := self._colours[name]:
-                x, other = (self._cropped(y.movedim(axis, 1).float(), alike) for y in (x, other))
-                x = torch.where(self._patches(x.shape, alike), other, x).movedim(1, axis)
-                x = x.round().long() if samples.dtype == np.uint8 else x
-            elif (padding := self._padding[name]) is not None:
-                swapped = self._tensor(alike.random(x.shape) < _SWAPPED)
+            self._waiting = torch.cat([self._waiting, self._uniform(self._count).argsort()])
+        chosen, self._waiting = self._waiting[:size], self._waiting[size:]
+        batch = {}
+        for name, samples in self._inputs.items():
+            self._random.manual_seed(seed)  # inputs that go together change together
+            x = samples[chosen]
+            if axis := samples.colour_axis:
+                x = self._images(x.movedim(axis, 1).float()).clamp(*samples.range).movedim(1, axis)
+                x = x.round().long() if samples.is_bytes else x
+            elif (padding := samples.padding) is not None:
+                other, swapped = samples[self._others(size)], self._uniform(*x.shape) < _SWAPPED
                 x = torch.where(swapped & (x != padding) & (other != padding), other, x)
             elif x.is_floating_point():
-                share = alike.uniform(0, 0.5, size) * (alike.random(size) < _BLENDED)
-                blend = x.lerp(other, self._tensor(share).reshape(-1, *[1] * (x.ndim - 1)))
+                blend = self._blended(x, samples[self._others(size)], _BLENDED)
                 x = torch.where(blend.isfinite(), blend, x)
             batch[name] = x
         return batch
 
-    def _tensor(self, x: Array) -> Tensor:
-        return to_tensor(x, self._device)
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._random, device=self._device)
 
-    def _cropped(self, images: Tensor, random: np.random.Generator) -> Tensor:
-        count = len(images)
-        sides = np.minimum(random.uniform(_CROP, 2 - _CROP, (count, 1)), 1).repeat(2, axis=1)
-        reach = 1 - sides + 2 * _OVERHANG
+    def _signed(self, *shape: int) -> Tensor:
+        return self._uniform(*shape) * 2 - 1
+
+    def _others(self, size: int) -> Tensor:
+        return torch.randint(self._count, (size,), generator=self._random, device=self._device)
+
+    def _blended(self, x: Tensor, other: Tensor, chance: float) -> Tensor:
+        shape = len(x), *[1] * (x.ndim - 1)
+        return x.lerp(other, self._uniform(*shape) / 2 * (self._uniform(*shape) < chance))
+
+    def _images(self, x: Tensor) -> Tensor:
+        x = self._cropped(x)
+        x = torch.where(self._patches(x.shape), x.roll(1, 0), x)
+        return self._recoloured(self._blended(x, x.roll(2, 0), _MIXED))
+
+    def _cropped(self, images: Tensor) -> Tensor:
+        count, _, height, width = images.shape
+        least = min(max(_CROP, _CROP_PIXELS / min(height, width)), 1)
+        side = (least + self._uniform(count) * (1 - least) / (1 - _WHOLE)).clamp(max=1)
+        stretch = (self._signed(count) * _ASPECT * (side < 1)).exp()
+        across, down = side * stretch * self._signed(count).sign(), side / stretch
         # Whole pixels, so that a crop of the full size is not blurred.
-        pixels = np.array(images.shape[:1:-1]) / 2
-        shifts = np.rint(random.uniform(-reach, reach) * pixels) / pixels
-        sides[:, 0] *= random.choice([-1, 1], count)
-        maps = np.dstack([sides[:, None] * np.eye(2), shifts])
-        grid = functional.affine_grid(self._tensor(maps), list(images.shape), align_corners=False)
+        right, below = (
+            (self._signed(count) * (1 - side + 2 * _OVERHANG) * pixels / 2).round() * 2 / pixels
+            for pixels in (width, height)
+        )
+        zero = torch.zeros_like(side)
+        maps = torch.stack([across, zero, right, zero, down, below], 1)
+        grid = functional.affine_grid(maps.view(-1, 2, 3), list(images.shape), align_corners=False)
         return functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
-    def _patches(self, shape: torch.Size, random: np.random.Generator) -> Tensor:
+    def _patches(self, shape: torch.Size) -> Tensor:
         count, _, *sides = shape
-        halves = np.sqrt(random.random((count, 1))) / 2 * (random.random((count, 1)) < _PATCHED)
+        halves = self._uniform(count, 1).sqrt() / 2 * (self._uniform(count, 1) < _PATCHED)
         rows, columns = (
-            np.abs(np.linspace(0, 1, side) - random.random((count, 1))) < halves for side in sides
+            (torch.linspace(0, 1, side, device=self._device) - self._uniform(count, 1)).abs()
+            < halves
+            for side in sides
         )
-        return self._tensor(rows[:, None, :, None] & columns[:, None, None, :])
+        return rows[:, None, :, None] & columns[:, None, None, :]
+
+    def _recoloured(self, x: Tensor) -> Tensor:
+        """Contrast, saturation, brightness and tint, all relative to the batch's own."""
+        count, colours = x.shape[:2]
+        centre, deviation = x.mean((0, 2, 3), keepdim=True), x.std((0, 2, 3), keepdim=True)
+        grey = (x := x - centre).mean(1, keepdim=True)
+        contrast, saturation, brightness = self._signed(3, count, 1, 1, 1) * _COLOUR
+        tint = self._signed(count, colours, 1, 1) * _COLOUR / 2
+        x = grey.lerp(x, 1 + 2 * saturation)
+        return torch.addcmul(centre + deviation * (brightness + tint), x, contrast.exp())

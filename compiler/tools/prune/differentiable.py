@@ -102,7 +102,8 @@ def _fold(function: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     if not axes:
         return x
     if function == "mul":
-        return reduce(lambda y, axis: y.prod(axis, keepdim=True), axes, x)
+        # The gradient of `prod` waits for the GPU, which no CUDA graph can.
+        return reduce(lambda y, axis: reduce(torch.mul, y.split(1, axis)), axes, x)
     if function == "add":
         return x.sum(axes, keepdim=True, dtype=torch.float32 if x.is_floating_point() else None)
     return (x.amax if function == "max" else x.amin)(axes, keepdim=True)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import median
@@ -38,6 +39,8 @@ PLOT, RESULT = "search.png", "result.json"
 _THREADED_FAN_IN = 2048
 # The final refit reorders close episodes, so several get one. It is slow, so short runs get few.
 _FINALISTS, _EPISODES_A_FINALIST = 4, 10
+# A trial takes a recovery's steps over this. One of fewer steps than the least would tell nothing.
+_TRIAL_SHARE, _LEAST_TRIAL = 10, 50
 # The settings that decide the reward of some counts.
 _REWARD = "model", "data", "reward_samples", "classifier"
 
@@ -89,6 +92,10 @@ class _Finalist:
     costs: Mapping[str, Measurement] = field(default_factory=dict)
 
 
+class _TooSlowError(Error):
+    """The target would not run the pruned model fast enough."""
+
+
 class _OnTarget:
     """Compiles networks, and counts them aloud."""
 
@@ -122,7 +129,7 @@ def prune(request: Request, progress: Progress) -> dict[str, Any]:
     if request.test_data:
         test_data = read_samples(request.test_data, original)
         tester = Scorer(problem.network, test_data, "--test-data", problem.scorer.classifier)
-    recovery = Recovery(problem, request.recover, request.seed) if request.recover else None
+    recovery = Recovery(problem, request.seed) if request.recover else None
     target = _OnTarget(compiler, problem.network, data, progress) if compiler else None
     if target and request.measure in MEASURES and request.measure not in target.dense:
         raise Error(
@@ -132,10 +139,10 @@ def prune(request: Request, progress: Progress) -> dict[str, Any]:
     # Threads gain nothing on small matrices, and on a busy machine they wait for each other.
     large = max(layer.fan_in for layer in problem.layers) >= _THREADED_FAN_IN
     with threadpool_limits(None if large else 1, "blas"):
-        best, found = _search(request, progress, problem, data, target, earlier)
-    recovered = None
+        candidates, found = _search(request, progress, problem, data, target, earlier)
+    best, recovered = candidates[0], None
     if recovery:
-        best, recovered = _recover(request, progress, problem, recovery, best)
+        best, recovered = _recover(request, progress, problem, recovery, candidates)
     progress.step("score and write")
     write_model(best.network, request.output, request.model)
     parts, folder = problem.space.parts, Path(found["run"])
@@ -167,8 +174,8 @@ def _search(
     data: Data,
     target: _OnTarget | None,
     earlier: Sequence[tuple[Mapping[str, Any], Record]],
-) -> tuple[_Finalist, dict[str, Any]]:
-    """The refitted choice, and the result's entries on how it was found."""
+) -> tuple[list[_Finalist], dict[str, Any]]:
+    """The refitted choice, with any rival for recovery, and the result's entries on the search."""
     progress.step(f"calibrate on {len(problem.samples.calibration)} samples")
     problem.calibrate()
 
@@ -208,7 +215,14 @@ def _search(
     if cost:
         finalists = [cost.settle(budget, counts) for counts in finalists]
     progress.step("refit layer after layer")
-    return _best(request, problem, finalists, target), {
+    candidates = [_best(request, problem, finalists, target)]
+    has_trials = request.recover // _TRIAL_SHARE >= _LEAST_TRIAL
+    if has_trials and request.pattern == "channels" and request.strategy != "uniform":
+        rival = cost.settle(budget, view.recoverable()) if cost else view.recoverable()
+        if (rival != candidates[0].counts).any():
+            with suppress(_TooSlowError):
+                candidates.append(_best(request, problem, [rival], target))
+    return candidates, {
         "run": str(folder),
         "strategy": request.strategy,
         "episodes": episodes,
@@ -221,18 +235,33 @@ def _search(
 
 
 def _recover(
-    request: Request, progress: Progress, problem: Problem, recovery: "Recovery", best: _Finalist
+    request: Request,
+    progress: Progress,
+    problem: Problem,
+    recovery: "Recovery",
+    candidates: Sequence[_Finalist],
 ) -> tuple[_Finalist, dict[str, Any]]:
-    """Training keeps shapes and zeros, and so the costs. It is undone if it lowers the reward."""
+    """Training keeps shapes and zeros, and so the costs. It is undone if it lowers the reward.
 
-    def tick(done: int) -> None:
-        progress.tick(f"recovery step {done} of {request.recover}", done == request.recover)
+    The reward before training says little of that after it, so a short trial picks the candidate.
+    """
+
+    def trained(candidate: _Finalist, steps: int, name: str) -> _Finalist:
+        def tick(done: int) -> None:
+            progress.tick(f"{name} step {done} of {steps}", done == steps)
+
+        network = recovery(candidate.network, candidate.counts, steps, tick)
+        return replace(candidate, network=network, score=problem.scorer(network))
 
     progress.step(f"recover on {len(problem.samples.others)} samples, on the {recovery.device}")
-    network = recovery(best.network, best.counts, tick)
-    before, after = best.score.reward, (score := problem.scorer(network)).reward
+    best = chosen = candidates[0]
+    if len(candidates) > 1:
+        steps = request.recover // _TRIAL_SHARE
+        chosen = max(candidates, key=lambda x: trained(x, steps, "trial").score.reward)
+    recovered = trained(chosen, request.recover, "recovery")
+    before, after = best.score.reward, recovered.score.reward
     if kept := after > before:
-        best = replace(best, network=network, score=score)
+        best = recovered
     else:
         _log.warning(
             "recovery took the reward from %.4f to %.4f, so it is undone; give more steps or data",
@@ -313,7 +342,7 @@ def _best(
     remedy = "prune with --latency, or give the --shape that it will run with"
     if request.measure == "latency":
         remedy = "the refit fills in zeros that a model has, so remove channels before weights"
-    raise Error(
+    raise _TooSlowError(
         f"{target.compiler.target.name} would take {min(shares):.3f} times the dense model's time "
         f"for the pruned one, so it is not written; {remedy}"
     )

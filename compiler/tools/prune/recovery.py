@@ -1,6 +1,5 @@
 """Recovery by distillation: trains a pruned network to give the dense network's answers."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -18,75 +17,23 @@ from torch import Tensor
 from accc.runtime.formats import Array
 from accc.runtime.integers import ceil_div
 from accc.tools.prune.augmentation import Augmenter
+from accc.tools.prune.cuda_graphs import Replayed
 from accc.tools.prune.differentiable import Differentiable, to_tensor
 from accc.tools.prune.execution import fixed_batch, largest_tensor
 from accc.tools.prune.layers import Layer
 from accc.tools.prune.network import Network
+from accc.tools.prune.optimiser import Optimiser
 from accc.tools.prune.problem import Problem
 
-# A step takes as many samples as give its largest tensor this many elements, within these bounds.
-_STEP_ELEMENTS, _FEWEST_SAMPLES, _MOST_SAMPLES = 1 << 21, 16, 32
+# A step takes as many samples as give its largest tensor this many elements, within two bounds.
+_STEP = {"cpu": (1 << 21, 16, 32), "cuda": (1 << 25, 64, 128)}
+# They run in several batches if that tensor would have more elements than this.
+_BATCH_ELEMENTS = 1 << 26
 # A step moves a weight by this share of its filter's typical one, at the schedule's peak.
-_RATE, _WARM_UP, _MOMENTUM = 0.003, 0.05, 0.9
-# It moves a bias by this much of that share of the deviation of its output.
-_BIAS_RATE = 0.1
-# Inner results say far more about a sample than class scores do, so those count little.
-_HINTS, _TEMPERATURE, _DIVERGENCE_WEIGHT = 4, 4.0, 0.2
-# Of the quintic Newton-Schulz iteration in Jordan and others' Muon.
-_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
-
-
-def _orthogonalised(x: Tensor) -> Tensor:
-    """With singular values near 1, and then scaled so that its mean square is about 1."""
-    if x.shape[0] > x.shape[1]:
-        return _orthogonalised(x.T).T
-    (a, b, c), x = _NEWTON_SCHULZ, x / (x.norm() + 1e-30)
-    for _ in range(_ITERATIONS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x * math.sqrt(x.shape[1])
-
-
-class _Filters:
-    """A layer's weight and bias in training.
-
-    Folded batch normalisation leaves filters of very different sizes, so steps are relative to
-    each. Muon's orthogonal steps make up for the normalisation that is gone.
-    """
-
-    def __init__(
-        self, layer: Layer, network: Network, variances: Array, device: torch.device
-    ) -> None:
-        self.weight, self.bias = (
-            to_tensor(network.constants[name], device).requires_grad_()
-            for name in (layer.weight, layer.bias)
-        )
-        self._axis = int(layer.node.op_type == "MatMul" or layer.transposed)
-        rows = self._rows(self.weight.detach())
-        kept = rows != 0
-        sizes = (rows.square().sum(1, keepdim=True) / kept.sum(1, keepdim=True).clamp(1)).sqrt()
-        self._scale = sizes if kept.all() else sizes * kept
-        self._momentum = torch.zeros_like(rows)
-        self._spread = to_tensor(variances, device).sqrt()
-        self._mean, self._square = torch.zeros_like(self.bias), torch.zeros_like(self.bias)
-
-    def _rows(self, weight: Tensor) -> Tensor:
-        return weight.movedim(self._axis, 0).flatten(1)
-
-    def step(self, rate: float) -> None:
-        if self.weight.grad is None or self.bias.grad is None:
-            return
-        for x in (self.weight, self.bias):  # as from the root of a variance of 0
-            x.grad.nan_to_num_(0, 0, 0)
-        gradient = self._rows(self.weight.grad) * self._scale
-        self._momentum.lerp_(gradient, 1 - _MOMENTUM)
-        change = _orthogonalised(gradient.lerp(self._momentum, _MOMENTUM)) * self._scale
-        filters = self.weight.movedim(self._axis, 0)
-        filters.sub_(change.reshape(filters.shape), alpha=rate)
-        self._mean.lerp_(self.bias.grad, 1 - _MOMENTUM)
-        self._square.lerp_(self.bias.grad.square(), 1 - _MOMENTUM)
-        self.bias -= rate * _BIAS_RATE * self._spread * self._mean / (self._square.sqrt() + 1e-20)
-        self.weight.grad = self.bias.grad = None
+_RATE, _WARM_UP = 0.0015, 0.05
+# Inner results say far more about a sample than class scores do, so those count little, and a
+# classifier gets more hints.
+_HINTS, _CLASSIFIER_HINTS, _TEMPERATURE, _DIVERGENCE_WEIGHT = 4, 8, 4.0, 0.1
 
 
 def _relative_error(found: Tensor, wanted: Tensor) -> Tensor:
@@ -95,25 +42,28 @@ def _relative_error(found: Tensor, wanted: Tensor) -> Tensor:
     return torch.nn.functional.mse_loss(found, wanted) / torch.where(spread > 0, spread, 1)
 
 
-def _hinted(layers: Sequence[Layer]) -> list[Layer]:
+def _hinted(layers: Sequence[Layer], most: int) -> list[Layer]:
     """A few layers whose results are compared too: residual sums, or else any, up to the last."""
     convolutions = [layer for layer in layers if layer.is_conv]
     found = [layer for layer in layers if layer.shortcut] or convolutions or list(layers)
-    return found[:: -ceil_div(len(found), _HINTS)]
+    return found[:: -ceil_div(len(found), most)]
 
 
 class Recovery:
     """It is made before the search, so that a model that it cannot train is refused early."""
 
-    def __init__(self, problem: Problem, steps: int, seed: int) -> None:
-        self._problem, self._steps, self._seed = problem, steps, seed
+    def __init__(self, problem: Problem, seed: int) -> None:
+        self._problem, self._seed = problem, seed
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self._device = torch.device(self.device)
         dense = problem.network
-        wanted = np.clip(_STEP_ELEMENTS // largest_tensor(dense), _FEWEST_SAMPLES, _MOST_SAMPLES)
-        self._batch = fixed_batch(dense) or int(wanted)
-        self._runs = ceil_div(int(wanted), self._batch)
-        self._hints = _hinted(problem.layers)
+        (elements, fewest, most), largest = _STEP[self.device], largest_tensor(dense)
+        wanted = int(np.clip(elements // largest, fewest, most))
+        self._batch = fixed_batch(dense) or int(np.clip(_BATCH_ELEMENTS // largest, 1, wanted))
+        self._runs = ceil_div(wanted, self._batch)
+        self._hints = _hinted(
+            problem.layers, _CLASSIFIER_HINTS if problem.scorer.classifier else _HINTS
+        )
         self._names = list(dict.fromkeys([*problem.scorer.names, *(x.result for x in self._hints)]))
         self._teacher = self._differentiable(dense, [])
 
@@ -125,32 +75,45 @@ class Recovery:
         except Error as error:
             raise Error(f"--recover trains only models that accc compiles: {error}") from error
 
-    def __call__(self, pruned: Network, counts: Array, report: Callable[[int], None]) -> Network:
+    def __call__(
+        self, pruned: Network, counts: Array, steps: int, report: Callable[[int], None]
+    ) -> Network:
         """`counts` are those that gave `pruned`. `report` hears how many steps are done."""
+        try:
+            return self._trained(pruned, counts, steps, report)
+        except torch.OutOfMemoryError as error:
+            raise UnavailableError(
+                "the GPU has too little free memory for --recover; free some, or set "
+                "CUDA_VISIBLE_DEVICES to nothing to train on the processor"
+            ) from error
+
+    def _trained(
+        self, pruned: Network, counts: Array, steps: int, report: Callable[[int], None]
+    ) -> Network:
         problem, device = self._problem, self._device
         kept = {layer: problem.space.kept_outputs(layer, counts) for layer in problem.layers}
-        trained, weights = list[_Filters](), dict[str, Tensor]()
-        for layer, statistics in problem.calibration.statistics.items():
-            trained.append(
-                filters := _Filters(layer, pruned, statistics.variances[kept[layer]], device)
-            )
-            weights |= {layer.weight: filters.weight, layer.bias: filters.bias}
+        variances = {x: y.variances[kept[x]] for x, y in problem.calibration.statistics.items()}
+        weights = (optimiser := Optimiser(pruned, variances, device)).parameters
         student = self._differentiable(pruned, list(weights))
         channels = {x: to_tensor(np.flatnonzero(kept[x]), device) for x in self._hints}
         augmenter = Augmenter(problem.samples.others, self._seed, device)
         narrow = torch.autocast(device.type, torch.bfloat16, _has_bfloat16(device), False)
-        for step in range(self._steps):
-            for _ in range(self._runs):
-                batch = augmenter.batch(self._batch)
+
+        def step(rate: Tensor, *batches: Mapping[str, Tensor]) -> None:
+            for batch in batches:
                 with narrow:
                     wanted = dict(zip(self._names, self._teacher(batch), strict=True))
                     found = dict(zip(self._names, student({**batch, **weights}), strict=True))
                 self._loss(found, wanted, channels).backward()
-            done = (step + 0.5) / self._steps
             with narrow, torch.no_grad():
-                for filters in trained:
-                    filters.step(_RATE * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP)))
-            report(step + 1)
+                optimiser.step(rate)
+
+        replayed = Replayed(step, device)
+        for done in range(1, steps + 1):
+            share = (done - 0.5) / steps
+            rate = _RATE * min(share / _WARM_UP, (1 - share) / (1 - _WARM_UP))
+            replayed(rate, [augmenter.batch(self._batch) for _ in range(self._runs)])
+            report(done)
         recovered = pruned.copy()
         for name, x in weights.items():
             recovered.constants[name] = (
