@@ -4,6 +4,7 @@
 
 Every ten episodes, the choice that a search ranks first is scored on images that no search sees.
 "To match" is the first of those scores that reaches the median final score of the cold starts.
+Each seed has an earlier run of its own, so that one run's luck does not decide a row.
 Runs are stored in FOLDER as they go: a second call resumes, or only prints the tables.
 """
 
@@ -149,12 +150,12 @@ def measure(arguments: argparse.Namespace, transfers: Sequence[str]) -> None:
     variants = {"history": WAYS} | {f"`{way}` only": (way,) for way in WAYS if arguments.each_way}
     for transfer in transfers:
         origin, target = TRANSFERS[transfer]
-        source = Task(folder, *origin, seeds[0], SOURCE_EPISODES, scored=False)
-        complete([source], arguments.jobs)
+        sources = [Task(folder, *origin, seed, SOURCE_EPISODES, scored=False) for seed in seeds]
+        complete(sources, arguments.jobs)
         runs = {"cold": [Task(folder, *target, seed, episodes) for seed in seeds]}
         for name, ways in variants.items():
             length = arguments.history_episodes or episodes
-            runs[name] = [Task(folder, *target, seed, length, source, ways) for seed in seeds]
+            runs[name] = [Task(folder, *target, x.seed, length, x, ways) for x in sources]
         complete([task for each in runs.values() for task in each], arguments.jobs)
         print("\nFrom {} at {} of its MACs to {} at {}".format(*origin, *target))
         print_table(runs, episodes)
@@ -163,7 +164,7 @@ def measure(arguments: argparse.Namespace, transfers: Sequence[str]) -> None:
 def common_options(description: str, seeds: int, episodes: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--runs", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(20, 20 + seeds))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(30, 30 + seeds))
     parser.add_argument("--episodes", type=int, default=episodes)
     parser.add_argument("--history-episodes", type=int, help="stop searches with history sooner")
     parser.add_argument("--each-way", action="store_true", help="also each way of history alone")
