@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import subprocess
 
 import numpy as np
@@ -16,11 +17,11 @@ from accc.backends.cuda.host import c_string
 AWKWARD = 'im"age\\ ??/ é\n*/'
 
 
-def mixed_model():
+def mixed_model(width=32):
     """A dense layer, a pruned one and a pooling, with two outputs."""
     g = Graph()
-    x = g.op("Conv", g.input(AWKWARD, [2, 3, 20, 20]), g.parameter([32, 3, 3, 3]), pads=[1] * 4)
-    weights = pruned(np.random.default_rng(0).standard_normal((24, 32, 3, 3), np.float32), 0.9)
+    x = g.op("Conv", g.input(AWKWARD, [2, 3, 20, 20]), g.parameter([width, 3, 3, 3]), pads=[1] * 4)
+    weights = pruned(np.random.default_rng(0).standard_normal((24, width, 3, 3), np.float32), 0.9)
     y = g.op("Conv", g.op("Relu", x), g.constant(weights))
     return g.model(y, g.op("GlobalAveragePool", y))
 
@@ -33,11 +34,13 @@ def test_a_name_stays_text_in_c(tmp_path):
     assert subprocess.check_output([tmp_path / "a.out"]).decode() == AWKWARD
 
 
-def test_the_folder_has_its_library(tmp_path):
-    accc.compile(mixed_model(), tmp_path / "out", "cuda", {"sparse": "blocked"})
+@pytest.mark.parametrize(("width", "swizzle"), [(72, "NONE"), (32, "64B")])
+def test_the_folder_has_its_library(width, swizzle, tmp_path):
+    accc.compile(mixed_model(width), tmp_path / "out", "cuda", {"sparse": "blocked"})
     host = tmp_path / "out/host"
     assert c_string(AWKWARD) in (host / "plan.h").read_text()
-    assert "CU_TENSOR_MAP_SWIZZLE_NONE" in (host / "plan.h").read_text()  # BLOCKED's input
+    _, blocked_input = re.findall(r"CU_TENSOR_MAP_SWIZZLE_(\w+)", (host / "plan.h").read_text())
+    assert blocked_input == swizzle
     listed = {line.split()[0] for line in (host / "kernels.txt").read_text().splitlines()}
     assert listed == {path.stem for path in (tmp_path / "out/kernels").glob("*.cu")}
 
