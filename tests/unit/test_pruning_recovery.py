@@ -3,7 +3,8 @@
 import numpy as np
 import prunable
 import pytest
-from prunable import CASES, DATA, FILES, build, recorded, run
+from networks import Graph
+from prunable import CASES, DATA, FILES, build, conv, recorded, run
 
 from accc.runtime.data import Data
 from accc.runtime.deviation import relative_error
@@ -73,6 +74,16 @@ def test_images_that_go_together_change_together(torch):
     assert len(np.unique(batch["last"], axis=0)) > 50
 
 
+def test_samples_made_in_advance_keep_their_format_and_a_limit(torch, monkeypatch):
+    from accc.tools.prune import augmentation
+
+    pixels = np.random.default_rng(0).integers(256, size=(5, 12, 9, 3), dtype=np.uint8)
+    made = augmentation.augmented(Data({"x": pixels}), 21, 0).inputs["x"]
+    assert made.dtype == np.uint8 and np.unique(made, axis=0).shape == (21, 12, 9, 3)
+    monkeypatch.setattr(augmentation, "_MADE_BYTES", 2 * pixels.nbytes)
+    assert len(augmentation.augmented(Data({"x": pixels}), 21, 0)) == 10
+
+
 def test_tokens_are_swapped_but_not_padding_masks_or_positions(torch):
     mask = np.arange(40) < np.arange(10, 30)[:, None]
     ids, positions = mask * np.arange(100, 120)[:, None], np.tile(np.arange(40), (20, 1))
@@ -94,9 +105,88 @@ def test_a_fixed_batch_and_probabilities_are_trained_too(torch, body):
     problem = Problem(read_network(build(classifier, 8)), DATA)
     problem.calibrate()
     cut = problem.space.cut(counts := problem.space.sizes // 2)
-    trained = Recovery(problem, 0)(cut, counts, 15, lambda _: None)
+    trained = Recovery(problem, 0)(cut, counts, 15, lambda *_: None)
     assert problem.scorer.probabilities
     assert problem.scorer(trained).reward > problem.scorer(cut).reward
+
+
+def large_images(batch="n", side=24, stride=3, pattern="channels"):
+    """Five early layers, of which two are a gate's, a branch beside them, and three late ones."""
+    from accc.tools.prune.problem import Problem
+
+    g = Graph()
+    x = g.op("Relu", conv(g, g.input("x", [batch, 3, side, side]), 3, 8))
+    y = g.op("Relu", conv(g, g.op("Relu", prunable.squeeze_excite(g, x)), 4, 12))
+    both = g.op("Concat", conv(g, x, 8, 4, 1), y, axis=1)
+    late = g.op("Relu", conv(g, both, 16, 16, strides=[stride] * 2, pads=[1] * 4))
+    model = g.model(conv(g, g.op("Relu", conv(g, late, 16, 16)), 16, 4))
+    images = np.random.default_rng(0).normal(size=[32, 3, side, side]).astype(np.float32)
+    return Problem(read_network(model), Data({"x": images}), pattern)
+
+
+def test_early_layers_are_those_before_the_first_with_few_positions(torch):
+    from accc.tools.prune.recovery import early_stage
+
+    stage = early_stage(large_images())
+    filters = [(8, 3, 3, 3), (8, 4), (4, 8), (4, 8, 3, 3), (12, 4, 3, 3)]
+    assert [x.weight_shape for x in stage.layers if x.weight_shape != (4, 8, 1, 1)] == filters
+    assert stage.hints[0] is stage.layers[-1] and all(x.is_conv for x in stage.hints)
+    assert early_stage(large_images(side=12)) is None
+    assert early_stage(large_images(stride=1)) is None
+
+
+@pytest.mark.parametrize("batch", ["n", 3])
+def test_early_steps_gain_more_than_steps_of_the_whole_alone(torch, monkeypatch, batch):
+    from accc.tools.prune import recovery
+
+    (problem := large_images(batch)).calibrate()
+    refitted = problem.space.finish(counts := problem.space.sizes // 2)
+
+    def gain():
+        trained = recovery.Recovery(problem, 0)(refitted, counts, 4, lambda *_: None)
+        return problem.scorer(trained).reward - problem.scorer(refitted).reward
+
+    monkeypatch.setattr(recovery, "_EARLY_STEPS", 40)
+    staged = gain()
+    monkeypatch.setattr(recovery, "_EARLY_RATE", 3.0)
+    harmful = gain()
+    monkeypatch.setattr(recovery, "early_stage", lambda _: None)
+    alone = gain()
+    assert staged > 2 * abs(alone) and harmful == pytest.approx(alone, abs=1e-3)
+
+
+def test_zeros_stay_where_there_are_early_layers(torch):
+    from accc.tools.prune.recovery import Recovery
+
+    (problem := large_images(pattern="unstructured")).calibrate()
+    sparse = problem.space.finish(counts := problem.space.sizes // 2)
+    trained = Recovery(problem, 0)(sparse, counts, 3, lambda *_: None)
+    for layer in problem.layers:
+        before, after = (x.constants[layer.weight] for x in (sparse, trained))
+        assert (before != after).any() and ((before == 0) == (after == 0)).all()
+
+
+@pytest.mark.parametrize("body", [prunable.residual, prunable.attention])
+def test_a_refit_keeps_trained_layers_and_gains_from_extra_samples(body):
+    from accc.tools.prune.problem import Problem
+
+    (problem := Problem(read_network(build(body)), DATA[:12], rewarded=9)).calibrate()
+    space, first = problem.space, problem.layers[0]
+    cut = space.cut(counts := space.sizes // 2)
+    trained = {name: 1.1 * cut.constants[name] for name in (first.weight, first.bias)}
+    few, many = (space.refitted_to(counts, trained, extra) for extra in (None, DATA[12:]))
+    np.testing.assert_array_equal(many.constants[first.weight], trained[first.weight])
+    assert problem.scorer(many).reward > problem.scorer(few).reward + 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("body", CASES, ids=lambda body: body.__name__)
+def test_extra_samples_leave_a_whole_network_as_it_is(body):
+    from accc.tools.prune.problem import Problem
+
+    (problem := Problem(read_network(build(body)), DATA[:24])).calibrate()
+    refitted = problem.space.refitted_to(problem.space.sizes, {}, DATA[24:])
+    assert problem.scorer(refitted).relative_error < 1e-2
 
 
 @pytest.mark.parametrize("body", [prunable.transposed_grouped, prunable.attention])
@@ -139,8 +229,8 @@ def test_a_cuda_graph_trains_as_single_launches_do(torch, monkeypatch, batch):
     problem.calibrate()
     cut = problem.space.cut(counts := problem.space.sizes // 2)
     recovery, before = Recovery(problem, 0), problem.scorer(cut).reward
-    replayed = problem.scorer(recovery(cut, counts, 20, lambda _: None)).reward
+    replayed = problem.scorer(recovery(cut, counts, 20, lambda *_: None)).reward
     monkeypatch.setattr("accc.tools.prune.cuda_graphs._EAGER_STEPS", 20)
-    launched = problem.scorer(recovery(cut, counts, 20, lambda _: None)).reward
+    launched = problem.scorer(recovery(cut, counts, 20, lambda *_: None)).reward
     assert recovery.device == "cuda" and launched > before
     assert replayed - before == pytest.approx(launched - before, rel=0.05)

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from accc.runtime.data import Data
 from accc.runtime.formats import Array
+from accc.runtime.integers import ceil_div
 from accc.tools.prune.differentiable import to_tensor
 
 _MOST_COLOURS, _LEAST_SIDE = 4, 8
@@ -31,6 +32,8 @@ _BLENDED, _SWAPPED = 0.5, 0.3
 _VOCABULARY = 16
 # Samples of an input stay on the host if they take more bytes than this.
 _RESIDENT_BYTES = 1 << 30
+# Samples that are made in advance take about this many bytes at most, and come so many at once.
+_MADE_BYTES, _AT_ONCE = 1 << 30, 16
 
 
 def _colour_axis(x: Array) -> int | None:
@@ -67,6 +70,17 @@ class _Input:
         if self._resident is None:
             return to_tensor(self._samples[which.cpu().numpy()], self._device)
         return self._resident[which]
+
+
+def augmented(samples: Data, most: int, seed: int) -> Data:
+    """Up to `most` new samples, in the formats of the old ones."""
+    count = min(most, ceil_div(_MADE_BYTES, sum(x[0].nbytes for x in samples.inputs.values())))
+    augmenter = Augmenter(samples, seed, torch.device("cpu"))
+    made = {name: np.empty((count, *x.shape[1:]), x.dtype) for name, x in samples.inputs.items()}
+    for start in range(0, count, _AT_ONCE):
+        for name, x in augmenter.batch(min(_AT_ONCE, count - start)).items():
+            made[name][start : start + _AT_ONCE] = x.numpy()
+    return Data(made)
 
 
 class Augmenter:

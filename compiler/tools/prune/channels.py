@@ -1,11 +1,12 @@
 """Channel pruning."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from math import gcd
 
 import numpy as np
 
+from accc.runtime.data import Data
 from accc.runtime.formats import Array
 from accc.tools.prune.dependences import Dependences, Group
 from accc.tools.prune.layers import Layer, node_macs
@@ -172,10 +173,19 @@ class ChannelSpace(Space):
         return network
 
     def finish(self, counts: Array) -> Network:
+        return self.refitted_to(counts, {})
+
+    def refitted_to(
+        self, counts: Array, trained: Mapping[str, Array], extra: Data | None = None
+    ) -> Network:
+        """Some layers are `trained`. The others are refitted to them, on `extra` samples too."""
         keep, network = self._keep(counts), self.cut(counts)
+        network.constants.update(trained)
         self._calibration.refit(
             network,
             lambda layer: self._kept_outputs(layer, keep),
             lambda layer, gram, moments: dense_solver(gram),
+            trained,
+            extra,
         )
         return network

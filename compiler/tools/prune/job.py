@@ -247,8 +247,8 @@ def _recover(
     """
 
     def trained(candidate: _Finalist, steps: int, name: str) -> _Finalist:
-        def tick(done: int) -> None:
-            progress.tick(f"{name} step {done} of {steps}", done == steps)
+        def tick(line: str, done: bool) -> None:
+            progress.tick(f"{name}, {line}", done)
 
         network = recovery(candidate.network, candidate.counts, steps, tick)
         return replace(candidate, network=network, score=problem.scorer(network))

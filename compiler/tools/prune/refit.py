@@ -1,6 +1,6 @@
 """The statistics of each layer's input, and the refit of a pruned network."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -26,6 +26,8 @@ from accc.tools.prune.ridge import (
 # Columns of input that a fit gets for each unknown, and their least and greatest number.
 _OVERSAMPLING, _FEWEST_COLUMNS, _MOST_COLUMNS = 32, 8192, 24576
 _DEPTHWISE_COLUMNS = 2048
+# Extra samples give a fit this many times as many columns again.
+_EXTRA_COLUMNS = 2
 # Held-out columns stay in memory.
 _HELD_OUT_COLUMNS = 4608
 _COLUMNS_AT_ONCE = 4096
@@ -108,11 +110,14 @@ class Calibration:
     ) -> None:
         fitted = feeds_of(network, samples)
         self._feeds = fitted + feeds_of(network, held_out)
-        self.layers = layers
+        self._dense, self.layers = network, layers
         limits = [_MOST_COLUMNS] * len(fitted)
         limits += [max(1, _HELD_OUT_COLUMNS // len(held_out))] * (len(self._feeds) - len(fitted))
         self._positions = {
-            layer: [self._draw(network, layer, len(samples), *x) for x in enumerate(limits)]
+            layer: [
+                self._draw(layer, i, self._feeds[i], min(most, _columns(layer, len(samples))))
+                for i, most in enumerate(limits)
+            ]
             for layer in layers
         }
         covariances = {layer: _Covariance(layer.groups) for layer in layers}
@@ -138,19 +143,15 @@ class Calibration:
             _shrink(layer, gram, weights, x, found.shape[1] - x.shape[2])
             self.statistics[layer] = Statistics(gram, mean, weights @ gram, found, x)
 
-    def _draw(self, network: Network, layer: Layer, samples: int, batch: int, most: int) -> Array:
-        """The positions at which a batch contributes columns, at `most` so many a sample."""
-        columns = np.clip(_OVERSAMPLING * layer.fan_in, _FEWEST_COLUMNS, _MOST_COLUMNS)
-        wanted = min(
-            most, ceil_div(_DEPTHWISE_COLUMNS if layer.depthwise else int(columns), samples)
-        )
+    def _draw(self, layer: Layer, number: int, feed: Feed, wanted: int) -> Array:
+        """The positions at which a batch contributes columns, `wanted` of them a sample."""
         available = prod(layer.output_shape) // layer.output_shape[layer.axis]
         if layer.is_conv:
             available //= layer.output_shape[0]
         else:
-            size = len(next(iter(self._feeds[batch].values())))
-            wanted, available = wanted * size, max(1, available * size // network.batch)
-        random = np.random.default_rng([layer.depth, batch])
+            size = len(next(iter(feed.values())))
+            wanted, available = wanted * size, max(1, available * size // self._dense.batch)
+        random = np.random.default_rng([layer.depth, number])
         return np.sort(random.choice(available, min(wanted, available), replace=False))
 
     def refit(
@@ -158,36 +159,56 @@ class Calibration:
         network: Network,
         kept_outputs: Callable[[Layer], Array | slice],
         solver_for: Callable[[Layer, Array, Array], Solver],
+        settled: Container[str] = (),
+        extra: Data | None = None,
     ) -> None:
         """Fit each layer in turn, on what the pruned layers before it give, to the dense results.
 
         So a layer also makes up for the errors of earlier ones, and for those in its shortcut.
-        `solver_for` gets the layer, its damped Gram matrix and the first right-hand side.
+        `solver_for` gets the layer, its damped Gram matrix and the first right-hand side. Layers
+        whose weights are `settled` stay as they are. `extra` samples add to the calibration's.
         """
-        stepper = Stepper(network, self._feeds)
+        feeds = feeds_of(self._dense, extra) if extra else []
+        stepper, dense = Stepper(network, feeds + self._feeds), Stepper(self._dense, feeds)
         for layer in self.layers:
+            if layer.weight in settled:
+                continue
             batches = stepper.compute([layer.input, *filter(None, [layer.shortcut])])
             weights = layer.matrices(network.constants[layer.weight])
-            x = self._gather(layer, layer.columns, layer.input, batches)
-            wanted = self.statistics[layer].results[kept_outputs(layer)]
+            positions, wanted = self._positions[layer], self.statistics[layer].results
+            if extra:
+                each = _EXTRA_COLUMNS * _columns(layer, len(extra))
+                drawn = [self._draw(layer, i, feed, each) for i, feed in enumerate(feeds)]
+                # Apart, since ONNX infers a wrong width after an Attention of unknown shapes.
+                dense.compute([layer.input])
+                results = _gather(layer.outputs, layer.result, dense.compute([layer.result]), drawn)
+                positions, wanted = drawn + positions, np.hstack([results, wanted])
+            x = _gather(layer.columns, layer.input, batches, positions)
+            wanted = wanted[kept_outputs(layer)]
             floor = np.zeros_like(wanted)
             if layer.shortcut:
-                floor -= self._gather(layer, layer.outputs, layer.shortcut, batches)
+                floor -= _gather(layer.outputs, layer.shortcut, batches, positions)
             x, y, floor = (
                 a.reshape(len(weights), -1, a.shape[1]) for a in (x, wanted + floor, floor)
             )
             count = x.shape[2] - self.statistics[layer].held_out.shape[2]
             layer.store(network, *_fit(layer, x, y, floor, count, weights, solver_for))
 
-    def _gather(
-        self,
-        layer: Layer,
-        pick: Callable[[Array, Array], Array],
-        tensor: str,
-        batches: Sequence[Feed],
-    ) -> Array:
-        pairs = zip(batches, self._positions[layer], strict=True)
-        return np.concatenate([pick(batch[tensor], at) for batch, at in pairs], axis=1)
+
+def _columns(layer: Layer, samples: int) -> int:
+    """How many each of these samples gives the layer's fit."""
+    columns = np.clip(_OVERSAMPLING * layer.fan_in, _FEWEST_COLUMNS, _MOST_COLUMNS)
+    return ceil_div(_DEPTHWISE_COLUMNS if layer.depthwise else int(columns), samples)
+
+
+def _gather(
+    pick: Callable[[Array, Array], Array],
+    tensor: str,
+    batches: Sequence[Feed],
+    positions: Sequence[Array],
+) -> Array:
+    pairs = zip(batches, positions, strict=True)
+    return np.concatenate([pick(batch[tensor], at) for batch, at in pairs], axis=1)
 
 
 def _shrink(layer: Layer, gram: Array, weights: Array, held_out: Array, columns: int) -> None:

@@ -54,6 +54,12 @@ def read_samples(path: Path, network: Network) -> Data:
     return Data({s.name: data.inputs[s.name].reshape(-1, *s.shape[1:]) for s in specs}, data.labels)
 
 
+def room_for_samples(network: Network, layers: Sequence[Layer]) -> int:
+    """How many a refit of these layers may hold."""
+    widest = max(prod(layer.input_shape) for layer in layers) // network.batch
+    return max(_CALIBRATION_BYTES // (8 * widest + 1), 16)
+
+
 def divide(data: Data, network: Network, layers: Sequence[Layer], rewarded: int | None) -> Division:
     """It is the same for every seed."""
     rewarded = rewarded or min(_REWARD_SAMPLES, ceil_div(len(data), 4))
@@ -62,8 +68,7 @@ def divide(data: Data, network: Network, layers: Sequence[Layer], rewarded: int 
             f"the data has {len(data)} samples, and {rewarded} go to the reward, which leaves "
             "none for calibration; give more samples, or lower --reward-samples"
         )
-    widest = max(prod(layer.input_shape) for layer in layers) // network.batch
-    room = max(_CALIBRATION_BYTES // (8 * widest + 1), 16)
+    room = room_for_samples(network, layers)
     held_out = min(_HELD_OUT_SAMPLES, rewarded, room // 4)
     most = min(room - held_out, _CALIBRATION_SAMPLES)
     order = np.random.default_rng(0).permutation(len(data))  # files are often sorted by class
