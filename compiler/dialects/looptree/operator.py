@@ -1,7 +1,7 @@
 """An untiled nest as plain data, and a builder of nests. Tiling passes read one and build anew."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeVar
@@ -302,6 +302,14 @@ class NestBuilder:
         fields = {"dim": dim, "step": step, "kind": kind, "stages": stages}
         op = lt.ForOp.make((), [Region(Block())], **fields, conditions=conditions or None)
         return self.inside(self.add(op).body)
+
+    @contextmanager
+    def loops(self, steps: Iterable[tuple[str, int]], kind: str | None = None) -> Iterator[None]:
+        """A new loop for each dimension and step, from the outermost in."""
+        with ExitStack() as scopes:
+            for dim, step in steps:
+                scopes.enter_context(self.loop(dim, step, kind))
+            yield
 
     def buffer(self, over: Sequence[str], level: str, format: str, hint: str) -> SSAValue:
         return self._tile(lt.BufferOp, format, hint, over=list(over), level=level)

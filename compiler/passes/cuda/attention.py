@@ -1,7 +1,6 @@
 """Tiles attention: a block holds rows of queries in fragments, and the keys stream past them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from math import prod
@@ -250,9 +249,7 @@ def _attend(operator: Operator, tile: Tile, gpu: Gpu) -> lt.NestOp:
         buffer = b.buffer([*over, *sides], "shared", format_of(view), f"{view.name_hint}_tile")
         return b.copy(view, buffer, True)
 
-    with ExitStack() as loops:
-        for dim, step in _grid(operator, tile, gpu):
-            loops.enter_context(b.loop(dim, step, "grid"))
+    with b.loops(_grid(operator, tile, gpu), "grid"):
         held = staged(queries, "i", "d")
         softmax = OnlineSoftmax(b, FRAGMENTS, base_two=True)
         with b.loop("j", tile.keys, "pipelined", tile.stages, skipping(operator)):

@@ -1,8 +1,8 @@
 """A contraction as a batch `g` of products of `m` by `n`, over filter taps `t` and channels `k`."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import gcd, prod
 
@@ -90,14 +90,10 @@ def spans(extent: int, step: int, most: int) -> dict[int, int]:
     return {parts: span for parts, span in cuts.items() if ceil_div(extent, span) == parts}
 
 
-@contextmanager
-def grid(b: NestBuilder, steps: Mapping[str, int]) -> Iterator[None]:
+def grid(b: NestBuilder, steps: Mapping[str, int]) -> AbstractContextManager[None]:
     """Grid loops, but none over a reduced dimension that one block covers."""
-    with ExitStack() as loops:
-        for dim, step in steps.items():
-            if dim in b.operator.dims or step < b.operator.extents[dim]:
-                loops.enter_context(b.loop(dim, step, "grid"))
-        yield
+    dims, extents = b.operator.dims, b.operator.extents
+    return b.loops([(x, n) for x, n in steps.items() if x in dims or n < extents[x]], "grid")
 
 
 def columns_are_contiguous(matrix: Operator) -> bool:

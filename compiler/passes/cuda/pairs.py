@@ -1,7 +1,6 @@
 """Two layers that become one nest, since only the second reads the first one's result."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -69,10 +68,3 @@ class PairBuilder(NestBuilder):
         """A new buffer, from which the operator's reduction can start."""
         start = Step("literal", operator.accumulator, literal=initial_value(operator))
         return self.mapped(Body((), (start,)), [], over, level, "sums")
-
-    @contextmanager
-    def on_threads(self, steps: Mapping[str, int]) -> Iterator[None]:
-        with ExitStack() as loops:
-            for dim, step in steps.items():
-                loops.enter_context(self.loop(dim, step, "thread"))
-            yield

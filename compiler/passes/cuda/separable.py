@@ -5,7 +5,6 @@ cores multiply it by the weights. The tensor between the layers never reaches DR
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
 from math import gcd, prod
@@ -172,23 +171,21 @@ def build(pair: Pair, tile: Tile) -> lt.NestOp:
     b = PairBuilder(pair, tile.threads)
     b.nest.blocks_per_sm = IntAttr(tile.blocks_per_sm)
     rows = [dim for dim in first.dims if dim != depth]
-    with ExitStack() as grid:
-        for dim in rows:
-            grid.enter_context(b.loop(dim, tile.patch.get(dim, 1), "grid"))
+    with b.loops([(dim, tile.patch.get(dim, 1)) for dim in rows], "grid"):
         # Not by cp.async, which goes past L1: all blocks would queue for the same lines of L2.
         weights = second.inputs[1]
         filters = b.buffer([columns, depth], "shared", weights.format, "filters")
-        with b.on_threads({columns: 1, depth: CHUNK_BYTES // width(weights.format)}):
+        with b.loops([(columns, 1), (depth, CHUNK_BYTES // width(weights.format))], "thread"):
             b.copy(b.view_of(weights), filters)
 
         sums = b.buffer([*rows, columns], "shared", second.accumulator, "sums")
         lanes = gcd(store_lanes(second), second.dims[columns])
-        results = {**dict.fromkeys(rows, 1), columns: lanes}
-        with b.on_threads(results):
+        results = [*((dim, 1) for dim in rows), (columns, lanes)]
+        with b.loops(results, "thread"):
             b.copy(b.cleared([*rows, columns], "registers", second), sums)
 
         patch = b.buffer([*rows, depth], "shared", first.body.result, "patch")
-        with b.on_threads({dim: tile.box.get(dim, 1) for dim in (*rows, depth)}):
+        with b.loops([(dim, tile.box.get(dim, 1)) for dim in (*rows, depth)], "thread"):
             own = b.cleared([*rows, depth], "registers", first)
             read = map(b.view_of, first.inputs)
             inputs = [b.copy(x, b.buffer_like(x, "registers")) for x in read]
@@ -199,7 +196,7 @@ def build(pair: Pair, tile: Tile) -> lt.NestOp:
             b.copy(_finished(b, first, own, [*rows, depth]), patch)
 
         b.add(lt.ContractOp.make(inputs=[patch, filters], target=sums, unit=tile.unit.name))
-        with b.on_threads(results):
+        with b.loops(results, "thread"):
             b.copy(_finished(b, second, in_registers(b, sums), [*rows, columns]), b.output)
     return b.nest
 

@@ -1,6 +1,6 @@
 """A kernel beside the engine: one work-item that streams through any operator."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 
 from accc.dialects import looptree as lt
 from accc.dialects.looptree.contraction import storage_order
@@ -70,11 +70,8 @@ def build(operator: Operator, vector: int) -> lt.NestOp:
         tile[last] *= min(_INTERLEAVED, ceil_div(extents[last], steps[last]))
     interleaved = [dim for dim in order if tile[dim] > steps[dim]]
 
-    def loops(dims: list[str], sizes: dict[str, int]) -> ExitStack:
-        scopes = ExitStack()
-        for dim in dims:
-            scopes.enter_context(b.loop(dim, sizes[dim], "pipelined"))
-        return scopes
+    def loops(dims: list[str], sizes: dict[str, int]) -> AbstractContextManager[None]:
+        return b.loops([(dim, sizes[dim]) for dim in dims], "pipelined")
 
     with loops(order, tile):
         if operator.function is None:

@@ -1,7 +1,6 @@
 """Tiles any operator over a grid of threads, and the pieces that other tilings share."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from math import gcd, prod
 
@@ -45,9 +44,8 @@ def on_threads(
             return b.nest
         accumulator = b.buffer([name], "registers", operator.accumulator, "acc")
         reduction = b.accumulate(accumulator)
-        with b.inside(reduction.body), ExitStack() as loops:
-            for dim in operator.reductions:
-                loops.enter_context(b.loop(dim, 1, "unrolled" if work <= _MAX_UNROLLED else None))
+        kind = "unrolled" if work <= _MAX_UNROLLED else None
+        with b.inside(reduction.body), b.loops([(dim, 1) for dim in operator.reductions], kind):
             add_leaf(b, partial(in_registers, b), accumulator)
         with b.inside(reduction.epilogue):
             add_epilogue(b, [accumulator])

@@ -155,9 +155,7 @@ def _load(access: Access, band: accel.Band, user: lt.NestOp, steps: Mapping[str,
     b = NestBuilder(
         Operator(dims, {}, None, (), (read,), body, written, type, user.location, notes)
     )
-    with ExitStack() as scopes:
-        for dim, step in steps.items():
-            scopes.enter_context(b.loop(dim, step))
+    with b.loops(steps.items()):
         b.copy(b.epilogue_operands[0], b.output)
     return b.nest
 
