@@ -88,11 +88,12 @@ class TileGpuPass(ModulePass):
             spread = _SPREAD_SPARSE if is_direct_sparse(new) else round(cycles) > _SPREAD_CYCLES
             if spread and gpu.overlaps_launches and any(map(is_shared, new.walk())):
                 new.spread = IntAttr(int(spread))
-            for operator in (operators[nest] for nest in group or [last] if not uses_units(new)):
-                if operator.function == MAC and (why := why_no_matrix(operator)):
-                    new.attributes[GENERIC] = program.to_attribute(why)
-            Rewriter.replace_op(last, new)
             absorbed: list[Operation] = list(group or [last])
+            if not uses_units(new):
+                for operator in (operators[nest] for nest in absorbed):
+                    if operator.function == MAC and (why := why_no_matrix(operator)):
+                        new.attributes[GENERIC] = program.to_attribute(why)
+            Rewriter.replace_op(last, new)
             for nest in reversed(absorbed):
                 del operators[nest]
                 if nest is not last:
