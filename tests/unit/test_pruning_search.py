@@ -122,13 +122,15 @@ def test_the_agent_finds_gains_that_no_error_curve_shows(cold):
             padded = np.pad(least, (0, 59), constant_values=np.inf)
             least = np.min([np.roll(padded, count) + x for count, x in enumerate(row)], axis=0)
         search = new_search("ddpg", view, seed, lessons)
+        rankings = []
         for _ in range(100):
             counts = search.propose()
             lost = losses[np.arange(8), np.minimum(counts, 59)].sum()
             search.observe(Episode(tuple(counts), 1 - lost))
-        best = np.maximum.accumulate([episode.reward for episode in search.episodes])
-        shares.append((best - best[0]) / (1 - least[: 192 + 1].min() - best[0]))
-        assert len({x.counts for x in search.episodes[:40]}) == 40, "no counts are tried twice"
+            rankings.append(search.ranked())
+        first, best = search.episodes[0].reward, np.array([x[0].reward for x in rankings])
+        shares.append((best - first) / (1 - least[: 192 + 1].min() - first))
+        assert len(rankings[39]) == 40, "no episode is wasted on counts that were tried"
     share = np.median(shares, axis=0)
     assert share[39] > 0.7 and share[99] > 0.85
 
