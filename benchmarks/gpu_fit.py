@@ -65,6 +65,10 @@ PRUNED = [
     (112, 224, 14, 3),
     (128, 512, 28, 1),
 ]
+POINTWISE = [
+    (512, 256, 28), (1024, 512, 14), (256, 1024, 14), (2048, 512, 7), (512, 128, 28),
+    (256, 128, 56), (512, 160, 13), (256, 128, 27), (768, 384, 17),
+]  # fmt: skip
 STRIDED = [(256, 256, 28, 3, 2), (512, 512, 14, 3, 2), (3, 64, 224, 7, 2), (48, 96, 40, 5, 2)]
 # Inputs, outputs, batch and zeros.
 CONNECTED = [
@@ -171,6 +175,10 @@ def layers_of(name: str) -> list[Layer]:
         "blocked": [
             *(Layer(x, "float32", "blocked") for x in (*pruned[:6], *large[::2])),
             *(Layer(x, "float32", "blocked", last=True) for x in (*pruned, *large[1::2])),
+        ],
+        "pointwise": [
+            Layer(Conv(*x, 1, batch=64, zeros=0.9), "float32", "blocked", last=True)
+            for x in POINTWISE
         ],
         "strided": [
             Layer(Conv(*x, pad=x[3] // 2, batch=batch, zeros=0.9), "float32", "blocked", last=last)

@@ -284,6 +284,64 @@ def test_blocked_reads_swizzled_steps(kernel, stride, zeros, depth, tmp_path, mo
     assert "swizzled<" in (tmp_path / "out" / found["kernel"].replace(".", "_part_0.")).read_text()
 
 
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("channels", "meets"), [(32, True), (128, False)])
+def test_warps_keep_together_in_code_that_is_cached(channels, meets, on_gpu, tmp_path, monkeypatch):
+    choose(monkeypatch, 0, lambda x: [x.get(k) for k in ("copiers", "columns")] == [1, 64])
+    model = Conv(channels, 64, 27, 3, pad=1, batch=150, zeros=0.89).model("float32", True, True)
+    if on_gpu:
+        assert_gpu_is_right(model, tmp_path, sparse="blocked")
+    else:
+        accc.compile(model, tmp_path / "out", "cuda", {"sparse": "blocked"})
+    (part,) = (tmp_path / "out/kernels").glob("*_part_0.cu")
+    assert ("bar.sync" in part.read_text()) == meets
+
+
+def multicasts(folder, layer):
+    source = (folder / "out" / layer["kernel"]).read_text()
+    assert ("multicast::cluster" in source) == ("__cluster_dims__(2)" in source)
+    return "multicast::cluster" in source
+
+
+@pytest.mark.parametrize(
+    ("filters", "kernel", "arch", "expected"),
+    [
+        (16, 1, "sm_90a", True),
+        (24, 1, "sm_90a", False),  # the third block of filters would have no partner
+        (16, 5, "sm_90a", False),  # its code takes longer than its inputs
+        (16, 1, "sm_80", False),
+    ],
+)
+def test_blocked_multicasts_inputs_that_outweigh_its_code(
+    filters, kernel, arch, expected, tmp_path, monkeypatch
+):
+    choose(monkeypatch, 0, lambda x: (x.get("copiers"), x.get("columns")) == (1, 8))
+    model = Conv(32, filters, 8, kernel, pad=kernel // 2, zeros=0.97).model(channels_last=True)
+    settings = {"sparse": "blocked", "arch": arch}
+    (layer,) = accc.compile(model, tmp_path / "out", "cuda", settings).report["layers"]
+    assert multicasts(tmp_path, layer) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Conv(160, 64, 27, 1, batch=150, zeros=0.9),
+        Conv(96, 26, 9, 1, batch=3, zeros=0.98),
+        Conv(96, 64, 21, 3, groups=2, pad=1, batch=90, zeros=0.99),
+        Conv(64, 32, 21, 3, stride=2, pad=1, batch=90, zeros=0.98),
+    ],
+)
+def test_two_blocks_of_filters_share_their_copies(layer, seed, tmp_path, monkeypatch):
+    def wanted(x):
+        return (x.get("copiers"), x.get("columns")) == (1, 16) and x["depth"] in (8, 16, 32)
+
+    choose(monkeypatch, seed, wanted)
+    (found,) = assert_gpu_is_right(layer.model("float32", True, True), tmp_path, sparse="blocked")
+    assert seed or multicasts(tmp_path, found)
+
+
 def test_a_fully_connected_layer_of_few_rows_shares_each_filter(tmp_path):
     (layer,) = assert_lowers_right(
         fully_connected(3, 200, 10), tmp_path / "out", {"sparse": "tiled"}

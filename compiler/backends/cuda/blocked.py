@@ -22,6 +22,10 @@ _INSTRUCTION_BYTES = 16
 # Where TMA streams much input, up to so many blocks of filters take the launch's blocks in turn,
 # and so read a tile together.
 _MOST_IN_TURN = 8
+# Code that comes from L2 keeps the warps together. In cached code they drift apart, until each
+# fetches for itself. So where a layer has few non-zeros, and enough columns that shared memory can
+# catch up after a barrier, they meet after so many products.
+_CACHED_NONZEROS, _LOCKSTEP_COLUMNS, _LOCKSTEP_PRODUCTS = 7000, 48, 600
 
 
 class BlockedKernel(BlockedStages):
@@ -48,6 +52,8 @@ class BlockedKernel(BlockedStages):
         whole = padded(self.values, 1, self.columns, 1, 1)
         self._blocks = whole.reshape(-1, self.columns, *whole.shape[2:])
         self._swizzled = bool(self.boxes and self.boxes.swizzle)
+        cached = np.count_nonzero(self.values) <= _CACHED_NONZEROS
+        self._lockstep = bool(self.boxes and cached and self.columns >= _LOCKSTEP_COLUMNS)
         self._tiles = ceil_div(extents["m"], self.rows)
         self._share, rest = divmod(self.result.blocks, len(self._blocks))
         if rest:
@@ -56,7 +62,7 @@ class BlockedKernel(BlockedStages):
         count, streams = len(self._blocks), self._tiles > self._share or extents["t"] == 1
         self._own_filters, self._first_tile = (
             (f"blockIdx.x % {count}", f"blockIdx.x / {count}")
-            if self.boxes and streams and count <= _MOST_IN_TURN
+            if self.multicast or (self.boxes and streams and count <= _MOST_IN_TURN)
             else (f"blockIdx.x / {self._share}", f"blockIdx.x % {self._share}")
         )
         loads = np.count_nonzero(self._blocks.any(axis=1))
@@ -182,6 +188,8 @@ class BlockedKernel(BlockedStages):
                 out.line(f"case {number}: filters_{number}({arguments});")
         with self._own_tiles():
             self.fill_stages()
+        if self.multicast:
+            out.line(f"if (thread == {self.rows}) handover.await_all_done();")
         out.line("commit_copies();")
         out.line("wait_copies<0>();")
 
@@ -208,7 +216,8 @@ class BlockedKernel(BlockedStages):
                     turn, vectors[t] = f"xor.b32 {tap}, {tap}, {(k ^ vectors[t]) * self.layer}; ", k
                 values = ", ".join(f"x{i * each + lane}" for lane in range(each))
                 load = f".f32 {values}" if each == 1 else f".v4.f32 {{{values}}}"
-                loads.append(f'    "{turn}ld.shared{load}, [{tap}+{offset}];\\n"')
+                # Volatile, or the assembler splits a vector whose lanes are not all used.
+                loads.append(f'    "{turn}ld.volatile.shared{load}, [{tap}+{offset}];\\n"')
                 lanes, used = np.nonzero(weights[k, t])
                 bits = weights[k, t, lanes, used].view(np.uint32).tolist()
                 terms = zip(used.tolist(), (lanes + i * each).tolist(), bits, strict=True)
@@ -219,7 +228,12 @@ class BlockedKernel(BlockedStages):
                 ahead = max(_LOADS_AHEAD // each, 2)
                 yield f'    asm volatile("{{ .reg .f32 x<{len(loads) * each}>;\\n"'
                 yield from loads[:ahead]
+                unmet = 0
                 for i, lines in enumerate(products):
+                    if self._lockstep and unmet > _LOCKSTEP_PRODUCTS:
+                        unmet = 0
+                        yield f'    "bar.sync 1, {self.rows};\\n"'
+                    unmet += len(lines)
                     yield from (*lines, *loads[i + ahead :][:1])
                 yield '    "}" OPERANDS);'
             yield f"    handover.done({step});"

@@ -2,8 +2,6 @@
 
 from math import gcd
 
-import numpy as np
-
 from accc.backends.cfamily.addressing import condition, unproven
 from accc.backends.cuda import tma
 from accc.backends.cuda.sparse import SparseKernel
@@ -35,6 +33,8 @@ class BlockedStages(SparseKernel):
         self.blocks_per_sm = self.form.blocks_per_sm
         self.boxes, self.zeros_at = blocked.boxes, blocked.zeros_at
         self.slot, self.layer, self.stage = blocked.slot, blocked.layer, blocked.stage
+        self.multicast, self._step_nonzeros = blocked.multicast, blocked.step_nonzeros
+        self.result.cluster = 2 if self.multicast else 1
         (producer, consumer), pipeline = self.roles(), self.form.pipeline
         assert pipeline is not None
         barriers = pipeline.barriers.data if pipeline.barriers else None
@@ -57,7 +57,7 @@ class BlockedStages(SparseKernel):
             )
 
     def declare_stages(self) -> None:
-        out, stages = self.out, f"{self.count}, {self.stages}"
+        out, stages = self.out, f"{self.count}, {self.stages}, {self.result.cluster}"
         out.line("const int thread = threadIdx.x;")
         out.line(f"extern __shared__ __align__({TILE_ALIGNMENT}) float tiles[];")
         out.line("const uint32 stages = shared_address(tiles);")
@@ -69,7 +69,8 @@ class BlockedStages(SparseKernel):
         with out.block(f"if (thread < {self.stages})"):
             copiers = 1 if boxes else self.threads - self.rows
             out.line(f"init_barrier(handover.full(thread), {copiers});")
-            out.line(f"init_barrier(handover.empty(thread), {self.rows // WARP});")
+            readers = self.rows // WARP * self.result.cluster
+            out.line(f"init_barrier(handover.empty(thread), {readers});")
             if boxes:
                 self._declare_map(boxes)
                 out.line("publish_barriers();")
@@ -80,7 +81,7 @@ class BlockedStages(SparseKernel):
             with out.block(f"for (int i = thread; i < {total}; i += {self.threads})"):
                 start = f"i / {zeros} * {apart // 4} + {self.zeros_at * self.slot // 4}"
                 out.line(f"tiles[{start} + i % {zeros}] = 0;")
-        out.line("__syncthreads();")
+        out.line("sync_cluster();" if self.multicast else "__syncthreads();")
 
     def fill_stages(self) -> None:
         """A producer thread's part in all steps of one tile."""
@@ -111,21 +112,23 @@ class BlockedStages(SparseKernel):
         self.result.arguments.insert(0, argument)
         # No later step or tile needs whole lines without a halo, so they leave L2 before the code.
         spent = plane.taps == 1 and boxes.swizzle == 128
-        self.declarations.append(tma.copy_function("input", found, evict_first=spent))
+        self.declarations.append(tma.copy_function("input", found, spent, self.multicast))
 
     def _fetch_boxes(self, step: Index, boxes: Boxes) -> None:
         out, point = self.out, {**self.corner(), "k": step * self.depth}
         channel = self.plane.channel.substitute(point, self.extents)
         which = self.spell(channel.divmod(self.depth, self.extents)[0])
         size, full = boxes.slots * boxes.pitch, f"handover.full({step})"
-        nonzeros = np.count_nonzero(self.values) * self.columns * self.depth
         rate = _SHORT_PAUSE_CYCLES if boxes.swizzle == 64 else _PAUSE_CYCLES
-        pause = rate * nonzeros // (self.values[:, :, 0].size * boxes.count)
+        pause = int(rate * self._step_nonzeros / boxes.count)
         out.line(f"expect_bytes({full}, {boxes.count * size});")
         out.line("#pragma unroll 1")
         with out.block(f"for (int box = 0; box < {boxes.count}; ++box)"):
             start = f"0, first + box * {boxes.slots}, {which}"
-            out.line(f"if (box && (handover.tile || {step})) pause({pause});")
+            if self.multicast:  # L2 sets the pace, so the two producers take turns without a pause
+                out.line(f"if (({step} * {boxes.count} + box + blockIdx.x) % 2) continue;")
+            else:
+                out.line(f"if (box && (handover.tile || {step})) pause({pause});")
             out.line(f"copy_input(stage + box * {size}, input_map, {full}, {start});")
 
     def _fetch_interleaved(self, step: Index, thread: Index, threads: int) -> None:

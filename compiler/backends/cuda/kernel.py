@@ -150,7 +150,7 @@ class CudaKernel(KernelPrinter):
 
     def assemble(self, body: Sequence[str]) -> None:
         bounds = ", ".join(str(n) for n in (self.result.threads, self.blocks_per_sm) if n)
-        cluster = f" __cluster_dims__({self.parts})" if self.parts > 1 else ""
+        cluster = f" __cluster_dims__({self.result.cluster})" if self.result.cluster > 1 else ""
         head = f'extern "C" __global__ void __launch_bounds__({bounds}){cluster} {ENTRY}'
         lines = [f'#include "{self.header}"\n', *self.declarations, f"{head}({self.signature}) {{"]
         self.result.source = "\n".join([*lines, *body, "}\n"])

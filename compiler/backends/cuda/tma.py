@@ -30,17 +30,22 @@ def argument(
     return Argument("const __grid_constant__ TensorMap", f"{name}_map", tensor, description)
 
 
-def copy_function(name: str, found: TensorMap, evict_first: bool = False) -> str:
-    """A TMA copy from the tile's coordinates. With taps, it gathers a convolution's rows."""
+def copy_function(
+    name: str, found: TensorMap, evict_first: bool = False, multicast: bool = False
+) -> str:
+    """A TMA copy from the tile's coordinates. With taps, it gathers a convolution's rows.
+
+    With `multicast`, it goes to the same place and barrier in both blocks of a cluster.
+    """
     rank, taps = len(found.sizes), len(found.taps)
     starts, offsets = [f"at{i}" for i in range(rank)], [f"tap{i}" for i in range(taps)]
     parameters = [*(f"int {x}" for x in starts), *(f"uint16 {x}" for x in offsets)]
     operands = [*(f'"r"({x})' for x in starts), *(f'"h"({x})' for x in offsets)]
     blanks = [f"%{3 + i}" for i in range(rank + taps)]
     mode, rest = (".im2col", f", {{{', '.join(blanks[rank:])}}}") if taps else ("", "")
-    hint = ".L2::cache_hint" * evict_first
-    if evict_first:
-        rest, operands = f"{rest}, %{3 + rank + taps}", [*operands, '"l"(evict_first())']
+    hint = ".multicast::cluster" * multicast + ".L2::cache_hint" * evict_first
+    for operand in ['"h"(uint16(3))'] * multicast + ['"l"(evict_first())'] * evict_first:
+        rest, operands = f"{rest}, %{3 + len(operands)}", [*operands, operand]
     return f"""ACCC_INLINE void copy_{name}(uint32 to, const TensorMap& map, uint32 barrier,
                         {", ".join(parameters)}) {{
   asm volatile(

@@ -23,6 +23,7 @@ from accc.targets.cuda.sparse import (
     SPARE_REGISTERS,
     blocks_of_each,
     boxes_of,
+    is_multicast,
 )
 from accc.targets.cuda.units import SPARSE_BLOCKED
 
@@ -110,7 +111,10 @@ def cycles(
     traffic: float = sizes.k * length * sizes.width
     if each_load > 1:  # a step takes a short piece of each position, perhaps across sectors
         traffic += steps * length * (c.piece + c.split_piece * (config["depth"] % 8 != 0))
-    fetch = c.fetch * instructions + (1 - cached) * (c.miss * instructions + traffic / queue)
+    miss, nonzeros = c.miss, density * columns * sizes.t * config["depth"]
+    if is_multicast(boxes, config["depth"], nonzeros, ceil_div(sizes.n, columns)):
+        miss, traffic = miss * c.multicast_miss, traffic * c.multicast_traffic
+    fetch = c.fetch * instructions + (1 - cached) * (miss * instructions + traffic / queue)
     busy = soft_max(
         c.issue * instructions * ceil_div(warps * together, 4),
         together * (c.load * loads * each_load * warps * plane.conflicts**c.strided + writing),
@@ -121,8 +125,9 @@ def cycles(
     )
     # Where the channels are last, a thread on its own writes half of a sector at a time.
     alone = sizes.channels_last and columns % 16 != 0
-    ending = c.store * rows * columns * (sizes.result_width + sizes.operand_width)
-    total = ceil_div(tiles, share) * (busy + ending * (1 + c.scattered_store * alone))
+    ending = c.store * sizes.result_width * (1 + c.scattered_store * alone)
+    ending += c.operand * sizes.operand_width * (1 + alone)
+    total = ceil_div(tiles, share) * (busy + ending * rows * columns)
     dram = c.dram * sizes.activation_bytes / DRAM_BYTES_PER_CYCLE
     return c.launch + soft_max(ceil_div(each, together) * total, dram)
 

@@ -20,6 +20,9 @@ SPARE_REGISTERS = 22
 MAX_TAPS = 49
 MAX_STAGES, BARRIER_BYTES = 8, 128
 
+# L2 gives a multiprocessor about this many bytes in the time that it takes to fetch a non-zero.
+_BYTES_A_NONZERO = 300
+
 FEW_ROWS = (1, 2, 4, 8, 16)
 
 
@@ -59,6 +62,17 @@ def boxes_of(
     """BLOCKED's stages, if TMA fills them: with one producer warp, where they fit `room` bytes."""
     boxes = plane.boxes(rows, depth) if gpu.has_tma and copiers == 1 else None
     return boxes if boxes and stages * boxes.stage_bytes <= room - BARRIER_BYTES else None
+
+
+def is_multicast(boxes: Boxes | None, depth: int, nonzeros: float, filter_blocks: int) -> bool:
+    """Whether two blocks of filters share each copy. A step has so many `nonzeros` in each.
+
+    Their multiprocessors are neighbours, which fetch different code more slowly than the same.
+    So it pays only where the inputs take longer than the code.
+    """
+    if not boxes or filter_blocks % 2:
+        return False
+    return boxes.count * boxes.slots * depth * 4 > _BYTES_A_NONZERO * nonzeros
 
 
 class SparseProduct:
@@ -160,6 +174,7 @@ class Blocked(Windowed):
 
     In bytes, `slot` leads from a position to the next, `layer` to the next channels that one load
     gets, and `stage` to the next stage. `zeros_at` is the first slot that stands for padding.
+    With `multicast`, a cluster has two blocks of filters, and each copy fills the stages of both.
     """
 
     PADDED = False
@@ -183,6 +198,10 @@ class Blocked(Windowed):
             self.slot, self.layer = loaded, loaded * self.pitch
             self.stage = product.depth * self.pitch * 4
             self.zeros_at = round_up(self.window.length, self.plane.banks)
+        density, extents = np.count_nonzero(self.values) / self.values.size, product.nest.extents
+        self.step_nonzeros = float(density * self.columns * extents["t"] * product.depth)
+        filter_blocks = ceil_div(extents["n"], self.columns)
+        self.multicast = is_multicast(boxes, product.depth, self.step_nonzeros, filter_blocks)
 
     def layouts(self) -> SharedPlan:
         kind, pitch = ("boxes", self.slot // 4) if self.boxes else ("planes", self.pitch)

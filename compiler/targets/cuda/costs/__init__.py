@@ -82,6 +82,7 @@ class BlockedCosts:
     cache: float
     store: float
     scattered_store: float
+    operand: float
     copier: float
     copy: float
     interleaved_copy: float
@@ -90,6 +91,8 @@ class BlockedCosts:
     swizzled_row: float
     swizzled_bandwidth: float
     swizzled_queue: float
+    multicast_miss: float
+    multicast_traffic: float
     piece: float
     split_piece: float
     barrier: float
