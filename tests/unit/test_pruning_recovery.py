@@ -110,6 +110,25 @@ def test_a_fixed_batch_and_probabilities_are_trained_too(torch, body):
     assert problem.scorer(trained).reward > problem.scorer(cut).reward
 
 
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_a_classifier_keeps_its_last_layer_unless_training_improves_it(torch, monkeypatch, spoilt):
+    """Training is faked: it mends both layers' weights, and may then spoil the last one's."""
+    from accc.tools.prune.problem import Problem
+    from accc.tools.prune.recovery import Recovery
+
+    model = build(lambda g, x: prunable.linear(g, g.op("Flatten", g.op("Relu", x)), 288, 5))
+    problem = Problem(read_network(model), DATA, classifier=True)
+    problem.calibrate()
+    first, head = (layer.weight for layer in problem.layers)
+    dense, start = problem.network.constants, problem.network.copy()
+    start.constants |= {name: 0.8 * dense[name] for name in (first, head)}
+    trained = {first: dense[first], head: dense[head] * (-1 if spoilt else 1)}
+    monkeypatch.setattr("accc.tools.prune.recovery.Distillation.__call__", lambda *_: trained)
+    found = Recovery(problem, 0)(start, problem.space.sizes, 1, lambda *_: None).constants
+    np.testing.assert_array_equal(found[first], dense[first])
+    np.testing.assert_array_equal(found[head], (start.constants if spoilt else dense)[head])
+
+
 def large_images(batch="n", side=24, stride=3, pattern="channels"):
     """Five early layers, of which two are a gate's, a branch beside them, and three late ones."""
     from accc.tools.prune.problem import Problem
@@ -139,6 +158,7 @@ def test_early_layers_are_those_before_the_first_with_few_positions(torch):
 def test_early_steps_gain_more_than_steps_of_the_whole_alone(torch, monkeypatch, batch):
     from accc.tools.prune import recovery
 
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     (problem := large_images(batch)).calibrate()
     refitted = problem.space.finish(counts := problem.space.sizes // 2)
 

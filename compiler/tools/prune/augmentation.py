@@ -6,6 +6,7 @@ and tokens are swapped between samples. All of it runs on the training device.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -36,7 +37,18 @@ _RESIDENT_BYTES = 1 << 30
 _MADE_BYTES, _AT_ONCE = 1 << 30, 16
 
 
-def _colour_axis(x: Array) -> int | None:
+@dataclass(frozen=True)
+class Painted:
+    """Images that stand in for a `share` of the samples. Their colours are on axis 1.
+
+    They are only cropped: there are many of them, and mixing would hide their classes.
+    """
+
+    images: Tensor
+    share: float
+
+
+def colour_axis(x: Array) -> int | None:
     """None unless these are images."""
     if x.ndim != 4 or not (x.dtype.kind == "f" or x.dtype == np.uint8):
         return None
@@ -59,9 +71,8 @@ class _Input:
 
     def __init__(self, samples: Array, device: torch.device) -> None:
         self._samples, self._device = samples, device
-        self.colour_axis, self.padding = _colour_axis(samples), _padding_token(samples)
-        self.is_bytes = samples.dtype == np.uint8
-        self.range = (float(samples.min()), float(samples.max())) if self.colour_axis else ()
+        self.colour_axis, self.padding = colour_axis(samples), _padding_token(samples)
+        self._range = (float(samples.min()), float(samples.max())) if self.colour_axis else ()
         wide = to_tensor(samples[:1], device).nbytes * len(samples)
         resident = device.type != "cpu" and wide <= _RESIDENT_BYTES
         self._resident = to_tensor(samples, device) if resident else None
@@ -71,11 +82,16 @@ class _Input:
             return to_tensor(self._samples[which.cpu().numpy()], self._device)
         return self._resident[which]
 
+    def like_these(self, images: Tensor) -> Tensor:
+        """Floats whose colours are on axis 1, in the range, order and type of the samples."""
+        images = images.clamp(*self._range).movedim(1, self.colour_axis or 1)
+        return images.round().long() if self._samples.dtype == np.uint8 else images
 
-def augmented(samples: Data, most: int, seed: int) -> Data:
+
+def augmented(samples: Data, most: int, seed: int, painted: Painted | None = None) -> Data:
     """Up to `most` new samples, in the formats of the old ones."""
     count = min(most, ceil_div(_MADE_BYTES, sum(x[0].nbytes for x in samples.inputs.values())))
-    augmenter = Augmenter(samples, seed, torch.device("cpu"))
+    augmenter = Augmenter(samples, seed, torch.device("cpu"), painted)
     made = {name: np.empty((count, *x.shape[1:]), x.dtype) for name, x in samples.inputs.items()}
     for start in range(0, count, _AT_ONCE):
         for name, x in augmenter.batch(min(_AT_ONCE, count - start)).items():
@@ -86,13 +102,24 @@ def augmented(samples: Data, most: int, seed: int) -> Data:
 class Augmenter:
     """Draws batches. Every sample comes once before any comes again."""
 
-    def __init__(self, samples: Data, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, samples: Data, seed: int, device: torch.device, painted: Painted | None = None
+    ) -> None:
         self._count, self._device, self._seeds = len(samples), device, np.random.default_rng(seed)
         self._inputs = {name: _Input(x, device) for name, x in samples.inputs.items()}
-        self._random = torch.Generator(device)
+        self._random, self._painted = torch.Generator(device).manual_seed(seed), painted
         self._waiting = torch.zeros(0, dtype=torch.int64, device=device)
 
     def batch(self, size: int) -> Mapping[str, Tensor]:
+        painted = self._painted
+        if not painted or not (count := self._seeds.binomial(size, painted.share)):
+            return self._changed(size)
+        ((name, samples),) = self._inputs.items()
+        images = painted.images[self._others(count, len(painted.images))]
+        own = [self._changed(size - count)[name]] if count < size else []
+        return {name: torch.cat([*own, samples.like_these(self.cropped(images.float()))])}
+
+    def _changed(self, size: int) -> Mapping[str, Tensor]:
         order, seed = self._seeds.integers(1 << 32, size=2).tolist()
         self._random.manual_seed(order)
         while len(self._waiting) < size:
@@ -103,13 +130,15 @@ class Augmenter:
             self._random.manual_seed(seed)  # inputs that go together change together
             x = samples[chosen]
             if axis := samples.colour_axis:
-                x = self._images(x.movedim(axis, 1).float()).clamp(*samples.range).movedim(1, axis)
-                x = x.round().long() if samples.is_bytes else x
+                x = samples.like_these(self._images(x.movedim(axis, 1).float()))
             elif (padding := samples.padding) is not None:
-                other, swapped = samples[self._others(size)], self._uniform(*x.shape) < _SWAPPED
+                other, swapped = (
+                    samples[self._others(size, self._count)],
+                    self._uniform(*x.shape) < _SWAPPED,
+                )
                 x = torch.where(swapped & (x != padding) & (other != padding), other, x)
             elif x.is_floating_point():
-                blend = self._blended(x, samples[self._others(size)], _BLENDED)
+                blend = self._blended(x, samples[self._others(size, self._count)], _BLENDED)
                 x = torch.where(blend.isfinite(), blend, x)
             batch[name] = x
         return batch
@@ -120,19 +149,19 @@ class Augmenter:
     def _signed(self, *shape: int) -> Tensor:
         return self._uniform(*shape) * 2 - 1
 
-    def _others(self, size: int) -> Tensor:
-        return torch.randint(self._count, (size,), generator=self._random, device=self._device)
+    def _others(self, size: int, count: int) -> Tensor:
+        return torch.randint(count, (size,), generator=self._random, device=self._device)
 
     def _blended(self, x: Tensor, other: Tensor, chance: float) -> Tensor:
         shape = len(x), *[1] * (x.ndim - 1)
         return x.lerp(other, self._uniform(*shape) / 2 * (self._uniform(*shape) < chance))
 
     def _images(self, x: Tensor) -> Tensor:
-        x = self._cropped(x)
+        x = self.cropped(x)
         x = torch.where(self._patches(x.shape), x.roll(1, 0), x)
         return self._recoloured(self._blended(x, x.roll(2, 0), _MIXED))
 
-    def _cropped(self, images: Tensor) -> Tensor:
+    def cropped(self, images: Tensor) -> Tensor:
         count, _, height, width = images.shape
         least = min(max(_CROP, _CROP_PIXELS / min(height, width)), 1)
         side = (least + self._uniform(count) * (1 - least) / (1 - _WHOLE)).clamp(max=1)

@@ -47,6 +47,15 @@ def to_tensor(x: Array, device: torch.device) -> Tensor:
     return torch.from_numpy(np.array(x, wide)).to(device)
 
 
+def narrow_products(device: torch.device) -> torch.autocast:
+    """In bfloat16, if the hardware has it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        present = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        present = torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast(device.type, torch.bfloat16, bool(present), cache_enabled=False)
+
+
 def _cast(x: Tensor, format: str) -> Tensor:
     if format in FLOATS:
         return x if x.is_floating_point() else x.float()

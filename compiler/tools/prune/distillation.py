@@ -10,9 +10,9 @@ from torch import Tensor
 from accc.runtime.errors import Error
 from accc.runtime.formats import Array
 from accc.runtime.integers import ceil_div
-from accc.tools.prune.augmentation import Augmenter
+from accc.tools.prune.augmentation import Augmenter, Painted
 from accc.tools.prune.cuda_graphs import Replayed
-from accc.tools.prune.differentiable import Differentiable, to_tensor
+from accc.tools.prune.differentiable import Differentiable, narrow_products, to_tensor
 from accc.tools.prune.layers import Layer
 from accc.tools.prune.network import Network
 from accc.tools.prune.optimiser import Optimiser
@@ -41,16 +41,9 @@ class Stage:
 
 
 def _relative_error(found: Tensor, wanted: Tensor) -> Tensor:
-    found, wanted = found.float(), wanted.float()
-    spread = (wanted - wanted.mean()).square().mean()
-    return torch.nn.functional.mse_loss(found, wanted) / torch.where(spread > 0, spread, 1)
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    error = torch.linalg.vector_norm(found - wanted, dtype=torch.float32).square() / found.numel()
+    spread = wanted.var(correction=0).float()
+    return error / torch.where(spread > 0, spread, 1)
 
 
 class Distillation:
@@ -68,7 +61,12 @@ class Distillation:
             raise Error(f"--recover trains only models that accc compiles: {error}") from error
 
     def __call__(
-        self, pruned: Network, counts: Array, steps: int, report: Callable[[int], None]
+        self,
+        pruned: Network,
+        counts: Array,
+        steps: int,
+        report: Callable[[int], None],
+        painted: Painted | None = None,
     ) -> dict[str, Array]:
         """The trained weights and biases. `report` hears how many steps are done."""
         problem, stage, device = self._problem, self._stage, self._device
@@ -77,8 +75,8 @@ class Distillation:
         weights = (optimiser := Optimiser(pruned, variances, device)).parameters
         student = self._differentiable(pruned, list(weights))
         channels = {x: to_tensor(np.flatnonzero(kept[x]), device) for x in stage.hints}
-        augmenter = Augmenter(problem.samples.others, self._seed, device)
-        narrow = torch.autocast(device.type, torch.bfloat16, _has_bfloat16(device), False)
+        augmenter = Augmenter(problem.samples.others, self._seed, device, painted)
+        narrow = narrow_products(device)
 
         def step(rate: Tensor, *batches: Mapping[str, Tensor]) -> None:
             for batch in batches:

@@ -27,6 +27,7 @@ from accc.tools.prune.output import check_output, write_model
 from accc.tools.prune.plot import plot
 from accc.tools.prune.problem import Problem
 from accc.tools.prune.reward import Score, Scorer
+from accc.tools.prune.rival import rival_counts
 from accc.tools.prune.samples import read_samples
 from accc.tools.prune.search import Search, new_search
 from accc.tools.prune.states import View
@@ -218,7 +219,8 @@ def _search(
     candidates = [_best(request, problem, finalists, target)]
     has_trials = request.recover // _TRIAL_SHARE >= _LEAST_TRIAL
     if has_trials and request.pattern == "channels" and request.strategy != "uniform":
-        rival = cost.settle(budget, view.recoverable()) if cost else view.recoverable()
+        rival = rival_counts(problem, budget)
+        rival = cost.settle(budget, rival) if cost else rival
         if (rival != candidates[0].counts).any():
             with suppress(_TooSlowError):
                 candidates.append(_best(request, problem, [rival], target))
@@ -254,6 +256,7 @@ def _recover(
         return replace(candidate, network=network, score=problem.scorer(network))
 
     progress.step(f"recover on {len(problem.samples.others)} samples, on the {recovery.device}")
+    painted = recovery.paint(request.recover, lambda x, done: progress.tick(f"paint {x}", done))
     best = chosen = candidates[0]
     if len(candidates) > 1:
         steps = request.recover // _TRIAL_SHARE
@@ -268,7 +271,8 @@ def _recover(
             *(before, after),
         )
     rewards = {"reward_before": before, "reward_after": after}
-    return best, {"steps": request.recover, "device": recovery.device, **rewards, "kept": kept}
+    effort = {"steps": request.recover, "device": recovery.device, "painted": painted}
+    return best, {**effort, **rewards, "kept": kept}
 
 
 def _settings(

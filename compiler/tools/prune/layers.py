@@ -85,6 +85,11 @@ class Layer:
         return 1 if self.is_conv else len(self.output_shape) - 1
 
     @property
+    def positions(self) -> int:
+        """At how many it applies its filters, in the network's batch."""
+        return prod(self.output_shape) // self.output_shape[self.axis]
+
+    @property
     def fan_in(self) -> int:
         return prod(self.weight_shape) // self.output_shape[self.axis]
 

@@ -2,13 +2,14 @@
 
 Early convolutions are small and see many positions, so they gain from many quick steps at a high
 rate. Late layers would only be shaken by those, and least squares fits them better. So the early
-layers train first, the others are refitted to them, and then all train together.
+layers train first, the others are refitted to them, and then all train together. A GPU has only the
+last stage: there a step on one sample takes nearly as long as one on many.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
-from math import prod
 
 import numpy as np
 
@@ -23,7 +24,7 @@ except ImportError as error:
 
 from accc.runtime.formats import Array
 from accc.runtime.integers import ceil_div
-from accc.tools.prune.augmentation import augmented
+from accc.tools.prune.augmentation import Painted, augmented
 from accc.tools.prune.channels import ChannelSpace
 from accc.tools.prune.distillation import Distillation, Stage
 from accc.tools.prune.execution import fixed_batch, largest_tensor
@@ -31,6 +32,7 @@ from accc.tools.prune.layers import Layer
 from accc.tools.prune.network import Network
 from accc.tools.prune.problem import Problem
 from accc.tools.prune.samples import room_for_samples
+from accc.tools.prune.synthesis import painted
 
 # A step takes as many samples as give its largest tensor this many elements, within two bounds.
 _STEP = {"cpu": (1 << 21, 16, 32), "cuda": (1 << 25, 64, 128)}
@@ -68,7 +70,7 @@ def early_stage(problem: Problem) -> Stage | None:
     dense = problem.network
 
     def positions(layer: Layer) -> int:
-        return prod(layer.output_shape) // layer.output_shape[layer.axis] // dense.batch
+        return layer.positions // dense.batch
 
     # One position is a gate's, as in squeeze and excitation, or the head's. It is not late.
     early = list(takewhile(lambda x: not 1 < positions(x) < _EARLY_POSITIONS, problem.layers))
@@ -85,40 +87,68 @@ def _counting(report: Report, name: str, steps: int) -> Callable[[int], None]:
     return lambda done: report(f"{name} {done} of {steps}", done == steps)
 
 
+@contextmanager
+def _enough_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UnavailableError(
+            "the GPU has too little free memory for --recover; free some, or set "
+            "CUDA_VISIBLE_DEVICES to nothing to train on the processor"
+        ) from error
+
+
 class Recovery:
     """It is made before the search, so that a model that it cannot train is refused early."""
 
     def __init__(self, problem: Problem, seed: int) -> None:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._problem, self._seed, device = problem, seed, torch.device(self.device)
-        self._whole = Distillation(problem, whole_stage(problem, self.device), seed, device)
-        early = early_stage(problem)
-        self._early = Distillation(problem, early, seed, device) if early else None
+        self._problem, self._seed, self._device = problem, seed, torch.device(self.device)
+        self._stage = whole_stage(problem, self.device)
+        self._whole = Distillation(problem, self._stage, seed, self._device)
+        self._painted: Painted | None = None
+
+    def paint(self, steps: int, report: Report) -> int:
+        """Makes the images that a recovery of so many steps gets, and says how many."""
+        problem, stage = self._problem, self._stage
+
+        def tick(done: int, count: int) -> None:
+            _counting(report, "image", count)(done)
+
+        hints = list(dict.fromkeys([problem.layers[0], *stage.hints]))
+        with _enough_memory():
+            self._painted = painted(
+                problem, hints, stage.batch, steps * stage.samples, self._seed, self._device, tick
+            )
+        return len(self._painted.images) if self._painted else 0
 
     def __call__(self, pruned: Network, counts: Array, steps: int, report: Report) -> Network:
         """`counts` are those that gave `pruned`."""
-        try:
+        with _enough_memory():
             start = self._after_early_steps(pruned, counts, steps * _EARLY_STEPS, report)
-            trained = self._whole(start, counts, steps, _counting(report, "step", steps))
-        except torch.OutOfMemoryError as error:
-            raise UnavailableError(
-                "the GPU has too little free memory for --recover; free some, or set "
-                "CUDA_VISIBLE_DEVICES to nothing to train on the processor"
-            ) from error
-        return replace(start, constants=start.constants | trained)
+            tick = _counting(report, "step", steps)
+            trained = self._whole(start, counts, steps, tick, self._painted)
+        choices, problem = [trained], self._problem
+        if problem.scorer.classifier:  # a trained last layer leans to the classes that it saw
+            head = problem.layers[-1]
+            choices.append({k: x for k, x in trained.items() if k not in (head.weight, head.bias)})
+        return self._best(replace(start, constants=start.constants | x) for x in choices)
+
+    def _best(self, networks: Iterable[Network]) -> Network:
+        return max(networks, key=lambda network: self._problem.scorer(network).reward)
 
     def _after_early_steps(
         self, pruned: Network, counts: Array, steps: int, report: Report
     ) -> Network:
         """Only where channels were removed: another refit would move the zeros of weights."""
-        problem, space = self._problem, self._problem.space
-        if not self._early or not isinstance(space, ChannelSpace):
+        problem, space, stage = self._problem, self._problem.space, early_stage(self._problem)
+        if not stage or self.device != "cpu" or not isinstance(space, ChannelSpace):
             return pruned
-        trained = self._early(pruned, counts, steps, _counting(report, "early step", steps))
+        early = Distillation(problem, stage, self._seed, self._device)
+        trained = early(pruned, counts, steps, _counting(report, "early step", steps))
         late = [layer for layer in problem.layers if layer.weight not in trained]
         # The dense network's activations need the same room again.
         most = min(steps, room_for_samples(problem.network, late) // 2)
-        extra = augmented(problem.samples.others, most, self._seed + 1)
+        extra = augmented(problem.samples.others, most, self._seed + 1, self._painted)
         report(f"refit with {len(extra)} new samples", True)
-        refitted = space.refitted_to(counts, trained, extra)
-        return max(pruned, refitted, key=lambda network: problem.scorer(network).reward)
+        return self._best([pruned, space.refitted_to(counts, trained, extra)])

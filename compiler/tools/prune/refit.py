@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 
 import numpy as np
 
@@ -145,7 +144,7 @@ class Calibration:
 
     def _draw(self, layer: Layer, number: int, feed: Feed, wanted: int) -> Array:
         """The positions at which a batch contributes columns, `wanted` of them a sample."""
-        available = prod(layer.output_shape) // layer.output_shape[layer.axis]
+        available = layer.positions
         if layer.is_conv:
             available //= layer.output_shape[0]
         else:
