@@ -3,8 +3,7 @@
     python benchmarks/prune_cifar.py --runs FOLDER [--networks resnet20] [--options "--macs 0.5"]
 
 It gets the 1,000 training images and the first 1,000 test images, and the score uses the last 1,000
-test images. With --classes N, it gets only those of the first N classes, without their labels.
-Results are stored in FOLDER, so a second call resumes.
+test images. Results are stored in FOLDER, so a second call resumes.
 """
 
 import argparse
@@ -89,16 +88,14 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, required=True)
     parser.add_argument("--networks", nargs="+", default=["resnet20", "resnet56"])
     parser.add_argument("--options", action="append", help="of one run; may be repeated")
-    parser.add_argument("--classes", type=int, help="needs a FOLDER of its own")
     arguments = parser.parse_args()
     arguments.runs.mkdir(parents=True, exist_ok=True)
     images, test = np.load(VISION / "cifar10_test_2000.npz"), arguments.runs / "cifar10_test.npz"
     np.savez(test, images=images["images"][-1000:], labels=images["labels"][-1000:])
     train, data = np.load(VISION / "cifar10_train_1000.npz"), arguments.runs / "cifar10_data.npz"
-    given = {x: np.concatenate([train[x], images[x][:1000]]) for x in ("images", "labels")}
-    if arguments.classes:
-        given = {"images": given["images"][given["labels"] < arguments.classes]}
-    np.savez(data, **given)
+    np.savez(
+        data, **{x: np.concatenate([train[x], images[x][:1000]]) for x in ("images", "labels")}
+    )
     print(HEADING)
     for network in arguments.networks:
         for options in arguments.options or OPTIONS:

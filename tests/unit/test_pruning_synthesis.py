@@ -1,5 +1,7 @@
 """Images that are painted for the classes that a classifier's samples lack."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from networks import Graph
@@ -29,15 +31,17 @@ def brightest_colour(before=lambda g, x: x, after=lambda g, x: x, dtype="float32
     return g.model(after(g, g.op("ReduceMean", x, axes=[2, 3], keepdims=0)))
 
 
-def problem_of(model, classes=(0, 1), dtype="float32", classifier=True):
-    pixels = np.random.default_rng(0).integers(200, size=(40, SIDE, SIDE, 3))
-    pixels += 50 * np.eye(3, dtype=int)[np.resize(classes, 40)][:, None, None]
-    problem = Problem(read_network(model), Data({"x": pixels.astype(dtype)}), classifier=classifier)
-    problem.calibrate()
+def problem_of(model, counts=(5, 4, 3), dtype="float32", classifier=True):
+    """Recovery's samples have each class so many times."""
+    classes = np.repeat(np.arange(3), counts)
+    pixels = np.random.default_rng(0).integers(200, size=(len(classes), SIDE, SIDE, 3))
+    data = Data({"x": (pixels + 50 * np.eye(3)[classes][:, None, None]).astype(dtype)})
+    (problem := Problem(read_network(model), data, classifier=classifier)).calibrate()
+    problem.samples = replace(problem.samples, others=data)
     return problem
 
 
-def paint(torch, problem, batches=3, batch=BATCH):
+def paint(torch, problem, batches=4, batch=BATCH):
     from accc.tools.prune import synthesis
 
     trained = batches * batch * synthesis._STEPS * synthesis._TRAINED_A_STEP
@@ -49,7 +53,7 @@ def paint(torch, problem, batches=3, batch=BATCH):
     ("dtype", "softmax", "batch"),
     [("float32", False, "n"), ("uint8", True, "n"), ("uint8", False, 5)],
 )
-def test_the_missing_class_is_painted(torch, monkeypatch, dtype, softmax, batch):
+def test_a_rare_class_is_painted(torch, monkeypatch, dtype, softmax, batch):
     from accc.tools.prune.augmentation import augmented
 
     monkeypatch.setattr("accc.tools.prune.synthesis._STATISTICS_WEIGHT", 1.0)
@@ -57,8 +61,8 @@ def test_the_missing_class_is_painted(torch, monkeypatch, dtype, softmax, batch)
     problem = problem_of(brightest_colour(after=after, dtype=dtype, batch=batch), dtype=dtype)
     painted = paint(torch, problem)
     count = len(painted.images)
-    assert count == (BATCH if batch == "n" else 10)  # a third of the classes get a third
-    assert painted.share == pytest.approx(min(0.7 / 3, count / (count + 30)))
+    assert count == (BATCH if batch == "n" else 10)  # a quarter, as of the samples
+    assert painted.share == pytest.approx(0.7 / 4)
     assert (painted.images.float().mean((2, 3)).argmax(1) == 2).all()
 
     def third(painted):
@@ -66,7 +70,7 @@ def test_the_missing_class_is_painted(torch, monkeypatch, dtype, softmax, batch)
         assert made.dtype == dtype
         return (made.mean((1, 2)).argmax(1) == 2).mean()
 
-    assert third(painted) - third(None) == pytest.approx(painted.share, abs=0.08)
+    assert third(painted) - third(None) == pytest.approx(painted.share * 3 / 4, abs=0.06)
 
 
 def test_nothing_is_painted_without_need_or_means(torch):
@@ -76,7 +80,8 @@ def test_nothing_is_painted_without_need_or_means(torch):
     def shifted(g, x):
         return g.op("BitShift", x, g.constant(np.uint8(1)), direction="RIGHT")
 
-    assert paint(torch, problem_of(brightest_colour(), classes=(0, 1, 2))) is None
+    assert paint(torch, problem_of(brightest_colour(), counts=(4, 4, 4))) is None
+    assert paint(torch, problem_of(brightest_colour(), counts=(6, 6, 0))) is None
     assert paint(torch, problem_of(brightest_colour(), classifier=False)) is None
     assert paint(torch, problem_of(brightest_colour()), batches=0) is None
     assert paint(torch, problem_of(brightest_colour(rounded))) is None
@@ -105,7 +110,7 @@ def test_recovery_trains_on_the_painted_images(torch, monkeypatch, device):
     cut = problem.space.cut(counts := problem.space.sizes // 2)
     recovery, lines = Recovery(problem, 0), []
     plain = recovery(cut, counts, 6, lambda *_: None)
-    count = recovery.paint(200, lambda line, done: lines.append((line, done)))
+    count = recovery.paint(800, lambda line, done: lines.append((line, done)))
     assert count and lines[-1] == (f"image {count} of {count}", True)
     trained, weight = recovery(cut, counts, 6, lambda *_: None), problem.layers[0].weight
     assert (trained.constants[weight] != plain.constants[weight]).any()
@@ -116,11 +121,11 @@ def test_recovery_trains_on_the_painted_images(torch, monkeypatch, device):
 def test_resnet20_knows_the_classes_that_it_paints(torch):
     train = np.load(data_file("vision/cifar10_train_1000.npz"))
     network = read_network(data_file("vision/resnet20_cifar10.onnx"))
-    problem = Problem(network, Data({"images": train["images"][train["labels"] < 5][:80]}))
+    problem = Problem(network, Data({"images": train["images"][train["labels"] < 5][:12]}))
     problem.calibrate()
     images = paint(torch, problem, 2, 20).images.float().movedim(1, 3).round().byte().numpy()
     (logits,) = run(network.to_model(), {"images": images})
-    assert np.bincount(logits.argmax(1), minlength=10).tolist() == [0] * 5 + [4] * 5
+    assert np.bincount(logits.argmax(1), minlength=10).min() >= 3  # of four each
 
 
 def test_the_rival_spares_layers_that_the_samples_cannot_retrain():

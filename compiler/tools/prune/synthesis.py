@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from accc.runtime.integers import ceil_div
 from accc.tools.prune.augmentation import Augmenter, Painted, colour_axis
 from accc.tools.prune.differentiable import Differentiable, narrow_products, to_tensor
 from accc.tools.prune.execution import fixed_batch
@@ -23,7 +22,7 @@ from accc.tools.prune.problem import Problem
 
 # A class is rare if the dense model gives it to fewer samples than this.
 _ENOUGH = 4
-# Painted images are at most this share of the training's, if all classes are rare.
+# Painted images are at most this share of the training's, if every sample's class is rare.
 _SHARE = 0.7
 # An image takes so many steps. Each of those is paid for by so many samples of training.
 _STEPS, _TRAINED_A_STEP = 96, 2
@@ -124,14 +123,18 @@ class _Painter:
         """A model that rounds its input to integers has none."""
         return bool(self._run(self._images(0, self._batch).requires_grad_())[0].requires_grad)
 
-    def rare_classes(self) -> tuple[Tensor, int]:
-        """Those, the rarest first, and how many classes there are."""
+    def rare_classes(self) -> tuple[Tensor, float]:
+        """Those, the rarest first, and the share of the samples that are in them.
+
+        As Good and Turing argued, that share also says how often new data will bring a class that
+        the samples lack. It is small where the model serves only a few of its classes.
+        """
         classes = self._run(self._images(0, self._batch))[0].shape[1]
         count = min(len(self._samples), 4 * _ENOUGH * classes)
         batches = (self._images(first, self._batch) for first in range(0, count, self._batch))
         found = torch.cat([self._run(x)[0].argmax(1) for x in batches])[:count]
         counts, order = found.bincount(minlength=classes).sort(stable=True)
-        return order[counts < _ENOUGH], classes
+        return order[rare := counts < _ENOUGH], int(counts[rare].sum()) / count
 
     def _loss(self, images: Tensor, classes: Tensor) -> Tensor:
         scores, results = self._run(self._augmenter.cropped(images))
@@ -173,21 +176,21 @@ def painted(
     """
     (name, samples), *others = problem.samples.others.inputs.items()
     affordable = min(trained // (_STEPS * _TRAINED_A_STEP), _MOST_ELEMENTS // samples[0].size)
-    batch = fixed_batch(problem.network) or batch
-    if others or not problem.scorer.classifier or not colour_axis(samples) or affordable < batch:
+    axis, batch = colour_axis(samples), fixed_batch(problem.network) or batch
+    if others or not problem.scorer.classifier or not axis or affordable < batch:
         return None
     if samples.dtype == np.uint8 and not _is_smooth_in(problem.network, name):
         return None
     paint = _Painter(problem, hints, batch, seed, device)
-    rare, classes = paint.rare_classes()
-    count = ceil_div(affordable // batch * len(rare), classes) * batch
+    rare, need = paint.rare_classes()
+    count = round(affordable // batch * need) * batch
     if not count or not paint.has_gradient():
         return None
     # Shuffled, since neighbouring classes are often alike, and a batch should be like the data.
     wanted = rare[to_tensor(np.random.default_rng(seed).permutation(count), device) % len(rare)]
-    images = []
+    shape = np.moveaxis(samples, axis, 1).shape[1:]
+    images = torch.empty(count, *shape, dtype=torch.bfloat16, device=device)
     for first in range(0, count, batch):
-        images.append(paint(first, wanted[first : first + batch]).bfloat16())
+        images[first : first + batch] = paint(first, wanted[first : first + batch])
         report(first + batch, count)
-    share = min(_SHARE * len(rare) / classes, count / (count + len(samples)))
-    return Painted(torch.cat(images), share)
+    return Painted(images, min(_SHARE * need, count / (count + len(samples))))
