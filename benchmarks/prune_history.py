@@ -131,7 +131,7 @@ def complete(tasks: Sequence[Task], jobs: int) -> None:
 
 def print_table(runs: dict[str, list[Task]], episodes: int) -> None:
     goal = median(task.scores()[-1] for task in runs["cold"])
-    points = [EVERY, episodes // 2 // EVERY * EVERY, episodes]
+    points = sorted({EVERY, max(episodes // 2 // EVERY, 1) * EVERY, episodes})
     headings = ["Search", "To match", "Each seed", *(f"Score after {n}" for n in points)]
     print(f"\n| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|")
     for name, tasks in runs.items():

@@ -11,8 +11,6 @@ _LIKENESS = np.array([1.5, 4.0, 0.5, 1.0, 1.0, 0.5, 0.0])
 
 FEATURES = len(_LIKENESS)
 _ROUNDS = 6
-# What `recoverable` adds to a ratio for a unit of depth, and for a residual stream.
-_RECOVERABLE = np.array([0.24, 0.3])
 
 
 def _contrast(values: Array) -> Array:
@@ -80,14 +78,6 @@ class View:
                 low, high = (low, middle) if budget.cost(found) <= budget.limit else (middle, high)
             ratios += (found - ratios) / min(done, 2)
         return np.asarray((ratios - budget.even) / self.span)
-
-    def recoverable(self) -> Array:
-        """Counts that spare late layers and residual streams, which few samples cannot retrain.
-
-        Early layers see many positions in each sample, so recovery mends them, however much their
-        cuts cost an episode.
-        """
-        return self.budget.fit(self.budget.even + self.states[:, :2] @ _RECOVERABLE)
 
     def nearest(self, states: Array) -> Array:
         """For each of this problem's parts, the most similar of another's."""
