@@ -1,6 +1,8 @@
 """What the tests of CUDA kernels share."""
 
 import numpy as np
+from layers import Conv, pruned
+from networks import Graph
 from support import assert_close, assert_runs_right, inputs_for
 
 import accc
@@ -45,3 +47,20 @@ def assert_gpu_is_right(model, folder, **settings):
     program = accc.compile(model, folder / "out", "cuda", settings)
     assert_runs_right(program, model, TOLERANCES[settings.get("precision", "float32")])
     return program.report["layers"]
+
+
+def fully_connected(batch=7, inputs=300, outputs=45, zeros=0.9):
+    g = Graph()
+    weights = pruned(np.random.default_rng(0).standard_normal((outputs, inputs), np.float32), zeros)
+    operands = g.input("x", [batch, inputs]), g.constant(weights), g.parameter([outputs])
+    return g.model(g.op("Relu", g.op("Gemm", *operands, transB=1)))
+
+
+# The interpreter takes a step for each thread, so its layers are tiny.
+TINY = {
+    "same": Conv(16, 8, 4, 3, pad=1),
+    "strided_pointwise": Conv(16, 8, 5, 1, stride=2, batch=2),
+    "grouped": Conv(32, 16, 3, 3, groups=2, pad=1),
+    "stem": Conv(3, 8, 8, 7, stride=2, pad=3),
+    "grey": Conv(1, 8, 8, 5),
+}
