@@ -128,11 +128,12 @@ class Recovery:
             start = self._after_early_steps(pruned, counts, steps * _EARLY_STEPS, report)
             tick = _counting(report, "step", steps)
             trained = self._whole(start, counts, steps, tick, self._painted)
-        choices, problem = [trained], self._problem
-        if problem.scorer.classifier:  # a trained last layer leans to the classes that it saw
-            head = problem.layers[-1]
-            choices.append({k: x for k, x in trained.items() if k not in (head.weight, head.bias)})
-        return self._best(replace(start, constants=start.constants | x) for x in choices)
+        recovered = replace(start, constants=start.constants | trained)
+        if not self._problem.scorer.classifier:
+            return recovered
+        head = self._problem.layers[-1]  # trained, it leans to the classes that it saw
+        old = {name: start.constants[name] for name in (head.weight, head.bias)}
+        return self._best([recovered, replace(start, constants=recovered.constants | old)])
 
     def _best(self, networks: Iterable[Network]) -> Network:
         return max(networks, key=lambda network: self._problem.scorer(network).reward)
